@@ -1,0 +1,57 @@
+"""Train an EfficientDet object detector on your own images. The names in `__all__` are the whole public API."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from efficientdet.errors import EfficientDetError, InputError, Interrupted, TrainingError
+
+if TYPE_CHECKING:
+    from efficientdet.data.dataset import CocoDataset
+    from efficientdet.data.transforms import Augmenter, Normalizer, Resizer
+    from efficientdet.inference.detector import Detections, Detector, load
+    from efficientdet.training.api import create_model, train
+    from efficientdet.training.parallel import CustomDataParallel
+    from efficientdet.training.run_folder import Run
+
+__all__ = [
+    "Augmenter",
+    "CocoDataset",
+    "CustomDataParallel",
+    "Detections",
+    "Detector",
+    "EfficientDetError",
+    "InputError",
+    "Interrupted",
+    "Normalizer",
+    "Resizer",
+    "Run",
+    "TrainingError",
+    "create_model",
+    "load",
+    "train",
+]
+
+# Imported on first use, so that `--help` does not wait for torch.
+_HOMES = {
+    "Augmenter": "data.transforms",
+    "CocoDataset": "data.dataset",
+    "CustomDataParallel": "training.parallel",
+    "Detections": "inference.detector",
+    "Detector": "inference.detector",
+    "Normalizer": "data.transforms",
+    "Resizer": "data.transforms",
+    "Run": "training.run_folder",
+    "create_model": "training.api",
+    "load": "inference.detector",
+    "train": "training.api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'efficientdet' has no attribute {name!r}")
+    return getattr(import_module(f"efficientdet.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,57 @@
+"""Finding, reading and writing project files."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from efficientdet.config.settings import parse_settings, plain_values
+from efficientdet.config.yaml_text import read_yaml
+from efficientdet.errors import InputError
+from efficientdet.files import write_text
+
+BUILT_IN = Path(__file__).parent / "projects"
+SEARCHED = (Path("projects"), Path("configs"), BUILT_IN)
+
+
+def find_project(project: str | Path) -> Path:
+    if Path(project).is_file():
+        return Path(project)
+    for folder in SEARCHED:
+        for suffix in (".yml", ".yaml"):
+            if (file := folder / f"{project}{suffix}").is_file():
+                return file
+    if Path(project).is_dir():
+        raise InputError(f"{project} is a folder, not a project file. For a dataset, use --data.")
+    known = sorted({file.stem for folder in SEARCHED for file in folder.glob("*.y*ml")})
+    raise InputError(
+        f"No project {str(project)!r}: it is not a file, and is not in projects/ or configs/. "
+        f"Known projects: {', '.join(known)}."
+    )
+
+
+def requested_settings(project: str | Path | None, flags: Mapping[str, Any]) -> dict[str, Any]:
+    """The parsed settings that the user gave: flags over the project's YAML. `Settings(**these)` adds the defaults."""
+    from_flags = parse_settings(flags)
+    if project is None:
+        return from_flags
+    file = find_project(project)
+    from_file = parse_settings(read_yaml(file), str(file))
+    if "data" in from_file:
+        from_file["data"] = file.parent / from_file["data"]
+    else:
+        from_file.setdefault("project_name", file.stem)
+    if from_flags.keys() & {"device", "devices"}:
+        from_file.pop("num_gpus", None)
+    if "num_gpus" in from_flags:
+        from_file.pop("devices", None)
+    return from_file | from_flags
+
+
+def write_project(file: Path, values: Mapping[str, Any]) -> None:
+    """A project file that `-p` accepts from any folder."""
+    plain = plain_values(values)
+    for key in ("output", "resume"):
+        plain.pop(key, None)
+    write_text(file, yaml.safe_dump(plain, sort_keys=False, allow_unicode=True, default_flow_style=None, width=120))

@@ -1,0 +1,1 @@
+"""From files on disk to batches: layouts and readers, one packed index, transforms."""

@@ -1,0 +1,1 @@
+"""Scoring detections and explaining the score."""

@@ -1,0 +1,1 @@
+"""Using a trained model: prediction, tiling and export."""

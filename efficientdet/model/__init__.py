@@ -1,0 +1,1 @@
+"""The network, its anchors, its losses and its decoding."""

@@ -1,0 +1,1 @@
+"""Checkpoints: ours, other projects', and the published ones."""
