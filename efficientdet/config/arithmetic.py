@@ -20,7 +20,7 @@ _EXPECTED = "expected numbers, lists and the operators + - * / **"
 
 
 def evaluate(value: Any) -> Any:
-    """A float or nested lists of floats, from text such as `[2 ** (1 / 3), (1.4, 0.7)]` or from a list of such texts."""
+    """A float or nested lists of floats, from text such as `[2 ** (1 / 3), (1.4, 0.7)]` or from a list of such."""
     if isinstance(value, list | tuple):
         return [evaluate(item) for item in value]
     source = " ".join(str(value).split())

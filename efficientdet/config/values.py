@@ -1,4 +1,4 @@
-"""Parsers for settings. Each takes a flag's or a YAML's text, or a Python value, and raises ValueError with the mend."""
+"""Parsers for settings. Each takes typed text or a Python value, and raises ValueError with the mend."""
 
 import math
 import os
@@ -11,7 +11,16 @@ from efficientdet.config.arithmetic import evaluate
 
 Parser = Callable[[Any], Any]
 
-BOOLEAN_WORDS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+BOOLEAN_WORDS = {
+    "true": True,
+    "yes": True,
+    "on": True,
+    "1": True,
+    "false": False,
+    "no": False,
+    "off": False,
+    "0": False,
+}
 MIN_IMAGE_SIDE, MAX_IMAGE_SIDE = 32, 8192
 MAX_ANCHOR_FACTORS = 16
 

@@ -1,0 +1,12 @@
+"""One module a format. Each has `find(tree) -> list[Source]`; to add a format, write one and list it here."""
+
+from efficientdet.data.readers import coco
+from efficientdet.data.readers.records import Source
+from efficientdet.data.tree import Tree
+
+FINDERS = (coco.find, coco.find_any_json)
+
+
+def find_sources(tree: Tree) -> list[Source]:
+    """The splits of the first format that the folder holds."""
+    return next(filter(None, (find(tree) for find in FINDERS)), [])

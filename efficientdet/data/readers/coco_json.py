@@ -1,0 +1,218 @@
+"""Reading one COCO JSON file, however loosely its tool followed the format."""
+
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pycocotools import mask as masks
+
+from efficientdet.data.ids import LEFT_OUT, Id, as_id, look_up
+from efficientdet.data.images import MAX_PIXELS
+from efficientdet.data.problems import Problems
+from efficientdet.data.readers.records import MAX_NAME_LENGTH, Records, bounds, class_name, declared_sizes, number
+from efficientdet.errors import InputError
+from efficientdet.files import read_text
+
+Entry = dict[str, Any]
+
+_NO_BOX = [np.nan] * 4
+_NAME_KEYS = ("file_name", "filename", "path", "coco_url")
+
+
+def read_coco(path: Path, problems: Problems) -> Records:
+    document = _parse(path)
+    listed, annotations, categories = (_entries(path, document, key) for key in ("images", "annotations", "categories"))
+    if not listed:
+        raise InputError(f"{path}: lists no `images`. Export the dataset again as COCO JSON.")
+    ids, names, sizes = _images(path, listed)
+    image_ids = [each.get("image_id") for each in annotations]
+    images = look_up(((each, place) for place, each in enumerate(ids)), image_ids)
+
+    wanted = [each.get("category_id") for each in annotations]
+    if not categories:
+        categories = _categories_from_ids(path, wanted, problems)
+    classes, category_ids, others, parents = _classes(path, categories, wanted, problems)
+    if len(classes) == 1:
+        wanted = [category_ids[0] if each is None else each for each in wanted]
+    labels = look_up([*others, *((each, label) for label, each in enumerate(category_ids))], wanted)
+
+    def describe(row: int) -> str:
+        own_id = as_id(annotations[row].get("id"))
+        where = names[images[row]] if images[row] >= 0 else f"image_id {image_ids[row]!r:.60}"
+        what = "" if labels[row] >= 0 else f", category_id {wanted[row]!r:.60}"
+        return f"annotation {f'number {row + 1}' if own_id is None else f'{own_id!s:.60}'} ({where}{what})"
+
+    return Records(
+        names, ids, sizes, classes, category_ids, images, labels,
+        _boxes([each.get("bbox") for each in annotations]), "xywh", describe,
+        areas=_numbers([each.get("area") for each in annotations]),
+        crowd=np.array([bool(flag) and _is_set(flag) for flag in (each.get("iscrowd") for each in annotations)], bool),
+        parents=parents,
+        other_categories=others + [(each, LEFT_OUT) for each in _unmatched(wanted, labels)],
+        unlisted_ids=_unmatched(image_ids, images),
+    )  # fmt: skip
+
+
+def _parse(path: Path) -> Entry:
+    text = read_text(path)
+    try:
+        document = json.loads(text, object_hook=_without_outline, strict=False)
+    except json.JSONDecodeError as error:
+        cut_off = error.pos >= len(text.rstrip()) - 8 or error.msg.startswith("Unterminated")
+        cause = "the JSON is cut off" if cut_off else f"not valid JSON ({error.msg})"
+        cause = cause if text.strip() else "the file is empty"
+        raise InputError(f"{path}, line {error.lineno}, column {error.colno}: {cause}. Export it again.") from error
+    except (RecursionError, ValueError) as error:
+        raise InputError(f"{path}: the JSON is nested too deeply, or has a number that is too long.") from error
+    first = document[0] if isinstance(document, list) and document else document
+    keys = first.keys() if isinstance(first, dict) else set()
+    if isinstance(document, dict) and "images" in keys:
+        return document
+    if isinstance(document, list) and keys & {"score", "bbox"}:
+        raise InputError(f"{path}: a results file (detections), not annotations. Score it with `eval --results`.")
+    if "shapes" in keys:
+        raise InputError(f"{path}: labelme's own format, one file an image. Convert the folder to COCO JSON.")
+    raise InputError(
+        f"{path}: not COCO annotations, which have lists of `images`, `annotations` and `categories`. "
+        "Export the dataset as COCO JSON, Pascal VOC or YOLO."
+    )
+
+
+def _without_outline(entry: Entry) -> Entry:
+    """Outlines are most of a large file, so each is dropped as soon as it is parsed."""
+    outline = entry.pop("segmentation", None)
+    if outline and (not entry.get("bbox") or entry["bbox"] == [0, 0, 0, 0]):
+        left, top, right, bottom = _mask_bounds(outline) if isinstance(outline, dict) else bounds(_flat(outline))
+        entry["bbox"] = [left, top, right - left, bottom - top]
+    return entry
+
+
+def _flat(value: Any) -> list[float]:
+    return [each for item in value for each in _flat(item)] if isinstance(value, list) else [number(value)]
+
+
+def _mask_bounds(mask: Entry) -> list[float]:
+    size, counts = _flat(mask.get("size")), mask.get("counts")
+    if len(size) != 2 or not (min(size) >= 1 and size[0] * size[1] <= MAX_PIXELS):
+        return _NO_BOX
+    height, width = map(int, size)
+    if isinstance(counts, str) and re.fullmatch(r"(?:[P-o]{0,5}[0-O])+", counts):  # the C decoder trusts its input
+        encoded = {"size": [height, width], "counts": counts}
+    elif isinstance(counts, list) and counts and all(type(run) is int and 0 <= run <= MAX_PIXELS for run in counts):
+        encoded = masks.frPyObjects({"size": [height, width], "counts": counts}, height, width)
+    else:
+        return _NO_BOX
+    left, top, across, down = masks.toBbox(encoded).tolist()
+    return [left, top, left + across, top + down]
+
+
+def _entries(path: Path, document: Entry, key: str) -> list[Entry]:
+    entries = document.get(key) or []
+    if not isinstance(entries, list):
+        raise InputError(f"{path}: `{key}` must be a list, as in COCO's own files.")
+    for place, entry in enumerate(entries):
+        if not isinstance(entry, dict) and entry is not None:
+            raise InputError(f"{path}: entry {place + 1} of `{key}` is {entry!r:.60}, not an object with keys.")
+    return [entry for entry in entries if entry]
+
+
+def _own_id(path: Path, entry: Entry, kind: str, place: int) -> Id:
+    found = as_id(entry.get("id"))
+    if found is None or len(str(found)) > MAX_NAME_LENGTH:
+        raise InputError(f"{path}: {kind} number {place + 1} needs an `id`: a number or a short text.")
+    return found
+
+
+def _images(path: Path, listed: list[Entry]) -> tuple[list[Id], list[str], np.ndarray]:
+    names: dict[Id, str] = {}
+    sizes = []
+    for place, entry in enumerate(listed):
+        image_id = _own_id(path, entry, "image", place)
+        name = str(next(filter(None, map(entry.get, _NAME_KEYS)), ""))
+        if len(name) > MAX_NAME_LENGTH:
+            raise InputError(f"{path}: the file_name of image {image_id!r} is over {MAX_NAME_LENGTH} characters.")
+        if image_id not in names:
+            names[image_id] = name
+            sizes += entry.get("width"), entry.get("height")
+        elif names[image_id] != name:
+            raise InputError(
+                f"{path}: image id {image_id!r} is given to both {names[image_id]!r} and {name!r}, so its boxes could "
+                "belong to either. Give each image an id of its own."
+            )
+    return list(names), list(names.values()), declared_sizes(_numbers(sizes))
+
+
+def _categories_from_ids(path: Path, wanted: list[Any], problems: Problems) -> list[Entry]:
+    ids = [each for each in dict.fromkeys(map(as_id, wanted)) if each is not None]
+    if wanted and not ids:
+        raise InputError(
+            f"{path}: has no `categories`, and its annotations have no `category_id`. "
+            "Give each box a class in the labelling tool and export again."
+        )
+    problems.add("no_categories", "no `categories`, so classes are named by their ids", map(str, ids))
+    return [{"id": each} for each in ids]
+
+
+def _classes(
+    path: Path, categories: list[Entry], wanted: list[Any], problems: Problems
+) -> tuple[list[str], list[Id], list[tuple[Id, int]], list[str]]:
+    """Class names in the order of their ids, the id of each, their further ids, and which are others' parents."""
+    names: dict[Id, str] = {}
+    parents, repeated = set(), []
+    for place, entry in enumerate(categories):
+        category_id = _own_id(path, entry, "category", place)
+        name = class_name("" if entry.get("name") is None else entry["name"]) or str(category_id)
+        if category_id in names:
+            repeated.append(name)
+        if names.setdefault(category_id, name) != name:
+            raise InputError(
+                f"{path}: category id {category_id!r} is given to both {names[category_id]!r} and {name!r}. "
+                "Give each class an id of its own."
+            )
+        if entry.get("supercategory") is not None and class_name(entry["supercategory"]) != name:
+            parents.add(class_name(entry["supercategory"]))
+    ids = sorted(names, key=lambda each: np.nan_to_num(number(each), nan=np.inf))
+    used = set(look_up(((each, place) for place, each in enumerate(ids)), wanted).tolist())
+    own: dict[str, int] = {}
+    for place in sorted(range(len(ids)), key=lambda place: place not in used):  # Roboflow's parent may share a name
+        own.setdefault(names[ids[place]], place)
+    labels = {name: label for label, name in enumerate(sorted(own, key=own.__getitem__))}
+    others = [(each, labels[names[each]]) for place, each in enumerate(ids) if own[names[each]] != place]
+    repeated += [names[each] for each, _ in others]
+    problems.add(
+        "repeated_category", "categories listed more than once are one class", dict.fromkeys(repeated), "", "note"
+    )
+    return list(labels), [ids[own[name]] for name in labels], others, [name for name in labels if name in parents]
+
+
+def _unmatched(values: Sequence[object], found: np.ndarray) -> list[Id]:
+    ids = dict.fromkeys(as_id(values[row]) for row in np.flatnonzero(found < 0).tolist())
+    return [each for each in ids if each is not None and len(str(each)) <= MAX_NAME_LENGTH]
+
+
+def _numbers(values: list[Any]) -> np.ndarray:
+    return np.array([value if type(value) is float else number(value) for value in values], np.float64)
+
+
+def _boxes(values: list[Any]) -> np.ndarray:
+    try:
+        return np.array(values, np.float64).reshape(len(values), 4)
+    except (ValueError, TypeError, OverflowError):
+        return np.array([_box(value) for value in values], np.float64)
+
+
+def _box(value: Any) -> list[float]:
+    if isinstance(value, str):
+        value = re.split(r"[\s,;]+", value.strip("[]() "))
+    elif isinstance(value, dict):
+        value = [value.get(key, value.get(key[0])) for key in ("x", "y", "width", "height")]
+    elif isinstance(value, list) and len(value) == 1:
+        value = value[0]
+    return [number(each) for each in value] if isinstance(value, list) and len(value) == 4 else _NO_BOX
+
+
+def _is_set(flag: Any) -> bool:
+    return number(flag) > 0 or str(flag).strip().lower() in ("true", "yes")

@@ -1,0 +1,97 @@
+"""One listing of a dataset's folder, which finding the layout, finding images and noticing changes all use."""
+
+import hashlib
+import os
+import posixpath
+import re
+import stat
+import unicodedata
+from collections.abc import Iterable
+from pathlib import Path
+
+from efficientdet.data.images import IMAGE_SUFFIXES
+
+MAX_FOLDER_DEPTH = 12
+_ANNOTATION_SUFFIXES = frozenset({".json", ".xml", ".txt", ".yaml", ".yml", ".names"})
+_ROLES = {
+    "train": ("train", "training", "trainval", "trainset"),
+    "val": ("val", "valid", "validation", "validate", "valset", "minival", "eval", "dev"),
+    "test": ("test", "testing", "testset"),
+}
+
+
+def folded(name: str) -> str:
+    """Without what file systems disagree about: letter case, and how accents are composed."""
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+def suffix_of(name: str) -> str:
+    return name[name.rfind(".") :].lower() if "." in name else ""
+
+
+def stem_of(name: str) -> str:
+    return posixpath.splitext(posixpath.basename(name.replace("\\", "/")))[0]  # fmt: skip
+
+
+def role_of(path: str) -> str | None:
+    """train, val or test, if a word of the path says so. The last part that has such a word decides."""
+    for part in reversed(path.split("/")):
+        words = [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+", part)]
+        for role, names in _ROLES.items():
+            if any(word in names for word in words):
+                return role
+    return None
+
+
+class Tree:
+    """The images and possible annotation files under `root`, as relative paths with forward slashes."""
+
+    def __init__(self, root: Path, folders: Iterable[str] = ("",)) -> None:
+        self.root = root
+        self.images: list[str] = []
+        self.folders: set[str] = set()
+        self._others: dict[str, list[str]] = {}
+        self._state = hashlib.sha256()
+        for folder in folders:
+            self.add(folder)
+
+    def files(self, *suffixes: str) -> list[str]:
+        return [name for suffix in suffixes for name in self._others.get(suffix, [])]
+
+    def shown(self, name: str) -> str:
+        return str(self.root / name)
+
+    def state(self) -> str:
+        """Changes when a listed file is added, removed, renamed or written."""
+        return self._state.hexdigest()
+
+    def add(self, folder: str, above: tuple[str, ...] = ()) -> None:
+        """List a folder too, which may lie outside the root."""
+        real = os.path.realpath(self.root / folder)
+        if folder in self.folders or real in above or len(above) > MAX_FOLDER_DEPTH:
+            return
+        try:
+            with os.scandir(real) as listing:
+                entries = {entry.name: entry for entry in listing if entry.name[0] != "." and entry.name != "__MACOSX"}
+        except OSError:
+            return  # such as lost+found; an image that is wanted from here is reported as missing
+        if above and "config.yaml" in entries and entries.keys() & {"last.pth", "metrics.jsonl", "tensorboard"}:
+            return  # one of our run folders
+        self.folders.add(folder)
+        prefix = f"{folder}/" if folder else ""
+        for name in sorted(entries):
+            suffix = suffix_of(name)
+            try:
+                if entries[name].is_dir():
+                    self.add(prefix + name, (*above, real))
+                elif suffix in IMAGE_SUFFIXES or suffix in _ANNOTATION_SUFFIXES:
+                    self.add_file(prefix + name, entries[name].stat())
+            except OSError:
+                continue  # a link that leads nowhere
+
+    def add_file(self, name: str, status: os.stat_result) -> None:
+        if stat.S_ISREG(status.st_mode):  # reading a pipe would never end
+            suffix = suffix_of(name)
+            (self.images if suffix in IMAGE_SUFFIXES else self._others.setdefault(suffix, [])).append(name)
+            line = f"{name}\0{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}\0"
+            self._state.update(line.encode("utf-8", "surrogatepass"))
