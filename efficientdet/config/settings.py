@@ -9,6 +9,8 @@ from typing import Any, Literal
 from efficientdet.config import values as v
 from efficientdet.errors import InputError
 
+IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
 # What a new value means for a run that is resumed:
 # "free" leaves the run as it is, "stage" starts a new stage of it, and "fixed" needs a new run.
 Change = Literal["free", "stage", "fixed"]

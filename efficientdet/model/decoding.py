@@ -1,0 +1,58 @@
+"""From the network's outputs to detections on the canvas."""
+
+import torch
+from torch import Tensor
+from torchvision.ops import batched_nms
+
+from efficientdet.model.anchors import decode_boxes
+from efficientdet.model.assignment import take
+from efficientdet.model.network import Predictions
+from efficientdet.model.spec import ModelSpec
+
+LOWEST_SCORE = 0.001
+
+
+def candidate_count(spec: ModelSpec) -> int:
+    """How many pairs of an anchor and a class enter NMS."""
+    return max(5000, 20 * spec.max_detections)
+
+
+def candidates(predictions: Predictions, spec: ModelSpec) -> tuple[Tensor, Tensor, Tensor]:
+    """Boxes, scores and labels of the best pairs of an anchor and a class, best first, in fp32. Only they are decoded."""
+    logits, count = predictions.logits, candidate_count(spec)
+    if not all(spec.classes):
+        unnamed = torch.tensor([not name for name in spec.classes], device=logits.device)
+        logits = logits.masked_fill(unnamed, -torch.inf)
+    classes = logits.shape[2]
+    # The best pairs lie among the anchors with the best maxima, which are far fewer to sort.
+    places = logits.amax(2).topk(min(count, logits.shape[1]), sorted=False).indices
+    best, pairs = take(logits, places).flatten(1).float().topk(min(count, places.shape[1] * classes))
+    places = places.gather(1, pairs // classes)
+    boxes = decode_boxes(take(predictions.deltas, places), predictions.anchors.boxes[places])
+    corner = boxes.new_tensor(predictions.canvas * 2)
+    return torch.minimum(boxes.clamp(min=0), corner), best.sigmoid(), pairs % classes
+
+
+@torch.no_grad()
+def postprocess(predictions: Predictions, spec: ModelSpec, threshold: float = LOWEST_SCORE) -> list[dict[str, Tensor]]:
+    """Each image's `boxes` (xyxy on the canvas), `scores` and `labels`, best first, after NMS within each class."""
+    found = []
+    with torch.autocast(predictions.logits.device.type, enabled=False):
+        # NMS is a chain of small dependent steps, so one copy to the CPU beats a wait for the device at each.
+        all_boxes, all_scores, all_labels = (t.cpu() for t in candidates(predictions, spec))
+        for boxes, scores, labels in zip(all_boxes, all_scores, all_labels, strict=True):
+            eligible = (scores >= threshold) & boxes.isfinite().all(1)
+            boxes, scores, labels = boxes[eligible], scores[eligible], labels[eligible]
+            kept = _suppress(boxes, scores, labels, spec)
+            found.append({"boxes": boxes[kept], "scores": scores[kept], "labels": labels[kept]})
+    return found
+
+
+def _suppress(boxes: Tensor, scores: Tensor, labels: Tensor, spec: ModelSpec) -> Tensor:
+    """NMS costs the square of its input, and a worse box never changes a better one's fate: try the best few first."""
+    count = 5 * spec.max_detections
+    while True:
+        kept = batched_nms(boxes[:count], scores[:count], labels[:count], spec.nms_threshold)
+        if len(kept) >= spec.max_detections or count >= len(boxes):
+            return kept.sort().values[: spec.max_detections]
+        count *= 3

@@ -1,0 +1,57 @@
+"""A network made ready for inference."""
+
+import copy
+from collections import Counter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.fusion import fuse_conv_bn_weights
+
+from efficientdet.model.network import EfficientDet
+from efficientdet.model.norm import BatchNorm
+
+_PROBE_SIDE = 64
+
+
+def for_inference(network: EfficientDet) -> EfficientDet:
+    """A frozen copy in which each BatchNorm that follows a convolution of its own is folded into that convolution."""
+    plain = copy.deepcopy(network).eval().requires_grad_(False)
+    folded = copy.deepcopy(plain)
+    width, height = network.spec.image_size if network.backbone.fixed_size else (_PROBE_SIDE, _PROBE_SIDE)
+    probe = torch.randn(1, 3, height, width, generator=torch.Generator().manual_seed(0))
+    probe = probe.to(next(plain.parameters()), memory_format=torch.channels_last)
+    expected, pairs = _run_and_pair(folded, probe)
+    for conv, name in pairs:
+        norm: Any = folded.get_submodule(name)
+        weight, conv.bias = fuse_conv_bn_weights(
+            conv.weight, conv.bias, norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
+        )
+        conv.weight.data = weight.data.contiguous(memory_format=torch.channels_last)
+        folded.set_submodule(name, norm.act)
+    # An unusual backbone may also read a convolution's result before its BatchNorm; then folding is wrong.
+    features = folded.backbone(probe)
+    agree = all((a - b).abs().max() <= 1e-2 * b.abs().max() for a, b in zip(features, expected, strict=True))
+    return folded.requires_grad_(False) if agree else plain
+
+
+def _run_and_pair(network: EfficientDet, probe: Tensor) -> tuple[list[Tensor], list[tuple[nn.Conv2d, str]]]:
+    """The backbone's features, and each convolution that is called once with the name of the BatchNorm that it feeds."""
+    names = {module: name for name, module in network.named_modules()}
+    calls: Counter[nn.Module] = Counter()
+    latest: list[Any] = [None, None]
+    pairs = []
+
+    def watch(module: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
+        calls[module] += 1
+        if isinstance(module, nn.Conv2d):
+            latest[:] = module, output
+        elif inputs[0] is latest[1]:
+            pairs.append((latest[0], module))
+
+    hooks = [module.register_forward_hook(watch) for module in names if isinstance(module, nn.Conv2d | BatchNorm)]
+    features = network.backbone(probe)
+    network.bifpn(features)  # the heads share each convolution among several BatchNorms, so they stay as they are
+    for hook in hooks:
+        hook.remove()
+    return features, [(conv, names[norm]) for conv, norm in pairs if calls[conv] == calls[norm] == 1]

@@ -1,0 +1,75 @@
+"""Layers that give torch's and timm's results, with less memory traffic where the CPU kernels apply."""
+
+import torch
+import torch.nn.functional as F
+from timm.models._efficientnet_blocks import SqueezeExcite as TimmSqueezeExcite
+from torch import Tensor, nn
+
+from efficientdet import kernels
+from efficientdet.kernels.depthwise import depthwise_conv
+from efficientdet.kernels.gating import squeeze_excite
+
+
+def same_padding(side: int, kernel: int, stride: int) -> tuple[int, int]:
+    """TensorFlow's padding before and after: the output has ceil(side / stride) places."""
+    total = max(kernel - (side % stride or stride), 0)
+    return total // 2, total - total // 2
+
+
+class Conv(nn.Conv2d):
+    """A convolution, with TensorFlow's "same" padding if `same` is set."""
+
+    same = False
+
+    def forward(self, x: Tensor) -> Tensor:
+        (top, bottom), (left, right) = (self._padding(x, axis) for axis in (0, 1))
+        if self._has_kernel() and kernels.apply_to(x):
+            return depthwise_conv(x, self.weight, self.bias, self.stride[0], (top, bottom, left, right))
+        if (top, left) != (bottom, right):
+            x, top, left = F.pad(x, (left, right, top, bottom)), 0, 0
+        return F.conv2d(x, self.weight, self.bias, self.stride, (top, left), self.dilation, self.groups)
+
+    def _padding(self, x: Tensor, axis: int) -> tuple[int, int]:
+        if self.same:
+            reach = (self.kernel_size[axis] - 1) * self.dilation[axis] + 1
+            return same_padding(x.shape[2 + axis], reach, self.stride[axis])
+        return int(self.padding[axis]), int(self.padding[axis])
+
+    def _has_kernel(self) -> bool:
+        return (
+            self.groups == self.in_channels == self.out_channels
+            and self.kernel_size in ((3, 3), (5, 5))
+            and self.stride in ((1, 1), (2, 2))
+            and self.dilation == (1, 1)
+        )
+
+
+def depthwise3x3(channels: int) -> Conv:
+    return Conv(channels, channels, 3, padding=1, groups=channels, bias=False)
+
+
+class SqueezeExcite(TimmSqueezeExcite):
+    def forward(self, x: Tensor) -> Tensor:
+        return squeeze_excite(x, self._gate) if kernels.apply_to(x) else super().forward(x)
+
+    def _gate(self, means: Tensor) -> Tensor:
+        # These products are tiny: a convolution's or a cast's fixed cost would be most of their time.
+        with torch.autocast("cpu", enabled=False):
+            hidden = self.act1(F.linear(means, self.conv_reduce.weight.flatten(1), self.conv_reduce.bias))
+            return self.gate(F.linear(hidden, self.conv_expand.weight.flatten(1), self.conv_expand.bias))
+
+
+class StochasticDepth(nn.Module):
+    """Drops a residual branch for some images. `CustomDataParallel` supplies `draws`, so that devices do not matter."""
+
+    def __init__(self, drop_prob: float) -> None:
+        super().__init__()
+        self.drop_prob = drop_prob
+        self.draws: Tensor | None = None  # one uniform number an image
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.training:
+            return x
+        draws = torch.rand(x.shape[0], device=x.device) if self.draws is None else self.draws
+        scale = (draws >= self.drop_prob) / (1 - self.drop_prob)
+        return x * scale.to(x.dtype).view(-1, *[1] * (x.ndim - 1))
