@@ -1,0 +1,6 @@
+# The demo: drawn shapes, learned from scratch with no download. The dataset is drawn on first use.
+project_name: shapes
+pretrained: none
+image_size: 192x160
+batch_size: 16
+num_epochs: 20
