@@ -7,7 +7,7 @@ from efficientdet.data.ids import LEFT_OUT, Id
 from efficientdet.data.index import Split
 from efficientdet.data.indexing import Indexed
 from efficientdet.data.problems import Problems
-from efficientdet.data.readers.records import class_name
+from efficientdet.data.records import class_name
 from efficientdet.errors import InputError
 
 

@@ -14,7 +14,7 @@ from efficientdet.data.ids import pack_ids, pack_texts
 from efficientdet.data.index import Split
 from efficientdet.data.mending import mend_boxes
 from efficientdet.data.problems import Problem, Problems
-from efficientdet.data.readers.records import Records, Source
+from efficientdet.data.records import Records, Source
 from efficientdet.data.store import Contents, digest, fetch
 from efficientdet.data.surveying import survey_declared, survey_files
 from efficientdet.data.tree import Tree, folded, stem_of

@@ -5,14 +5,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from efficientdet.config.settings import Settings
 from efficientdet.console import log
 from efficientdet.data.classes import choose_classes, report_unshared, with_classes
+from efficientdet.data.ids import unpack_text
 from efficientdet.data.index import DatasetIndex
 from efficientdet.data.indexing import Indexed, index_source, mapped
 from efficientdet.data.problems import Problems
 from efficientdet.data.readers import coco, find_sources
-from efficientdet.data.readers.records import Source
+from efficientdet.data.records import Source
 from efficientdet.data.splits import choose_source
 from efficientdet.data.tree import Tree
 from efficientdet.errors import InputError
@@ -45,6 +48,12 @@ def open_dataset(
         whole = choose_source(tree, sources, "train", named, required=True)
         assert whole is not None
         parts |= _hold_out(parts.get("train") or index_source(tree, whole, cache, with_images), problems)
+    elif with_images and {"train", "val"} <= parts.keys():
+        shared = np.intersect1d(parts["train"].split.names, parts["val"].split.names).tolist()
+        problems.add(
+            "same_file", "image files are in both train and val, which flatters the validation AP",
+            map(unpack_text, shared), "Keep each in one split.",
+        )  # fmt: skip
     if "train" in needs:
         unused = (each.file for each in sources if each not in chosen.values() and each.role is None)
         problems.add("unused_file", "other annotations are not used", unused, "--train_set chooses.", "note")

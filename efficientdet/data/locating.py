@@ -6,22 +6,20 @@ from collections import defaultdict
 from collections.abc import Sequence
 from urllib.parse import unquote
 
-from efficientdet.data.images import IMAGE_SUFFIXES
-from efficientdet.data.readers.records import Source
-from efficientdet.data.tree import Tree, folded, role_of, suffix_of
+from efficientdet.data.tree import Tree, folded, role_of, without_suffix
 
 _EXACT = 1000  # more than any count of matching folders
 
 
-def locate(tree: Tree, source: Source, names: Sequence[str]) -> list[list[str]]:
+def locate(tree: Tree, names: Sequence[str], folders: Sequence[str], role: str | None) -> list[list[str]]:
     """The files that each name could mean, from the root. One is a find, none is missing and more are ambiguous."""
     listed = set(tree.images)
-    prefixes = [f"{folder}/" if folder else "" for folder in source.folders]
+    prefixes = [f"{folder}/" if folder else "" for folder in folders]
     spelled = [posixpath.normpath(name.strip().replace("\\", "/")) for name in names]
     found = [next(([prefix + name] for prefix in prefixes if prefix + name in listed), []) for name in spelled]
     if all(found):
         return found
-    search = _Search(tree, source, prefixes)
+    search = _Search(tree, role, prefixes)
     closeness = [_EXACT] * len(names)
     for place, name in enumerate(spelled):
         if not found[place]:
@@ -40,17 +38,16 @@ def locate(tree: Tree, source: Source, names: Sequence[str]) -> list[list[str]]:
 
 
 def _key(name: str, with_suffix: bool) -> list[str]:
-    suffix = suffix_of(name)
-    return folded(name if with_suffix or suffix not in IMAGE_SUFFIXES else name[: -len(suffix)]).split("/")
+    return folded(name if with_suffix else without_suffix(name)).split("/")
 
 
 class _Search:
-    def __init__(self, tree: Tree, source: Source, prefixes: list[str]) -> None:
+    def __init__(self, tree: Tree, role: str | None, prefixes: list[str]) -> None:
         self._tree, self._prefixes = tree, prefixes
         self._tails: dict[tuple[int, bool], dict[str, list[str]]] = {}
         roles = {folder: role_of(folder) for folder in tree.folders}
         homes = {posixpath.dirname(image) for image in tree.images}
-        self._own = {home for home in homes if source.role and roles.get(home) == source.role}
+        self._own = {home for home in homes if role and roles.get(home) == role}
         # A split with a folder of its own never borrows another split's 0001.jpg.
         self._foreign = {home for home in homes - self._own if self._own and roles.get(home)}
         self._depth = 1 + max((image.count("/") for image in tree.images), default=0)

@@ -6,7 +6,7 @@ import numpy as np
 
 from efficientdet.data.index import offsets_of
 from efficientdet.data.problems import Problems
-from efficientdet.data.readers.records import Records
+from efficientdet.data.records import Records
 from efficientdet.data.surveying import Survey
 from efficientdet.errors import InputError
 

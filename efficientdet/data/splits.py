@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from efficientdet.data.readers.records import Source
+from efficientdet.data.records import Source
 from efficientdet.data.tree import Tree, folded, stem_of
 from efficientdet.errors import InputError
 

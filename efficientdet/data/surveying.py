@@ -10,7 +10,7 @@ from efficientdet.console import Progress
 from efficientdet.data.images import ImageError, ImageFacts, inspect_image, read_white_level
 from efficientdet.data.locating import locate
 from efficientdet.data.problems import Problems
-from efficientdet.data.readers.records import Records, Source
+from efficientdet.data.records import Records, Source
 from efficientdet.data.tree import Tree
 from efficientdet.errors import InputError
 
@@ -39,7 +39,7 @@ def survey_declared(records: Records, problems: Problems) -> Survey:
 
 
 def survey_files(tree: Tree, source: Source, records: Records, problems: Problems) -> Survey:
-    found = locate(tree, source, records.names)
+    found = locate(tree, records.names, source.folders, source.role)
     names = [files[0] if len(files) == 1 else name for name, files in zip(records.names, found, strict=True)]
     present = [place for place, files in enumerate(found) if len(files) == 1 and place not in records.unreadable]
     results = dict(zip(present, _inspect([tree.shown(names[place]) for place in present]), strict=True))

@@ -2,11 +2,10 @@
 
 import hashlib
 import os
-import posixpath
 import re
 import stat
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from efficientdet.data.images import IMAGE_SUFFIXES
@@ -30,7 +29,19 @@ def suffix_of(name: str) -> str:
 
 
 def stem_of(name: str) -> str:
-    return posixpath.splitext(posixpath.basename(name.replace("\\", "/")))[0]  # fmt: skip
+    return without_suffix(name.replace("\\", "/").rpartition("/")[2])
+
+
+def without_suffix(name: str) -> str:
+    """`a.b` keeps its `.b`: only an image's or an annotation file's suffix goes."""
+    suffix = suffix_of(name)
+    return name[: -len(suffix)] if suffix in IMAGE_SUFFIXES or suffix in _ANNOTATION_SUFFIXES else name
+
+
+def short_names(files: Sequence[str]) -> list[str]:
+    """Stems, or whole paths where two would be alike. They are the image ids of formats that have none."""
+    stems = [stem_of(file) for file in files]
+    return stems if len(set(stems)) == len(stems) else list(files)
 
 
 def role_of(path: str) -> str | None:
@@ -60,6 +71,14 @@ class Tree:
 
     def shown(self, name: str) -> str:
         return str(self.root / name)
+
+    def head(self, name: str) -> bytes:
+        """A file's first bytes, to tell its format by. UTF-16 loses its zeros, and an unreadable file is empty."""
+        try:
+            with (self.root / name).open("rb") as file:
+                return file.read(1 << 16).replace(b"\0", b"")
+        except OSError:
+            return b""
 
     def state(self) -> str:
         """Changes when a listed file is added, removed, renamed or written."""

@@ -1,10 +1,10 @@
 """One module a format. Each has `find(tree) -> list[Source]`; to add a format, write one and list it here."""
 
-from efficientdet.data.readers import coco
-from efficientdet.data.readers.records import Source
+from efficientdet.data.readers import coco, voc, yolo
+from efficientdet.data.records import Source
 from efficientdet.data.tree import Tree
 
-FINDERS = (coco.find, coco.find_any_json)
+FINDERS = (coco.find, yolo.find_described, voc.find, yolo.find_bare, coco.find_any_json)
 
 
 def find_sources(tree: Tree) -> list[Source]:

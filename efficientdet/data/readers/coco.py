@@ -5,7 +5,7 @@ import re
 from functools import partial
 
 from efficientdet.data.readers.coco_json import read_coco
-from efficientdet.data.readers.records import Source
+from efficientdet.data.records import Source
 from efficientdet.data.tree import Tree, role_of, stem_of
 
 MAX_FILES_SNIFFED = 200  # more JSON files than this are one an image, not one a split

@@ -12,7 +12,7 @@ from pycocotools import mask as masks
 from efficientdet.data.ids import LEFT_OUT, Id, as_id, look_up
 from efficientdet.data.images import MAX_PIXELS
 from efficientdet.data.problems import Problems
-from efficientdet.data.readers.records import MAX_NAME_LENGTH, Records, bounds, class_name, declared_sizes, number
+from efficientdet.data.records import MAX_NAME_LENGTH, Records, bounds, class_name, declared_sizes, number
 from efficientdet.errors import InputError
 from efficientdet.files import read_text
 
@@ -128,7 +128,7 @@ def _own_id(path: Path, entry: Entry, kind: str, place: int) -> Id:
 
 def _images(path: Path, listed: list[Entry]) -> tuple[list[Id], list[str], np.ndarray]:
     names: dict[Id, str] = {}
-    sizes = []
+    sizes: list[Any] = []
     for place, entry in enumerate(listed):
         image_id = _own_id(path, entry, "image", place)
         name = str(next(filter(None, map(entry.get, _NAME_KEYS)), ""))

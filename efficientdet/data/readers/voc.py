@@ -1,0 +1,187 @@
+"""Pascal VOC: an XML file an image, split by the lists in ImageSets/Main or by the names of folders."""
+
+import posixpath
+import re
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache, partial
+from pathlib import Path
+from typing import NamedTuple
+from xml.etree import ElementTree
+
+import numpy as np
+
+from efficientdet.data.ids import UNKNOWN
+from efficientdet.data.problems import Problems
+from efficientdet.data.records import MAX_NAME_LENGTH, Records, Source, bounds, class_name, declared_sizes, number
+from efficientdet.data.tree import Tree, folded, role_of, short_names, stem_of, suffix_of, without_suffix
+from efficientdet.errors import InputError
+from efficientdet.files import read_text
+
+MAX_XML_BYTES = 32 << 20
+_FILES_SNIFFED = 20  # in each folder
+_ROOT_TAG = re.compile(rb"<(?:\w+:)?annotation[\s>/]", re.IGNORECASE)
+_CORNERS = ("xmin", "ymin", "xmax", "ymax")
+
+
+class _Sheet(NamedTuple):
+    """What one XML file says."""
+
+    file_name: str
+    size: tuple[float, float]
+    objects: list[tuple[str, list[float]]]
+
+
+def find(tree: Tree) -> list[Source]:
+    by_folder = defaultdict(list)
+    for file in tree.files(".xml"):
+        by_folder[posixpath.dirname(file)].append(file)
+    ours = [xs for xs in by_folder.values() if any(_ROOT_TAG.search(tree.head(x)) for x in xs[:_FILES_SNIFFED])]
+    if not (files := [file for folder in ours for file in folder]):
+        return []
+    sheets = cache(partial(_parse_all, tree, files))  # every split numbers the classes of the whole dataset
+    groups = _listed_sets(tree, files)
+    if not any(role_of(name) in ("train", None) for name in groups):
+        listed = {file for _, members in groups.values() for file in members}
+        by_role = defaultdict(list)
+        for file in files:
+            if file not in listed:
+                by_role[role_of(posixpath.dirname(file)) or ("train" if groups else "all")].append(file)
+        groups = {name: (_common_folder(members), members) for name, members in by_role.items()} | groups
+    return [
+        Source("Pascal VOC", name, role_of(name), file, ("",), partial(_read, tree, members, sheets))
+        for name, (file, members) in groups.items()
+    ]
+
+
+def _common_folder(files: list[str]) -> str:
+    return posixpath.commonpath([posixpath.dirname(file) for file in files])
+
+
+def _listed_sets(tree: Tree, files: list[str]) -> dict[str, tuple[str, list[str]]]:
+    """Each list's file and XML files. An entry that has no XML file stands for its image."""
+    lists = {
+        file: match[1] for file in tree.files(".txt") if (match := re.match(r"(?i)(.*?)imagesets/(main/)?[^/]+$", file))
+    }
+    by_stem = defaultdict(list)
+    for file in files:
+        by_stem[folded(stem_of(file))].append(file)
+    sets = {}
+    for file, base in lists.items():
+        if re.sub(r"[^/]+_(?=[^/_]+$)", "", file) in lists.keys() - {file}:
+            continue  # aeroplane_train.txt, beside train.txt, is for classification
+        members = []
+        for line in filter(None, map(str.strip, read_text(tree.root / file).replace("\\", "/").splitlines())):
+            fitting = [each for each in by_stem.get(folded(stem_of(line)), []) if each.startswith(base)]
+            ending = "/" + folded(without_suffix(line))
+            members += [x for x in fitting if folded(without_suffix(x)).endswith(ending)] or fitting or [line]
+        if members:
+            name = stem_of(file) if len(set(lists.values())) == 1 else base + stem_of(file)
+            sets[name] = file, list(dict.fromkeys(members))
+    return sets
+
+
+def _read(
+    tree: Tree, members: list[str], all_sheets: Callable[[], dict[str, _Sheet | str]], problems: Problems
+) -> Records:
+    sheets = all_sheets()
+    classes = sorted({name for each in sheets.values() if isinstance(each, _Sheet) for name, _ in each.objects} - {""})
+    labels = {name: label for label, name in enumerate(classes)}
+    unreadable = {place: why for place, file in enumerate(members) if isinstance(why := sheets.get(file), str)}
+    own = [each if isinstance(each := sheets.get(file), _Sheet) else _Sheet("", (0, 0), []) for file in members]
+    stems = {folded(stem_of(image)) for image in tree.images}
+    homes = cache(partial(_image_folder, tree))
+    names = [
+        posixpath.join(homes(posixpath.dirname(file)), _image_name(file, sheet, stems)) if file in sheets else file
+        for file, sheet in zip(members, own, strict=True)
+    ]
+    problems.add(
+        "no_annotation", "listed images have no XML file, and count as background",
+        (file for file in members if file not in sheets), "If they hold objects, label them.",
+    )  # fmt: skip
+    described = {folded(stem_of(name)) for name in (*sheets, *names)}
+    folders = {posixpath.dirname(name) for name in names}
+    described |= {folded(stem_of(each.file_name)) for each in sheets.values() if isinstance(each, _Sheet)}
+    problems.add(
+        "unlabelled_image", "images that have no XML file are not used",
+        (x for x in tree.images if posixpath.dirname(x) in folders and folded(stem_of(x)) not in described),
+        "To train on one as background, give it an XML file with no objects.", "note",
+    )  # fmt: skip
+    rows = [(image, place, *found) for image, sheet in enumerate(own) for place, found in enumerate(sheet.objects)]
+    return Records(
+        names, list(short_names(members)), declared_sizes(np.array([sheet.size for sheet in own], np.float64)),
+        classes, list(range(1, len(classes) + 1)),
+        images=np.array([row[0] for row in rows], np.int64),
+        labels=np.array([labels.get(row[2], UNKNOWN) for row in rows], np.int64),
+        boxes=np.array([row[3] for row in rows], np.float64).reshape(-1, 4), form="xyxy",
+        describe=lambda row: f"{members[rows[row][0]]}, object {rows[row][1] + 1}", unreadable=unreadable,
+    )  # fmt: skip
+
+
+def _image_folder(tree: Tree, folder: str) -> str:
+    """JPEGImages/a for Annotations/a, or the XML files' own folder."""
+    parts = folder.split("/")
+    for place in reversed(range(len(parts))):
+        for name in ("JPEGImages", "images", "Images"):
+            if (sibling := "/".join([*parts[:place], name, *parts[place + 1 :]])) in tree.folders:
+                return sibling if re.search(r"(?i)ann|label|xml", parts[place]) else folder
+    return folder
+
+
+def _image_name(file: str, sheet: _Sheet, stems: set[str]) -> str:
+    """Files are renamed in pairs while `<filename>` goes stale, so the XML file's own name comes first."""
+    written = sheet.file_name.replace("\\", "/").rpartition("/")[2]
+    if not written or (stem_of(written) != stem_of(file) and folded(stem_of(stem_of(file))) in stems):
+        return stem_of(file) + ("" if suffix_of(stem_of(file)) else suffix_of(written))
+    return written
+
+
+def _parse_all(tree: Tree, files: list[str]) -> dict[str, _Sheet | str]:
+    """Each file's sheet, or why it cannot be read."""
+    sheets: dict[str, _Sheet | str] = {}
+    for file in files:
+        try:
+            sheets[file] = _parse(tree, file)
+        except InputError as error:
+            sheets[file] = str(error)
+    return sheets
+
+
+def _parse(tree: Tree, file: str) -> _Sheet:
+    path = tree.root / file
+    text = _text(path, tree.head(file)).lstrip()
+    if "<!ENTITY" in text:
+        raise InputError(f"{path}: defines XML entities, which are not read. Write the values out.")
+    try:  # labelling tools leave the & of a folder's name as it is
+        root = ElementTree.fromstring(
+            re.sub(r"(?s)(<!\[CDATA\[.*?(?:]]>|$))|&(?!#?\w+;)", lambda m: m[1] or "&amp;", text)
+        )
+    except ElementTree.ParseError as error:
+        raise InputError(f"{path}: not valid XML ({error}). Export it again.") from error
+    for element in root.iter():
+        element.tag = element.tag.rpartition("}")[2].lower()
+    if root.tag != "annotation":
+        raise InputError(f"{path}: not Pascal VOC, whose outermost element is <annotation>.")
+    name = root.findtext("filename", "").strip() or root.findtext("path", "").strip()
+    size = number(root.findtext("size/width")), number(root.findtext("size/height"))
+    objects = [(class_name(each.findtext("name", "")), _box(each)) for each in root.iter("object")]
+    return _Sheet(name[-MAX_NAME_LENGTH:], size, objects)
+
+
+def _text(path: Path, head: bytes) -> str:
+    try:
+        return read_text(path, MAX_XML_BYTES)
+    except InputError as error:
+        declared = re.match(rb"""\s*<\?xml[^>]*encoding=["']([\w-]+)""", head)
+        if declared and isinstance(error.__cause__, UnicodeDecodeError):
+            with suppress(LookupError, UnicodeError):  # the first message then stands
+                return error.__cause__.object.decode(declared[1].decode())
+        raise
+
+
+def _box(element: ElementTree.Element) -> list[float]:
+    if (box := element.find("bndbox")) is not None:
+        return [number(box.findtext(corner, box.get(corner))) for corner in _CORNERS]
+    points = element.iterfind("polygon//*")
+    return bounds([number(each.text) for each in points if re.fullmatch(r"[xy]\d*", each.tag)])
