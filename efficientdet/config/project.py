@@ -1,11 +1,13 @@
 """Finding, reading and writing project files."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from efficientdet.config import values
 from efficientdet.config.settings import parse_settings, plain_values
 from efficientdet.config.yaml_text import read_yaml
 from efficientdet.errors import InputError
@@ -16,13 +18,14 @@ SEARCHED = (Path("projects"), Path("configs"), BUILT_IN)
 
 
 def find_project(project: str | Path) -> Path:
-    if Path(project).is_file():
-        return Path(project)
-    for folder in SEARCHED:
-        for suffix in (".yml", ".yaml"):
-            if (file := folder / f"{project}{suffix}").is_file():
-                return file
-    if Path(project).is_dir():
+    try:
+        typed = values.path(project)
+    except ValueError as error:
+        raise InputError(f"The project cannot be {str(project)!r}: {error}.") from None
+    named = [folder / f"{typed}{suffix}" for folder in SEARCHED for suffix in (".yml", ".yaml", "")]
+    if file := next(filter(os.path.isfile, [typed, *named]), None):
+        return file
+    if os.path.isdir(typed):  # noqa: PTH112  (Path.is_dir raises on a long name)
         raise InputError(f"{project} is a folder, not a project file. For a dataset, use --data.")
     known = sorted({file.stem for folder in SEARCHED for file in folder.glob("*.y*ml")})
     raise InputError(
@@ -49,9 +52,9 @@ def requested_settings(project: str | Path | None, flags: Mapping[str, Any]) -> 
     return from_file | from_flags
 
 
-def write_project(file: Path, values: Mapping[str, Any]) -> None:
+def write_project(file: Path, settings: Mapping[str, Any]) -> None:
     """A project file that `-p` accepts from any folder."""
-    plain = plain_values(values)
+    plain = plain_values(settings)
     for key in ("output", "resume"):
         plain.pop(key, None)
     write_text(file, yaml.safe_dump(plain, sort_keys=False, allow_unicode=True, default_flow_style=None, width=120))
