@@ -13,10 +13,10 @@ from efficientdet.data.classes import choose_classes, report_unshared, with_clas
 from efficientdet.data.ids import unpack_text
 from efficientdet.data.index import DatasetIndex
 from efficientdet.data.indexing import Indexed, index_source, mapped
-from efficientdet.data.problems import Problems
+from efficientdet.data.problems import Problem, Problems
 from efficientdet.data.readers import coco, find_sources
 from efficientdet.data.records import Source
-from efficientdet.data.splits import choose_source
+from efficientdet.data.splits import choose_source, has_split
 from efficientdet.data.tree import Tree
 from efficientdet.errors import InputError
 from efficientdet.files import cache_folder
@@ -39,27 +39,29 @@ def open_dataset(
     cache = cache_folder(settings.cache_dir, "index")
     problems = Problems(str(tree.root))
     named = {"train": settings.train_set, "val": settings.val_set, "test": settings.test_set}
-    chosen = {name: choose_source(tree, sources, name, named, required=name != "val") for name in needs}
-    chosen |= {name: choose_source(tree, sources, name, named, required=False) for name in optional}
-    parts = {name: index_source(tree, source, cache, with_images) for name, source in chosen.items() if source}
-    if ("train" in chosen or "val" in chosen) and not (
-        chosen["val"] if "val" in chosen else choose_source(tree, sources, "val", named, required=False)
-    ):
-        whole = choose_source(tree, sources, "train", named, required=True)
-        assert whole is not None
-        parts |= _hold_out(parts.get("train") or index_source(tree, whole, cache, with_images), problems)
-    elif with_images and {"train", "val"} <= parts.keys():
-        shared = np.intersect1d(parts["train"].split.names, parts["val"].split.names).tolist()
-        problems.add(
-            "same_file", "image files are in both train and val, which flatters the validation AP",
-            map(unpack_text, shared), "Keep each in one split.",
-        )  # fmt: skip
+    used: list[Source] = []
+
+    def indexed(name: str) -> Indexed:
+        used.append(choose_source(tree, sources, name, named))
+        return index_source(tree, used[-1], cache, with_images)
+
+    parts = {}
+    if {"train", "val"} & set(needs) and not has_split(sources, "val", named):
+        parts = _hold_out(indexed("train"), problems)
+    parts = {name: parts.get(name) or indexed(name) for name in needs}
+    for name in optional:
+        try:
+            parts |= {name: indexed(name)} if has_split(sources, name, named) else {}
+        except InputError as error:
+            problems.append(Problem("unusable_split", "warning", "", f"the {name} split is left out", str(error)))
     if "train" in needs:
-        unused = (each.file for each in sources if each not in chosen.values() and each.role is None)
+        unused = (each.file for each in sources if each not in used and each.role is None)
         problems.add("unused_file", "other annotations are not used", unused, "--train_set chooses.", "note")
-    layout = next(filter(None, chosen.values()), sources[0]).layout
-    parts = {name: parts[name] for name in chosen if name in parts}
-    return _assemble(layout, parts, needs, settings.obj_list, cache, problems)
+    if with_images and {"train", "val"} <= parts.keys() and parts["train"] is not parts["val"]:
+        shared = np.intersect1d(parts["train"].split.names, parts["val"].split.names).tolist()
+        message = "image files are in both train and val, which flatters AP"
+        problems.add("same_picture", message, map(unpack_text, shared), "Keep each in one split.")
+    return _assemble(used[0].layout, parts, needs, settings.obj_list, cache, problems)
 
 
 def open_annotations(

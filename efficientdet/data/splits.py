@@ -9,31 +9,38 @@ from efficientdet.errors import InputError
 _ROLE_WORDS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
 
 
-def choose_source(
-    tree: Tree, sources: Sequence[Source], split: str, named: Mapping[str, str | None], *, required: bool
-) -> Source | None:
-    """The source of train, val or test, or of a split by its own name. `named` holds the `*_set` settings."""
-    wanted = named.get(split, split)
-    if wanted is not None:
-        fitting = _called(sources, wanted)
-    else:
-        taken = [source for name in named.values() if name is not None for source in _called(sources, name)]
-        free = [source for source in sources if source not in taken]
-        fitting = [source for source in free if source.role == split]
-        fitting = [source for source in fitting if _ROLE_WORDS.get(folded(source.name)) == split] or fitting
-        if split == "train":
-            fitting = fitting or [source for source in free if source.role is None]
+Named = Mapping[str, str | None]  # train_set, val_set and test_set, by their splits
+
+
+def has_split(sources: Sequence[Source], split: str, named: Named) -> bool:
+    """Whether the dataset has this split, or the user says so."""
+    return named.get(split) is not None or bool(_fitting(sources, split, named))
+
+
+def choose_source(tree: Tree, sources: Sequence[Source], split: str, named: Named) -> Source:
+    """The source of train, val or test, or of a split that goes by the dataset's own name for it."""
+    fitting = _fitting(sources, split, named)
     if len(fitting) == 1:
         return fitting[0]
-    flag = f"--{split}_set" if split in named else "--split"
     if fitting:
-        raise InputError(
-            f"{tree.root}: the {split} split could be {_listed(fitting, ' or ')}. Choose with {flag} NAME."
-        )
-    if wanted is None and not required:
-        return None
-    what = f"no {split} split" if wanted is None else f"no set named {wanted!r}"
-    raise InputError(f"{tree.root}: there is {what}. It has {_listed(sources, ', ')}. Choose with {flag} NAME.")
+        cause = f"the {split} split could be {_listed(fitting, ' or ')}"
+    else:
+        wanted = named.get(split, split)
+        cause = f"there is no {split} split" if wanted is None else f"there is no set named {wanted!r}"
+        cause += f". It has {_listed(sources, ', ')}"
+    raise InputError(f"{tree.root}: {cause}. Choose with {f'--{split}_set' if split in named else '--split'} NAME.")
+
+
+def _fitting(sources: Sequence[Source], split: str, named: Named) -> list[Source]:
+    if (wanted := named.get(split, split)) is not None:
+        return _called(sources, wanted)
+    taken = [source for name in named.values() if name is not None for source in _called(sources, name)]
+    free = [source for source in sources if source not in taken]
+    return (
+        [source for source in free if _ROLE_WORDS.get(folded(source.name)) == split]
+        or [source for source in free if source.role == split]
+        or [source for source in free if source.role is None and split == "train"]
+    )
 
 
 def _called(sources: Sequence[Source], name: str) -> list[Source]:
