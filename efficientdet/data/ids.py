@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from itertools import repeat
+from typing import Any
 
 import numpy as np
 
@@ -28,10 +30,11 @@ def _loosely(value: Id | None) -> Id | None:
 
 def look_up(known: Iterable[tuple[Id, int]], wanted: Sequence[object]) -> np.ndarray:
     """The number that `known` gives each wanted id, or UNKNOWN. Failing an exact match, "3" and "03" match 3."""
-    exact = dict(known)
-    found = np.array(
-        [exact.get(each, UNKNOWN) if isinstance(each, int | str) else UNKNOWN for each in wanted], np.int64
-    )
+    exact: dict[Any, int] = dict(known)
+    try:
+        found = np.fromiter(map(exact.get, wanted, repeat(UNKNOWN)), np.int64, len(wanted))
+    except TypeError:  # a list or an object in the place of an id
+        return look_up(exact.items(), [as_id(each) for each in wanted])
     if (found == UNKNOWN).any():
         loose: dict[Id | None, int] = {}
         for key, number in exact.items():

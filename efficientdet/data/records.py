@@ -11,6 +11,7 @@ from efficientdet.data.ids import Id
 from efficientdet.data.problems import Problems
 
 MAX_NAME_LENGTH = 1000  # of a file name, a class name or an id
+NO_BOX = [np.nan] * 4
 
 
 @dataclass
@@ -72,6 +73,6 @@ def declared_sizes(sizes: np.ndarray) -> np.ndarray:
 def bounds(points: list[float]) -> list[float]:
     """The xyxy box around x, y, x, y, ..."""
     if len(points) < 4 or len(points) % 2:
-        return [np.nan] * 4
+        return NO_BOX
     pairs = np.reshape(points, (-1, 2))
     return [*pairs.min(0).tolist(), *pairs.max(0).tolist()]

@@ -1,6 +1,7 @@
 """Opening a split's images before training does: which are usable, their true sizes, and their depth."""
 
 import os
+import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -18,6 +19,7 @@ MAX_LOST_SHARE, LOST_ALWAYS_ALLOWED = 0.1, 2
 MAX_IMAGES_DECODED = 10_000  # in a larger split, only files that do not end as they should are decoded
 WHITE_LEVEL_SAMPLES = 200
 _IMAGES_A_TASK = 32
+_SLOW_SECONDS = 0.0003  # for one image
 
 
 @dataclass
@@ -42,7 +44,9 @@ def survey_files(tree: Tree, source: Source, records: Records, problems: Problem
     found = locate(tree, records.names, source.folders, source.role)
     names = [files[0] if len(files) == 1 else name for name, files in zip(records.names, found, strict=True)]
     present = [place for place, files in enumerate(found) if len(files) == 1 and place not in records.unreadable]
-    results = dict(zip(present, _inspect([tree.shown(names[place]) for place in present]), strict=True))
+    root = str(tree.root)
+    paths = [os.path.join(root, names[place]) for place in present]  # noqa: PTH118  (a Path each is slow)
+    results = dict(zip(present, _inspect(paths), strict=True))
     broken = {place: result for place, result in results.items() if isinstance(result, ImageError)}
     opened = [place for place in present if place not in broken]
     facts = np.zeros((len(names), len(ImageFacts._fields)), np.int32)
@@ -85,16 +89,24 @@ def survey_files(tree: Tree, source: Source, records: Records, problems: Problem
 
 
 def _inspect(paths: list[str]) -> list[ImageFacts | ImageError]:
+    thorough = len(paths) <= MAX_IMAGES_DECODED
+
     def inspect(path: str) -> ImageFacts | ImageError:
         try:
-            return inspect_image(path, thorough=len(paths) <= MAX_IMAGES_DECODED)
+            return inspect_image(path, thorough=thorough)
         except ImageError as error:
             return ImageError(path, error.reason)  # without the traceback, which holds the pixels
 
-    tasks = [paths[start : start + _IMAGES_A_TASK] for start in range(0, len(paths), _IMAGES_A_TASK)]
-    results: list[ImageFacts | ImageError] = []
-    with Progress("Checking images", len(paths)) as progress, ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
-        for done in pool.map(lambda task: [inspect(path) for path in task], tasks):
+    # Threads speed up decoding and a slow disk, but only get in each other's way over headers that come at once.
+    began = time.perf_counter()
+    results = [inspect(path) for path in paths[:_IMAGES_A_TASK]]
+    slow = time.perf_counter() - began > _IMAGES_A_TASK * _SLOW_SECONDS
+    tasks = [paths[start : start + _IMAGES_A_TASK] for start in range(len(results), len(paths), _IMAGES_A_TASK)]
+    with (
+        Progress("Checking images", len(paths), done=len(results)) as progress,
+        ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool,
+    ):
+        for done in (pool.map if slow else map)(lambda task: [inspect(path) for path in task], tasks):
             results += done
             progress.advance(len(done))
     return results

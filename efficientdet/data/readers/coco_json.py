@@ -7,23 +7,22 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from pycocotools import mask as masks
 
 from efficientdet.data.ids import LEFT_OUT, Id, as_id, look_up
-from efficientdet.data.images import MAX_PIXELS
 from efficientdet.data.problems import Problems
-from efficientdet.data.records import MAX_NAME_LENGTH, Records, bounds, class_name, declared_sizes, number
+from efficientdet.data.readers.outlines import outline_bounds
+from efficientdet.data.records import MAX_NAME_LENGTH, NO_BOX, Records, class_name, declared_sizes, number
 from efficientdet.errors import InputError
 from efficientdet.files import read_text
 
 Entry = dict[str, Any]
 
-_NO_BOX = [np.nan] * 4
+_POLYGONS = re.compile(r'"segmentation"\s*:\s*\[[^"{}]*\]')
 _NAME_KEYS = ("file_name", "filename", "path", "coco_url")
 
 
 def read_coco(path: Path, problems: Problems) -> Records:
-    document = _parse(path)
+    document = _parse(path, with_polygons=False)
     listed, annotations, categories = (_entries(path, document, key) for key in ("images", "annotations", "categories"))
     if not listed:
         raise InputError(f"{path}: lists no `images`. Export the dataset again as COCO JSON.")
@@ -47,7 +46,7 @@ def read_coco(path: Path, problems: Problems) -> Records:
 
     return Records(
         names, ids, sizes, classes, category_ids, images, labels,
-        _boxes([each.get("bbox") for each in annotations]), "xywh", describe,
+        _boxes(path, annotations), "xywh", describe,
         areas=_numbers([each.get("area") for each in annotations]),
         crowd=np.array([bool(flag) and _is_set(flag) for flag in (each.get("iscrowd") for each in annotations)], bool),
         parents=parents,
@@ -56,11 +55,14 @@ def read_coco(path: Path, problems: Problems) -> Records:
     )  # fmt: skip
 
 
-def _parse(path: Path) -> Entry:
-    text = read_text(path)
+def _parse(path: Path, *, with_polygons: bool) -> Entry:
+    """Polygons are most of a large file, and skipping them is far quicker than parsing them."""
+    text = read_text(path) if with_polygons else _POLYGONS.sub('"segmentation":1', read_text(path))
     try:
-        document = json.loads(text, object_hook=_without_outline, strict=False)
+        document = json.loads(text, strict=False)
     except json.JSONDecodeError as error:
+        if not with_polygons:
+            return _parse(path, with_polygons=True)  # for the true line and column
         cut_off = error.pos >= len(text.rstrip()) - 8 or error.msg.startswith("Unterminated")
         cause = "the JSON is cut off" if cut_off else f"not valid JSON ({error.msg})"
         cause = cause if text.strip() else "the file is empty"
@@ -79,34 +81,6 @@ def _parse(path: Path) -> Entry:
         f"{path}: not COCO annotations, which have lists of `images`, `annotations` and `categories`. "
         "Export the dataset as COCO JSON, Pascal VOC or YOLO."
     )
-
-
-def _without_outline(entry: Entry) -> Entry:
-    """Outlines are most of a large file, so each is dropped as soon as it is parsed."""
-    outline = entry.pop("segmentation", None)
-    if outline and (not entry.get("bbox") or entry["bbox"] == [0, 0, 0, 0]):
-        left, top, right, bottom = _mask_bounds(outline) if isinstance(outline, dict) else bounds(_flat(outline))
-        entry["bbox"] = [left, top, right - left, bottom - top]
-    return entry
-
-
-def _flat(value: Any) -> list[float]:
-    return [each for item in value for each in _flat(item)] if isinstance(value, list) else [number(value)]
-
-
-def _mask_bounds(mask: Entry) -> list[float]:
-    size, counts = _flat(mask.get("size")), mask.get("counts")
-    if len(size) != 2 or not (min(size) >= 1 and size[0] * size[1] <= MAX_PIXELS):
-        return _NO_BOX
-    height, width = map(int, size)
-    if isinstance(counts, str) and re.fullmatch(r"(?:[P-o]{0,5}[0-O])+", counts):  # the C decoder trusts its input
-        encoded = {"size": [height, width], "counts": counts}
-    elif isinstance(counts, list) and counts and all(type(run) is int and 0 <= run <= MAX_PIXELS for run in counts):
-        encoded = masks.frPyObjects({"size": [height, width], "counts": counts}, height, width)
-    else:
-        return _NO_BOX
-    left, top, across, down = masks.toBbox(encoded).tolist()
-    return [left, top, left + across, top + down]
 
 
 def _entries(path: Path, document: Entry, key: str) -> list[Entry]:
@@ -197,11 +171,19 @@ def _numbers(values: list[Any]) -> np.ndarray:
     return np.array([value if type(value) is float else number(value) for value in values], np.float64)
 
 
-def _boxes(values: list[Any]) -> np.ndarray:
+def _boxes(path: Path, annotations: list[Entry]) -> np.ndarray:
+    values: list[Any] = [each.get("bbox") for each in annotations]
     try:
-        return np.array(values, np.float64).reshape(len(values), 4)
+        boxes = np.array(values, np.float64).reshape(len(values), 4)
     except (ValueError, TypeError, OverflowError):
-        return np.array([_box(value) for value in values], np.float64)
+        boxes = np.array([_box(value) for value in values], np.float64)
+    boxless = np.flatnonzero(np.isnan(boxes).all(1) | ~boxes.any(1)).tolist()
+    if outlined := [row for row in boxless if annotations[row].get("segmentation")]:
+        whole = _entries(path, _parse(path, with_polygons=True), "annotations")
+        for row in outlined:
+            left, top, right, bottom = outline_bounds(whole[row]["segmentation"])
+            boxes[row] = left, top, right - left, bottom - top
+    return boxes
 
 
 def _box(value: Any) -> list[float]:
@@ -211,7 +193,7 @@ def _box(value: Any) -> list[float]:
         value = [value.get(key, value.get(key[0])) for key in ("x", "y", "width", "height")]
     elif isinstance(value, list) and len(value) == 1:
         value = value[0]
-    return [number(each) for each in value] if isinstance(value, list) and len(value) == 4 else _NO_BOX
+    return [number(each) for each in value] if isinstance(value, list) and len(value) == 4 else NO_BOX
 
 
 def _is_set(flag: Any) -> bool:
