@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from efficientdet.data.dataset import CocoDataset
     from efficientdet.data.transforms import Augmenter, Normalizer, Resizer
     from efficientdet.inference.detector import Detections, Detector, load
-    from efficientdet.training.api import create_model, train
+    from efficientdet.training.api import create_model, save, train
     from efficientdet.training.parallel import CustomDataParallel
     from efficientdet.training.run_folder import Run
 
@@ -28,6 +28,7 @@ __all__ = [
     "TrainingError",
     "create_model",
     "load",
+    "save",
     "train",
 ]
 
@@ -43,6 +44,7 @@ _HOMES = {
     "Run": "training.run_folder",
     "create_model": "training.api",
     "load": "inference.detector",
+    "save": "training.api",
     "train": "training.api",
 }
 

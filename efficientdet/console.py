@@ -90,11 +90,14 @@ def table(rows: Sequence[Sequence[object]]) -> str:
     return "\n".join(lines)
 
 
-def command(*words: object) -> str:
-    """An `efficientdet` command that can be pasted into this user's shell."""
-    installed = shutil.which("efficientdet")
-    on_path = installed is not None and Path(installed).parent == Path(sys.executable).parent
+def command(*words: object, program: str = "efficientdet") -> str:
+    """A command of this environment that can be pasted into the user's shell, whether or not it is activated."""
     python = Path(sys.executable)
-    python = python.relative_to(Path.cwd()) if python.is_relative_to(Path.cwd()) else python
-    texts = [*(["efficientdet"] if on_path else [str(python), "-m", "efficientdet"]), *map(str, words)]
+    installed = shutil.which(program, path=python.parent)
+    start = [installed] if installed else [str(python), "-m", program]
+    if installed and installed == shutil.which(program):
+        start = [program]
+    elif Path(start[0]).parent.parent.is_relative_to(Path.cwd()):
+        start[0] = str(Path(start[0]).relative_to(Path.cwd()))
+    texts = [*start, *map(str, words)]
     return subprocess.list2cmdline(texts) if os.name == "nt" else shlex.join(texts)

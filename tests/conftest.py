@@ -3,9 +3,10 @@ import tempfile
 
 import pytest
 
-# Tests never touch the user's cache. A parent test process hands its folder down to the processes that it starts.
+# Tests never touch the user's cache, and never ask the real server for COCO weights.
 _CACHE = tempfile.TemporaryDirectory(prefix="efficientdet-tests-")
 os.environ["EFFICIENTDET_CACHE"] = _CACHE.name
+os.environ["EFFICIENTDET_WEIGHTS_URL"] = "http://127.0.0.1:9"
 
 
 @pytest.fixture(scope="session")
@@ -17,3 +18,31 @@ def shared():
     if not folder.is_dir():
         pytest.skip("needs ../shared, with the real datasets")
     return folder
+
+
+@pytest.fixture(scope="session")
+def few_shapes(tmp_path_factory):
+    """14 training and 5 validation images of 96x80. Do not change them."""
+    from efficientdet.data.shapes import draw_shapes
+
+    return draw_shapes(tmp_path_factory.mktemp("few") / "shapes", train=14, val=5, size=(96, 80))
+
+
+@pytest.fixture(scope="session")
+def shapes(tmp_path_factory):
+    """160 training and 24 validation images of 96x80. Do not change them."""
+    from efficientdet.data.shapes import draw_shapes
+
+    return draw_shapes(tmp_path_factory.mktemp("many") / "shapes", train=160, val=24, size=(96, 80))
+
+
+@pytest.fixture(scope="session")
+def trained_run(shapes, tmp_path_factory):
+    """The `Run` of a tiny model that has learned to find `shapes`, at 96x96. Do not change its folder."""
+    import efficientdet
+    from tests.support import TINY_BACKBONE
+
+    return efficientdet.train(
+        data=shapes, backbone=TINY_BACKBONE, pretrained="none", image_size=96, num_epochs=10, val_interval=2,
+        output=tmp_path_factory.mktemp("trained") / "run",
+    )  # fmt: skip

@@ -16,11 +16,10 @@ _PROBE_SIDE = 64
 
 def for_inference(network: EfficientDet) -> EfficientDet:
     """A frozen copy in which each BatchNorm that follows a convolution of its own is folded into that convolution."""
-    plain = copy.deepcopy(network).eval().requires_grad_(False)
-    folded = copy.deepcopy(plain)
+    folded = _frozen_copy(network)
     width, height = network.spec.image_size if network.backbone.fixed_size else (_PROBE_SIDE, _PROBE_SIDE)
     probe = torch.randn(1, 3, height, width, generator=torch.Generator().manual_seed(0))
-    probe = probe.to(next(plain.parameters()), memory_format=torch.channels_last)
+    probe = probe.to(next(folded.parameters()), memory_format=torch.channels_last)
     expected, pairs = _run_and_pair(folded, probe)
     for conv, name in pairs:
         norm: Any = folded.get_submodule(name)
@@ -32,7 +31,11 @@ def for_inference(network: EfficientDet) -> EfficientDet:
     # An unusual backbone may also read a convolution's result before its BatchNorm; then folding is wrong.
     features = folded.backbone(probe)
     agree = all((a - b).abs().max() <= 1e-2 * b.abs().max() for a, b in zip(features, expected, strict=True))
-    return folded.requires_grad_(False) if agree else plain
+    return folded.requires_grad_(False) if agree else _frozen_copy(network)
+
+
+def _frozen_copy(network: EfficientDet) -> EfficientDet:
+    return copy.deepcopy(network).eval().requires_grad_(False)
 
 
 def _run_and_pair(network: EfficientDet, probe: Tensor) -> tuple[list[Tensor], list[tuple[nn.Conv2d, str]]]:
