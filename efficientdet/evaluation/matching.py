@@ -37,10 +37,6 @@ class Overlaps:
         return Overlaps(self.detections[chosen], self.truths[chosen], self.ious[chosen])
 
 
-def images_of_boxes(split: Split) -> np.ndarray:
-    return np.repeat(np.arange(len(split)), np.diff(split.offsets))
-
-
 def image_ranks(split: Split) -> np.ndarray:
     """Each image's place when sorted by id, which is how pycocotools breaks ties between equal scores."""
     ids = [split.image_id(image) for image in range(len(split))]
@@ -81,7 +77,7 @@ def match(split: Split, class_count: int, results: Results, max_detections: int)
     results, groups, ranks = results[kept], groups[kept], ranks[kept]
 
     uncounted = _outside_ranges(split.areas) | split.crowd
-    pairs = overlaps(split, images_of_boxes(split) * class_count + split.labels, results.boxes, groups, 0.5)
+    pairs = overlaps(split, split.box_images() * class_count + split.labels, results.boxes, groups, 0.5)
     contenders, taken = _take_turns(pairs, groups, uncounted, split.crowd)
     on_uncounted = np.take_along_axis(uncounted[:, None, :], taken, axis=2)
 

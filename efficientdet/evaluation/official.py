@@ -9,7 +9,7 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from efficientdet.data.index import Split
-from efficientdet.evaluation.matching import box_areas, image_ranks, images_of_boxes
+from efficientdet.evaluation.matching import box_areas, image_ranks
 from efficientdet.evaluation.results import Results
 from efficientdet.evaluation.scoring import Curves
 
@@ -19,7 +19,7 @@ def official_curves(split: Split, class_count: int, results: Results, max_detect
     with contextlib.redirect_stdout(io.StringIO()):
         truth = _coco(
             len(split), class_count, split.boxes,
-            image_id=ids[images_of_boxes(split)], category_id=split.labels, area=split.areas, iscrowd=split.crowd,
+            image_id=ids[split.box_images()], category_id=split.labels, area=split.areas, iscrowd=split.crowd,
         )  # fmt: skip
         found = _coco(
             len(split), class_count, results.boxes,

@@ -18,13 +18,17 @@ class Results:
 
     @classmethod
     def from_images(cls, rows: Sequence[int], found: Sequence[Mapping[str, Any]]) -> "Results":
-        """`found` has the `boxes`, `scores` and `labels` of each image in `rows`, as arrays or tensors."""
-        return cls.concatenate(
+        """`found` has the `boxes`, `scores` and `labels` of each image in `rows`, as arrays or tensors.
+
+        A box that clipping has left with no area lay on the canvas's padding, and is not a detection.
+        """
+        whole = cls.concatenate(
             [
                 cls(np.full(len(each["scores"]), int(row)), *(_array(each[k]) for k in ("boxes", "scores", "labels")))
                 for row, each in zip(rows, found, strict=True)
             ]
         )
+        return whole[(whole.boxes[:, 2:] - whole.boxes[:, :2]).min(axis=1) > 0]
 
     @classmethod
     def concatenate(cls, parts: Sequence["Results"]) -> "Results":

@@ -1,0 +1,143 @@
+"""Score a checkpoint, an exported .onnx model or a COCO results file with pycocotools, and say what to improve."""
+
+import argparse
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from efficientdet.cli.flags import DATA_SETTINGS, Parser, argument_type
+from efficientdet.cli.model_flags import add_model_flags, add_running_flags, given_settings
+from efficientdet.config import values
+from efficientdet.config.project import requested_settings
+from efficientdet.config.settings import Settings, parse_settings
+from efficientdet.console import log, printable, table
+from efficientdet.errors import InputError
+from efficientdet.files import make_folder
+
+if TYPE_CHECKING:
+    from efficientdet.evaluation.job import Scored
+
+
+def add_arguments(parser: Parser) -> None:
+    path = argument_type(values.path)
+    add_model_flags(
+        parser, "A checkpoint, a run folder or an .onnx file. (default: best.pth of the project's newest run)",
+        required=False,
+    )  # fmt: skip
+    parser.group("Model").add_argument(
+        "--results", metavar="FILE", type=path, help="Score this COCO results file, with no model and no images."
+    )
+    data = parser.group("Data")
+    data.add_argument("--annotations", metavar="FILE", type=path, help="The ground truth, as one COCO JSON file.")
+    data.add_argument("--split", metavar="NAME", help="train, val, test or the dataset's own name. (default: val)")
+    parser.add_settings([*DATA_SETTINGS, "saved_path"])
+    add_running_flags(parser)
+    parser.group("Output").add_argument(
+        "--output", metavar="DIR", type=path,
+        help="Write detections.json, metrics.json and report.html there. (default: only print)",
+    )  # fmt: skip
+    yaed = "As in Yet-Another-EfficientDet-Pytorch"
+    parser.add_switch(yaed, "--cuda", "True: a GPU if there is one. False: the CPU. (default: as --device)", None)
+    parser.add_switch(yaed, "--float16", "On a GPU, as --precision fp16. (default: False)")
+    parser.add_switch(yaed, "--override", "False: score the detections.json that --output holds. (default: True)", True)
+
+
+def run(args: argparse.Namespace) -> dict[str, Any]:
+    for first, second in (("weights", "results"), ("tile", "results"), ("annotations", "split")):
+        if getattr(args, first) is not None and getattr(args, second) is not None:
+            raise InputError(f"--{first} and --{second} cannot be used together. Give one of them.")
+    requested = requested_settings(args.project, given_settings(args))
+
+    from efficientdet.evaluation.job import DETECTIONS, METRICS, REPORT, Truth, score_file
+
+    if args.results is None:
+        scored = _score_model(args, requested)
+    else:
+        scored = score_file(args.results, Truth(Settings(**requested), args.annotations, args.split or "val"))
+    print(_summary(scored.evaluation.metrics))
+    if args.output is None:
+        print("\n--output DIR also writes the detections, and a report with the curves and the worst images.")
+    else:
+        scored.write(make_folder(args.output))
+        print(f"\nWrote {printable(str(args.output / REPORT))}, with {METRICS} and {DETECTIONS} beside it.")
+    return scored.evaluation.metrics
+
+
+def _score_model(args: argparse.Namespace, requested: dict[str, Any]) -> "Scored":
+    weights = args.weights or _newest_weights(Settings(**requested))
+
+    from efficientdet.evaluation.job import DETECTIONS, Scored, Truth
+    from efficientdet.evaluation.metrics import evaluate
+    from efficientdet.evaluation.model_pass import detect_split, detection_limit, pair_classes
+    from efficientdet.evaluation.results_file import read_results
+    from efficientdet.inference.opening import ModelRequest
+    from efficientdet.inference.pipeline import Pipeline
+
+    request = ModelRequest.of(args.project, given_settings(args) | _hardware(args))
+    checkpoint = request.checkpoint(weights)
+    trained_with = checkpoint.settings if checkpoint else {}
+    if args.annotations is None and not requested.keys() & {"data", "project_name"}:
+        inherited = {key: trained_with.get(key) for key in DATA_SETTINGS if key != "cache_dir"}
+        requested = parse_settings(inherited, str(weights)) | requested
+    split, classes = Truth(Settings(**requested), args.annotations, args.split or "val").open(with_images=True)
+    if args.output is not None:
+        make_folder(args.output)  # a bad path is better known before the long part
+
+    runner = request.runner(weights, checkpoint)
+    pipeline = Pipeline(runner, tile=args.tile, batch_size=request.flags.batch_size, workers=request.flags.num_workers)
+    pairing = pair_classes(runner.spec, split, classes, bool(trained_with.get("obj_list")))
+    if not args.override and args.output is not None and (args.output / DETECTIONS).is_file():
+        log.info("--override False: scoring %s, without running the model.", args.output / DETECTIONS)
+        results, weights = read_results(args.output / DETECTIONS, pairing.split), args.output / DETECTIONS
+    else:
+        log.info("Scoring %s on %s (%s images).", *map(printable, (str(weights), split.source, f"{len(split):,}")))
+        results = detect_split(pipeline, pairing)
+    limit = requested.get("max_detections") or detection_limit(pipeline, split)
+    return Scored(evaluate(pairing.split, pairing.classes, results, limit), results, weights, runner.spec.white_level)
+
+
+def _newest_weights(settings: Settings) -> Path:
+    from efficientdet.training.run_folder import BEST, LAST, newest_run
+
+    if settings.data is None and settings.project_name is None:
+        raise InputError(
+            "Nothing to score. Give -w FILE or --results FILE, or name a trained project with -p or --data."
+        )
+    if (run := newest_run(settings.runs_folder)) is None:
+        raise InputError(f"{settings.runs_folder} holds no run. Give -w FILE or --results FILE, or train first.")
+    if not (run / BEST).exists():
+        raise InputError(f"{run}, the newest run, has not been validated yet and has no {BEST}. Give -w {run / LAST}.")
+    return run / BEST
+
+
+def _hardware(args: argparse.Namespace) -> dict[str, str]:
+    """YAED's flags as ours. Its commands ask for GPU 0 as a matter of course, so a machine without one uses the CPU."""
+    from efficientdet.device import accelerator
+
+    device = getattr(args, "device", "auto")
+    if args.cuda is False:
+        device = "cpu"
+    elif (args.cuda or device.isdecimal()) and accelerator() != "cuda":
+        log.warning("There is no CUDA GPU here, so the CPU is used.")
+        device = "cpu"
+    on_cpu = device == "cpu" or accelerator() is None
+    if args.float16 and on_cpu:
+        log.warning("--float16 is for GPUs, so it is ignored.")
+    return {"device": device} | ({"precision": "fp16"} if args.float16 and not on_cpu else {})
+
+
+def _summary(metrics: dict[str, Any]) -> str:
+    from efficientdet.evaluation.metrics import figure_text
+
+    def figures(*keys: str) -> str:
+        return table([["", *keys], ["", *(figure_text(metrics[key]) for key in keys)]])
+
+    classes = [
+        [name, f"{each['boxes']:,}", figure_text(each["AP"]), figure_text(each["AP50"])]
+        for name, each in metrics["per_class"].items()
+    ]
+    parts = [
+        figures("AP", "AP50", "AP75", "APs", "APm", "APl", "AR1", "AR10", "AR100", "ARs", "ARm", "ARl"),
+        table([["Class", "Boxes", "AP", "AP50"], *classes]),
+        "\n".join(map(printable, metrics["advice"])),
+    ]
+    return "".join(f"\n{part}\n" for part in parts).rstrip()

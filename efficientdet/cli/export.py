@@ -1,0 +1,63 @@
+"""Write a model that holds its normalisation, decoding and NMS. It is run and compared with the checkpoint first."""
+
+import argparse
+import os
+from pathlib import Path
+from typing import Any
+
+from efficientdet.cli.flags import Parser, argument_type
+from efficientdet.cli.model_flags import add_model_flags, given_settings
+from efficientdet.config import values
+from efficientdet.console import command, log, printable
+from efficientdet.errors import InputError
+
+FORMATS = ("onnx", "pt2")
+
+
+def add_arguments(parser: Parser) -> None:
+    add_model_flags(parser, "A checkpoint or a run folder.")
+    output = parser.group("Output")
+    output.add_argument(
+        "--format", metavar="|".join(FORMATS), type=argument_type(values.choice(*FORMATS)),
+        help="pt2 is a torch.export program. (default: the suffix of --output, else onnx)",
+    )  # fmt: skip
+    output.add_argument(
+        "--output", metavar="FILE", type=argument_type(values.path), help="(default: beside the checkpoint)"
+    )
+    parser.add_switch("Output", "--raw", "Leave NMS out, for runtimes that lack it.")
+
+
+def run(args: argparse.Namespace) -> dict[str, Any]:
+    path, format = _destination(args.weights, args.output, args.format)
+
+    from efficientdet.inference.export import export
+    from efficientdet.inference.opening import ModelRequest
+
+    request = ModelRequest.of(args.project, given_settings(args))
+    if (checkpoint := request.checkpoint(args.weights)) is None:
+        raise InputError(f"{args.weights}: exported already. Give the checkpoint that it came from.")
+    log.info("Exporting, which may take a minute or two.")
+    agreement = export(request.network(checkpoint), path, format, args.raw)
+
+    print(printable(f"Wrote {path} ({path.stat().st_size / 1e6:.1f} MB)."))
+    if agreement.boxes:
+        print(
+            f"It agrees with the checkpoint at batch sizes 1 and 3: {agreement.boxes:,} boxes differ by at most "
+            f"{agreement.box_difference:.2g} pixels, and their scores by {agreement.score_difference:.2g}."
+        )
+    else:
+        log.warning("It and the checkpoint both find nothing in the test pictures, so no box could be compared.")
+    if format == "onnx":
+        print(printable(f"To score it: {command('eval', '-w', path, '--data', 'DATASET')}"))
+    return {"file": str(path), "format": format, "raw": args.raw, **agreement._asdict()}
+
+
+def _destination(weights: Path, output: Path | None, format: str | None) -> tuple[Path, str]:
+    if output is None or os.path.isdir(output):  # noqa: PTH112  (Path.is_dir raises on a long name)
+        format = format or FORMATS[0]
+        beside = weights / "best" if os.path.isdir(weights) else weights  # noqa: PTH112
+        return (output or beside.parent) / f"{beside.stem}.{format}", format
+    suffix = output.suffix.lower()[1:]
+    if suffix not in ([format] if format else FORMATS):
+        raise InputError(f"--output {output}: the name must end in .{format or ' or .'.join(FORMATS)}.")
+    return output, suffix

@@ -1,0 +1,79 @@
+"""The job of `efficientdet eval`: find the ground truth, get detections from a model or a file, score, and write."""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from efficientdet.config.settings import Settings
+from efficientdet.console import log
+from efficientdet.data.images import ImageError
+from efficientdet.data.index import Split
+from efficientdet.data.loading import open_annotations, open_dataset, report_problems
+from efficientdet.errors import InputError
+from efficientdet.evaluation.metrics import Evaluation, evaluate
+from efficientdet.evaluation.report import write_report
+from efficientdet.evaluation.results import Results
+from efficientdet.evaluation.results_file import read_results, write_results
+from efficientdet.files import write_text
+
+DETECTIONS, METRICS, REPORT = "detections.json", "metrics.json", "report.html"
+USUAL_MAX_DETECTIONS = 100
+
+
+@dataclass(frozen=True)
+class Truth:
+    """Where the ground truth is."""
+
+    settings: Settings
+    annotations: Path | None
+    split: str
+
+    def open(self, with_images: bool) -> tuple[Split, tuple[str, ...]]:
+        settings = self.settings
+        if self.annotations is None:
+            index = open_dataset(settings, needs=(self.split,), with_images=with_images)
+        else:
+            index = open_annotations(
+                self.annotations, settings.cache_dir, with_images=with_images, obj_list=settings.obj_list
+            )
+        report_problems(index)
+        (split,) = index.splits.values()
+        return split, index.classes
+
+
+@dataclass(frozen=True, eq=False)
+class Scored:
+    evaluation: Evaluation
+    results: Results
+    origin: Path  # the model or the results file
+    white_level: int | None = None
+
+    def write(self, folder: Path) -> None:
+        split, detections = self.evaluation.split, folder / DETECTIONS
+        try:
+            if not (detections.exists() and detections.samefile(self.origin)):
+                write_results(detections, split, self.results)
+            write_text(folder / METRICS, json.dumps(self.evaluation.metrics, indent=2) + "\n")
+            write_report(folder / REPORT, self.evaluation, f"{self.origin} on {split.source}", self._picture)
+        except OSError as error:
+            raise InputError(f"{folder}: cannot be written ({error.strerror}). Choose another --output.") from error
+
+    def _picture(self, row: int) -> tuple[str, np.ndarray | None]:
+        split = self.evaluation.split
+        name = split.file_name(row) or f"image {split.image_id(row)}"
+        try:
+            return name, split.read(row, self.white_level) if os.path.isfile(split.path(row)) else None  # noqa: PTH113
+        except ImageError as error:
+            log.warning("The report lacks a picture. %s", error)
+            return name, None
+
+
+def score_file(path: Path, truth: Truth) -> Scored:
+    split, classes = truth.open(with_images=False)
+    results = read_results(path, split)
+    return Scored(
+        evaluate(split, classes, results, truth.settings.max_detections or USUAL_MAX_DETECTIONS), results, path
+    )

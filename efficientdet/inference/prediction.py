@@ -1,0 +1,153 @@
+"""The job of `efficientdet predict`: sources in, drawn copies and JSON out."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from itertools import takewhile
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+from PIL import Image
+
+from efficientdet.console import Progress, log, printable
+from efficientdet.data.images import read_image
+from efficientdet.drawing import draw_boxes, scored_captions
+from efficientdet.errors import InputError, Interrupted, require_extra
+from efficientdet.files import make_folder, replacing
+from efficientdet.inference.pipeline import Pipeline
+from efficientdet.inference.records import CocoFile, JsonList, coco_file, json_list, predictions
+from efficientdet.inference.runners import Found
+from efficientdet.inference.sources import Source
+from efficientdet.signals import StopRequest
+
+if TYPE_CHECKING:
+    from efficientdet.inference.video import VideoReader
+
+PREDICTIONS, COCO = "predictions.json", "annotations.coco.json"
+
+
+@dataclass
+class Tally:
+    images: int = 0
+    frames: int = 0
+    found: Counter[str] = field(default_factory=Counter)
+    unreadable: list[str] = field(default_factory=list)
+
+
+def predict(pipeline: Pipeline, sources: Sequence[Source], output: Path, *, draw: bool, coco: bool) -> Tally:
+    """A file that cannot be read is named, and the rest go on. A stop signal keeps what has been found so far."""
+    images, videos = ([each for each in sources if each.is_video == wanted] for wanted in (False, True))
+    if videos and not images:
+        require_extra("video", "Video", "av")
+    if videos and coco:
+        log.warning("%s lists picture files only, so video frames are left out of it.", COCO)
+    make_folder(output)
+    try:
+        with ExitStack() as stack:
+            stop = stack.enter_context(StopRequest())
+            records = stack.enter_context(json_list(output / PREDICTIONS))
+            dataset = stack.enter_context(coco_file(output / COCO, pipeline.runner.spec)) if coco else None
+            job = _Job(pipeline, records, dataset, draw, stop)
+            job.images(images)
+            for video in takewhile(lambda _: not stop.signal_number, videos):
+                job.video(video)
+            if not (job.tally.images or job.tally.frames or stop.signal_number):
+                raise InputError("None of the sources could be read. The warnings above say why.")
+    except OSError as error:
+        raise InputError(
+            f"{output}: cannot be written ({error.strerror or error}). Choose another --output."
+        ) from error
+    if stop.signal_number:
+        raise Interrupted(stop.signal_number, f"What was found so far is in {output / PREDICTIONS}.")
+    return job.tally
+
+
+@dataclass
+class _Job:
+    pipeline: Pipeline
+    records: JsonList
+    dataset: CocoFile | None
+    draw: bool
+    stop: StopRequest
+    tally: Tally = field(default_factory=Tally)
+
+    def images(self, sources: Sequence[Source]) -> None:
+        with Progress("Detecting", len(sources)) as progress:
+            for source, pixels, found in self.pipeline.detect(self._readable(sources, progress)):
+                self._record(source, found)
+                if self.dataset is not None:
+                    self.dataset.add(source, pixels, found)
+                if self.draw:
+                    self._save(self._drawn(pixels, found), source.copy)
+                self.tally.images += 1
+                progress.advance()
+                if self.stop.signal_number:
+                    return
+
+    def video(self, source: Source) -> None:
+        try:
+            require_extra("video", f"{source.path}: video", "av")
+            from efficientdet.inference.video import VideoReader, VideoWriter
+
+            reader = VideoReader(source.path)
+        except InputError as error:
+            self._skip(source, error)
+            return
+        with closing(reader), ExitStack() as stack:
+            progress = stack.enter_context(Progress(printable(source.name), reader.frame_count, "frames"))
+            writer = None
+            for number, (tick, pixels, found) in enumerate(self.pipeline.detect(self._frames(source, reader))):
+                self._record(source, found, number)
+                if self.draw:
+                    if writer is None:  # only now, so that a video with no frame leaves no file
+                        make_folder(source.copy.parent)
+                        file = stack.enter_context(replacing(source.copy))
+                        writer = stack.enter_context(closing(VideoWriter(file, reader)))
+                    writer.write(np.asarray(self._drawn(pixels, found)), tick)
+                self.tally.frames += 1
+                progress.advance()
+                if self.stop.signal_number:
+                    return
+
+    def _readable(self, sources: Sequence[Source], progress: Progress) -> Iterator[tuple[Source, np.ndarray]]:
+        def read(source: Source) -> np.ndarray | InputError:
+            try:
+                return read_image(source.path, self.pipeline.runner.spec.white_level)
+            except InputError as error:
+                return error
+
+        for source, outcome in zip(sources, self.pipeline.ahead(read, sources), strict=True):
+            if isinstance(outcome, InputError):
+                self._skip(source, outcome)
+                progress.advance()
+            else:
+                yield source, outcome
+
+    def _frames(self, source: Source, reader: "VideoReader") -> Iterator[tuple[int | None, np.ndarray]]:
+        try:
+            yield from reader
+        except InputError as error:  # the frames before the damage still count
+            self._skip(source, error)
+
+    def _skip(self, source: Source, error: InputError) -> None:
+        log.warning("%s", printable(str(error)))
+        self.tally.unreadable.append(str(source.path))
+
+    def _record(self, source: Source, found: Found, frame: int | None = None) -> None:
+        for entry in predictions(source, found, self.pipeline.runner.spec, frame):
+            self.records.add(entry)
+            self.tally.found[entry["label"]] += 1
+
+    def _drawn(self, pixels: np.ndarray, found: Found) -> Image.Image:
+        names = [self.pipeline.runner.spec.classes[label] for label in found.labels]
+        return draw_boxes(pixels, found.boxes, scored_captions(names, found.scores), found.labels)
+
+    @staticmethod
+    def _save(picture: Image.Image, path: Path) -> None:
+        kind = Image.registered_extensions()[path.suffix.lower()]
+        options = {"JPEG": {"quality": 90}, "PNG": {"compress_level": 1}}.get(kind, {})
+        make_folder(path.parent)
+        path.unlink(missing_ok=True)  # it may be a link to one of the user's files
+        picture.save(path, kind, **options)

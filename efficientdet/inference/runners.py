@@ -1,0 +1,144 @@
+"""The things that turn a batch of canvases into detections: a checkpoint's network, or an exported graph."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+
+from efficientdet import device as devices
+from efficientdet.console import log
+from efficientdet.data.transforms import Normalizer, Resizer
+from efficientdet.errors import InputError, require_extra
+from efficientdet.inference.graph import RAW_OUTPUTS, padded_detections
+from efficientdet.model.assignment import take
+from efficientdet.model.decoding import candidate_count, postprocess
+from efficientdet.model.folding import for_inference
+from efficientdet.model.network import EfficientDet
+from efficientdet.model.spec import ModelSpec
+
+EXPORT_VERSION = 1
+
+
+class Found(NamedTuple):
+    """One picture's detections, best first."""
+
+    boxes: np.ndarray  # float32 xyxy
+    scores: np.ndarray  # float32
+    labels: np.ndarray  # int64
+
+    def take(self, rows: np.ndarray | slice) -> "Found":
+        return Found(self.boxes[rows], self.scores[rows], self.labels[rows])
+
+
+class Runner(Protocol):
+    spec: ModelSpec
+    device: torch.device
+
+    def __call__(self, canvases: np.ndarray, threshold: float) -> list[Found]:
+        """Boxes on each uint8 canvas. Those below `threshold` are not wanted, but need not be left out."""
+
+
+class NetworkRunner:
+    def __init__(self, network: EfficientDet, device: torch.device = devices.CPU, precision: str = "fp32") -> None:
+        self.spec, self.device, self._precision = network.spec, device, precision
+        self._network = for_inference(network).to(device)
+        self._normalizer = Normalizer(self.spec.mean, self.spec.std).to(device)
+
+    @torch.inference_mode()
+    def __call__(self, canvases: np.ndarray, threshold: float) -> list[Found]:
+        images = self._normalizer(torch.from_numpy(canvases).to(self.device))
+        with devices.autocast(self.device, self._precision):
+            predictions = self._network(images)
+        return [
+            Found(*(each[key].numpy() for key in Found._fields))
+            for each in postprocess(predictions, self.spec, threshold)
+        ]
+
+
+class OnnxRunner:
+    def __init__(self, model: bytes, name: object, device: torch.device = devices.CPU) -> None:
+        """From bytes, so that a model cannot name other files to be read."""
+        require_extra("onnx", "An .onnx model", "onnxruntime")
+        import onnxruntime
+
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
+        provider = f"{device.type.upper()}ExecutionProvider"
+        if provider not in onnxruntime.get_available_providers():
+            log.info("This build of ONNX Runtime cannot use %s, so the model runs on the CPU.", device)
+            device, provider = devices.CPU, "CPUExecutionProvider"
+        try:
+            self._session = onnxruntime.InferenceSession(model, options, [(provider, _provider_options(device))])
+        except Exception as error:  # ONNX Runtime's errors share no narrower base
+            raise InputError(f"{name}: ONNX Runtime cannot load it ({error!s:.200}). Export it again.") from error
+        self.device, self.spec = device, _read_metadata(self._session.get_modelmeta().custom_metadata_map, name)
+        self.is_raw = len(self._session.get_outputs()) == len(RAW_OUTPUTS)
+
+    @classmethod
+    def open(cls, path: Path, device: torch.device) -> "OnnxRunner":
+        try:
+            return cls(path.read_bytes(), path, device)
+        except OSError as error:
+            raise InputError(f"{path}: cannot be read ({error.strerror}).") from error
+
+    def limit(self, max_detections: int | None, nms_threshold: float | None) -> None:
+        """Take the user's settings, as far as the graph has not fixed them."""
+        limit = max_detections or self.spec.max_detections
+        overlap = self.spec.nms_threshold if nms_threshold is None else nms_threshold
+        if not self.is_raw and (limit > self.spec.max_detections or overlap != self.spec.nms_threshold):
+            raise InputError(
+                f"This .onnx file keeps {self.spec.max_detections} detections, after NMS at {self.spec.nms_threshold}. "
+                "For another nms_threshold or a higher max_detections, export it again with them."
+            )
+        self.spec = replace(self.spec, max_detections=limit, nms_threshold=overlap)
+
+    def outputs(self, canvases: np.ndarray) -> list[np.ndarray]:
+        return self._session.run(None, {"images": canvases})
+
+    def __call__(self, canvases: np.ndarray, threshold: float) -> list[Found]:
+        return unpadded(self.outputs(canvases), self.spec)
+
+
+def unpadded(outputs: Sequence[np.ndarray], spec: ModelSpec) -> list[Found]:
+    """The detections in an exported graph's outputs. Raw ones get the NMS that they lack."""
+    if len(outputs) == len(RAW_OUTPUTS):
+        boxes, scores = map(torch.from_numpy, outputs)
+        best, pairs = scores.flatten(1).topk(min(candidate_count(spec), scores[0].numel()))
+        places, labels = pairs // scores.shape[2], pairs % scores.shape[2]
+        outputs = [each.numpy() for each in padded_detections(take(boxes, places), best, labels, spec)]
+    return [
+        Found(*columns).take(slice(min(count, spec.max_detections))) for *columns, count in zip(*outputs, strict=True)
+    ]
+
+
+def metadata(spec: ModelSpec) -> dict[str, str]:
+    """What travels in an exported file. Each value is JSON."""
+    width, height = spec.image_size
+    blank = Resizer((32, 33), spec.mean).on_canvas(np.zeros((32, 32, 3), np.uint8))[-1, -1]
+    entries = {
+        **spec.to_dict(),
+        "efficientdet_export_version": EXPORT_VERSION,
+        "canvas_color": blank.tolist(),
+        "preprocessing": f"Scale the upright RGB picture to fit {width}x{height} (bilinear, antialiased), keeping its "
+        "proportions, and put it at the top left of a canvas of canvas_color. The graph applies mean and std itself.",
+    }
+    return {key: json.dumps(value) for key, value in entries.items()}
+
+
+def _read_metadata(entries: dict[str, str], name: object) -> ModelSpec:
+    try:
+        if json.loads(entries["efficientdet_export_version"]) > EXPORT_VERSION:
+            raise InputError(f"{name}: written by a newer release. Upgrade efficientdet.")
+        return ModelSpec.from_dict({each.name: json.loads(entries[each.name]) for each in fields(ModelSpec)})
+    except (KeyError, ValueError, TypeError, AttributeError) as error:
+        raise InputError(
+            f"{name}: lacks the classes and preprocessing that `efficientdet export` stores. Export it with that."
+        ) from error
+
+
+def _provider_options(device: torch.device) -> dict[str, Any]:
+    return {"device_id": device.index} if device.index else {}

@@ -1,0 +1,69 @@
+"""Opening a page in a real browser."""
+
+import functools
+import http.server
+import os
+import shutil
+import subprocess
+import tempfile
+import threading
+from html.parser import HTMLParser
+from typing import NamedTuple
+
+import pytest
+
+QUIET = [
+    "--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking",
+    "--disable-component-update", "--disable-sync", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+    "--enable-logging=stderr",
+]  # fmt: skip
+
+
+class Visit(NamedTuple):
+    text: str  # all the text of the document that the browser built
+    tags: set[str]
+    addresses: list[str]  # every src and href
+    requests: list[str]  # the paths that it asked the page's server for
+    console: list[str]  # where the browser reports whatever the page's policy made it refuse
+
+
+class _Document(HTMLParser):
+    def __init__(self):
+        super().__init__()
+        self.text, self.tags, self.addresses = "", set(), []
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.addresses += [value for key, value in attributes if key in ("src", "href")]
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def open_in_browser(page):
+    """Serve the page's folder on loopback and load the page in headless Chromium."""
+    browser = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    if browser is None:
+        pytest.skip("needs chromium on PATH")
+    requests = []
+
+    class Handler(http.server.SimpleHTTPRequestHandler):
+        def log_request(self, *_):
+            requests.append(self.path)
+
+    as_root = ["--no-sandbox"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []
+    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(Handler, directory=page.parent))
+    with server, tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as profile:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        address = f"http://127.0.0.1:{server.server_port}/{page.name}"
+        try:
+            done = subprocess.run(
+                [browser, *QUIET, *as_root, f"--user-data-dir={profile}", "--dump-dom", address],
+                capture_output=True, encoding="utf-8", errors="replace", timeout=120, check=True,
+            )  # fmt: skip
+        finally:
+            server.shutdown()
+    document = _Document()
+    document.feed(done.stdout)
+    console = [line for line in done.stderr.splitlines() if ":CONSOLE" in line]
+    return Visit(document.text, document.tags, document.addresses, requests, console)

@@ -1,0 +1,69 @@
+import numpy as np
+import pytest
+
+from efficientdet.inference.tiling import OVERLAP, Found, merge, views
+
+
+def sightings(windows, boxes, labels, random, overview=True):
+    """What a faultless detector reports in each window: the visible part of each object, a little off."""
+    found = []
+    for place, window in enumerate(windows):
+        parts = np.hstack([np.maximum(boxes[:, :2], window[:2]), np.minimum(boxes[:, 2:], window[2:])])
+        seen = (parts[:, 2:] - parts[:, :2] > 6).all(axis=1) & (overview or place > 0)
+        parts = parts[seen] - np.tile(window[:2], 2) + random.uniform(-0.5, 0.5, (seen.sum(), 4))
+        found.append(Found(parts.astype("f4"), random.uniform(0.5, 1, seen.sum()).astype("f4"), labels[seen]))
+    return found
+
+
+def scattered(random, width, height, largest):
+    boxes = np.empty((0, 4))
+    for _ in range(60):
+        size = random.uniform(12, np.minimum(largest, (width, height)))
+        corner = random.uniform(0, (width, height) - size)
+        box = np.r_[corner, corner + size]
+        if not ((boxes[:, :2] < box[2:]) & (boxes[:, 2:] > box[:2])).all(axis=1).any():
+            boxes = np.vstack([boxes, box])
+    return boxes
+
+
+@pytest.mark.parametrize("size", [(1000, 700), (201, 90), (90, 1234), (350, 350)])
+def test_tiles_cover_the_picture_and_overlap(size):
+    whole, *tiles = views(*size, 200)
+    assert whole.tolist() == [0, 0, *size]
+    for axis, length in enumerate(size):
+        spans = sorted({(tile[axis], tile[axis + 2]) for tile in tiles})
+        assert (spans[0][0], spans[-1][1]) == (0, length)
+        assert {end - start for start, end in spans} == {min(200, length)}
+        assert all(spans[n][1] - spans[n + 1][0] >= 200 * OVERLAP for n in range(len(spans) - 1))
+
+
+def test_a_picture_that_fits_one_tile_is_looked_at_once():
+    assert views(200, 120, 200).tolist() == views(200, 120, None).tolist() == [[0, 0, 200, 120]]
+
+
+@pytest.mark.parametrize("overview", [True, False])
+@pytest.mark.parametrize("largest", [45, 150, 500])
+def test_every_object_comes_back_once_and_whole(largest, overview):
+    for seed in range(25):
+        random = np.random.default_rng(seed)
+        width, height = random.integers(150, 900), random.integers(210, 900)
+        boxes = scattered(random, width, height, largest)
+        labels = random.integers(0, 2, len(boxes))
+        windows = views(width, height, 200)
+        merged = merge(windows, sightings(windows, boxes, labels, random, overview), 0.5)
+        assert len(merged.boxes) == len(boxes), seed
+        distances = np.abs(boxes[:, None] - merged.boxes).max(axis=2)
+        assert distances.min(axis=1).max() < 1, seed
+        assert (merged.labels[distances.argmin(axis=1)] == labels).all()
+        assert (np.diff(merged.scores) <= 0).all()
+
+
+def test_pieces_of_different_classes_are_not_joined():
+    windows = views(350, 200, 200)
+    nothing = Found(np.empty((0, 4), "f4"), np.empty(0, "f4"), np.empty(0, int))
+    left = Found(np.array([[100, 50, 200, 90]], "f4"), np.array([0.9], "f4"), np.array([0]))
+    right = Found(np.array([[0, 50, 100, 90]], "f4"), np.array([0.8], "f4"), np.array([1]))
+    assert merge(windows, [nothing, left, right], 0.5).boxes.tolist() == [[100, 50, 200, 90], [150, 50, 250, 90]]
+    same = right._replace(labels=np.array([0]))
+    assert merge(windows, [nothing, left, same], 0.5).boxes.tolist() == [[100, 50, 250, 90]]
+    assert len(merge(windows, [nothing] * 3, 0.5).boxes) == 0
