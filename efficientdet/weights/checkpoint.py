@@ -1,17 +1,24 @@
-"""Our checkpoint format: a dict that `torch.load(weights_only=True)` opens."""
+"""Our checkpoint format, a dict that `torch.load(weights_only=True)` opens, and other projects' files in its form."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, cast
 
 import torch
 from torch import Tensor
 
-from efficientdet.config.settings import Settings
+from efficientdet.config.settings import DEFAULTS, Settings
+from efficientdet.console import log
+from efficientdet.data.loading import open_dataset
 from efficientdet.errors import InputError
 from efficientdet.files import replacing
 from efficientdet.model.network import EfficientDet
 from efficientdet.model.spec import ModelSpec
+from efficientdet.weights.foreign import Foreign, convert, require_architecture
+from efficientdet.weights.layout import blank_network, layout, require_fit
+from efficientdet.weights.reading import damaged, read_contents
+from efficientdet.weights.slots import Categories, slot_names
+from efficientdet.weights.yaed import progress_in_name
 
 FORMAT_VERSION = 1
 
@@ -25,7 +32,7 @@ class Checkpoint:
     training: dict[str, Any] | None = None  # what resuming needs; only `last.pth` has it
 
     def network(self) -> EfficientDet:
-        network = EfficientDet(self.spec)
+        network = blank_network(self.spec)
         network.load_state_dict(self.model)
         return network
 
@@ -34,12 +41,96 @@ def save_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
     """Atomic and synced. Raises OSError when the disk refuses, and leaves the earlier file whole."""
     contents = {"format_version": FORMAT_VERSION, **vars(checkpoint), "spec": checkpoint.spec.to_dict()}
     with replacing(path) as file:
-        torch.save(contents, file)
+        watched = _WatchedFile(file)
+        try:
+            torch.save(contents, cast(BinaryIO, watched))
+        except RuntimeError:
+            if watched.failure is None:
+                raise
+        if watched.failure is not None:
+            raise watched.failure
+
+
+class _WatchedFile:
+    """Remembers why a write failed. torch reports only a RuntimeError about the position in its archive."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self.flush = file, file.flush
+        self.failure: BaseException | None = None
+
+    def write(self, data: bytes) -> int:
+        try:
+            return self._file.write(data)
+        except BaseException as error:
+            self.failure = self.failure or error
+            raise
 
 
 def load_checkpoint(path: Path, settings: Settings | None = None) -> Checkpoint:
-    """`settings` supplies what another project's file does not hold."""
-    contents = torch.load(path, map_location="cpu", weights_only=True)
-    if contents.pop("format_version") > FORMAT_VERSION:
-        raise InputError(f"{path}: written by a newer release. Upgrade efficientdet.")
-    return Checkpoint(**{**contents, "spec": ModelSpec.from_dict(contents["spec"])})
+    """Ours as it was saved, or YAED's or effdet's. `settings` supplies what their files do not hold."""
+    settings = settings or DEFAULTS
+    weights = read_weights(path, settings)
+    return weights if isinstance(weights, Checkpoint) else _completed(path, weights, settings)
+
+
+def read_weights(path: Path, settings: Settings) -> Checkpoint | Foreign:
+    contents = read_contents(path)
+    if not (isinstance(contents, dict) and "format_version" in contents):
+        return convert(path, contents, settings)
+    checkpoint = _own(path, contents)
+    require_architecture(path, checkpoint.spec, settings)
+    return checkpoint
+
+
+def _own(path: Path, contents: dict[str, Any]) -> Checkpoint:
+    version = contents["format_version"]
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise InputError(
+            f"{path}: written by a newer release (format {version}; this one reads {FORMAT_VERSION}). "
+            "Upgrade efficientdet."
+        )
+    kinds = {"format_version": int, "spec": dict, "model": dict, "step": int, "settings": dict, "training": dict | None}
+    contents = {"settings": {}, "training": None, **contents}
+    if wrong := [key for key, kind in kinds.items() if not isinstance(contents.get(key), cast(type, kind))]:
+        raise damaged(path, f"it has no usable {wrong[0]!r}")
+    try:
+        spec = ModelSpec.from_dict(contents["spec"])
+        wanted = layout(spec)
+    except InputError as error:
+        raise InputError(f"{path}: {error} The file may need a newer timm.") from error
+    except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        raise damaged(path, "its 'spec' describes no network") from error
+    model = {str(name): tensor for name, tensor in contents["model"].items() if isinstance(tensor, Tensor)}
+    require_fit(path, model, wanted, "the network that it describes", "Was it edited, or written with another timm?")
+    return Checkpoint(spec, model, contents["step"], contents["settings"], contents["training"])
+
+
+def _completed(path: Path, foreign: Foreign, settings: Settings) -> Checkpoint:
+    spec = foreign.spec.overridden_by(settings)
+    if spec.anchors.per_cell != foreign.anchors_per_cell:
+        raise InputError(
+            f"{path} was trained with {foreign.anchors_per_cell} anchors a cell, but anchors_scales and anchors_ratios "
+            f"make {spec.anchors.per_cell}. The file does not hold its anchors: give -p the project that trained it."
+        )
+    ids = tuple(range(1, foreign.slots + 1))
+    classes = slot_names(foreign.slots, settings.obj_list, lambda: _dataset_categories(settings))
+    if classes is None:
+        classes = tuple(f"class {each}" for each in ids)
+        log.warning(
+            "%s does not name its %d classes, so they go by category id. To name them, give -p a project whose "
+            "obj_list has %d entries.", path, foreign.slots, foreign.slots,
+        )  # fmt: skip
+    log.info(
+        "Loaded %s's %s from %s: %d classes, images of %dx%d.",
+        foreign.project, spec.size.name, path, sum(map(bool, classes)), *spec.image_size,
+    )  # fmt: skip
+    _, step = progress_in_name(path) or (0, 0)
+    return Checkpoint(replace(spec, classes=classes, category_ids=ids), foreign.model, step)
+
+
+def _dataset_categories(settings: Settings) -> Categories:
+    """Prediction may have a project without its dataset."""
+    if (settings.data is None and settings.project_name is None) or not settings.data_folder.is_dir():
+        return (), ()
+    index = open_dataset(replace(settings, obj_list=None), ("val",), with_images=False)
+    return index.classes, index.category_ids

@@ -1,0 +1,154 @@
+import json
+import os
+import runpy
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from efficientdet.config.settings import Settings
+from efficientdet.data.shapes import draw_shapes
+from efficientdet.errors import InputError
+from efficientdet.weights.checkpoint import load_checkpoint, save_checkpoint
+from efficientdet.weights.yaed import newest_yaed_checkpoint, progress_in_name
+from tests.weights.other_projects import hollow, yaed_shapes
+
+
+def saved(path, weights):
+    torch.save(weights, path)
+    return path
+
+
+def largest_errors(checkpoint, reference, name):
+    expected = reference["expected"](name)
+    with torch.no_grad():
+        found = checkpoint.network().eval()(reference["image"]())
+    ours = {
+        "anchors": found.anchors.boxes[:, [1, 0, 3, 2]],
+        "deltas": found.deltas[0],
+        "scores": found.logits[0].sigmoid(),
+    }
+    return {key: (tensor[expected["index"]] - expected[key]).abs().max().item() for key, tensor in ours.items()}
+
+
+@pytest.fixture(scope="module")
+def reference(shared):
+    return runpy.run_path(str(shared / "yaed_reference/reference.py"))
+
+
+@pytest.mark.parametrize(("name", "coef", "slots"), [("d0", 0, 90), ("d8", 8, 3)])
+def test_outputs_are_yaeds_own(reference, tmp_path, name, coef, slots):
+    checkpoint = load_checkpoint(saved(tmp_path / "model.pth", reference["state_dict"](name)))
+    (tmp_path / "model.pth").unlink()
+    assert (checkpoint.spec.compound_coef, len(checkpoint.spec.classes)) == (coef, slots)
+    assert max(largest_errors(checkpoint, reference, name).values()) < 2e-3
+
+
+def test_pool_padding_matters_and_survives_our_format(reference, tmp_path):
+    save_checkpoint(tmp_path / "ours.pth", load_checkpoint(saved(tmp_path / "d0.pth", reference["state_dict"]("d0"))))
+    ours = load_checkpoint(tmp_path / "ours.pth")
+    assert largest_errors(ours, reference, "d0")["deltas"] < 2e-3
+    other_padding = replace(ours, spec=replace(ours.spec, zero_pool_padding=False))
+    assert largest_errors(other_padding, reference, "d0")["deltas"] > 0.1
+
+
+@pytest.mark.parametrize(("name", "coef", "slots"), [("d0", 0, 90), ("d8", 8, 3)])
+def test_the_layouts_made_here_are_yaeds(shared, name, coef, slots):
+    stored = np.load(shared / f"yaed_reference/{name}.npz")["shapes"]
+    assert yaed_shapes(coef, slots) == json.loads(stored.tobytes())
+
+
+@pytest.mark.parametrize("coef", range(9))
+def test_every_size_loads(tmp_path, coef):
+    spec = load_checkpoint(saved(tmp_path / f"efficientdet-d{coef}.pth", hollow(yaed_shapes(coef, 5)))).spec
+    assert (spec.compound_coef, len(spec.classes), spec.zero_pool_padding) == (coef, 5, True)
+    assert spec.image_size[0] == (512, 640, 768, 896, 1024, 1280, 1280, 1536, 1536)[coef]
+    assert spec.anchors.scale == (5 if coef == 7 else 4)
+
+
+def test_d6_and_d7_are_told_apart_by_the_flag_then_the_name(tmp_path):
+    unnamed = saved(tmp_path / "grid7-d7ab01.pth", hollow(yaed_shapes(6, 1)))
+    with pytest.raises(InputError, match="-c 6 or -c 7"):
+        load_checkpoint(unnamed)
+    named = unnamed.rename(tmp_path / "efficientdet-d6_3_700.pth")
+    assert load_checkpoint(named, Settings(compound_coef=7)).spec.compound_coef == 7
+    with pytest.raises(InputError, match="holds a D6 or a D7"):
+        load_checkpoint(named, Settings(compound_coef=8))
+
+
+def test_shapes_beat_a_misleading_name(tmp_path):
+    checkpoint = load_checkpoint(saved(tmp_path / "efficientdet-d3_4_500.pth", hollow(yaed_shapes(0, 1))))
+    assert (checkpoint.spec.compound_coef, checkpoint.step) == (0, 500)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (Settings(compound_coef=2), r"holds a D0, but compound_coef is 2 \(D2\)\. Give -c 0"),
+        (Settings(backbone="efficientnet_b0"), "has the backbone tf_efficientnet_b0"),  # same shapes, other padding
+        (Settings(anchors_scales=(1.0, 2.0)), r"trained with 9 anchors a cell, but .* make 6"),
+    ],
+)
+def test_settings_that_contradict_the_file_are_refused(yaed_coco_file, settings, message):
+    with pytest.raises(InputError, match=message):
+        load_checkpoint(yaed_coco_file, settings)
+
+
+def test_ninety_slots_are_cocos_categories(yaed_coco_file, shared):
+    spec = load_checkpoint(yaed_coco_file, Settings(obj_list=("another", "project"))).spec
+    categories = json.loads((shared / "datasets/cocoapi_eval/instances_val2014_100.json").read_text())["categories"]
+    named = {number: name for number, name in zip(spec.category_ids, spec.classes, strict=True) if name}
+    assert named == {each["id"]: each["name"] for each in categories}
+
+
+def test_the_project_supplies_classes_anchors_and_colours(tmp_path):
+    path = saved(tmp_path / "birds.pth", hollow(yaed_shapes(0, 3, anchors=4)))
+    project = Settings(
+        obj_list=("owl", "", "wren"), anchors_scales=(0.5, 1.0), anchors_ratios=((1.0, 1.0), (2.0, 0.5)),
+        mean=(0.1, 0.2, 0.3),
+    )  # fmt: skip
+    spec = load_checkpoint(path, project).spec
+    assert (spec.classes, spec.category_ids, spec.mean) == (project.obj_list, (1, 2, 3), project.mean)
+    assert (spec.anchors.scales, spec.anchors.ratios) == (project.anchors_scales, project.anchors_ratios)
+    with pytest.raises(InputError, match="give -p the project that trained it"):
+        load_checkpoint(path)
+
+
+def test_without_obj_list_names_come_from_the_dataset_or_are_numbers(tmp_path, said):
+    draw_shapes(tmp_path / "shapes", 2, 2)
+    categories = json.loads((tmp_path / "shapes/annotations/instances_val.json").read_text())["categories"]
+    path = saved(tmp_path / "model.pth", hollow(yaed_shapes(0, len(categories))))
+    named = load_checkpoint(path, Settings(data=tmp_path / "shapes")).spec.classes
+    assert named == tuple(each["name"] for each in sorted(categories, key=lambda each: each["id"]))
+    assert "does not name" not in said.text
+    assert load_checkpoint(path, Settings(data=tmp_path / "gone")).spec.classes[:2] == ("class 1", "class 2")
+    assert "does not name" in said.text
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("bifpn.1.conv4_up.bn.weight", None, r"1 missing \(bifpn.1.conv4_up.bn.weight\)"),
+        ("regressor.header.pointwise_conv.conv.weight", None, r"missing \(regressor.header.pointwise"),
+        ("bifpn.3.p6_w1", torch.ones(2), r"1 unexpected \(bifpn.3.p6_w1\)"),
+        ("bifpn.0.p4_w2", torch.ones(2), r"bifpn.0.p4_w2 is \[2\], not \[3\]"),
+        ("classifier.header.pointwise_conv.conv.weight", torch.ones(19, 64, 1, 1), r"is \[19, 64, 1, 1\], not \[18,"),
+        ("bifpn.0.p6_w1", torch.tensor([1, torch.nan]), "bifpn.0.p6_w1 holds NaN"),
+    ],
+)
+def test_a_mismatch_names_the_tensor(tmp_path, name, value, message):
+    weights = {key: tensor for key, tensor in (hollow(yaed_shapes(0, 2)) | {name: value}).items() if tensor is not None}
+    with pytest.raises(InputError, match=message):
+        load_checkpoint(saved(tmp_path / "model.pth", weights))
+
+
+def test_the_newest_file_has_the_highest_step(tmp_path):
+    assert newest_yaed_checkpoint(tmp_path / "absent") is None
+    for age, name in enumerate(["d0_9_900", "d0_10_1000", "d0_2_200", "d0", "d0_99_9999_copy"]):
+        (tmp_path / f"efficientdet-{name}.pth").touch()
+        os.utime(tmp_path / f"efficientdet-{name}.pth", (age, age))
+    newest = newest_yaed_checkpoint(tmp_path)
+    assert (newest.name, progress_in_name(newest)) == ("efficientdet-d0_10_1000.pth", (10, 1000))
+    assert progress_in_name(Path("efficientdet-d0.pth")) is None
