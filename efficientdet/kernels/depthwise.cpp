@@ -36,7 +36,8 @@ struct Tiles {
 
   // Columns that no pixel reaches stay zero from one tile to the next.
   INLINE void fill(Vec* tile, const T* x, i64 first_row, i64 rows, i64 left) const {
-    const i64 C = s.C, spread = s.spread, columns = std::min(s.in_w, blocks_of(width - s.left, spread));
+    const i64 C = s.C, ahead = s.in_w * C, spread = s.spread;
+    const i64 columns = std::min(s.in_w, blocks_of(width - s.left, spread));
     for (i64 y = first_row; y < first_row + rows; y++, tile += width) {
       if (y < 0 || y % spread || y / spread >= s.in_h) {
         std::fill(tile, tile + width, Vec{});
@@ -44,7 +45,7 @@ struct Tiles {
       }
       const T* from = x + y / spread * s.in_w * C;
       Vec* to = tile + s.left;
-      for (i64 column = 0; column < columns; column++) to[column * spread] = load(from + column * C, left);
+      for (i64 column = 0; column < columns; column++) to[column * spread] = load(from + column * C, left, ahead);
     }
   }
 };
@@ -74,7 +75,7 @@ void convolve(int threads, const T* x, const float* weight, const float* bias, b
         T* to = y + ((image * s.out_h + first_row + row) * out_w + column) * C + c;
 #pragma GCC unroll 8
         for (int i = 0; i < RUN; i++)
-          if (column + i < out_w) store(to + i * C, C - c, sums[i]);
+          if (column + i < out_w) store(to + i * C, C - c, sums[i], out_w * C);
       }
   });
 }
@@ -90,7 +91,7 @@ void weight_gradient(int threads, const T* x, const T* grad, Shape s, float* out
     for (i64 row = 0; row < rows; row++) {
       const T* from = grad + (image * s.out_h + first_row + row) * out_w * C + c;
       for (i64 column = 0; column < out_w; column++) {
-        Vec g = load(from + column * C, C - c);
+        Vec g = load(from + column * C, C - c, out_w * C);
         const Vec* corner = tile + (row * width + column) * STRIDE;
 #pragma GCC unroll 25
         for (int k = 0; k < K * K; k++) sums[k] += g * corner[k / K * width + k % K];

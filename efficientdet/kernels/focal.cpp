@@ -4,13 +4,14 @@
 namespace {
 constexpr i64 CHUNK = 4096;  // few enough to be summed in fp32
 
+template <class T>
 struct Background {
   Vec p, softplus, focus;
   INLINE Background(Vec x, bool squared) {
-    Vec small = exponential(x > 0.f ? -x : x), large = 1.f / (1.f + small);
+    Vec small = exponential<T>(x > 0.f ? -x : x), large = reciprocal<T>(1.f + small);
     p = x > 0.f ? large : small * large;
     // log(1 + e) = 2 atanh(e / (2 + e)), whose series converges quickly for e up to 1.
-    Vec t = small / (2.f + small), u = t * t;
+    Vec t = small * reciprocal<T>(2.f + small), u = t * t;
     u = u < 1e-12f ? Vec{} : u;
     Vec series = 1.f + u * (1 / 3.f + u * (1 / 5.f + u * (1 / 7.f + u * (1 / 9.f + u * (1 / 11.f)))));
     softplus = (x < 0.f ? Vec{} : x) + 2.f * t * series;
@@ -29,7 +30,7 @@ void forward(int threads, const void* x, i64 count, double gamma, float* out) {
     for (; chunk < last; chunk++) {
       Vec sum{};
       for (i64 at = chunk * CHUNK, end = std::min(at + CHUNK, count); at < end; at += LANES) {
-        Background b(load((const T*)x + at, end - at), gamma == 2);
+        Background<T> b(load((const T*)x + at, end - at), gamma == 2);
         sum += lane < (float)(end - at) ? b.focus * b.softplus : Vec{};
       }
       parts[thread] += total(sum);
@@ -45,7 +46,7 @@ void backward(int threads, const void* x, i64 count, double gamma, const float* 
   const float scale = *grad, power = gamma;
   share_out(threads, blocks_of(count), count, [=](i64, i64 block, i64 last) {
     for (i64 at = block * LANES; at < last * LANES; at += LANES) {
-      Background b(load((const T*)x + at, count - at), gamma == 2);
+      Background<T> b(load((const T*)x + at, count - at), gamma == 2);
       store((T*)out + at, count - at, scale * b.focus * (power * (1.f - b.p) * b.softplus + b.p));
     }
   });

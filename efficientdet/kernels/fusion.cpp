@@ -31,7 +31,7 @@ void forward(int threads, Node n, void* y) {
   share_out(threads, n.images * n.height, n.images * n.height * n.width * n.C, [=](i64, i64 line, i64 end) {
     for (; line < end; line++)
       along_row<T>(n, line / n.height, line % n.height,
-                   [=](i64 at, i64, i64 left, Vec, Vec, Vec, Vec sum) { store((T*)y + at, left, silu(sum)); });
+                   [=](i64 at, i64, i64 left, Vec, Vec, Vec, Vec sum) { store((T*)y + at, left, silu<T>(sum)); });
   });
 }
 
@@ -51,7 +51,7 @@ void backward(int threads, Node n, const void* grad, void* grad_a, void* grad_b,
       for (i64 row = 0; row < n.height; row++) {
         if (nearest(row, n.last_h, n.height) != small_row) continue;
         along_row<T>(n, image, row, [&](i64 at, i64 small, i64 left, Vec a, Vec b, Vec last, Vec sum) {
-          Vec g = load((const T*)grad + at, left) * silu_slope(sum);
+          Vec g = load((const T*)grad + at, left) * silu_slope<T>(sum);
           by_a += g * a, by_b += g * b, by_last += g * last;
           store((T*)grad_a + at, left, g * wa);
           if (n.b) store((T*)grad_b + at, left, g * wb);

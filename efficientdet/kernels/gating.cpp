@@ -7,16 +7,16 @@ constexpr i64 PIXELS_AT_ONCE = 16;
 // out[image, c] = the sum over pixels of a, or of a * b.
 template <class T>
 void pooled(int threads, i64 images, i64 pixels, i64 C, const void* a, const void* b, float* out) {
-  i64 runs = blocks_of(pixels, PIXELS_AT_ONCE), blocks = blocks_of(C);
+  i64 runs = blocks_of(pixels, PIXELS_AT_ONCE), blocks = blocks_of(C), ahead = PIXELS_AT_ONCE * C;
   std::vector<Vec> parts(threads * images * blocks);
-  share_out(threads, images * runs, images * pixels * C, [&](i64 thread, i64 job, i64 last) {
+  share_out(threads, images * runs, images * pixels * C, [=, &parts](i64 thread, i64 job, i64 last) {
     for (; job < last; job++) {
       i64 image = job / runs, begin = image * pixels + job % runs * PIXELS_AT_ONCE;
       i64 end = std::min(begin + PIXELS_AT_ONCE, (image + 1) * pixels) * C;
       for (i64 c = 0; c < C; c += LANES) {
         Vec sum{};
         for (i64 at = begin * C + c; at < end; at += C)
-          sum += b ? load((const T*)a + at, C - c) * load((const T*)b + at, C - c) : load((const T*)a + at, C - c);
+          sum += load((const T*)a + at, C - c, ahead) * (b ? load((const T*)b + at, C - c, ahead) : splat(1.f));
         parts[(thread * images + image) * blocks + c / LANES] += sum;
       }
     }

@@ -5,11 +5,11 @@ namespace {
 enum Activation { NONE, SILU, RELU };
 constexpr i64 ROWS_AT_ONCE = 16;  // few enough to stay in the nearest cache, and to be summed in fp32
 
-template <int ACT>
-INLINE Vec activated(Vec z) { return ACT == SILU ? silu(z) : ACT == RELU ? (z < 0.f ? Vec{} : z) : z; }
-template <int ACT>
+template <class T, int ACT>
+INLINE Vec activated(Vec z) { return ACT == SILU ? silu<T>(z) : ACT == RELU ? (z < 0.f ? Vec{} : z) : z; }
+template <class T, int ACT>
 INLINE Vec before_activation(Vec grad, Vec z) {
-  return ACT == SILU ? grad * silu_slope(z) : ACT == RELU ? (z > 0.f ? grad : Vec{}) : grad;
+  return ACT == SILU ? grad * silu_slope<T>(z) : ACT == RELU ? (z > 0.f ? grad : Vec{}) : grad;
 }
 
 template <class Work>
@@ -28,12 +28,14 @@ struct Affine {
   INLINE Vec operator()(Vec x) const { return (x - mean) * scale + bias; }
 };
 
-// Calls work(thread, c, begin, end) for each block of channels and run of elements begin, begin + C, ... below end.
+// Calls work(thread, c, begin, end, ahead) for each block of channels and run of elements begin, begin + C, ... below
+// end. The next run is `ahead` further on.
 template <class Work>
 INLINE void each_block(int threads, i64 rows, i64 C, Work work) {
   share_out(threads, rows, rows * C, [&](i64 thread, i64 begin, i64 end) {
     for (i64 row = begin; row < end; row += ROWS_AT_ONCE)
-      for (i64 c = 0; c < C; c += LANES) work(thread, c, row * C + c, std::min(row + ROWS_AT_ONCE, end) * C);
+      for (i64 c = 0; c < C; c += LANES)
+        work(thread, c, row * C + c, std::min(row + ROWS_AT_ONCE, end) * C, ROWS_AT_ONCE * C);
   });
 }
 
@@ -58,10 +60,10 @@ template <class T>
 void moments(int threads, const void* input, i64 rows, i64 C, double* out) {
   auto x = (const T*)input;
   Sums sums(threads, C);
-  each_block(threads, rows, C, [&](i64 thread, i64 c, i64 begin, i64 end) {
+  each_block(threads, rows, C, [&](i64 thread, i64 c, i64 begin, i64 end, i64 ahead) {
     Vec pivot = load(x + c, C - c), sum{}, squares{};  // measuring from the first pixel avoids cancellation
     for (i64 at = begin; at < end; at += C) {
-      Vec v = load(x + at, C - c) - pivot;
+      Vec v = load(x + at, C - c, ahead) - pivot;
       sum += v, squares += v * v;
     }
     sums.add(thread, c, sum, squares);
@@ -77,10 +79,10 @@ template <class T>
 void normalise(int threads, const void* x, void* y, i64 rows, i64 C, const float* statistics, const float* weight,
                const float* bias, i64 act) {
   by_activation(act, [&](auto ACT) {
-    each_block(threads, rows, C, [=](i64, i64 c, i64 begin, i64 end) {
+    each_block(threads, rows, C, [=](i64, i64 c, i64 begin, i64 end, i64 ahead) {
       Affine affine(statistics, weight, bias, C, c);
       for (i64 at = begin; at < end; at += C)
-        store((T*)y + at, C - c, activated<ACT>(affine(load((const T*)x + at, C - c))));
+        store((T*)y + at, C - c, activated<T, ACT>(affine(load((const T*)x + at, C - c, ahead))), ahead);
     });
   });
 }
@@ -90,11 +92,12 @@ void gradient_sums(int threads, const void* x, const void* grad, i64 rows, i64 C
                    const float* weight, const float* bias, i64 act, float* out) {
   Sums sums(threads, C);
   by_activation(act, [&](auto ACT) {
-    each_block(threads, rows, C, [=, &sums](i64 thread, i64 c, i64 begin, i64 end) {
+    each_block(threads, rows, C, [=, &sums](i64 thread, i64 c, i64 begin, i64 end, i64 ahead) {
       Affine affine(statistics, weight, bias, C, c);
       Vec sum{}, products{};
       for (i64 at = begin; at < end; at += C) {
-        Vec v = load((const T*)x + at, C - c), g = before_activation<ACT>(load((const T*)grad + at, C - c), affine(v));
+        Vec v = load((const T*)x + at, C - c, ahead);
+        Vec g = before_activation<T, ACT>(load((const T*)grad + at, C - c, ahead), affine(v));
         sum += g, products += g * (v - affine.mean);
       }
       sums.add(thread, c, sum, products);
@@ -108,13 +111,14 @@ void input_gradient(int threads, const void* x, const void* grad, i64 rows, i64 
                     const float* weight, const float* bias, i64 act, const float* sums, i64 values, void* out) {
   float share = values ? 1.f / values : 0.f;  // running statistics do not depend on the input
   by_activation(act, [&](auto ACT) {
-    each_block(threads, rows, C, [=](i64, i64 c, i64 begin, i64 end) {
+    each_block(threads, rows, C, [=](i64, i64 c, i64 begin, i64 end, i64 ahead) {
       Affine affine(statistics, weight, bias, C, c);
       Vec mean_grad = load(sums + c, C - c) * share;
       Vec slope = load(sums + C + c, C - c) * load(statistics + C + c, C - c) * share;
       for (i64 at = begin; at < end; at += C) {
-        Vec v = load((const T*)x + at, C - c), g = before_activation<ACT>(load((const T*)grad + at, C - c), affine(v));
-        store((T*)out + at, C - c, (g - mean_grad - (v - affine.mean) * slope) * affine.scale);
+        Vec v = load((const T*)x + at, C - c, ahead);
+        Vec g = before_activation<T, ACT>(load((const T*)grad + at, C - c, ahead), affine(v));
+        store((T*)out + at, C - c, (g - mean_grad - (v - affine.mean) * slope) * affine.scale, ahead);
       }
     });
   });
