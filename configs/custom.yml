@@ -1,0 +1,34 @@
+# A project for your own images. Copy this file to configs/NAME.yml, point `data` at the dataset, then:
+#   efficientdet check -p NAME
+#   efficientdet train -p NAME
+#   efficientdet eval -p NAME --output report
+# Only `data` is needed. Whatever is left out is chosen from the dataset and the machine, and a flag beats this file.
+# Every flag of `efficientdet train --help` is also a key here.
+
+data: ../datasets/custom # relative to this file; the layout, the splits and the classes are found from the folder
+
+# The data
+# project_name: custom # runs go to logs/<project_name>/; by default, the dataset folder's name
+# train_set: train # needed only when the splits have unusual names
+# val_set: val # with no validation split, a share of the training images is held out
+# obj_list: [circle, square] # train these classes only
+
+# The model
+# compound_coef: 0 # 0 to 7 are D0 to D7, and 8 is D7x: larger is slower and more accurate
+# image_size: 640x480 # raise it for small objects, and match your images' proportions to waste no padding
+# pretrained: auto # COCO weights if they can be had, else ImageNet's
+
+# Anchors are fitted to your boxes, unless you set one of these
+# anchor_scale: 4
+# anchors_scales: '[2 ** 0, 2 ** (1 / 3), 2 ** (2 / 3)]'
+# anchors_ratios: [[1.0, 1.0], [1.4, 0.7], [0.7, 1.4]] # width and height
+
+# Training
+# num_epochs: 50
+# batch_size: 8 # over all devices
+# es_patience: 10 # stop after this many validations without a better AP
+
+# Augmentation
+# augment: light # none, light or strong
+# flip: 0 # for classes that a mirror changes, such as letters or left and right
+# vertical_flip: 0.5 # for images with no "up", such as aerial or microscope ones
