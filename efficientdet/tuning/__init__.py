@@ -1,0 +1,1 @@
+"""The hyperparameter search: many ordinary runs, scheduled by Ray Tune."""
