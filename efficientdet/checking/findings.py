@@ -1,5 +1,7 @@
 """What will hold training back, as far as the index shows. No image is opened, so training runs this too."""
 
+import re
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -13,6 +15,7 @@ from efficientdet.model.spec import ModelSpec
 
 RARE_BELOW = 10  # training boxes
 POOR_COVERAGE = 0.8
+_MIRRORED = {"left": "right", "right": "left"}
 
 
 def report_quick_check(index: DatasetIndex, spec: ModelSpec) -> None:
@@ -21,6 +24,17 @@ def report_quick_check(index: DatasetIndex, spec: ModelSpec) -> None:
 
 def quick_findings(index: DatasetIndex, spec: ModelSpec) -> list[Problem]:
     return [*_class_findings(index), *_size_findings(index, spec)]
+
+
+def sided_classes(classes: Sequence[str]) -> list[str]:
+    """Names that differ only by left and right, which a flipped image would mislabel."""
+    words = {
+        name: tuple(word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[^\W_]", name))
+        for name in classes
+    }
+    mirrored = {name: tuple(_MIRRORED.get(word, word) for word in own) for name, own in words.items()}
+    known = set(words.values())
+    return [name for name in classes if mirrored[name] != words[name] and mirrored[name] in known]
 
 
 def _class_findings(index: DatasetIndex) -> list[Problem]:

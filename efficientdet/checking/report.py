@@ -12,8 +12,9 @@ from efficientdet.checking.inspection import RECORDS_SHOWN, Inspection
 from efficientdet.config.settings import Settings
 from efficientdet.data.dataset import CocoDataset
 from efficientdet.data.index import Split
+from efficientdet.data.presets import augmenter_for
 from efficientdet.data.problems import Problem
-from efficientdet.data.transforms import Augmenter, Resizer, Sample
+from efficientdet.data.transforms import Resizer
 from efficientdet.drawing import draw_boxes
 from efficientdet.model.anchor_fit import COVERING_IOU, best_ious
 
@@ -43,8 +44,8 @@ def write_report(path: Path, inspection: Inspection, settings: Settings) -> None
     ]
     resizer = Resizer(spec.image_size, spec.mean)
     galleries = {f"Pictures of {name}": CocoDataset(index, name, resizer=resizer) for name in index.splits}
-    augmenter = Augmenter(spec.image_size, spec.mean)
-    galleries["Pictures of train, augmented"] = CocoDataset(index, augmenter=augmenter, seed=settings.seed)
+    if augmenter := augmenter_for(settings, spec.image_size, spec.mean):
+        galleries["Pictures of train, augmented"] = CocoDataset(index, augmenter=augmenter, seed=settings.seed)
     pages.write_page(
         path,
         f"Dataset check: {index.splits['train'].root.name}",
@@ -69,7 +70,7 @@ def _problem(problem: Problem) -> pages.Html:
 
 def _pictures(dataset: CocoDataset) -> Iterator[pages.Html]:
     for image in _chosen(dataset.split):
-        sample: Sample = dataset[image]
+        sample = dataset[image]
         captions = [dataset.classes[label] for label in sample.labels]
         drawn = draw_boxes(sample.image, sample.boxes, captions, sample.labels)
         yield pages.picture(drawn, dataset.split.file_name(image))

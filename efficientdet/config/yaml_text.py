@@ -15,7 +15,8 @@ MAX_ALIASES = 100
 MAX_VALUES = 50_000  # counting each alias as all that it stands for
 
 _HARMLESS_TAG = re.compile(r"!|tag:yaml.org,2002:(str|int|float|bool|null|seq|map|python/tuple)")
-_QUOTED_WINDOWS_PATH = re.compile(r'(?<=[ \[,])"(?:[A-Za-z]:|\.\.?)\\(?!\\)[^"\n]*"')
+_NO_BREAK_SPACES = re.compile(r"(?:^|[:,-])[ \xa0]+")  # as pasted from a web page
+_QUOTED_WINDOWS_PATH = re.compile(r'(?:[:,-] +|\[)"(?:[A-Za-z]:|\.\.?)\\(?!\\)[^"\n]*"')
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
@@ -40,7 +41,8 @@ def read_yaml(path: Path) -> dict[str, Any]:
 def _tidied(text: str) -> str:
     """Mends what means only one thing: tabs that do not indent, no-break spaces, and "C:\\data" in double quotes."""
     lines = []
-    for line in re.split(r"\r\n|\r|\n", text.replace("\xa0", " ")):
+    for line in re.split(r"\r\n|\r|\n", text):
+        line = _NO_BREAK_SPACES.sub(lambda spaces: spaces[0].replace("\xa0", " "), line)
         content = line.lstrip(" \t")
         indent = line[: len(line) - len(content)] if content[:1] not in ("", "#") else ""
         lines.append(indent + content.replace("\t", " "))

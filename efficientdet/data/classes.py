@@ -3,6 +3,8 @@
 import difflib
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+
 from efficientdet.data.ids import LEFT_OUT, Id
 from efficientdet.data.index import Split
 from efficientdet.data.indexing import Indexed
@@ -18,7 +20,7 @@ def choose_classes(parts: Sequence[Indexed], obj_list: Sequence[str] | None, pro
     for part in parts:
         for name, category_id in zip(part.classes, part.split.category_ids, strict=True):
             ids.setdefault(name, category_id)
-        used |= {part.classes[label] for label in set(part.split.labels.tolist())}
+        used |= {part.classes[label] for label in np.flatnonzero(np.bincount(part.split.labels))}
     parents = [name for name in ids if name not in used and any(name in part.parents for part in parts)]
     problems.add("parent_category", "categories that only group the others are left out", parents, severity="note")
     if obj_list is None:

@@ -5,8 +5,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
 from efficientdet.config.settings import Settings
 from efficientdet.console import log
 from efficientdet.data.classes import choose_classes, report_unshared, with_classes
@@ -58,7 +56,7 @@ def open_dataset(
         unused = (each.file for each in sources if each not in used and each.role is None)
         problems.add("unused_file", "other annotations are not used", unused, "--train_set chooses.", "note")
     if with_images and {"train", "val"} <= parts.keys() and parts["train"] is not parts["val"]:
-        shared = np.intersect1d(parts["train"].split.names, parts["val"].split.names).tolist()
+        shared = sorted(set(parts["val"].split.names.tolist()).intersection(parts["train"].split.names.tolist()))
         message = "image files are in both train and val, which flatters AP"
         problems.add("same_picture", message, map(unpack_text, shared), "Keep each in one split.")
     return _assemble(used[0].layout, parts, needs, settings.obj_list, cache, problems)
@@ -71,7 +69,7 @@ def open_annotations(
     if not os.path.isfile(file):  # noqa: PTH113  (Path.is_file raises on a long name)
         raise InputError(f"{file}: there is no such file. Name a COCO JSON file of annotations.")
     tree, name = _tree_around(file) if with_images else (Tree(file.parent, ()), file.name)
-    tree.add_file(name, file.stat())
+    tree.watch(name)
     source, cache = coco.source_of(tree, name), cache_folder(cache_dir, "index")
     parts = {"val": index_source(tree, source, cache, with_images)}
     return _assemble(source.layout, parts, ["val"], obj_list, cache, Problems(str(file)))

@@ -17,6 +17,7 @@ from efficientdet.files import replacing
 
 DAYS_KEPT_UNUSED = 30
 _ALIGNMENT = 64
+_DAY = 86400
 
 Contents = tuple[Mapping[str, np.ndarray], Any]  # arrays, and notes that JSON can hold
 
@@ -90,8 +91,11 @@ def _write(path: Path, arrays: Mapping[str, np.ndarray], notes: Any) -> None:
 
 
 def _remove_unused(folder: Path) -> None:
-    oldest = time.time() - DAYS_KEPT_UNUSED * 86400
+    swept, now = folder / "swept", time.time()
+    if swept.exists() and swept.stat().st_mtime > now - _DAY:
+        return
+    swept.touch()
     for path in folder.iterdir():
         with suppress(OSError):  # another process removed it first, or still has it open
-            if path.suffix in (".index", ".lock", ".partial") and path.stat().st_mtime < oldest:
+            if path.suffix in (".index", ".lock", ".partial") and path.stat().st_mtime < now - DAYS_KEPT_UNUSED * _DAY:
                 path.unlink()

@@ -3,7 +3,7 @@
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -120,10 +120,12 @@ def _report_unreadable(records: Records, problems: Problems) -> None:
 def _require_enough(usable: np.ndarray, problems: Problems) -> None:
     lost = int((~usable).sum())
     if lost == len(usable) or lost > max(LOST_ALWAYS_ALLOWED, MAX_LOST_SHARE * len(usable)):
-        kinds = ("missing_image", "ambiguous_image", "broken_image", "broken_annotation")
-        causes = [problem.describe(3).partition(" are left out ")[::2] for problem in problems if problem.kind in kinds]
+        causes = "".join(
+            f"\n  {replace(each, file='', message=each.message.removesuffix(' are left out')).describe(3)}"
+            for each in problems
+            if each.kind in ("missing_image", "ambiguous_image", "broken_image", "broken_annotation")
+        )
         raise InputError(
             f"{problems.file}: {lost:,} of its {len(usable):,} images cannot be used, and at most "
-            f"{MAX_LOST_SHARE:.0%} may be left out."
-            + "".join(f"\n  {what.removeprefix(problems.file + ': ')} {which}" for what, which in causes)
+            f"{MAX_LOST_SHARE:.0%} may be left out.{causes}"
         )

@@ -1,11 +1,12 @@
 """One listing of a dataset's folder, which finding the layout, finding images and noticing changes all use."""
 
 import hashlib
+import marshal
 import os
 import re
 import stat
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from efficientdet.data.images import IMAGE_SUFFIXES
@@ -25,7 +26,8 @@ def folded(name: str) -> str:
 
 
 def suffix_of(name: str) -> str:
-    return name[name.rfind(".") :].lower() if "." in name else ""
+    dot = name.rfind(".")
+    return name[dot:].lower() if dot >= 0 else ""
 
 
 def stem_of(name: str) -> str:
@@ -61,13 +63,13 @@ class Tree:
         self.root = root
         self.images: list[str] = []
         self.folders: set[str] = set()
-        self._others: dict[str, list[str]] = {}
-        self._state = hashlib.sha256()
+        self._others: dict[str, list[str]] = {suffix: [] for suffix in _ANNOTATION_SUFFIXES}
+        self._states: list[str | int] = []
         for folder in folders:
             self.add(folder)
 
     def files(self, *suffixes: str) -> list[str]:
-        return [name for suffix in suffixes for name in self._others.get(suffix, [])]
+        return [name for suffix in suffixes for name in self._others[suffix]]
 
     def shown(self, name: str) -> str:
         return str(self.root / name)
@@ -82,7 +84,7 @@ class Tree:
 
     def state(self) -> str:
         """Changes when a listed file is added, removed, renamed or written."""
-        return self._state.hexdigest()
+        return hashlib.sha256(marshal.dumps(self._states, 2)).hexdigest()  # later versions depend on object identity
 
     def add(self, folder: str, above: tuple[str, ...] = ()) -> None:
         """List a folder too, which may lie outside the root."""
@@ -99,18 +101,22 @@ class Tree:
         self.folders.add(folder)
         prefix = f"{folder}/" if folder else ""
         for name in sorted(entries):
-            suffix = suffix_of(name)
             try:
                 if entries[name].is_dir():
                     self.add(prefix + name, (*above, real))
-                elif suffix in IMAGE_SUFFIXES or suffix in _ANNOTATION_SUFFIXES:
-                    self.add_file(prefix + name, entries[name].stat())
+                else:
+                    self._add_file(prefix + name, entries[name].stat)
             except OSError:
                 continue  # a link that leads nowhere
 
-    def add_file(self, name: str, status: os.stat_result) -> None:
-        if stat.S_ISREG(status.st_mode):  # reading a pipe would never end
-            suffix = suffix_of(name)
-            (self.images if suffix in IMAGE_SUFFIXES else self._others.setdefault(suffix, [])).append(name)
-            line = f"{name}\0{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}\0"
-            self._state.update(line.encode("utf-8", "surrogatepass"))
+    def watch(self, name: str) -> None:
+        """Count a file in the state, whatever it is called."""
+        status = (self.root / name).stat()
+        self._states += name, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+    def _add_file(self, name: str, read_status: Callable[[], os.stat_result]) -> None:
+        suffix = suffix_of(name)
+        files = self.images if suffix in IMAGE_SUFFIXES else self._others.get(suffix)
+        if files is not None and stat.S_ISREG((status := read_status()).st_mode):  # reading a pipe would never end
+            files.append(name)
+            self._states += name, status.st_size, status.st_mtime_ns, status.st_ctime_ns

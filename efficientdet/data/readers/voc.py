@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
-from pathlib import Path
 from typing import NamedTuple
 from xml.etree import ElementTree
 
@@ -33,6 +32,9 @@ class _Sheet(NamedTuple):
     objects: list[tuple[str, list[float]]]
 
 
+_Sheets = dict[str, _Sheet | str]  # each file's sheet, or why it cannot be read
+
+
 def find(tree: Tree) -> list[Source]:
     by_folder = defaultdict(list)
     for file in tree.files(".xml"):
@@ -50,7 +52,7 @@ def find(tree: Tree) -> list[Source]:
                 by_role[role_of(posixpath.dirname(file)) or ("train" if groups else "all")].append(file)
         groups = {name: (_common_folder(members), members) for name, members in by_role.items()} | groups
     return [
-        Source("Pascal VOC", name, role_of(name), file, ("",), partial(_read, tree, members, sheets))
+        Source("Pascal VOC", name, role_of(name), file, ("",), partial(_read, tree, members, sheets, role_of(name)))
         for name, (file, members) in groups.items()
     ]
 
@@ -83,7 +85,7 @@ def _listed_sets(tree: Tree, files: list[str]) -> dict[str, tuple[str, list[str]
 
 
 def _read(
-    tree: Tree, members: list[str], all_sheets: Callable[[], dict[str, _Sheet | str]], problems: Problems
+    tree: Tree, members: list[str], all_sheets: Callable[[], _Sheets], role: str | None, problems: Problems
 ) -> Records:
     sheets = all_sheets()
     classes = sorted({name for each in sheets.values() if isinstance(each, _Sheet) for name, _ in each.objects} - {""})
@@ -100,14 +102,8 @@ def _read(
         "no_annotation", "listed images have no XML file, and count as background",
         (file for file in members if file not in sheets), "If they hold objects, label them.",
     )  # fmt: skip
-    described = {folded(stem_of(name)) for name in (*sheets, *names)}
-    folders = {posixpath.dirname(name) for name in names}
-    described |= {folded(stem_of(each.file_name)) for each in sheets.values() if isinstance(each, _Sheet)}
-    problems.add(
-        "unlabelled_image", "images that have no XML file are not used",
-        (x for x in tree.images if posixpath.dirname(x) in folders and folded(stem_of(x)) not in described),
-        "To train on one as background, give it an XML file with no objects.", "note",
-    )  # fmt: skip
+    if role in ("train", None):  # once is enough for a folder that the splits share
+        _report_unlabelled(tree, sheets, names, problems)
     rows = [(image, place, *found) for image, sheet in enumerate(own) for place, found in enumerate(sheet.objects)]
     return Records(
         names, list(short_names(members)), declared_sizes(np.array([sheet.size for sheet in own], np.float64)),
@@ -116,6 +112,17 @@ def _read(
         labels=np.array([labels.get(row[2], UNKNOWN) for row in rows], np.int64),
         boxes=np.array([row[3] for row in rows], np.float64).reshape(-1, 4), form="xyxy",
         describe=lambda row: f"{members[rows[row][0]]}, object {rows[row][1] + 1}", unreadable=unreadable,
+    )  # fmt: skip
+
+
+def _report_unlabelled(tree: Tree, sheets: _Sheets, names: list[str], problems: Problems) -> None:
+    written = (each.file_name for each in sheets.values() if isinstance(each, _Sheet))
+    described = {folded(stem_of(name)) for name in (*sheets, *names, *written)}
+    folders = {posixpath.dirname(name) for name in names}
+    problems.add(
+        "unlabelled_image", "images that have no XML file are not used",
+        (x for x in tree.images if posixpath.dirname(x) in folders and folded(stem_of(x)) not in described),
+        "To train on one as background, give it an XML file with no objects.", "note",
     )  # fmt: skip
 
 
@@ -137,9 +144,8 @@ def _image_name(file: str, sheet: _Sheet, stems: set[str]) -> str:
     return written
 
 
-def _parse_all(tree: Tree, files: list[str]) -> dict[str, _Sheet | str]:
-    """Each file's sheet, or why it cannot be read."""
-    sheets: dict[str, _Sheet | str] = {}
+def _parse_all(tree: Tree, files: list[str]) -> _Sheets:
+    sheets: _Sheets = {}
     for file in files:
         try:
             sheets[file] = _parse(tree, file)
@@ -150,14 +156,14 @@ def _parse_all(tree: Tree, files: list[str]) -> dict[str, _Sheet | str]:
 
 def _parse(tree: Tree, file: str) -> _Sheet:
     path = tree.root / file
-    text = _text(path, tree.head(file)).lstrip()
+    text = _text(tree, file).lstrip()
     if "<!ENTITY" in text:
         raise InputError(f"{path}: defines XML entities, which are not read. Write the values out.")
     try:  # labelling tools leave the & of a folder's name as it is
         root = ElementTree.fromstring(
             re.sub(r"(?s)(<!\[CDATA\[.*?(?:]]>|$))|&(?!#?\w+;)", lambda m: m[1] or "&amp;", text)
         )
-    except ElementTree.ParseError as error:
+    except (ElementTree.ParseError, UnicodeError) as error:
         raise InputError(f"{path}: not valid XML ({error}). Export it again.") from error
     for element in root.iter():
         element.tag = element.tag.rpartition("}")[2].lower()
@@ -169,15 +175,13 @@ def _parse(tree: Tree, file: str) -> _Sheet:
     return _Sheet(name[-MAX_NAME_LENGTH:], size, objects)
 
 
-def _text(path: Path, head: bytes) -> str:
-    try:
-        return read_text(path, MAX_XML_BYTES)
-    except InputError as error:
-        declared = re.match(rb"""\s*<\?xml[^>]*encoding=["']([\w-]+)""", head)
-        if declared and isinstance(error.__cause__, UnicodeDecodeError):
-            with suppress(LookupError, UnicodeError):  # the first message then stands
-                return error.__cause__.object.decode(declared[1].decode())
-        raise
+def _text(tree: Tree, file: str) -> str:
+    declared = re.match(rb"""\s*<\?xml[^>]*encoding=["'](?!utf)([\w-]+)""", tree.head(file), re.IGNORECASE)
+    path = tree.root / file
+    with suppress(LookupError, UnicodeError, OSError):  # then the declaration is wrong, or read_text says what is
+        if declared and path.stat().st_size <= MAX_XML_BYTES:
+            return path.read_bytes().decode(declared[1].decode())
+    return read_text(path, MAX_XML_BYTES)
 
 
 def _box(element: ElementTree.Element) -> list[float]:

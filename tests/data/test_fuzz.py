@@ -1,0 +1,136 @@
+"""Whatever a file holds, reading it ends in sound boxes or in one InputError."""
+
+import json
+import math
+import os
+import random
+import re
+from contextlib import suppress
+
+import numpy as np
+import pytest
+
+from efficientdet.checking.inspection import inspect_dataset
+from efficientdet.config.project import requested_settings
+from efficientdet.config.settings import Settings, parse_settings
+from efficientdet.data.images import inspect_image, read_image
+from efficientdet.errors import InputError
+from tests.data import exports as x
+from tests.data.test_images import exif
+
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "error::SyntaxWarning")
+
+ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "40"))
+DATASET = x.random_dataset(0, (3, 2))
+ODD_VALUES = [
+    None, True, "", "x", "\0", "\ud800", "../..", "/", "a" * 2000, "a/" * 400, "1e999", -1, 0, 0.5,
+    1e-320, 1e308, -1e308,
+    10**400, math.nan, math.inf, [], [[]], [None], [1, 2, 3], [[1, 2], [3]], ["a"] * 4, [0, 0, 0, 0], [1e308] * 4,
+    [0, 0, 1e-300, 1e-300], {}, {"a": 1}, {"size": [5, 5], "counts": "0o1"}, {"size": 3, "counts": [1, -1]},
+]  # fmt: skip
+ODD_TEXT = [
+    *"\0\t\n\r \"'\\<>&*!|:,-[]{}#%?@`~", "é", "\ufeff", "\x85", "nan", "inf", "1e999", "-1", "9" * 500, "..", "<<: ",
+    "&a ", "*a", "!!binary ", "---\n", "<object>", "&#0;", "]]>", '"\\U99999999"', '"\\0"', "²", "**", "(", ")", "if",
+]  # fmt: skip
+
+
+def scrambled_text(text, rng):
+    words = re.findall(r"[\w.]+|\W", text)
+    for _ in range(rng.randint(1, 3)):
+        place = rng.randrange(len(words) + 1)
+        words[place : place + rng.choice([0, 1, 1, 4])] = rng.choice(
+            [[], [rng.choice(ODD_TEXT)], words[place - 1 : place]]
+        )
+    return "".join(words)
+
+
+def scrambled_json(text, rng):
+    document = json.loads(text)
+    for _ in range(rng.randint(1, 3)):
+        holder, key = [document], 0
+        while isinstance(holder[key], dict | list) and holder[key] and (holder[key] is document or rng.random() < 0.85):
+            holder = holder[key]
+            key = rng.choice(list(holder) if isinstance(holder, dict) else range(len(holder)))
+        if rng.random() < 0.25:
+            del holder[key]
+        else:
+            holder[key] = json.loads(json.dumps(rng.choice(ODD_VALUES)))
+    return json.dumps(document)
+
+
+def without_boxes(root, dataset):
+    return x.yaed(root, dataset, lambda document, _: [each.pop("bbox") for each in document["annotations"]])
+
+
+@pytest.mark.parametrize(
+    ("export", "files", "scrambled"),
+    [
+        (x.yaed, "*.json", scrambled_json), (without_boxes, "*.json", scrambled_json),
+        (x.yaed, "*.json", scrambled_text),
+        (x.voc, "*.xml", scrambled_text), (x.voc, "*.txt", scrambled_text), (x.yolo_lists, "*.txt", scrambled_text),
+        (x.yolo_bare, "*.txt", scrambled_text), (x.yolo, "*.yaml", scrambled_text),
+    ],
+)  # fmt: skip
+def test_readers(tmp_path, export, files, scrambled):
+    export(tmp_path / "set", DATASET)
+    rng, results = random.Random(0), 0
+    for _ in range(ROUNDS):
+        file = rng.choice(sorted(tmp_path.rglob(files)))
+        original = file.read_bytes()
+        x.write(file, scrambled(original.decode(), rng))
+        with suppress(InputError):
+            inspection = inspect_dataset(Settings(data=tmp_path / "set", recipe="paper"))
+            json.dumps(inspection.document(), allow_nan=False), inspection.text().encode()
+            for split in inspection.index.splits.values():
+                boxes = split.boxes.astype(np.float32)
+                assert (boxes >= 0).all() and (boxes[:, 2:] <= split.sizes[split.box_images()]).all()
+                assert (boxes[:, 2:] > boxes[:, :2]).all() and np.isfinite(split.areas).all()
+                assert set(split.labels) <= set(range(len(inspection.index.classes)))
+            results += 1
+        file.write_bytes(original)
+    assert results > ROUNDS / 20
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("suffix", [".jpg", ".png", ".tif", ".webp", ".bmp", ".gif"])
+def test_images(tmp_path, suffix):
+    x.noise((24, 16)).save(file := tmp_path / f"a{suffix}", exif=exif(6))
+    original, rng = file.read_bytes(), random.Random(0)
+    for _ in range(ROUNDS):
+        damaged = bytearray(original)
+        damaged[rng.randrange(min(len(damaged), 250))] = rng.randrange(256)
+        file.write_bytes(damaged)
+        with suppress(InputError):
+            facts = inspect_image(file, thorough=True)
+            assert read_image(file).shape == (
+                (facts.width, facts.height, 3) if facts.turned else (facts.height, facts.width, 3)
+            )
+
+
+def test_project_files(tmp_path):
+    text = (
+        "project_name: cells\nlr: 1e-3\nobj_list: ['a', no]\nmean: [0.4, 0.5, 0.6]\ndata: \"C:\\sets\"\nmax_time: 1h\n"
+        "image_size: 64x96\nanchors_ratios: '[(1.0, 1.0), (1.4, 0.7)]'\nsearch:\n  lr: &range {low: 1}\n  x: *range\n"
+    )
+    rng = random.Random(0)
+    for _ in range(5 * ROUNDS):
+        with suppress(InputError):
+            Settings(**requested_settings(x.write(tmp_path / "a.yml", scrambled_text(text, rng)), {}))
+
+
+def test_anchor_arithmetic():
+    rng, results = random.Random(0), 0
+
+    def expression(depth):
+        if depth == 0 or rng.random() < 0.3:
+            return rng.choice(["0", "1", "2", "9", "0.5", "-3", "1e308", "99999999999"])
+        return f"({expression(depth - 1)} {rng.choice(['+', '-', '*', '/', '**'])} {expression(depth - 1)})"
+
+    for _ in range(20 * ROUNDS):
+        text = f"[{expression(3)}]"
+        with suppress(InputError):
+            typed = scrambled_text(text, rng) if rng.random() < 0.5 else text
+            scales = parse_settings({"anchors_scales": typed}).get("anchors_scales", ())
+            assert all(0 < scale < math.inf for scale in scales)
+            results += 1
+    assert results > ROUNDS

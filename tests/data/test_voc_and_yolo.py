@@ -1,0 +1,153 @@
+import re
+
+import pytest
+
+from efficientdet.errors import InputError
+from tests.data import exports as x
+
+DATASET = x.random_dataset(3)
+FIRST = DATASET["train"][0]
+PART = "<part><name>head</name><bndbox><xmin>1</xmin><ymin>1</ymin><xmax>3</xmax><ymax>3</ymax></bndbox></part>"
+
+VOC_SPELLINGS = {
+    "a BOM and CRLF": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
+    "UTF-16": lambda text: ('<?xml version="1.0" encoding="UTF-16"?>' + text).encode("utf-16"),
+    "a declared code page": lambda text: ('<?xml version="1.0" encoding="GB18030"?>' + text).encode("gb18030"),
+    "a blank first line": lambda text: '\n<?xml version="1.0"?>\n<!-- a note -->' + text,
+    "padded values": lambda text: re.sub(r">([^<\s][^<]*)<", r">\n  \1\n<", text),
+    "decimal commas": lambda text: re.sub(r"(\d)\.(\d+</[xy])", r"\1,\2", text),
+    "a namespace": lambda text: text.replace("<annotation>", '<annotation xmlns="urn:voc" verified="yes">'),
+    "capitals": lambda text: text.replace("annotation>", "Annotation>").replace("xmin>", "XMin>"),
+    "no size": lambda text: re.sub("<size>.*</size>", "", text),
+    "a size of 0": lambda text: re.sub(r"<(width|height)>\d+", r"<\1>0", text),
+    "no filename": lambda text: re.sub("<filename>.*</filename>", "", text),
+    "a stale filename": lambda text: re.sub("<filename>.*</filename>", "<filename>old.jpg</filename>", text),
+    "a path for a filename": lambda text: text.replace("<filename>", "<filename>C:\\R&D\\"),
+    "parts of objects": lambda text: text.replace("<object>", "<object>" + PART),
+    "difficult objects": lambda text: text.replace("<difficult>0", "<difficult>1"),
+    "CDATA": lambda text: text.replace("猫 &amp; &lt;b&gt;", "<![CDATA[猫 & <b>]]>"),
+    "polygons": lambda text: text.replace("min>", "1>").replace("max>", "2>").replace("bndbox", "polygon"),
+}  # fmt: skip
+
+
+def lines_as(form):
+    return lambda text: "".join(form(*map(float, line.split())) + "\n" for line in text.splitlines())
+
+
+YOLO_SPELLINGS = {
+    "a BOM and CRLF": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
+    "UTF-16": lambda text: text.encode("utf-16"),
+    "tabs and blank lines": lambda text: "\n" + text.replace(" ", " \t").replace("\n", " \n\n"),
+    "comments": lambda text: "# class x y w h\n" + text,
+    "commas": lambda text: text.replace(" ", ","),
+    "commas and spaces": lambda text: text.replace(" ", ", "),
+    "decimal commas": lambda text: text.replace(".", ","),
+    "semicolons and decimal commas": lambda text: text.replace(".", ",").replace(" ", ";"),
+    "scores": lambda text: text.replace("\n", " 0.93\n"),
+    "exponents": lines_as(lambda *numbers: " ".join(f"{each:.8e}" for each in numbers)),
+    "polygons": lines_as(lambda c, u, v, w, h: f"{c:.0f} {u - w / 2} {v} {u} {v - h / 2} {u + w / 2} {v + h / 2}"),
+}
+
+
+@pytest.mark.parametrize("spelling", VOC_SPELLINGS)
+def test_every_voc_spelling_gives_the_same_boxes(tmp_path, spelling):
+    assert not x.warnings_of(x.assert_reads(x.voc(tmp_path, DATASET, spell=VOC_SPELLINGS[spelling]), DATASET))
+
+
+@pytest.mark.parametrize("spelling", YOLO_SPELLINGS)
+def test_every_yolo_spelling_gives_the_same_boxes(tmp_path, spelling):
+    assert not x.warnings_of(x.assert_reads(x.yolo(tmp_path, DATASET, spell=YOLO_SPELLINGS[spelling]), DATASET))
+
+
+def test_voc_numbers_its_classes_over_all_splits(tmp_path):
+    x.voc(tmp_path, DATASET | {"val": [x.Picture("v.jpg", (40, 40), [("no", 1, 2, 30, 31)])]})
+    index = x.opened(tmp_path, "val")
+    assert (index.classes, index.category_ids) == (("010", "cat", "no", x.CLASSES[3]), (1, 2, 3, 4))
+    assert (index.splits["val"].image_id(0), index.splits["val"].labels.tolist()) == ("v", [2])
+
+
+def test_vocs_other_lists_do_not_get_in_the_way(tmp_path):
+    x.voc(tmp_path, DATASET | x.merged(DATASET, "trainval"))
+    x.write(tmp_path / "ImageSets/Main/cat_train.txt", f"{FIRST.stem} -1\n")
+    x.write(tmp_path / "ImageSets/Main/test.txt", "")
+    x.write(tmp_path / "ImageSets/Segmentation/train.txt", FIRST.stem)
+    assert not x.assert_reads(tmp_path, DATASET).problems
+
+
+def test_voc_trains_on_the_rest_when_only_validation_is_listed(tmp_path):
+    (x.voc(tmp_path, DATASET) / "ImageSets/Main/train.txt").unlink()
+    x.assert_reads(tmp_path, DATASET)
+
+
+def test_a_broken_xml_file_is_named_and_its_image_left_out(tmp_path):
+    x.write(x.voc(tmp_path, DATASET) / f"Annotations/{FIRST.stem}.xml", x.voc_text(FIRST)[:-30])
+    index = x.assert_reads(tmp_path, DATASET | {"train": DATASET["train"][1:]})
+    assert f"{FIRST.stem}.xml: not valid XML" in x.records(index, "broken_annotation")[0]
+
+
+def test_images_without_xml_are_background_only_when_listed(tmp_path):
+    background = DATASET["train"][-1]
+    (x.voc(tmp_path, DATASET) / f"Annotations/{background.stem}.xml").unlink()
+    x.Picture("new.jpg", (40, 40), []).save(tmp_path / "JPEGImages")
+    index = x.assert_reads(tmp_path, DATASET)
+    assert x.records(index, "no_annotation") == [background.stem]
+    assert x.records(index, "unlabelled_image") == ["JPEGImages/new.jpg"]
+
+
+def test_cvats_own_xml_is_explained(tmp_path):
+    x.write(tmp_path / "annotations.xml", "<annotations><image name='a.jpg'/></annotations>")
+    with pytest.raises(InputError, match=r"Expected COCO JSON.*Pascal VOC"):
+        x.opened(tmp_path)
+
+
+def test_bad_yolo_lines_are_named_and_left_out(tmp_path):
+    bad = "9 0.5 0.5 0.1 0.1\n0 0.5 0.5\n0 0.5 0.5 0 0.1\n0 nan 0.5 0.1 0.1\n1.5 0.5 0.5 0.1 0.1\n"
+    x.write(x.yolo(tmp_path, DATASET) / f"labels/train/{FIRST.stem}.txt", bad + x.yolo_text(FIRST))
+    index = x.assert_reads(tmp_path, DATASET)
+    lines = {
+        p.kind: [r.removeprefix(f"labels/train/{FIRST.stem}.txt, line ") for r in p.records] for p in index.problems
+    }
+    assert lines == {"unknown_category": ["1", "5"], "invalid_box": ["2", "4"], "empty_box": ["3"]}
+
+
+def test_yolo_images_without_labels_and_labels_without_images_are_named(tmp_path):
+    background = DATASET["train"][-1]
+    (x.yolo(tmp_path, DATASET) / f"labels/train/{background.stem}.txt").unlink()
+    x.write(tmp_path / "labels/train/gone.txt", "0 0.5 0.5 0.1 0.1")
+    x.write(tmp_path / "labels/train/classes.txt", "cat")
+    index = x.assert_reads(tmp_path, DATASET)
+    assert x.records(index, "no_annotation") == [f"images/train/{background.name}"]
+    assert x.records(index, "missing_image") == ["images/train/gone"]
+
+
+def test_yolo_names_stay_the_text_that_was_typed(tmp_path):
+    text = "\ufefftrain: images/train\r\nval: images/val\r\nnames: [on, no, 010, 1e3]\r\ndownload: |\r\n  exit(1)\r\n"
+    x.write(x.yolo(tmp_path, DATASET) / "data.yaml", text)
+    index = x.opened(tmp_path)
+    assert (index.classes, index.category_ids) == (("on", "no", "010", "1e3"), (0, 1, 2, 3))
+
+
+def test_yolo_keypoints_are_not_taken_for_an_outline(tmp_path):
+    x.yolo(tmp_path, DATASET, spell=lambda text: text.replace("\n", " 0.1 0.1 0.9 0.9\n"), kpt_shape=[2, 2])
+    x.assert_reads(tmp_path, DATASET)
+
+
+def test_yolo_images_may_lie_outside_the_yamls_folder(tmp_path):
+    (x.yolo(tmp_path / "store", DATASET, path="../store") / "data.yaml").rename(
+        x.write(tmp_path / "set/x", "").with_name("mine.yaml")
+    )
+    x.assert_reads(tmp_path / "set", DATASET)
+
+
+@pytest.mark.parametrize(
+    ("cause", "options"),
+    [
+        ("look like pixels", {"spell": lines_as(lambda c, *box: f"{c} " + " ".join(str(v * 40) for v in box))}),
+        ("`names` must be a list", {"names": "cat dog"}),
+        ("train names 'night', which is not there", {"train": ["images/train", "night"]}),
+        (r"(?s)no usable box.*no label file", {"labels": "elsewhere/{}"}),
+    ],
+)
+def test_an_unusable_yolo_dataset_is_refused_with_its_cause(tmp_path, cause, options):
+    with pytest.raises(InputError, match=cause):
+        x.opened(x.yolo(tmp_path, DATASET, **options))
