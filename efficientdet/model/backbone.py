@@ -27,10 +27,10 @@ def pretrained_config(name: str) -> Any:
 
 
 class Backbone(nn.Module):
-    def __init__(self, spec: ModelSpec, pretrained: bool) -> None:
+    def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
         config = pretrained_config(spec.backbone)
-        options: dict[str, Any] = {"features_only": True, "pretrained": pretrained}
+        options: dict[str, Any] = {"features_only": True}
         if spec.size.stochastic_depth and "efficientnet" in spec.backbone:
             options["drop_path_rate"] = spec.size.stochastic_depth
         self.fixed_size = config is not None and config.fixed_input_size
@@ -40,8 +40,6 @@ class Backbone(nn.Module):
         try:
             self.body = timm.create_model(spec.backbone, **options)
         except (RuntimeError, TypeError) as error:
-            if pretrained:  # the download's failure, which the caller reports
-                raise
             raise InputError(f"{unsuitable} ({error}). Choose another, such as resnet50.") from error
         info: Any = self.body.feature_info
         place_of = {stride: place for place, stride in enumerate(info.reduction())}

@@ -27,10 +27,10 @@ class Predictions(NamedTuple):
 class EfficientDet(nn.Module):
     """Takes normalised images, N x 3 x H x W, of any size."""
 
-    def __init__(self, spec: ModelSpec, pretrained_backbone: bool = False) -> None:
+    def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
         self.spec = spec
-        self.backbone = Backbone(spec, pretrained_backbone)
+        self.backbone = Backbone(spec)
         self.bifpn = BiFPN(self.backbone.channels, spec.size, spec.zero_pool_padding)
         self.class_head = Head(spec.size, spec.anchors.per_cell, len(spec.classes), std=0.01, bias=CLASS_PRIOR_BIAS)
         self.box_head = Head(spec.size, spec.anchors.per_cell, 4, std=0.0, bias=0.0)

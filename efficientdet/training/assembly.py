@@ -21,7 +21,7 @@ from efficientdet.model.network import EfficientDet
 from efficientdet.model.spec import ModelSpec
 from efficientdet.training import hardware, recipe
 from efficientdet.training.agreement import Mode
-from efficientdet.training.beginning import begin
+from efficientdet.training.beginning import begin, require_same_data
 from efficientdet.training.ending import already_finished, conclude
 from efficientdet.training.loop import Loop, OnValidation
 from efficientdet.training.plan import Order, Plan, require_free
@@ -39,7 +39,8 @@ def train(order: Order, plan: Plan, world: World, stack: ExitStack, on_validatio
     if (run := already_finished(plan)) is not None:
         return run
     index = open_dataset(plan.settings)
-    start = begin(plan, index)
+    start = world.from_main(lambda: begin(plan, index))  # the network, pretrained or resumed, and the recipe
+    require_same_data(start, index, world)
     network, state, images = start.network, start.state, len(index.splits["train"])
     device, settings = hardware.claim(start.settings, world)
     stack.enter_context(hardware.memory_faults_explained(settings))

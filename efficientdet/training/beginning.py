@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from efficientdet.checking.boxes import adapted_spec
+from efficientdet.checking.findings import sided_classes
 from efficientdet.config.settings import Settings
 from efficientdet.console import log
 from efficientdet.data.index import DatasetIndex
@@ -17,6 +18,7 @@ from efficientdet.model.spec import ModelSpec
 from efficientdet.training import recipe
 from efficientdet.training.plan import Plan
 from efficientdet.training.state import State
+from efficientdet.training.world import World
 from efficientdet.weights.checkpoint import Checkpoint
 from efficientdet.weights.starting_point import starting_point
 
@@ -30,7 +32,7 @@ class Beginning:
 
 
 def begin(plan: Plan, index: DatasetIndex) -> Beginning:
-    fingerprints = {name: index.splits[name].fingerprint() for name in ("train", "val")}
+    fingerprints = _fingerprints(index)
     images, settings = len(index.splits["train"]), plan.settings
     if plan.previous is None:
         torch.manual_seed(settings.seed)
@@ -49,7 +51,20 @@ def begin(plan: Plan, index: DatasetIndex) -> Beginning:
         log.info("Resuming %s at step %d, in epoch %d.", plan.folder, state.step, state.epoch + 1)
     if plan.previous is None or plan.new_stage:
         settings = recipe.resolve(settings, images, origin, state.stage_start)
+    if settings.flip and (sided := sided_classes(index.classes)):
+        log.warning("A flipped image would swap the classes %s, but keeps its labels. Set --flip 0.", sided)
     return Beginning(network, _with_spec(settings, network.spec), state, {"origin": origin, "data": fingerprints})
+
+
+def _fingerprints(index: DatasetIndex) -> dict[str, str]:
+    return {name: index.splits[name].fingerprint() for name in ("train", "val")}
+
+
+def require_same_data(start: Beginning, index: DatasetIndex, world: World) -> None:
+    if world.size > 1 and not all(same := world.collect(_fingerprints(index) == start.facts["data"])):
+        raise InputError(
+            f"Process {same.index(False)} sees another dataset than process 0. Give each machine the same copy."
+        )
 
 
 def _fitted(spec: ModelSpec, settings: Settings, index: DatasetIndex) -> ModelSpec:

@@ -16,7 +16,7 @@ from efficientdet.errors import TrainingError
 from efficientdet.files import make_folder, write_text
 from efficientdet.training.board import Board
 from efficientdet.training.plan import FOR_ONE_COMMAND, Plan
-from efficientdet.training.run_folder import BEST, CONFIG, LAST, METRICS
+from efficientdet.training.run_folder import BEST, CONFIG, LAST, METRICS, events_folder
 from efficientdet.training.state import State
 from efficientdet.training.step import Stepper, StepResult
 from efficientdet.training.validation import Validation
@@ -35,8 +35,7 @@ class Records:
         before = plan.previous.training if plan.previous and plan.previous.training else {}
         name = before.get("name", folder.resolve().name)
         self._facts = {**facts, "name": name, "asked": _lasting(plan.asked), "in_file": plan.in_file}
-        log_path = settings.log_path
-        self.events = folder / "tensorboard" if log_path is None else log_path / settings.runs_folder.name / name
+        self.events = events_folder(folder, settings, name)
         with self._writing():
             write_project(folder / CONFIG, self._settings)
             self._board = Board(self.events, before.get("board"))

@@ -10,6 +10,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from efficientdet.config.settings import Settings
 from efficientdet.errors import InputError
 from efficientdet.files import make_folder, remove_partial_files
 
@@ -44,6 +45,11 @@ def newest_run(runs_folder: Path) -> Path | None:
     """The run that was started or resumed most recently."""
     runs = [config.parent for config in runs_folder.glob(f"*/{CONFIG}") if holds_run(config.parent)]
     return max(runs, key=lambda run: ((run / CONFIG).stat().st_mtime_ns, run.name), default=None)
+
+
+def events_folder(folder: Path, settings: Settings, name: str) -> Path:
+    """For TensorBoard. `name` is the one that the run's folder had at first."""
+    return folder / "tensorboard" if settings.log_path is None else settings.log_path / settings.runs_folder.name / name
 
 
 def new_run_folder(runs_folder: Path) -> Path:

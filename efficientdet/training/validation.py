@@ -18,6 +18,7 @@ from efficientdet.data.transforms import Normalizer
 from efficientdet.drawing import truth_beside_predictions
 from efficientdet.evaluation.results import Results
 from efficientdet.evaluation.scoring import Scores, score
+from efficientdet.inference.pipeline import USUAL_THRESHOLD
 from efficientdet.model.decoding import postprocess
 from efficientdet.model.folding import for_inference
 from efficientdet.model.loss import Criterion
@@ -27,7 +28,6 @@ from efficientdet.training.agreement import Mode, network_outputs, trusted_mode
 from efficientdet.training.world import World
 
 PICTURES = 4
-_SHOWN_WITHOUT_THRESHOLD = 0.3
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ def draw(
     """The first images of a batch on the CPU, each with its truth beside its detections."""
     pictures = []
     for pixels, boxes, labels, each in list(zip(*batch.tensors(), found, strict=True))[:PICTURES]:
-        real, sure = labels >= 0, each["scores"] >= (threshold or _SHOWN_WITHOUT_THRESHOLD)
+        real, sure = labels >= 0, each["scores"] >= (threshold or USUAL_THRESHOLD)
         truth = boxes[real].numpy(), labels[real].numpy()
         detected_boxes, detected_labels, scores = (each[key][sure].numpy() for key in ("boxes", "labels", "scores"))
         pictures.append(

@@ -1,0 +1,27 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test
+
+demo: .venv/.core
+	$(BIN)/python train.py -p shapes --output logs/shapes/demo --resume
+	$(BIN)/python eval.py -w logs/shapes/demo/best.pth --output logs/shapes/demo/eval
+	$(BIN)/efficientdet predict -w logs/shapes/demo/best.pth datasets/shapes/val --output logs/shapes/demo/pictures
+	@echo "The pictures are in logs/shapes/demo/pictures, and the report is logs/shapes/demo/eval/report.html."
+
+test: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/pytest
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.core: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install -e .
+	touch $@
+
+.venv/.dev: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install -e ".[dev]"
+	touch $@ .venv/.core
