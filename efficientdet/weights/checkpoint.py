@@ -132,5 +132,9 @@ def _dataset_categories(settings: Settings) -> Categories:
     """Prediction may have a project without its dataset."""
     if (settings.data is None and settings.project_name is None) or not settings.data_folder.is_dir():
         return (), ()
-    index = open_dataset(replace(settings, obj_list=None), ("val",), with_images=False)
+    try:
+        index = open_dataset(replace(settings, obj_list=None), ("val",), with_images=False)
+    except InputError as error:
+        log.info("The dataset cannot name the classes: %s", error)
+        return (), ()
     return index.classes, index.category_ids

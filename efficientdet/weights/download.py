@@ -7,6 +7,7 @@ import urllib.error
 import urllib.request
 from collections.abc import Callable
 from concurrent.futures import Future, wait
+from contextlib import AbstractContextManager, suppress
 from http.client import HTTPException
 from pathlib import Path
 from typing import TypeVar
@@ -61,32 +62,46 @@ def has_hash(path: Path, sha256_start: str) -> bool:
 
 def download(url: str, path: Path, sha256_start: str, answer_seconds: float) -> None:
     """Make sure that `path` holds the file. Processes that wait for another's download share its outcome."""
-    lock, last_failure = FileLock(path.with_name(f".{path.name}.lock")), path.with_name(f".{path.name}.failed")
+    last_failure = path.with_name(f".{path.name}.failed")
     try:
         if has_hash(path, sha256_start):
             return
         seen = _text_of(last_failure)
-        try:
-            lock.acquire(timeout=1)
-        except Timeout:
-            log.info("Waiting for another process to download %s.", path.name)
-            lock.acquire()
-        try:
+        with _turn_to_download(path):
             if has_hash(path, sha256_start):
                 return
             if (failure := _text_of(last_failure)) not in (seen, ""):
                 raise Unavailable(failure.partition("\n")[2])
-            for stale in (path, last_failure, *path.parent.glob(f".{path.name}.*.partial")):
+            for stale in (path, last_failure, *_partial_files(path)):
                 stale.unlink(missing_ok=True)
             try:
                 _fetch_with_retries(url, path, sha256_start, answer_seconds)
             except Unavailable as error:
                 write_text(last_failure, f"{time.time_ns()}\n{error}")
                 raise
-        finally:
-            lock.release()
     except OSError as error:
         raise Unavailable(f"cannot use {path.parent}: {error.strerror}") from error
+
+
+def _turn_to_download(path: Path) -> AbstractContextManager[object]:
+    """Shows the other process's progress meanwhile, as this may be the only one whose messages are seen."""
+    lock = FileLock(path.with_name(f".{path.name}.lock"), timeout=1)
+    with suppress(Timeout):
+        return lock.acquire()
+    log.info("Waiting for another process to download %s.", path.name)
+    with Progress(path.name, None, "bytes") as progress:
+        shown = 0
+        while True:
+            with suppress(Timeout):
+                return lock.acquire()
+            with suppress(FileNotFoundError):  # it has just ended
+                received = sum(partial.stat().st_size for partial in _partial_files(path))
+                progress.advance(max(received - shown, 0))
+                shown = max(received, shown)
+
+
+def _partial_files(path: Path) -> list[Path]:
+    return list(path.parent.glob(f".{path.name}.*.partial"))
 
 
 def _text_of(path: Path) -> str:

@@ -1,5 +1,6 @@
 import hashlib
 import random
+import re
 import subprocess
 import sys
 import time
@@ -7,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from efficientdet import console
 from efficientdet.weights import coco, download
 from efficientdet.weights.download import Unavailable
 from tests.support import environment
@@ -116,6 +118,17 @@ def test_two_processes_download_once(server, cached):
         process.communicate(timeout=60)
     assert (first_words, [process.returncode for process in pair]) == (["Downloading", "Waiting"], [0, 0])
     assert (len(server.requests), cached.read_bytes(), whole_too_early) == (1, BODY, False)
+
+
+def test_one_who_waits_sees_the_progress(server, cached, said, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: False)
+    monkeypatch.setattr(console, "SECONDS_BETWEEN_PLAIN_LINES", 0.5)
+    server.faults = ["stall"]
+    with ThreadPoolExecutor() as pool:
+        outcomes = [pool.submit(fetch, cached) for _ in range(2)]
+        wait_until(lambda: re.search(rf"{NAME}: 1\d\d,\d\d\d, ", said.text))  # the downloader's lines have a total
+        server.released.set()
+    assert [each.result() for each in outcomes] == [cached, cached]
 
 
 def test_those_who_wait_share_a_failure_instead_of_each_repeating_it(server, cached, said):

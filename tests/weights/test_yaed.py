@@ -123,7 +123,9 @@ def test_without_obj_list_names_come_from_the_dataset_or_are_numbers(tmp_path, s
     named = load_checkpoint(path, Settings(data=tmp_path / "shapes")).spec.classes
     assert named == tuple(each["name"] for each in sorted(categories, key=lambda each: each["id"]))
     assert "does not name" not in said.text
-    assert load_checkpoint(path, Settings(data=tmp_path / "gone")).spec.classes[:2] == ("class 1", "class 2")
+    (tmp_path / "empty").mkdir()
+    for folder in ("gone", "empty"):
+        assert load_checkpoint(path, Settings(data=tmp_path / folder)).spec.classes[:2] == ("class 1", "class 2")
     assert "does not name" in said.text
 
 
