@@ -52,7 +52,8 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     if args.results is None:
         scored = _score_model(args, requested)
     else:
-        scored = score_file(args.results, Truth(Settings(**requested), args.annotations, args.split or "val"))
+        truth = Truth(Settings(**requested), args.annotations, args.split or "val")
+        scored = score_file(args.results, truth, for_report=args.output is not None)
     print(_summary(scored.evaluation.metrics))
     if args.output is None:
         print("\n--output DIR also writes the detections, and a report with the curves and the worst images.")
@@ -92,7 +93,8 @@ def _score_model(args: argparse.Namespace, requested: dict[str, Any]) -> "Scored
         log.info("Scoring %s on %s (%s images).", *map(printable, (str(weights), split.source, f"{len(split):,}")))
         results = detect_split(pipeline, pairing)
     limit = requested.get("max_detections") or detection_limit(pipeline, split)
-    return Scored(evaluate(pairing.split, pairing.classes, results, limit), results, weights, runner.spec.white_level)
+    evaluation = evaluate(pairing.split, pairing.classes, results, limit)
+    return Scored(evaluation, results, weights, split, runner.spec.white_level)
 
 
 def _newest_weights(settings: Settings) -> Path:

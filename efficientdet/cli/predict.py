@@ -31,9 +31,11 @@ def add_arguments(parser: Parser) -> None:
 
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
-    from efficientdet.inference.sources import find_sources
+    from efficientdet.inference.sources import find_sources, require_safe_copies
 
     sources = find_sources(args.sources, args.output)
+    if args.draw:
+        require_safe_copies(sources)
 
     from efficientdet.inference.opening import ModelRequest
     from efficientdet.inference.pipeline import Pipeline, default_threshold

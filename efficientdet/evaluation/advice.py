@@ -72,11 +72,12 @@ def confused_pairs(metrics: Metrics) -> list[tuple[str, str, int]]:
 
 def _weak_spots(metrics: Metrics) -> Iterator[str]:
     scored = {name: figures for name, figures in metrics["per_class"].items() if figures["boxes"]}
-    name, weakest = min(scored.items(), key=lambda item: (item[1]["AP"], -item[1]["boxes"]))
+    telling = {name: figures for name, figures in scored.items() if figures["boxes"] >= FEW_BOXES / 3} or scored
+    name, weakest = min(telling.items(), key=lambda item: (item[1]["AP"], -item[1]["boxes"]))
     if weakest["AP"] < 0.75 * metrics["AP"]:
         yield (
-            f"The weakest class is “{name}”, with AP {weakest['AP']:.3f} against {metrics['AP']:.3f} overall. "
-            "More examples of it will help most."
+            f"The class “{name}” lags, with AP {weakest['AP']:.3f} against {metrics['AP']:.3f} overall. "
+            "Check its labels, and add examples of it."
         )
     larger = max(metrics["APm"] or 0, metrics["APl"] or 0)
     if metrics["APs"] is not None and metrics["APs"] < larger / 2:

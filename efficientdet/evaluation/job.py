@@ -1,7 +1,6 @@
 """The job of `efficientdet eval`: find the ground truth, get detections from a model or a file, score, and write."""
 
 import json
-import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -49,6 +48,7 @@ class Scored:
     evaluation: Evaluation
     results: Results
     origin: Path  # the model or the results file
+    pictured: Split | None = None  # the split with its images found
     white_level: int | None = None
 
     def write(self, folder: Path) -> None:
@@ -64,16 +64,24 @@ class Scored:
     def _picture(self, row: int) -> tuple[str, np.ndarray | None]:
         split = self.evaluation.split
         name = split.file_name(row) or f"image {split.image_id(row)}"
+        if self.pictured is None or (there := self.pictured.find_images([split.image_id(row)])[0]) < 0:
+            return name, None
         try:
-            return name, split.read(row, self.white_level) if os.path.isfile(split.path(row)) else None  # noqa: PTH113
+            return name, self.pictured.read(there, self.white_level)
         except ImageError as error:
             log.warning("The report lacks a picture. %s", error)
             return name, None
 
 
-def score_file(path: Path, truth: Truth) -> Scored:
+def score_file(path: Path, truth: Truth, for_report: bool) -> Scored:
+    """The scores never depend on the images, but a report shows them if the dataset's folder has them."""
     split, classes = truth.open(with_images=False)
     results = read_results(path, split)
-    return Scored(
-        evaluate(split, classes, results, truth.settings.max_detections or USUAL_MAX_DETECTIONS), results, path
-    )
+    evaluation = evaluate(split, classes, results, truth.settings.max_detections or USUAL_MAX_DETECTIONS)
+    if for_report and truth.annotations is None:
+        try:
+            index = open_dataset(truth.settings, needs=(truth.split,))
+            return Scored(evaluation, results, path, index.splits[truth.split], index.white_level)
+        except InputError as error:
+            log.info("The report will have no pictures. %s", str(error).partition("\n")[0])
+    return Scored(evaluation, results, path)

@@ -71,8 +71,8 @@ def _errors(metrics: Metrics) -> Html:
     )
 
 
-def _weakest_first(metrics: Metrics) -> list[tuple[str, Metrics]]:
-    return sorted(metrics["per_class"].items(), key=lambda item: (item[1]["AP"] is None, item[1]["AP"]))
+def _weakest_first(metrics: Metrics, key: str) -> list[tuple[str, Metrics]]:
+    return sorted(metrics["per_class"].items(), key=lambda item: (item[1][key] is None, item[1][key]))
 
 
 def _classes(metrics: Metrics) -> Html:
@@ -84,7 +84,7 @@ def _classes(metrics: Metrics) -> Html:
             *(figure_text(figures[key]) for key in ("AP50", "APs", "APm", "APl")),
             *(figure_text((figures["best_f1"] or {}).get(key)) for key in ("threshold", "f1", "precision", "recall")),
         ]
-        for name, figures in _weakest_first(metrics)
+        for name, figures in _weakest_first(metrics, "AP")
     )
     header = [
         "Class",
@@ -112,7 +112,7 @@ def _curves(evaluation: Evaluation) -> Html:
     ]
     each = (
         tag("figure", _small_curve(curves[name]), tag("figcaption", tag("bdi", name), f": {figures['AP50']:.3f}"))
-        for name, figures in _weakest_first(metrics)
+        for name, figures in _weakest_first(metrics, "AP50")
         if name in curves
     )
     by_class = paragraph("Each class, with its AP50: precision upwards and recall to the right, both from 0 to 1.")

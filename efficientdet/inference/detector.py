@@ -1,7 +1,7 @@
 """The Python interface to a trained model."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, overload
@@ -62,7 +62,7 @@ class Detector:
     @overload
     def predict(
         self,
-        pictures: Sequence[Picture],
+        pictures: Iterable[Picture],
         *,
         threshold: float | None = ...,
         tile: int | None = ...,
@@ -85,7 +85,7 @@ class Detector:
             _checked("batch_size", OPTIONS["batch_size"].parse, batch_size),
         )
         spec = self._runner.spec
-        many = isinstance(pictures, list | tuple) or getattr(pictures, "ndim", 0) == 4
+        many = isinstance(pictures, list | tuple | Iterator) or getattr(pictures, "ndim", 0) == 4
         read = pipeline.ahead(lambda each: (each, _pixels(each, spec.white_level)), pictures if many else [pictures])
         results = [
             Detections(

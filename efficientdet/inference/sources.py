@@ -26,7 +26,7 @@ class Source(NamedTuple):
 
 
 def find_sources(given: Sequence[Path], output: Path) -> list[Source]:
-    """Files, folders at any depth, and patterns. Nothing in `output` is taken, and no source can be written over."""
+    """Files, folders at any depth, and patterns. A search does not enter `output`, where earlier copies lie."""
     files: dict[Path, Path] = {}  # by their absolute paths
     roots = []
     for each in given:
@@ -42,17 +42,21 @@ def find_sources(given: Sequence[Path], output: Path) -> list[Source]:
 
     levels = zip(*(root.parts for root in roots), strict=False)
     depth = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, levels)))
-    originals = {_identity(file) for file in files}
     sources, taken = [], set[str]()
     for absolute, file in files.items():
         name = PurePosixPath(
             *(part.strip("\\/:") if part == absolute.anchor else part for part in absolute.parts[depth:])
         )
-        copy = output / _unused(_copy_name(name), taken)
-        if os.path.exists(copy) and _identity(copy) in originals:  # noqa: PTH110
-            raise InputError(f"A drawn copy would replace the source {printable(str(copy))}. Choose another --output.")
-        sources.append(Source(file, str(name), copy))
+        sources.append(Source(file, str(name), output / _unused(_copy_name(name), taken)))
     return sources
+
+
+def require_safe_copies(sources: Sequence[Source]) -> None:
+    """A copy may replace an earlier copy, but never a source, nor another file in a source's own folder."""
+    originals = {_identity(source.path) for source in sources}
+    for path, _, copy in sources:
+        if os.path.exists(copy) and (_identity(copy) in originals or copy.parent.samefile(path.parent)):  # noqa: PTH110
+            raise InputError(f"A drawn copy would replace {printable(str(copy))}. Choose another --output.")
 
 
 def _absolute(path: Path) -> Path:

@@ -1,0 +1,169 @@
+import json
+import os
+import signal
+from fractions import Fraction
+from pathlib import Path
+
+import av
+import numpy as np
+import pytest
+from PIL import Image
+from pycocotools.coco import COCO
+
+from efficientdet import errors
+from efficientdet.inference import prediction
+from tests.inference.media import assert_same, predictions_in, save_turned, shape_pictures, write_video
+from tests.support import cli
+
+OUT = Path("out")
+
+
+@pytest.fixture
+def predict(trained_run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return lambda *words: cli("predict", "-w", trained_run.best, "--output", OUT, "--device", "cpu", *words)
+
+
+@pytest.fixture
+def save(shapes):
+    def save(*names):
+        for name, picture in zip(names, shape_pictures(shapes, len(names)), strict=True):
+            Path(name).parent.mkdir(parents=True, exist_ok=True)
+            picture.save(name)
+
+    return save
+
+
+def written():
+    return {file.relative_to(OUT).as_posix() for file in OUT.rglob("*") if file.is_file()} - {"predictions.json"}
+
+
+def test_files_folders_and_patterns_keep_namesakes_apart(predict, save, detector):
+    names = ["a/x.png", "a/deep/x.png", "b/x.png", "b/x.webp", "b/x.jpg", "c/[1] 猫.PNG"]
+    save(*names, "a/.hidden/x.png", "c/other.png")
+    Path("a/notes.txt").write_text("no picture")
+    outcome = predict("a", "b/x.*", "c/[1] 猫.PNG", "a/x.png", "--batch_size", 4, "-n", 2, "--json")
+    assert outcome.returncode == 0 and json.loads(outcome.stdout)["images"] == len(names)
+    assert written() == {*names, "b/x-2.jpg"} - {"b/x.webp"}
+    for name in names:
+        assert_same(predictions_in(OUT, file=str(Path(name))), detector.predict(name))
+    assert set(predictions_in(OUT)[0]) == {"file", "label", "category_id", "score", "box"}
+    assert Image.open(OUT / "a/x.png").tobytes() == detector.predict("a/x.png").draw().tobytes()
+
+
+def test_the_copy_of_a_turned_picture_is_upright(predict, shapes, detector):
+    (picture,) = shape_pictures(shapes, 1)
+    save_turned(picture, "turned.png")
+    predict("turned.png", "--threshold", 0.1)
+    assert_same(predictions_in(OUT), detector.predict(picture, threshold=0.1))
+    copy = Image.open(OUT / "turned.png")
+    assert copy.size == picture.size and not copy.getexif()
+
+
+def test_unreadable_files_are_named_and_the_rest_go_on(predict, save):
+    save("in/a.png", "in/z.png")
+    Path("in/cut.png").write_bytes(Path("in/a.png").read_bytes()[:200])
+    Path("in/text.mp4").write_text("no video")
+    outcome = predict("in", "absent.jpg")
+    assert outcome.returncode == 0 and written() == {"a.png", "z.png"}
+    assert all(name in outcome.stderr for name in ("cut.png", "text.mp4", "absent.jpg"))
+    earlier = predictions_in(OUT)
+    assert [predict(source).returncode for source in ("in/cut.png", "absent.jpg", "*.gif")] == [2, 2, 2]
+    assert predictions_in(OUT) == earlier
+
+
+@pytest.mark.parametrize("source", [".", "**/*.png"])
+def test_sources_are_never_written_over_nor_copies_taken_as_sources(predict, save, source):
+    save("a.png")
+    original = Path("a.png").read_bytes()
+    assert predict(source).returncode == predict(source).returncode == 0
+    assert written() == {"a.png"}
+    refused = predict(source, "--output", ".")
+    assert refused.returncode == 2 and "would replace" in refused.stderr
+    assert Path("a.png").read_bytes() == original
+
+
+def test_a_file_beside_a_source_is_not_written_over(predict, save):
+    save("a.webp", "a.jpg")
+    assert predict("a.webp", "--output", ".").returncode == 2
+    assert predict("a.webp", "--output", ".", "--draw", "False").returncode == 0
+
+
+def test_an_output_that_is_a_file_gets_one_message(predict, save):
+    save("a.png")
+    assert predict("a.png", "--output", "a.png").returncode == 2
+
+
+def test_the_coco_file_is_a_dataset(predict, save, trained_run):
+    save("in/a.png", "in/deep/b.png")
+    Image.new("RGB", (50, 40)).save("in/empty.png")
+    assert predict("in", "--coco", "--draw", "False").returncode == 0
+    assert written() == {"annotations.coco.json"}
+    coco = COCO(str(OUT / "annotations.coco.json"))
+    assert sorted(image["file_name"] for image in coco.imgs.values()) == ["a.png", "deep/b.png", "empty.png"]
+    assert len(coco.anns) == len(predictions_in(OUT)) > 0
+    (OUT / "annotations.coco.json").rename("in/labels.json")
+    outcome = cli("eval", "-w", trained_run.best, "--annotations", "in/labels.json", "--json")
+    assert json.loads(outcome.stdout)["AP"] == pytest.approx(1)
+
+
+def test_tiles_match_the_python_api(predict, shapes, detector):
+    Image.fromarray(np.hstack(shape_pictures(shapes, 4))).save("wide.png")
+    predict("wide.png", "--tile", 96, "--batch_size", 2)
+    assert_same(predictions_in(OUT), detector.predict("wide.png", tile=96))
+    assert len(predictions_in(OUT)) > len(detector.predict("wide.png"))
+
+
+@pytest.mark.skipif(os.name == "nt", reason="SIGTERM cannot be caught on Windows")
+def test_a_stop_signal_keeps_what_was_found(predict, shapes, monkeypatch):
+    write_video("clip.mp4", shape_pictures(shapes, 20))
+    draw, calls = prediction.draw_boxes, []
+
+    def stopping_at_the_third(*arguments):
+        calls.append(1)
+        if len(calls) == 3:
+            signal.raise_signal(signal.SIGTERM)
+        return draw(*arguments)
+
+    monkeypatch.setattr(prediction, "draw_boxes", stopping_at_the_third)
+    assert predict("clip.mp4", "--threshold", 0.05).returncode == 128 + signal.SIGTERM
+    assert {entry["frame"] for entry in predictions_in(OUT)} == {0, 1, 2}
+    assert len(frames_of(OUT / "clip.mp4")[0]) == 3
+
+
+def frames_of(path):
+    with av.open(str(path)) as container:
+        return list(container.decode(video=0)), container.streams.video[0].average_rate
+
+
+@pytest.mark.parametrize(("turns", "mirrored"), [(0, False), (1, False), (2, False), (-1, False), (0, True), (1, True)])
+def test_video_follows_its_rotation_and_keeps_its_rate(predict, shapes, detector, turns, mirrored):
+    upright = [np.asarray(picture) for picture in shape_pictures(shapes, 5)]
+    # The file tells a player to turn each frame anticlockwise, and then to mirror it.
+    stored = [np.rot90(pixels[:, ::-1] if mirrored else pixels, -turns) for pixels in upright]
+    write_video("clip.mov", stored, rotation=90 * turns, mirrored=mirrored)
+    assert predict("clip.mov", "--batch_size", 2).returncode == 0
+    for number, found in enumerate(detector.predict(upright)):
+        assert_same(predictions_in(OUT, frame=number), found)
+    frames, rate = frames_of(OUT / "clip.mp4")
+    assert (len(frames), rate) == (5, Fraction(30000, 1001))
+    assert (frames[0].width, frames[0].height, frames[0].rotation) == (96, 80, 0)
+    assert np.abs(frames[4].to_ndarray(format="rgb24") - np.asarray(found.draw(), float)).mean() < 12
+
+
+@pytest.mark.parametrize("name", ["uneven.mp4", "uneven.mkv", "uneven.ts"])
+def test_uneven_timing_and_odd_sizes_survive(predict, name):
+    ticks = [0, 1, 2, 7, 8, 20]
+    write_video(name, [np.full((33, 47, 3), 40 * n, np.uint8) for n in range(6)], 25, ticks)
+    assert predict(name).returncode == 0
+    frames, _ = frames_of(OUT / "uneven.mp4")
+    assert [frame.time for frame in frames] == pytest.approx([tick / 25 for tick in ticks])
+
+
+def test_a_missing_video_extra_is_named(predict, save, monkeypatch):
+    save("a.png")
+    Path("clip.mp4").touch()
+    monkeypatch.setattr(errors, "find_spec", lambda module: None)
+    alone, with_picture = predict("clip.mp4"), predict("clip.mp4", "a.png")
+    assert (alone.returncode, with_picture.returncode) == (2, 0)
+    assert ".[video]" in alone.stderr and ".[video]" in with_picture.stderr
