@@ -97,9 +97,10 @@ def _find(settings: Settings) -> tuple[Tree, list[Source]]:
     tree = Tree(folder)
     if sources := find_sources(tree):
         return tree, sources
+    other = f", and {xml[0]} is not Pascal VOC" if (xml := tree.files(".xml")) else ""
     raise InputError(
-        f"{folder}: no annotations were found beside its {len(tree.images):,} images. Expected COCO JSON (such as "
-        "annotations/instances_train.json), Pascal VOC XML files, or YOLO's data.yaml with labels/."
+        f"{folder}: no annotations were found beside its {len(tree.images):,} images{other}. Expected COCO JSON "
+        "(such as annotations/instances_train.json), Pascal VOC XML files, or YOLO's data.yaml with labels/."
     )
 
 

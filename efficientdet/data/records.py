@@ -1,5 +1,6 @@
 """What a reader gives: a split's annotations as they were written, before any image is opened or box mended."""
 
+import re
 import unicodedata
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ from efficientdet.data.problems import Problems
 
 MAX_NAME_LENGTH = 1000  # of a file name, a class name or an id
 NO_BOX = [np.nan] * 4
+_THOUSANDS = re.compile(r"\s*[1-9]\d{0,2},\d{3}\s*")
 
 
 @dataclass
@@ -51,13 +53,14 @@ class Source:
 
 
 def class_name(value: object) -> str:
-    return unicodedata.normalize("NFC", str(value)).strip()[:MAX_NAME_LENGTH]
+    """Names that look alike on a screen are one name."""
+    return " ".join(unicodedata.normalize("NFC", str(value)).replace("\0", "").split())[:MAX_NAME_LENGTH]
 
 
 def number(value: object) -> float:
-    """NaN for what is not a number. Text may have a decimal comma."""
+    """NaN for what is not a number. Text may have a decimal comma, unless it could part thousands."""
     try:
-        if isinstance(value, str):
+        if isinstance(value, str) and not _THOUSANDS.fullmatch(value):
             return float(value.replace(",", ".").replace("−", "-"))
         return float(value) if isinstance(value, int | float) else np.nan
     except (ValueError, OverflowError):

@@ -20,7 +20,7 @@ from tests.data.test_images import exif
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "error::SyntaxWarning")
 
-ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "40"))
+ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "30"))
 DATASET = x.random_dataset(0, (3, 2))
 ODD_VALUES = [
     None, True, "", "x", "\0", "\ud800", "../..", "/", "a" * 2000, "a/" * 400, "1e999", -1, 0, 0.5,

@@ -85,6 +85,13 @@ def test_a_broken_xml_file_is_named_and_its_image_left_out(tmp_path):
     assert f"{FIRST.stem}.xml: not valid XML" in x.records(index, "broken_annotation")[0]
 
 
+def test_a_comma_that_could_part_thousands_is_not_guessed_at(tmp_path):
+    wide = x.Picture("a.jpg", (1300, 40), [("cat", 1, 2, 30, 31), ("cat", 1100, 2, 1200, 31)])
+    index = x.opened(x.voc(tmp_path, {"val": [wide]}, spell=lambda text: text.replace(">1100<", ">1,100<")), "val")
+    assert index.splits["val"].boxes.tolist() == [[1, 2, 30, 31]]
+    assert x.records(index, "invalid_box") == ["Annotations/a.xml, object 2"]
+
+
 def test_images_without_xml_are_background_only_when_listed(tmp_path):
     background = DATASET["train"][-1]
     (x.voc(tmp_path, DATASET) / f"Annotations/{background.stem}.xml").unlink()
@@ -96,7 +103,7 @@ def test_images_without_xml_are_background_only_when_listed(tmp_path):
 
 def test_cvats_own_xml_is_explained(tmp_path):
     x.write(tmp_path / "annotations.xml", "<annotations><image name='a.jpg'/></annotations>")
-    with pytest.raises(InputError, match=r"Expected COCO JSON.*Pascal VOC"):
+    with pytest.raises(InputError, match=r"annotations.xml is not Pascal VOC. Expected COCO JSON"):
         x.opened(tmp_path)
 
 

@@ -63,10 +63,9 @@ def _parse(path: Path, *, with_polygons: bool) -> Entry:
     except json.JSONDecodeError as error:
         if not with_polygons:
             return _parse(path, with_polygons=True)  # for the true line and column
-        cut_off = error.pos >= len(text.rstrip()) - 8 or error.msg.startswith("Unterminated")
-        cause = "the JSON is cut off" if cut_off else f"not valid JSON ({error.msg})"
-        cause = cause if text.strip() else "the file is empty"
-        raise InputError(f"{path}, line {error.lineno}, column {error.colno}: {cause}. Export it again.") from error
+        raise InputError(
+            f"{path}, line {error.lineno}, column {error.colno}: {_syntax_fault(error)}. Export it again."
+        ) from error
     except (RecursionError, ValueError) as error:
         raise InputError(f"{path}: the JSON is nested too deeply, or has a number that is too long.") from error
     first = document[0] if isinstance(document, list) and document else document
@@ -81,6 +80,17 @@ def _parse(path: Path, *, with_polygons: bool) -> Entry:
         f"{path}: not COCO annotations, which have lists of `images`, `annotations` and `categories`. "
         "Export the dataset as COCO JSON, Pascal VOC or YOLO."
     )
+
+
+def _syntax_fault(error: json.JSONDecodeError) -> str:
+    before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :].strip()
+    if not before and not after:
+        return "the file is empty"
+    if error.msg.startswith("Unterminated") or (len(after) < 8 and not after.endswith(("}", "]"))):
+        return "the JSON is cut off"
+    if before.endswith(",") and after.startswith(("}", "]")):
+        return "not valid JSON (a comma before a closing bracket)"
+    return f"not valid JSON ({error.msg}, at {after[:20]!r})"
 
 
 def _entries(path: Path, document: Entry, key: str) -> list[Entry]:

@@ -103,7 +103,7 @@ def _words(line: str) -> list[str]:
     """Commas part the numbers unless something else does, which leaves them to be decimal commas."""
     line = line.partition("#")[0].replace('"', " ").strip("\ufeff\x1a ")
     words = [word.strip(",") for word in line.replace(";", " ").split()]
-    return [word for word in (words if len(words) >= 5 else re.split(r"[\s,;]+", line)) if word]
+    return [word.replace(",", ".") for word in (words if len(words) >= 5 else re.split(r"[\s,;]+", line)) if word]
 
 
 def _box(values: list[float], has_keypoints: bool) -> list[float]:
