@@ -177,6 +177,8 @@ def parse_settings(raw: Mapping[str, Any], source: str = "") -> dict[str, Any]:
             nearest = difflib.get_close_matches(key.lower(), OPTIONS, 1, 0.5)
             mend = f"Did you mean '{nearest[0]}'?" if nearest else "`efficientdet train --help` lists the settings."
             raise InputError(f"{where}unknown setting {key!r}. {mend}")
+        if key in parsed:
+            raise InputError(f"{where}{key} is given twice. Keep one.")
         if _is_unset(key, value):
             continue
         try:

@@ -5,23 +5,26 @@ the export must return only boxes that the checkpoint predicts, and leave out on
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from PIL import Image, ImageDraw
+from torch import Tensor
 from torchvision.ops import box_iou
 
 from efficientdet.errors import EfficientDetError
 from efficientdet.inference.graph import RAW_OUTPUTS, RawGraph
-from efficientdet.inference.runners import Found, NetworkRunner, unpadded
-from efficientdet.model.decoding import LOWEST_SCORE, candidate_count
+from efficientdet.inference.runners import Found, raw_candidates, unpadded
+from efficientdet.model.decoding import LOWEST_SCORE, candidate_count, voted
 from efficientdet.model.network import EfficientDet
 from efficientdet.model.spec import ModelSpec
 
 SCORE_TOLERANCE = 1e-3
 BOX_TOLERANCE = 1e-3  # of the canvas's longer side
 IOU_TOLERANCE = 0.01
+_RIVALS = 50  # predictions of one score and class, nearest first, that a detection may have come from
 
 
 class Agreement(NamedTuple):
@@ -38,7 +41,8 @@ def compare(network: EfficientDet, run: Callable[[np.ndarray], Sequence[np.ndarr
         all_boxes, all_scores = (each.numpy() for each in RawGraph(network).eval()(torch.from_numpy(canvases)))
     if not (np.isfinite(all_boxes).all() and np.isfinite(all_scores).all()):
         raise EfficientDetError("The checkpoint's outputs are not finite, so it was not exported. Use an earlier one.")
-    expected = NetworkRunner(network)(canvases, LOWEST_SCORE)
+    expected = unpadded((all_boxes, all_scores), replace(spec, box_voting=False))
+    voters = raw_candidates((all_boxes, all_scores), spec)
     differences = []
     for count in (len(canvases), 1):
         outputs = run(canvases[:count])
@@ -47,8 +51,10 @@ def compare(network: EfficientDet, run: Callable[[np.ndarray], Sequence[np.ndarr
             differences.append(np.stack([np.abs(a - b[:count]).max(axis=2).ravel() for a, b in pairs], axis=1))
             continue
         for image, found in enumerate(unpadded(outputs, spec)):
-            differences.append(_distances(found, all_boxes[image], all_scores[image], tolerances))
-            _require(_suppression_is_right(found, expected[image], all_scores[image], spec), "NMS keeps other boxes")
+            own_voters = voters[0][image], voters[1][image], voters[2][image]
+            distances, unvoted = _distances(found, all_boxes[image], all_scores[image], own_voters, spec, tolerances)
+            differences.append(distances)
+            _require(_suppression_is_right(unvoted, expected[image], all_scores[image], spec), "NMS keeps other boxes")
     every = np.concatenate(differences)
     largest = every.max(axis=0, initial=0)
     _require((largest <= tolerances).all(), f"boxes differ by {largest[0]:.3g} pixels and scores by {largest[1]:.3g}")
@@ -60,15 +66,22 @@ def _require(condition: object, fault: str) -> None:
         raise EfficientDetError(f"The exported model disagrees with the checkpoint ({fault}), so it was not written.")
 
 
-def _distances(found: Found, boxes: np.ndarray, scores: np.ndarray, tolerances: np.ndarray) -> np.ndarray:
-    """How far each detection's box and score are from the checkpoint's nearest prediction."""
-    nearest = np.empty((len(found.scores), 2))
+def _distances(
+    found: Found, boxes: np.ndarray, scores: np.ndarray, voters: tuple[Tensor, Tensor, Tensor], spec: ModelSpec,
+    tolerances: np.ndarray,
+) -> tuple[np.ndarray, Found]:  # fmt: skip
+    """How far each detection's box and score are from the checkpoint's nearest prediction; and its box before voting."""
+    nearest, unvoted = np.full((len(found.scores), 2), np.inf), found.boxes.copy()
     for row, (box, score, label) in enumerate(zip(*found, strict=True)):
         gaps = np.abs(scores[:, label] - score)
-        close = gaps <= max(SCORE_TOLERANCE, np.nanmin(gaps, initial=np.inf))
-        both = np.stack([np.abs(boxes[close] - box).max(axis=1), gaps[close]], axis=1)
-        nearest[row] = both[(both / tolerances).max(axis=1).argmin()] if close.any() else np.inf
-    return nearest
+        close = np.flatnonzero(gaps <= max(SCORE_TOLERANCE, np.nanmin(gaps, initial=np.inf)))
+        close = close[np.abs(boxes[close] - box).max(axis=1).argsort()[:_RIVALS]]
+        if len(close):
+            placed = voted(torch.from_numpy(boxes[close]), torch.tensor([label]), *voters, spec).numpy()
+            both = np.stack([np.abs(placed - box).max(axis=1), gaps[close]], axis=1)
+            best = (both / tolerances).max(axis=1).argmin()
+            nearest[row], unvoted[row] = both[best], boxes[close[best]] if spec.box_voting else box
+    return nearest, found._replace(boxes=unvoted)
 
 
 def _suppression_is_right(found: Found, expected: Found, all_scores: np.ndarray, spec: ModelSpec) -> bool:

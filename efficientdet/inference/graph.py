@@ -7,7 +7,7 @@ from torchvision.ops import nms
 from efficientdet.data.transforms import Normalizer
 from efficientdet.model.anchors import decode_boxes
 from efficientdet.model.assignment import take
-from efficientdet.model.decoding import LOWEST_SCORE, candidates
+from efficientdet.model.decoding import LOWEST_SCORE, candidates, voted
 from efficientdet.model.network import EfficientDet
 from efficientdet.model.spec import ModelSpec
 
@@ -54,8 +54,9 @@ def padded_detections(
         min(spec.max_detections, count)
     )
     used, spare = precedence > 0, max(0, spec.max_detections - count)
+    placed = voted(take(boxes, places), labels.gather(1, places), boxes, scores, labels, spec)
     return (
-        nn.functional.pad(torch.where(used[..., None], take(boxes, places), 0.0), (0, 0, 0, spare)),
+        nn.functional.pad(torch.where(used[..., None], placed, 0.0), (0, 0, 0, spare)),
         nn.functional.pad(torch.where(used, scores.gather(1, places), 0.0), (0, spare)),
         nn.functional.pad(torch.where(used, labels.gather(1, places), -1), (0, spare), value=-1),
         used.long().sum(1),

@@ -103,13 +103,17 @@ class OnnxRunner:
         return unpadded(self.outputs(canvases), self.spec)
 
 
+def raw_candidates(outputs: Sequence[np.ndarray], spec: ModelSpec) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """As `decoding.candidates`, from a raw graph's outputs."""
+    boxes, scores = map(torch.from_numpy, outputs)
+    best, pairs = scores.flatten(1).topk(min(candidate_count(spec), scores[0].numel()))
+    return take(boxes, pairs // scores.shape[2]), best, pairs % scores.shape[2]
+
+
 def unpadded(outputs: Sequence[np.ndarray], spec: ModelSpec) -> list[Found]:
     """The detections in an exported graph's outputs. Raw ones get the NMS that they lack."""
     if len(outputs) == len(RAW_OUTPUTS):
-        boxes, scores = map(torch.from_numpy, outputs)
-        best, pairs = scores.flatten(1).topk(min(candidate_count(spec), scores[0].numel()))
-        places, labels = pairs // scores.shape[2], pairs % scores.shape[2]
-        outputs = [each.numpy() for each in padded_detections(take(boxes, places), best, labels, spec)]
+        outputs = [each.numpy() for each in padded_detections(*raw_candidates(outputs, spec), spec)]
     return [
         Found(*columns).take(slice(min(count, spec.max_detections))) for *columns, count in zip(*outputs, strict=True)
     ]

@@ -4,6 +4,7 @@ import difflib
 from typing import Any
 
 import timm
+import torch
 from torch import Tensor, nn
 
 from efficientdet.errors import InputError
@@ -34,6 +35,7 @@ class Backbone(nn.Module):
         if spec.size.stochastic_depth and "efficientnet" in spec.backbone:
             options["drop_path_rate"] = spec.size.stochastic_depth
         self.fixed_size = config is not None and config.fixed_input_size
+        self._probe_size = spec.image_size if self.fixed_size else (64, 64)
         if self.fixed_size:
             options["img_size"] = spec.image_size[::-1]
         unsuitable = f"backbone {spec.backbone!r} does not give features at strides 8, 16 and 32"
@@ -50,6 +52,12 @@ class Backbone(nn.Module):
         self.channels_come_last = getattr(self.body, "output_fmt", None) == "NHWC"
         adopt_batch_layers(self.body)
         adopt_fast_layers(self.body)
+
+    def probe(self) -> Tensor:
+        """A small input, for finding out how the layers are connected."""
+        width, height = self._probe_size
+        noise = torch.randn(1, 3, height, width, generator=torch.Generator().manual_seed(0))
+        return noise.to(next(self.parameters()), memory_format=torch.channels_last)
 
     def forward(self, images: Tensor) -> list[Tensor]:
         features = self.body(images)

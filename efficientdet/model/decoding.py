@@ -10,6 +10,7 @@ from efficientdet.model.network import Predictions
 from efficientdet.model.spec import ModelSpec
 
 LOWEST_SCORE = 0.001
+VOTING_IOU = 0.6
 
 
 def candidate_count(spec: ModelSpec) -> int:
@@ -41,11 +42,31 @@ def postprocess(predictions: Predictions, spec: ModelSpec, threshold: float = LO
         # NMS is a chain of small dependent steps, so one copy to the CPU beats a wait for the device at each.
         all_boxes, all_scores, all_labels = (t.cpu() for t in candidates(predictions, spec))
         for boxes, scores, labels in zip(all_boxes, all_scores, all_labels, strict=True):
-            eligible = (scores >= threshold) & boxes.isfinite().all(1)
-            boxes, scores, labels = boxes[eligible], scores[eligible], labels[eligible]
-            kept = _suppress(boxes, scores, labels, spec)
-            found.append({"boxes": boxes[kept], "scores": scores[kept], "labels": labels[kept]})
+            finite = boxes.isfinite().all(1)
+            boxes, scores, labels = boxes[finite], scores[finite], labels[finite]
+            eligible = int((scores >= threshold).sum())
+            kept = _suppress(boxes[:eligible], scores[:eligible], labels[:eligible], spec)
+            placed = voted(boxes[kept], labels[kept], boxes, scores, labels, spec)
+            found.append({"boxes": placed, "scores": scores[kept], "labels": labels[kept]})
     return found
+
+
+def voted(kept: Tensor, kept_labels: Tensor, boxes: Tensor, scores: Tensor, labels: Tensor, spec: ModelSpec) -> Tensor:
+    """Each kept box, moved to the weighted mean of the best candidates of its class that overlap it. Any batch shape.
+
+    A vote fades to nothing at each limit, so that rounding, which differs between runtimes, cannot make a box jump.
+    """
+    if not spec.box_voting:
+        return kept
+    count = min(1000 + 2 * spec.max_detections, scores.shape[-1])
+    boxes, scores, labels = boxes[..., :count, :], scores[..., :count], labels[..., :count]
+    say = (scores - scores[..., -1:] - LOWEST_SCORE).clamp(min=0).square()
+    left, top, right, bottom = kept[..., None].unbind(-2)
+    x1, y1, x2, y2 = boxes[..., None, :, :].unbind(-1)
+    shared = (right.minimum(x2) - left.maximum(x1)).clamp(min=0) * (bottom.minimum(y2) - top.maximum(y1)).clamp(min=0)
+    iou = shared / ((right - left) * (bottom - top) + (x2 - x1) * (y2 - y1) - shared).clamp(min=1.0)
+    weights = (iou - VOTING_IOU).clamp(min=0) * say[..., None, :] * (kept_labels[..., None] == labels[..., None, :])
+    return (weights @ boxes + 1e-5 * kept) / (weights.sum(-1, keepdim=True) + 1e-5)
 
 
 def _suppress(boxes: Tensor, scores: Tensor, labels: Tensor, spec: ModelSpec) -> Tensor:

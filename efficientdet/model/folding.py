@@ -11,15 +11,11 @@ from torch.nn.utils.fusion import fuse_conv_bn_weights
 from efficientdet.model.network import EfficientDet
 from efficientdet.model.norm import BatchNorm
 
-_PROBE_SIDE = 64
-
 
 def for_inference(network: EfficientDet) -> EfficientDet:
     """A frozen copy in which each BatchNorm that follows a convolution of its own is folded into that convolution."""
     folded = _frozen_copy(network)
-    width, height = network.spec.image_size if network.backbone.fixed_size else (_PROBE_SIDE, _PROBE_SIDE)
-    probe = torch.randn(1, 3, height, width, generator=torch.Generator().manual_seed(0))
-    probe = probe.to(next(folded.parameters()), memory_format=torch.channels_last)
+    probe = folded.backbone.probe()
     expected, pairs = _run_and_pair(folded, probe)
     for conv, name in pairs:
         norm: Any = folded.get_submodule(name)

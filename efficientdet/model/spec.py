@@ -39,6 +39,7 @@ class ModelSpec:
     white_level: int | None = None  # the 16-bit value that becomes 255
     max_detections: int = 100
     nms_threshold: float = 0.5
+    box_voting: bool = False  # a detection's box is the mean of those that agree with it
     score_threshold: float | None = None  # the best in validation
 
     @property

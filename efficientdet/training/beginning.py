@@ -81,7 +81,7 @@ def _fitted(spec: ModelSpec, settings: Settings, index: DatasetIndex) -> ModelSp
     if settings.max_detections is None and most > fitted.max_detections:
         fitted = replace(fitted, max_detections=100 * math.ceil(1.5 * most / 100))
         log.info("An image has %d objects, so max_detections is %d.", most, fitted.max_detections)
-    return replace(fitted, white_level=index.white_level)
+    return replace(fitted, white_level=index.white_level, box_voting=settings.recipe == "default")
 
 
 def _with_spec(settings: Settings, spec: ModelSpec) -> Settings:

@@ -1,7 +1,6 @@
 """One model over any number of devices, with the gradient of the whole batch."""
 
 import inspect
-import warnings
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -74,10 +73,11 @@ class CustomDataParallel(nn.Module):
         self._world.copy_from_main(self._float_buffers())
         renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters  # in later torch
         options: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
-        # Besides allowing for any backbone, find_unused_parameters stops DDP from regrouping its buckets after the first
-        # step, which would change the order of additions, and so the last bits, after a resume.
-        warnings.filterwarnings("ignore", "find_unused_parameters=True was specified")
-        return DistributedDataParallel(self.module, find_unused_parameters=True, **options)
+        if self.device.type != "cpu":
+            return DistributedDataParallel(self.module, **options)
+        # Looking for unused parameters stops DDP from regrouping its buckets after the first step, which would change
+        # the order of additions, and so the last bits, after a resume. The spare one stops it from warning of that.
+        return DistributedDataParallel(_WithSpareParameter(self.module), find_unused_parameters=True, **options)
 
     def _float_buffers(self) -> list[Tensor]:
         return [buffer for buffer in self.module.buffers() if buffer.is_floating_point()]
@@ -146,6 +146,15 @@ class CustomDataParallel(nn.Module):
             return super().__getattr__(name)
         except AttributeError:
             return getattr(super().__getattr__("module"), name)
+
+
+class _WithSpareParameter(nn.Module):
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module, self.spare = module, nn.Parameter(torch.zeros(1))
+
+    def forward(self, *inputs: Any, **named: Any) -> Any:
+        return self.module(*inputs, **named)
 
 
 class _ScaledGradient(torch.autograd.Function):

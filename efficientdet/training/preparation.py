@@ -20,6 +20,18 @@ def freeze(network: EfficientDet, settings: Settings, momentum: float) -> None:
         part.requires_grad_(not fixed)
         for norm in batch_norms(part):
             norm.frozen, norm.momentum = fixed or bool(settings.freeze_bn), momentum
+    if not settings.head_only and network.spec.backbone != network.spec.size.backbone:
+        _freeze_unused(network)
+
+
+def _freeze_unused(network: EfficientDet) -> None:
+    """Some of timm's models keep layers that no feature depends on, and DDP would wait for their gradients."""
+    parameters = list(network.backbone.parameters())
+    features = network.backbone.eval()(network.backbone.probe())
+    reached = torch.autograd.grad([x.sum() for x in features], parameters, allow_unused=True)
+    for parameter, gradient in zip(parameters, reached, strict=True):
+        parameter.requires_grad_(gradient is not None)
+    network.backbone.train(network.training)
 
 
 @torch.no_grad()
@@ -42,7 +54,7 @@ def calibrate_new_norms(network: EfficientDet, batches: Iterable[Tensor]) -> Non
 def speed_up_or_slim_down(model: ModelWithLoss, settings: Settings, device: torch.device, processes: int) -> None:
     if settings.low_memory:
         recompute_activations(model.network)
-    if not settings.compile:
+    if not (settings.compile and _can_compile(device)):
         return
     compiled: list[nn.Module] = [model.criterion]
     if settings.low_memory:
@@ -55,5 +67,12 @@ def speed_up_or_slim_down(model: ModelWithLoss, settings: Settings, device: torc
         model.network.compile(dynamic=False, mode="reduce-overhead" if captured else None)
     for module in compiled:
         module.compile()
-    # With no compiler at hand, torch then says so and runs the plain code.
-    torch._dynamo.config.suppress_errors = True
+
+
+def _can_compile(device: torch.device) -> bool:
+    try:
+        torch.compile(lambda x: x.sin() + 1)(torch.ones(8, device=device))
+    except RuntimeError as error:
+        log.warning("--compile is off, because torch cannot compile here: %s", str(error).strip().splitlines()[0])
+        return False
+    return True

@@ -1,0 +1,89 @@
+import numpy as np
+import pytest
+import torch
+
+from efficientdet import Augmenter, CocoDataset, Normalizer, Resizer
+from efficientdet.data.batches import collate
+from efficientdet.data.transforms import Sample
+
+BLACK = (0, 0, 0)
+
+
+def painted(rng):
+    """A black picture with a rectangle in each colour channel: the channel is the label."""
+    width, height = rng.integers(60, 400, 2)
+    image, boxes = np.zeros((height, width, 3), np.uint8), []
+    for channel in range(3):
+        w, h = rng.integers((width // 5, height // 5), (width // 2, height // 2))
+        x, y = rng.integers(0, (width - w, height - h))
+        image[y : y + h, x : x + w, channel] = 255
+        boxes.append([x, y, x + w, y + h])
+    return Sample(image, np.array(boxes, np.float32), np.arange(3))
+
+
+def assert_boxes_sit_on_their_pixels(sample):
+    for (x1, y1, x2, y2), label in zip(sample.boxes, sample.labels, strict=True):
+        rows, columns = np.nonzero(sample.image[..., label] > 127)
+        found = columns.min(), rows.min(), columns.max() + 1, rows.max() + 1
+        np.testing.assert_allclose(found, (x1, y1, x2, y2), atol=1.0)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_boxes_follow_their_pixels_through_the_resizer_and_come_back(seed):
+    rng = np.random.default_rng(seed)
+    original, resizer = painted(rng), Resizer(tuple(rng.integers(100, 500, 2)), BLACK)
+    fitted = resizer(original)
+    assert fitted.size == resizer.size
+    assert_boxes_sit_on_their_pixels(fitted)
+    np.testing.assert_allclose(resizer.to_original(fitted.boxes, original.size), original.boxes, atol=1e-3)
+
+
+@pytest.mark.parametrize("seed", range(80))
+def test_boxes_follow_their_pixels_through_the_augmenter(seed):
+    rng = np.random.default_rng(seed)
+    size = tuple(rng.integers(150, 300, 2))
+    augmenter = Augmenter(size, BLACK, vertical_flip=0.5, scale_jitter=(0.5, 2), color_jitter=0.05 * (seed % 2))
+    sample = augmenter(painted(rng), rng)
+    assert sample.size == size
+    assert_boxes_sit_on_their_pixels(sample)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_each_box_of_a_mosaic_is_filled_with_its_colour(seed):
+    rng, drawn = np.random.default_rng(seed), []
+    augmenter = Augmenter(256, BLACK, mosaic=1.0, scale_jitter=(0.5, 0.8))
+    sample = augmenter(painted(rng), rng, lambda: drawn.append(1) or painted(rng))
+    assert len(drawn) == 3 and len(sample.boxes) > 3
+    for (x1, y1, x2, y2), label in zip(sample.boxes.round().astype(int), sample.labels, strict=True):
+        assert (sample.image[y1 + 1 : y2 - 1, x1 + 1 : x2 - 1, label] > 127).all()
+
+
+def test_zooming_out_keeps_every_box_however_small():
+    sample = Sample(np.zeros((400, 400, 3), np.uint8), np.array([[5, 5, 6, 6]], np.float32), np.array([0]))
+    assert len(Augmenter(64, scale_jitter=(0.1, 1.0))(sample, np.random.default_rng(0)).boxes) == 1
+
+
+def test_the_canvas_has_the_mean_colour_and_normalises_to_nothing():
+    mean, std = (0.2, 0.4, 0.6), (0.5, 0.25, 0.1)
+    canvas = Resizer((64, 32), mean).on_canvas(np.full((10, 10, 3), 255, np.uint8))
+    result = Normalizer(mean, std)(torch.from_numpy(canvas)[None])
+    assert result.is_contiguous(memory_format=torch.channels_last)
+    torch.testing.assert_close(result[0, :, 0, 0], torch.tensor([1.6, 2.4, 4.0]))
+    torch.testing.assert_close(result[0, :, :, 32:], torch.zeros(3, 32, 32))
+
+
+def test_a_batch_keeps_every_box_from_none_to_thousands():
+    image = np.zeros((32, 32, 3), np.uint8)
+    batch = collate([Sample(image, np.ones((n, 4), np.float32), np.zeros(n, np.int64)) for n in (0, 3000, 2)])
+    assert (batch.labels >= 0).sum(1).tolist() == [0, 3000, 2]
+    assert batch.images.dtype == torch.uint8
+
+
+def test_augmentation_is_a_function_of_seed_epoch_and_index(few_shapes):
+    def view(seed, epoch, index, warm=()):
+        dataset = CocoDataset(few_shapes, augmenter=Augmenter(64, mosaic=0.5, color_jitter=0.2), seed=seed)
+        dataset.epoch = epoch
+        return [dataset[each] for each in (*warm, index)][-1].image.tobytes()
+
+    assert view(0, 0, 3) == view(0, 0, 3, warm=(5, 1))
+    assert len({view(0, 0, 3), view(1, 0, 3), view(0, 1, 3)}) == 3

@@ -1,0 +1,124 @@
+"""Each kernel against torch's own operations in float64, forward and backward."""
+
+import copy
+import platform
+import shutil
+
+import pytest
+import torch
+from torch import nn
+
+from efficientdet import kernels
+from efficientdet.model.bifpn import Node
+from efficientdet.model.layers import Conv, SqueezeExcite
+from efficientdet.model.loss import CRITERIA
+from efficientdet.model.norm import BatchNorm
+from efficientdet.model.with_loss import ModelWithLoss
+from tests.model.samples import gradient_of, lively_network, random_boxes, random_images, relative_error
+
+pytestmark = pytest.mark.skipif(platform.system() != "Linux" or not shutil.which("g++"), reason="needs Linux and g++")
+
+TOLERANCE = {torch.float32: 2e-5, torch.bfloat16: 1e-2}
+
+
+@pytest.fixture(scope="module", params=["native", "portable"], autouse=True)
+def build(request):
+    """The portable build is the one that a processor without AVX-512 gets."""
+    threads = torch.get_num_threads()
+    with pytest.MonkeyPatch.context() as patch:
+        if request.param == "portable" and platform.machine() == "x86_64":
+            patch.setenv("CXX", "g++ -mno-avx512f")
+        kernels._library.cache_clear()
+        assert kernels.available()
+        torch.set_num_threads(2 if request.param == "native" else 3)
+        yield
+    torch.set_num_threads(threads)
+    kernels._library.cache_clear()
+
+
+@pytest.fixture(params=TOLERANCE, ids=["fp32", "bf16"])
+def dtype(request):
+    torch.manual_seed(0)
+    return request.param
+
+
+def compare(module, shapes, dtype, offset=0.0):
+    reference = copy.deepcopy(module).double()
+    inputs = [(torch.randn(shape) + offset).to(dtype).requires_grad_() for shape in shapes]
+    exact = [x.detach().double().requires_grad_() for x in inputs]
+    assert kernels.apply_to(inputs[0]) and not kernels.apply_to(exact[0])
+    found, expected = module(*inputs), reference(*exact)
+    upstream = torch.randn(found.shape).to(dtype)
+    found.backward(upstream), expected.backward(upstream.double())
+    pairs = [(found, expected), *((a.grad, b.grad) for a, b in zip(inputs, exact, strict=True))]
+    pairs += [(gradient_of(module), gradient_of(reference))] if list(module.parameters()) else []
+    pairs += [(a, b) for a, b in zip(module.buffers(), reference.buffers(), strict=True) if b.any()]
+    assert max(relative_error(*pair) for pair in pairs) < TOLERANCE[dtype]
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("act", [None, nn.SiLU(), nn.ReLU(inplace=True), nn.GELU()], ids=str)
+@pytest.mark.parametrize("shape", [(3, 40, 19, 23), (2, 5, 1, 3)])
+def test_batch_norm(shape, act, training, dtype):
+    norm = BatchNorm(shape[1], act).train(training)
+    for tensor in (norm.weight, norm.bias, norm.running_mean, norm.running_var):
+        tensor.data.uniform_(0.5, 1.5)
+    compare(norm, [shape], dtype)
+
+
+def test_batch_norm_far_from_zero():
+    x = 1000 + torch.randn(4, 16, 32, 32)
+    assert abs(float(BatchNorm(16, eps=1e-9)(x).detach().std()) - 1) < 1e-3
+
+
+@pytest.mark.parametrize(("kernel", "stride"), [(3, 1), (3, 2), (5, 1), (5, 2)])
+@pytest.mark.parametrize(("shape", "same"), [((2, 24, 37, 130), True), ((3, 7, 1, 2), True), ((2, 32, 20, 9), False)])
+def test_depthwise_convolution(kernel, stride, shape, same, dtype):
+    conv = Conv(shape[1], shape[1], kernel, stride, 0 if same else 1, groups=shape[1], bias=not same)
+    conv.same = same
+    compare(conv, [shape], dtype)
+
+
+@pytest.mark.parametrize("shape", [(3, 40, 21, 17), (1, 8, 1, 1)])
+def test_squeeze_excite(shape, dtype):
+    compare(SqueezeExcite(shape[1]), [shape], dtype, offset=0.5)
+
+
+@pytest.mark.parametrize("weighted", [True, False])
+@pytest.mark.parametrize("sizes", [[(34, 60), (17, 30)], [(9, 15), (5, 8)], [(3, 2)] * 3, [(9, 7), (4, 3)]])
+def test_fusion(sizes, weighted, dtype):
+    node = Node(len(sizes), 24, weighted)
+    node.depthwise = node.pointwise = node.norm = nn.Identity()
+    if weighted:
+        node.fusion.data.uniform_(0.2, 2)
+    compare(node, [(2, 24, *size) for size in sizes], dtype)
+
+
+@pytest.mark.parametrize("recipe", CRITERIA)
+def test_the_whole_model_with_its_loss(recipe, monkeypatch):
+    results = []
+    for switch in "10":
+        monkeypatch.setenv("EFFICIENTDET_KERNELS", switch)
+        model = ModelWithLoss(lively_network(size=(200, 130)), CRITERIA[recipe]())
+        total = model(random_images(4, (200, 130)), *random_boxes([3, 0, 9, 1], (200, 130))).total
+        total.backward()
+        results.append((total, gradient_of(model)))
+    assert relative_error(results[0][0], results[1][0]) < 1e-5
+    assert relative_error(results[0][1], results[1][1]) < 2e-3
+
+
+@pytest.mark.parametrize("recipe", CRITERIA)
+def test_focal_loss_over_the_whole_range_of_logits(recipe, dtype):
+    criterion = CRITERIA[recipe]()
+    logits = torch.linspace(-90, 90, 20003).to(dtype)[None].requires_grad_()
+    exact = logits.detach().double().requires_grad_()
+    found, _ = kernels.focal.background_loss_and_picks(logits, torch.tensor([[0]]), criterion.gamma)
+    expected = criterion._as_background(exact).sum()
+    found.backward(), expected.backward()
+    assert relative_error(found, expected) < TOLERANCE[dtype]
+    torch.testing.assert_close(logits.grad.double(), exact.grad, rtol=TOLERANCE[dtype], atol=1e-9)
+
+
+@pytest.mark.parametrize("act", [None, nn.SiLU(), nn.ReLU()], ids=str)
+def test_nan_is_not_hidden(act, dtype):
+    assert BatchNorm(16, act).eval()(torch.full((1, 16, 2, 2), torch.nan, dtype=dtype)).isnan().all()

@@ -1,0 +1,50 @@
+"""Small networks and random boxes."""
+
+from dataclasses import replace
+
+import torch
+
+from efficientdet.model.anchors import anchors_for
+from efficientdet.model.network import EfficientDet
+from efficientdet.model.spec import AnchorSpec, ModelSpec
+from tests.support import TINY_BACKBONE
+
+CPU = torch.device("cpu")
+STANDARD = AnchorSpec()
+
+
+def lively_network(compound_coef=0, backbone=TINY_BACKBONE, size=(96, 64), classes="abc"):
+    """The box head's last layer starts at zero, which would hide every gradient before it."""
+    torch.manual_seed(0)
+    spec = ModelSpec.standard(compound_coef, classes)
+    network = EfficientDet(replace(spec, backbone=backbone or spec.backbone, image_size=size))
+    torch.nn.init.normal_(network.box_head.predict.weight, std=0.02)
+    return network
+
+
+def grid_anchors(size, spec=STANDARD, levels=5):
+    grids = tuple((-(-size[0] // 2**level), -(-size[1] // 2**level)) for level in range(3, 3 + levels))
+    return anchors_for(spec, size, grids, CPU)
+
+
+def random_boxes(counts, size, seed=0, classes=3):
+    """Padded boxes and labels, with `counts[i]` boxes in image i, from specks to nearly the whole canvas."""
+    generator, shape = torch.Generator().manual_seed(seed), (len(counts), max(1, *counts))
+    sides = 0.02 * 45 ** torch.rand(*shape, 2, generator=generator)
+    corners = torch.rand(*shape, 2, generator=generator) * (1 - sides)
+    boxes = torch.cat([corners, corners + sides], -1) * torch.tensor(size * 2)
+    used = torch.arange(shape[1]) < torch.tensor(counts)[:, None]
+    return boxes * used[..., None], torch.where(used, torch.randint(classes, shape, generator=generator), -1)
+
+
+def random_images(count, size, seed=0):
+    images = torch.randn(count, 3, size[1], size[0], generator=torch.Generator().manual_seed(seed))
+    return images.contiguous(memory_format=torch.channels_last)
+
+
+def gradient_of(module):
+    return torch.cat([parameter.grad.flatten() for parameter in module.parameters() if parameter.grad is not None])
+
+
+def relative_error(found, expected):
+    return float((found.detach().double() - expected.detach().double()).norm() / expected.detach().double().norm())

@@ -1,0 +1,120 @@
+import copy
+from dataclasses import replace
+
+import pytest
+import timm
+import torch
+
+from efficientdet.errors import InputError
+from efficientdet.model.folding import for_inference
+from efficientdet.model.loss import CRITERIA
+from efficientdet.model.network import EfficientDet
+from efficientdet.model.norm import BatchNorm, batch_norms
+from efficientdet.model.recompute import recompute_activations
+from efficientdet.model.spec import ModelSpec
+from efficientdet.model.with_loss import ModelWithLoss
+from tests.model.samples import gradient_of, lively_network, random_boxes, random_images, relative_error
+from tests.support import TINY_BACKBONE
+
+PUBLISHED = [3880067, 6625898, 8097039, 12032296, 20723675, 33653315, 51871782, 51871782, 77147166]
+
+
+@pytest.mark.parametrize(("coef", "count"), list(enumerate(PUBLISHED)))
+def test_parameter_counts_are_the_published_ones(coef, count):
+    with torch.device("meta"):
+        network = EfficientDet(ModelSpec.standard(coef, ["class"] * 90))
+    assert sum(parameter.numel() for parameter in network.parameters()) == count
+
+
+@pytest.mark.parametrize(
+    ("size", "anchors"), [((512, 512), 49104), ((608, 608), 69354), ((480, 270), 24633), ((33, 32), 270)]
+)
+def test_any_image_size_has_one_anchor_for_each_prediction(size, anchors):
+    with torch.no_grad():
+        predictions = lively_network(backbone=None).eval()(random_images(1, size))
+    assert predictions.logits.shape == (1, anchors, 3)
+    assert predictions.deltas.shape == (1, anchors, 4)
+    assert predictions.anchors.boxes.shape == (anchors, 4)
+
+
+@pytest.mark.parametrize("name", ["tf_efficientnet_b0", "resnet18", "mobilenetv3_small_050", "convnext_atto"])
+def test_backbones_keep_timms_results_and_train(name):
+    network, images = lively_network(backbone=name, size=(100, 70)), random_images(2, (100, 70))
+    original = timm.create_model(name, features_only=True)
+    original.load_state_dict(network.backbone.body.state_dict())
+    for ours, theirs in zip(network.backbone(images), original(images)[-3:], strict=True):
+        assert relative_error(ours, theirs) < 1e-3
+    ModelWithLoss(network, CRITERIA["default"]())(images, *random_boxes([2, 1], (100, 70))).total.backward()
+    assert gradient_of(network.backbone).abs().sum() > 0
+
+
+@pytest.mark.parametrize(("name", "message"), [
+    ("resnet18x", "Did you mean"), ("resnet18.nothing", "unknown tag"), ("test_vit", "strides 8, 16 and 32"),
+    ("hf-hub:someone/model", "not a timm model"),
+])  # fmt: skip
+def test_an_unsuitable_backbone_is_named(name, message):
+    with pytest.raises(InputError, match=message):
+        lively_network(backbone=name)
+
+
+@pytest.mark.parametrize("recipe", CRITERIA)
+def test_model_loss_and_backward_run_on_the_meta_device(recipe):
+    """Meta tensors have no values and mix with no others, so a stray CPU tensor or a read by the host fails."""
+    model = ModelWithLoss(lively_network(1, None), CRITERIA[recipe]()).to("meta")
+    batch = [t.to("meta") for t in (random_images(2, (96, 64)), *random_boxes([3, 0], (96, 64)))]
+    model(*batch).total.backward()
+    assert all(parameter.grad.is_meta for parameter in model.parameters())
+
+
+@pytest.mark.parametrize("recipe", CRITERIA)
+def test_network_and_loss_trace_without_a_graph_break(recipe):
+    network, criterion, images = lively_network(), CRITERIA[recipe](), random_images(2, (96, 64))
+    expected = network(images)
+    targets = criterion.assign(expected, *random_boxes([3, 0], (96, 64)))
+    found = torch.compile(network, fullgraph=True, backend="eager")(images)
+    losses = torch.compile(criterion, fullgraph=True, backend="eager")(found.logits, found.deltas, targets)
+    assert relative_error(losses.total, criterion(expected.logits, expected.deltas, targets).total) < 1e-3
+
+
+@pytest.mark.parametrize("backbone", ["tf_efficientnet_b0", "resnet18"])
+def test_folding_removes_batch_norms_and_keeps_the_result(backbone):
+    network, images = lively_network(backbone=backbone), random_images(4, (96, 64))
+    for _ in range(3):
+        network(images)
+    folded = for_inference(network)
+    assert not batch_norms(folded.backbone) + batch_norms(folded.bifpn)
+    assert relative_error(folded(images).deltas, network.eval()(images).deltas) < 1e-4
+
+
+@pytest.mark.parametrize("kernels", ["1", "0"])
+@pytest.mark.parametrize("backbone", [TINY_BACKBONE, "resnet18"])
+def test_recomputing_keeps_less_and_changes_nothing(backbone, kernels, monkeypatch):
+    monkeypatch.setenv("EFFICIENTDET_KERNELS", kernels)
+    plain = lively_network(backbone=backbone)
+    recompute_activations(frugal := copy.deepcopy(plain))
+    kept = []
+    for network in (plain, frugal):
+        saved = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda t, saved=saved: saved.append(t) or t, lambda t: t):
+            losses = ModelWithLoss(network, CRITERIA["default"]())(
+                random_images(3, (96, 64)), *random_boxes([2, 1, 0], (96, 64))
+            )
+        losses.total.backward()
+        kept.append(len(saved))
+    assert kept[1] < kept[0] / 3
+    assert relative_error(gradient_of(frugal), gradient_of(plain)) < 1e-5
+    torch.testing.assert_close(frugal.state_dict(), plain.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("kernels", ["1", "0"])
+def test_a_single_value_is_normalised_by_the_running_statistics(kernels, monkeypatch):
+    monkeypatch.setenv("EFFICIENTDET_KERNELS", kernels)
+    norm = BatchNorm(2, eps=1e-12)
+    norm.running_mean.fill_(1), norm.running_var.fill_(4)
+    assert norm(torch.full((1, 2, 1, 1), 5.0)).flatten().tolist() == [2, 2]
+    assert norm.running_mean.tolist() == [1, 1]
+
+
+def test_a_spec_survives_its_dict():
+    spec = replace(ModelSpec.standard(7, ["a", "b"], ["x", 4]), white_level=4095)
+    assert ModelSpec.from_dict(spec.to_dict()) == spec
