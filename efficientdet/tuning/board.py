@@ -10,6 +10,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from efficientdet.config.settings import Settings, parse_settings
 from efficientdet.files import make_folder, replacing
+from efficientdet.training.run_folder import events_folder
 from efficientdet.tuning.ledger import Ledger, Trial
 from efficientdet.tuning.space import is_number, shown
 
@@ -24,10 +25,7 @@ def write_hyperparameters(ledger: Ledger, trial: Trial, settings: dict[str, Any]
         hparams.hparams_config_pb([hparams.HParam(key) for key in ledger.block], metrics),
         hparams.hparams_pb(values, trial_id=trial.name),
     )
-    run = Settings(**parse_settings(settings))
-    folder = (
-        run.log_path / run.runs_folder.name / trial.name if run.log_path else Path(settings["output"]) / "tensorboard"
-    )
+    folder = events_folder(Path(settings["output"]), Settings(**parse_settings(settings)), trial.name)
     with replacing(make_folder(folder) / _FILE) as file:
         for summary in summaries:
             RecordWriter(file).write(Event(wall_time=time.time(), summary=summary).SerializeToString())

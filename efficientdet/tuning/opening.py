@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from efficientdet.checking.findings import report_quick_check
-from efficientdet.config.settings import OPTIONS, Settings, parse_settings, plain_values
+from efficientdet.config.settings import DEFAULTS, OPTIONS, Settings, parse_settings, plain_values
 from efficientdet.console import log
 from efficientdet.data.cache import SHARE_OF_DISK
 from efficientdet.data.dataset import CocoDataset
@@ -122,9 +122,9 @@ def _fits_on_disk(index: DatasetIndex, spec: ModelSpec, settings: Settings) -> b
 
 
 def _resumed(ledger: Ledger, asked: Mapping[str, Any], order: Order) -> Ledger:
-    before = ledger.asked
+    before = plain_values(vars(DEFAULTS)) | ledger.asked
     changed = [
-        key for key, value in without(dict(asked), _MAY_CHANGE).items()
+        key for key, value in without(asked, _MAY_CHANGE).items()
         if value not in (before.get(key), ledger.pinned.get(key)) or key in order.from_flags & ledger.block.keys()
     ]  # fmt: skip
     if changed:
@@ -135,7 +135,8 @@ def _resumed(ledger: Ledger, asked: Mapping[str, Any], order: Order) -> Ledger:
             "new search with another --output."
         )
     outdated = {"device", "devices", "num_gpus"} if asked.keys() & {"device", "devices", "num_gpus"} else ()
-    ledger = replace(ledger, asked=without(before, outdated) | {k: v for k, v in asked.items() if k in _MAY_CHANGE})
+    news = {key: value for key, value in asked.items() if key in _MAY_CHANGE}
+    ledger = replace(ledger, asked=without(ledger.asked, outdated) | news)
     index = open_dataset(Settings(**parse_settings(ledger.settings, str(ledger.folder / LEDGER))))
     if any(index.splits[name].fingerprint() != known for name, known in ledger.fingerprints.items()):
         raise InputError(

@@ -103,8 +103,8 @@ def usual_space(resolved: Settings, pretrained_backbone: bool, presets_matter: b
     return space
 
 
-def without(space: Space, keys: Collection[str]) -> Space:
-    return {key: form for key, form in space.items() if key not in keys}
+def without(mapping: Mapping[str, Any], keys: Collection[str]) -> dict[str, Any]:
+    return {key: value for key, value in mapping.items() if key not in keys}
 
 
 def is_number(value: Any) -> bool:

@@ -1,0 +1,32 @@
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import TINY_BACKBONE, environment
+
+PROGRAM = """
+import importlib, sys
+sys.modules.update(dict.fromkeys(["ray", "optuna", "pandas", "pyarrow"]))  # None makes an import fail
+from efficientdet.cli import VERBS, main
+data, backbone = sys.argv[1:]
+model = ["--backbone", backbone, "--pretrained", "none", "--image_size", "64"]
+print([
+    main(["tune", "--data", data]),
+    main(["check", "--data", data]),
+    main(["train", "--data", data, *model, "--num_epochs", "1", "--output", "run"]),
+    main(["eval", "--data", data, "-w", "run"]),
+    main(["predict", "-w", "run", data + "/val"]),
+])
+for verb in VERBS:
+    importlib.import_module("efficientdet.cli." + verb)
+"""
+
+
+@pytest.mark.slow
+def test_tune_names_the_install_command_and_everything_else_works(few_shapes, tmp_path):
+    command = [sys.executable, "-c", PROGRAM, str(few_shapes), TINY_BACKBONE]
+    done = subprocess.run(command, cwd=tmp_path, env=environment(), capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.splitlines()[-1] == "[2, 0, 0, 0, 0]"
+    assert 'pip install ".[tune]"' in done.stderr and "Traceback" not in done.stderr
