@@ -10,6 +10,7 @@ import time
 import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TextIO
 
 from tqdm import tqdm
 
@@ -22,8 +23,18 @@ class _Console(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         warns = record.levelno >= logging.WARNING
         stream = sys.stderr if warns else sys.stdout
-        tqdm.write(("Warning: " if warns else "") + record.getMessage(), file=stream)
+        say(("Warning: " if warns else "") + record.getMessage(), stream)
+
+
+def say(text: str, stream: TextIO) -> None:
+    """Print a line. A run must still reach its next save when its log cannot be written, as when Ctrl-C ends `tee`."""
+    try:
+        tqdm.write(text, file=stream)
         stream.flush()
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        if stream is not sys.stderr:
+            say(f"Warning: standard output cannot be written ({error.strerror}), so it is dropped.", sys.stderr)
 
 
 def show_messages() -> None:

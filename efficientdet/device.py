@@ -71,7 +71,6 @@ def autocast(device: torch.device, precision: str) -> AbstractContextManager[Any
 
 
 def communication_backend(device: torch.device) -> str:
-    """Python objects always travel by gloo, so that they need no device memory."""
     return "cpu:gloo,cuda:nccl" if device.type == "cuda" and torch.distributed.is_nccl_available() else "gloo"
 
 

@@ -1,4 +1,4 @@
-"""The command line. Each verb is a module with `add_arguments(parser)` and `run(args)`, and imports torch only in `run`.
+"""The command line. Each verb is a module with `add_arguments(parser)` and `run(args)`, and imports torch in `run`.
 
 `run` prints for people, and returns what `--json` prints for programs.
 """
@@ -13,7 +13,7 @@ from importlib import import_module, metadata
 
 from efficientdet.allocator import keep_freed_memory
 from efficientdet.cli.flags import Parser
-from efficientdet.console import show_messages
+from efficientdet.console import say, show_messages
 from efficientdet.errors import EfficientDetError, InputError, Interrupted
 
 VERBS = {
@@ -43,13 +43,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         _dispatch(list(sys.argv[1:] if argv is None else argv))
     except KeyboardInterrupt:
-        print("Stopped by SIGINT.", file=sys.stderr)
+        say("Stopped by SIGINT.", sys.stderr)
         return 128 + signal.SIGINT
     except Interrupted as stop:
-        print(stop, file=sys.stderr)
+        say(str(stop), sys.stderr)
         return 128 + stop.signal_number
     except EfficientDetError as error:
-        print(f"Error: {error}", file=sys.stderr)
+        say(f"Error: {error}", sys.stderr)
         return 2 if isinstance(error, InputError) else 1
     return 0
 

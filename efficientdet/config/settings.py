@@ -33,7 +33,8 @@ def _group(name: str, usual: Change) -> Any:
         *, short: str | None = None, unset: str = "auto", change: Change = usual,
     ) -> Any:  # fmt: skip
         if isinstance(parse, tuple):
-            parse, metavar = v.choice(*parse), "|".join(parse)
+            metavar = "|".join(parse)
+            parse = v.choice(*parse)
         return field(default=default, metadata={"option": Option(name, parse, metavar, help, change, short, unset)})
 
     return option

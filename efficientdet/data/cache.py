@@ -29,7 +29,7 @@ _FORMAT = 1
 
 
 class Pixels:
-    """A split's images, shrunk to fit `bounds`. `rough` lets JPEG's decoder do part of the shrinking, which is faster."""
+    """A split's images, shrunk to fit `bounds`. `rough` lets JPEG's decoder do part of that, which is faster."""
 
     def __init__(
         self, split: Split, white_level: int | None, bounds: tuple[float, float] | None, rough: bool = False

@@ -81,7 +81,7 @@ class Resizer:
 class Augmenter:
     """Paints a randomly flipped, zoomed, cropped and recoloured view of an image on a canvas of `size`.
 
-    A zoom of 1 is the size that `Resizer` gives. A mosaic cuts the canvas in four and paints another image in each part.
+    A zoom of 1 is the size that `Resizer` gives. A mosaic cuts the canvas in four, with an image in each part.
     """
 
     def __init__(
@@ -109,7 +109,8 @@ class Augmenter:
         self, canvas: np.ndarray, sample: Sample, region: tuple[int, int, int, int], rng: np.random.Generator
     ) -> tuple[np.ndarray, np.ndarray]:
         corner, room = np.array(region[:2]), np.subtract(region[2:], region[:2])
-        zoomed = np.array(fitted_size(sample.size, np.multiply(self.size, rng.uniform(*self.scale_jitter))))
+        zoom = rng.uniform(*self.scale_jitter)
+        zoomed = np.array(fitted_size(sample.size, [side * zoom for side in self.size]))
         shown = np.minimum(zoomed, room)
         # Cropping whole source pixels first spares resizing what would be cut away.
         crop = np.maximum(np.round(shown * sample.size / zoomed).astype(int), 1)
@@ -147,7 +148,7 @@ def _recoloured(image: np.ndarray, brightness: float, contrast: float, saturatio
 
 
 class Normalizer(nn.Module):
-    """Turns uint8 N x H x W x 3 into the network's input, on the batch's device. `mean` and `std` are RGB from 0 to 1."""
+    """Turns uint8 N x H x W x 3 into the network's input, on its device. `mean` and `std` are RGB from 0 to 1."""
 
     scale: Tensor
     shift: Tensor

@@ -19,7 +19,17 @@ from efficientdet.errors import InputError
 from efficientdet.files import cache_folder
 
 SOURCES = Path(__file__).parent
-_FLAGS = ("-O3", "-std=c++17", "-march=native", "-fno-math-errno", "-fno-strict-aliasing", "-fopenmp", "-shared", "-fPIC", "-Wno-psabi")
+_FLAGS = (
+    "-O3",
+    "-std=c++17",
+    "-march=native",
+    "-fno-math-errno",
+    "-fno-strict-aliasing",
+    "-fopenmp",
+    "-shared",
+    "-fPIC",
+    "-Wno-psabi",
+)
 
 
 def apply_to(x: Tensor) -> bool:

@@ -43,8 +43,14 @@ def _targets(
     return Targets(places, paired, wanted, labels.gather(1, slots).clamp(min=0), positive, unmatched)
 
 
+def _first_claim(places: Tensor, slots: Tensor, anchor_count: int, none: int) -> Tensor:
+    """For each anchor, the lowest slot that claims it. In floats, because MPS cannot reduce integers this way."""
+    first = torch.full((len(places), anchor_count), float(none), device=places.device)
+    return first.scatter_reduce_(1, places, slots.float(), "amin").long()
+
+
 def match_by_threshold(anchors: Anchors, boxes: Tensor, labels: Tensor, threshold: float = 0.5) -> Targets:
-    """The paper's rule: an anchor takes the box that it overlaps most, if enough; and each box claims its best anchor."""
+    """The paper's rule: an anchor takes the box that it overlaps most, if enough; each box claims its best."""
     (images, slot_count), count = labels.shape, len(anchors.boxes)
     best_iou, best_slot = boxes.new_full((images, count), -1.0), labels.new_zeros(images, count)
     favourites, step = [], max(1, PAIRS_IN_A_CHUNK // (images * count))
@@ -57,7 +63,7 @@ def match_by_threshold(anchors: Anchors, boxes: Tensor, labels: Tensor, threshol
         best_slot = torch.where(value > best_iou, slot + start, best_slot)
         best_iou = torch.maximum(value, best_iou)
     claimants = torch.where(labels >= 0, torch.arange(slot_count, device=labels.device), slot_count)
-    claimed_by = torch.full_like(best_slot, slot_count).scatter_reduce_(1, torch.cat(favourites, 1), claimants, "amin")
+    claimed_by = _first_claim(torch.cat(favourites, 1), claimants, count, slot_count)
     claimed = claimed_by < slot_count
     places = torch.arange(count, device=labels.device).expand(images, -1)
     slots = torch.where(claimed, claimed_by, best_slot)
@@ -75,8 +81,7 @@ def match_nearest(anchors: Anchors, boxes: Tensor, labels: Tensor, count: int) -
 
     best = iou.new_zeros(images, len(anchors.boxes)).scatter_reduce_(1, places, iou, "amax")
     leading = (iou > 0) & (iou == best.gather(1, places))
-    first = torch.full_like(best, slot_count, dtype=torch.long)
-    first.scatter_reduce_(1, places, torch.where(leading, slots, slot_count), "amin")
+    first = _first_claim(places, torch.where(leading, slots, slot_count), len(anchors.boxes), slot_count)
     return _targets(anchors, boxes, labels, places, slots, leading & (slots == first.gather(1, places)))
 
 

@@ -19,7 +19,7 @@ def candidate_count(spec: ModelSpec) -> int:
 
 
 def candidates(predictions: Predictions, spec: ModelSpec) -> tuple[Tensor, Tensor, Tensor]:
-    """Boxes, scores and labels of the best pairs of an anchor and a class, best first, in fp32. Only they are decoded."""
+    """Boxes, scores and labels of the best pairs of an anchor and a class, best first. Only they are decoded."""
     logits, count = predictions.logits, candidate_count(spec)
     if not all(spec.classes):
         unnamed = torch.tensor([not name for name in spec.classes], device=logits.device)

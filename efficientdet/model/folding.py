@@ -35,7 +35,7 @@ def _frozen_copy(network: EfficientDet) -> EfficientDet:
 
 
 def _run_and_pair(network: EfficientDet, probe: Tensor) -> tuple[list[Tensor], list[tuple[nn.Conv2d, str]]]:
-    """The backbone's features, and each convolution that is called once with the name of the BatchNorm that it feeds."""
+    """The backbone's features, and each convolution that is called once, with the name of its BatchNorm."""
     names = {module: name for name, module in network.named_modules()}
     calls: Counter[nn.Module] = Counter()
     latest: list[Any] = [None, None]

@@ -1,4 +1,4 @@
-"""Some drivers train well and validate wrongly, and so can fp16. This finds a way to validate that agrees with the CPU."""
+"""Some drivers train well and validate wrongly, and so can fp16. This finds a way that agrees with the CPU."""
 
 from collections.abc import Callable
 from typing import NamedTuple

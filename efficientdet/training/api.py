@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -41,6 +42,8 @@ def carry_out(order: Order, on_validation: OnValidation | None = None) -> Run:
         plan = make_plan(order, stack)
         if (count := hardware.process_count(plan.settings)) == 1:
             return _train(order, plan, World(), stack, on_validation)
+    if plan.is_copy:  # the copy has been made, so the processes resume that
+        order = replace(order, everything=order.everything | {"resume": plan.folder})
     return launch(count, hardware.device_name(plan.settings), partial(_take_part, order))
 
 

@@ -46,6 +46,7 @@ def train(order: Order, plan: Plan, world: World, stack: ExitStack, on_validatio
     stack.enter_context(hardware.memory_faults_explained(settings))
     report_quick_check(index, network.spec)
     train_set, val_set = _datasets(index, network.spec, settings)
+    world.collect(None)  # a long wait for another machine's cache must not fall on the first step
     log.info("%s\n%s", _describe_model(network), recipe.describe(settings, images))
     log.info("%s", hardware.describe(settings, device, world))
 

@@ -53,7 +53,9 @@ def begin(plan: Plan, index: DatasetIndex) -> Beginning:
         settings = recipe.resolve(settings, images, origin, state.stage_start)
     if settings.flip and (sided := sided_classes(index.classes)):
         log.warning("A flipped image would swap the classes %s, but keeps its labels. Set --flip 0.", sided)
-    return Beginning(network, _with_spec(settings, network.spec), state, {"origin": origin, "data": fingerprints})
+    return Beginning(
+        network, _with_spec(settings, network.spec), state, {"origin": origin, "data": fingerprints, "images": images}
+    )
 
 
 def _fingerprints(index: DatasetIndex) -> dict[str, str]:

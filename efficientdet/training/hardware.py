@@ -77,7 +77,5 @@ def memory_faults_explained(settings: Settings) -> Iterator[None]:
             raise
         mends = [f"--accumulate {2 * settings.accumulate}"] * (settings.accumulate < settings.batch_size)
         mends += ["--low_memory"] * (not settings.low_memory)
-        raise TrainingError(
-            f"The device ran out of memory. {'Add ' + ' or '.join(mends) + ', or l' if mends else 'L'}ower --image_size. "
-            "--resume carries on from the last save."
-        ) from error
+        mend = f"Add {' or '.join(mends)}, with --resume; or lower --image_size." if mends else "Lower --image_size."
+        raise TrainingError(f"The device ran out of memory. {mend}") from error

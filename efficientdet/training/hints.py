@@ -12,7 +12,7 @@ WAITING_SHARE = 0.25
 def hints(
     state: State, settings: Settings, progress: float, detections: int, waiting: float
 ) -> Iterator[tuple[str, str]]:
-    """A name and a message for each sign, after a validation. `waiting` is the share of time spent waiting for data."""
+    """A name and a message for each sign at a validation. `waiting` is the share of time lost to the loader."""
     tally, history = state.tally, [line for line in state.history if None not in (line["train_loss"], line["val_loss"])]
     if tally.unmatched > UNMATCHED_SHARE * tally.boxes:
         yield "unmatched", (
@@ -35,7 +35,7 @@ def hints(
         and last["train_loss"] < 0.9 * first["train_loss"]
     ):
         yield "no_ap", (
-            "The loss falls, but AP stays near 0. Run `efficientdet check --output DIR` to see whether the boxes sit on "
+            "The loss falls, but AP stays near 0. Run `efficientdet check --output DIR` to see if the boxes sit on "
             "their objects in both splits. If they do, use --pretrained weights, more epochs or a larger --image_size."
         )  # fmt: skip
     worse = all(line["AP"] < 0.92 * best["AP"] and line["epoch"] > best["epoch"] for line in history[-3:])

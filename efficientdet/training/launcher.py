@@ -42,7 +42,7 @@ def launch(count: int, device_name: str, work: Callable[[World], T], sharing: in
 
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="efficientdet-")))
-        # Listening before anyone is told the port means that no one else can take it, and no other machine can reach it.
+        # Listening before anyone is told the port means that no one else can take it. No other machine can reach it.
         listener = socket.create_server((LOOPBACK, 0))
         port = listener.getsockname()[1]
         store = dist.TCPStore(
@@ -55,7 +55,10 @@ def launch(count: int, device_name: str, work: Callable[[World], T], sharing: in
         for rank in range(count):
             command = [sys.executable, "-m", __name__, str(folder), str(rank)]
             output = 2 if sys.stdout is sys.stderr else None  # as under --json
-            children.append(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=output, env=environment))
+            # In a session of its own, a child hears of Ctrl-C once, from here, and not from the terminal too.
+            children.append(
+                subprocess.Popen(command, stdin=subprocess.PIPE, stdout=output, env=environment, start_new_session=True)
+            )
         while not any(codes := [child.poll() for child in children]) and None in codes:
             time.sleep(0.05)
         outcome = _outcome(folder, codes, stop.signal_number)

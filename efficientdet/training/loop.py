@@ -110,7 +110,7 @@ class Loop:
         precision = "" if self.settings.precision == "fp32" else f", {self.settings.precision} (try --precision fp32)"
         return TrainingError(
             f"The loss or gradient was not finite for {self.state.skipped_in_a_row} steps in a row, up to step "
-            f"{self.state.step}. The first images: {', '.join(names[:8])}. Likely causes: too high a learning rate (try "
+            f"{self.state.step}. First images: {', '.join(names[:8])}. Likely causes: too high a learning rate (try "
             f"--lr {(self.settings.lr or 0) / 10:.2g}){precision}, or faulty boxes (try `efficientdet check`). "
             "last.pth is the last good checkpoint."
         )

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from efficientdet import device as devices
 from efficientdet.model.conversion import adopt_batch_layers
 from efficientdet.model.layers import StochasticDepth
 from efficientdet.model.norm import Synchronised, batch_norms
@@ -48,6 +49,7 @@ class CustomDataParallel(nn.Module):
     Tensors are split by row and lists by item, also inside tuples, dicts and dataclasses. Results are joined in order,
     and tensors of no dimensions, such as summed losses, are added up. `backward` then gives the whole batch's gradient.
 
+    A `device` with an index is taken as it is; one without gets this process's own.
     `sync_bn` of None synchronises BatchNorm when a device has fewer than 8 images. `seed` fixes stochastic depth.
     """
 
@@ -55,13 +57,20 @@ class CustomDataParallel(nn.Module):
         self, module: nn.Module, device: str | torch.device = "auto", *, sync_bn: bool | None = None, seed: int = 0
     ) -> None:
         super().__init__()
-        self._world = current_world(str(device))
+        if isinstance(device, str) and ":" in device:
+            device = torch.device(device)
+        if isinstance(device, torch.device) and device.index is None and device.type != "meta":
+            device = device.type
+        self._world = current_world(device)
         self.rank, self.world_size = self._world.rank, self._world.size
         self.device = device if isinstance(device, torch.device) else self._world.device(device)
+        if self.world_size > 1:
+            devices.activate(self.device)
         adopt_batch_layers(module)
         self.module = module.to(self.device)
         self._sync_bn, self._seed = sync_bn, seed
         self._training_calls, self._buffers_differ = 0, False
+        self._draws: Tensor | None = None
         self._norms = batch_norms(module)
         self._depths = [each for each in module.modules() if isinstance(each, StochasticDepth)]
         # In a list, or its parameters would be counted twice.
@@ -101,7 +110,9 @@ class CustomDataParallel(nn.Module):
         """This process's own result. With an empty share, `inputs` are one stand-in image, which counts for nothing."""
         idle = share.start == share.stop
         wanted = share.total < SMALL_SHARE * self.world_size if self._sync_bn is None else self._sync_bn
-        together = Synchronised(share.total, idle) if wanted and self.world_size > 1 else None
+        # A lone image may give BatchNorm one value, and so use running statistics that only the main process saves.
+        lone = share.total < 2 * self.world_size
+        together = Synchronised(share.total, idle) if (wanted or lone) and self.world_size > 1 else None
         if self._norms and self._norms[0].synchronised != together:
             for norm in self._norms:
                 norm.synchronised = together
@@ -109,11 +120,18 @@ class CustomDataParallel(nn.Module):
             # A row for each place in the whole batch, so that an image's fate does not depend on who runs it.
             rng = np.random.default_rng([self._seed, _DEPTH_STREAM, step])
             rows = rng.random((share.stop + idle, len(self._depths)), np.float32)[share.start :]
-            for layer, draws in zip(self._depths, torch.from_numpy(rows.T.copy()).to(self.device), strict=True):
-                layer.draws = draws
+            self._hand_out(torch.from_numpy(rows.T.copy()))
         runner = self._ddp[0] if self._ddp and torch.is_grad_enabled() else self.module
         result = runner(*inputs, **named)
         return nested.emptied(result) if idle else result
+
+    def _hand_out(self, draws: Tensor) -> None:
+        """Into the same memory at each step, which a CUDA graph needs, and with no wait for the device."""
+        if self._draws is None or self._draws.shape != draws.shape:
+            self._draws = torch.empty_like(draws, device=self.device)
+            for layer, row in zip(self._depths, self._draws, strict=True):
+                layer.draws = row
+        self._draws.copy_(draws, non_blocking=devices.pins_memory(self.device))
 
     def _gathered(self, own: Any) -> Any:
         places: list[torch.device] = []

@@ -1,16 +1,18 @@
 """From what the user asked for to a run: a new one, or which old one, and with which settings."""
 
+import shutil
 import time
 from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from efficientdet.config.project import requested_settings
 from efficientdet.config.settings import OPTIONS, Settings, parse_settings, plain_values
 from efficientdet.errors import InputError
-from efficientdet.training.run_folder import LAST, exclusive, holds_run, newest_run
+from efficientdet.files import replacing
+from efficientdet.training.run_folder import BEST, CONFIG, EVENTS, LAST, METRICS, exclusive, holds_run, newest_run
 from efficientdet.weights.checkpoint import Checkpoint, load_checkpoint
 from efficientdet.weights.yaed import newest_yaed_checkpoint, progress_in_name
 
@@ -41,12 +43,13 @@ class Plan:
     folder: Path | None = None  # None until a new run needs one
     previous: Checkpoint | None = None
     new_stage: bool = False
+    is_copy: bool = False  # of a run that stays where it was
     carried: tuple[int, int] = (0, 0)  # the epoch and step of a YAED run that is taken over
     notices: tuple[str, ...] = ()
 
 
 def make_plan(order: Order, stack: ExitStack) -> Plan:
-    """Locks the folder of a run that is resumed, until `stack` closes. Creates nothing."""
+    """Locks the folder of a run that is resumed, until `stack` closes. A new run's folder is made later."""
     asked = dict(order.everything)
     wants_last = str(asked.get("load_weights")) == "last"
     if wants_last:
@@ -56,10 +59,14 @@ def make_plan(order: Order, stack: ExitStack) -> Plan:
         return _new_run(order, asked)
     if (file := _checkpoint_to_resume(settings)) is not None:
         folder = settings.output or file.parent
-        if folder.resolve() != file.parent.resolve():
-            require_free(folder)
+        if folder.resolve() == file.parent.resolve():
+            stack.enter_context(exclusive(folder))
+            return _resumed(order, folder, file)
+        require_free(folder)
+        plan = _resumed(order, folder, file)
         stack.enter_context(exclusive(folder))
-        return _resumed(order, folder, file)
+        _copy_run(file, folder)
+        return replace(plan, is_copy=True)
     place = settings.output or settings.runs_folder
     if not wants_last:
         return _new_run(order, asked, f"Nothing to resume in {place}, so this run starts fresh.")
@@ -81,6 +88,20 @@ def _new_run(order: Order, asked: dict[str, Any], *notices: str, carried: tuple[
 def require_free(folder: Path) -> None:
     if holds_run(folder):
         raise InputError(f"{folder} already holds a run. Add --resume to carry it on, or choose another --output.")
+
+
+def _copy_run(last: Path, folder: Path) -> None:
+    """`--resume RUN --output OTHER` leaves RUN as it is. last.pth comes last, since it makes the folder a run."""
+    source = last.parent
+    try:
+        if (source / EVENTS).is_dir():
+            shutil.copytree(source / EVENTS, folder / EVENTS, dirs_exist_ok=True)
+        for file, name in (*((source / name, name) for name in (CONFIG, METRICS, BEST)), (last, LAST)):
+            if file.exists():
+                with file.open("rb") as original, replacing(folder / name) as copy:
+                    shutil.copyfileobj(original, copy)
+    except OSError as error:
+        raise InputError(f"{source} cannot be copied to {folder} ({error}).") from error
 
 
 def _checkpoint_to_resume(settings: Settings) -> Path | None:
@@ -112,7 +133,7 @@ def _resumed(order: Order, folder: Path, file: Path) -> Plan:
         values = _overlaid(stored, news)
     else:  # the recipe chooses again whatever the user has left open
         values = _overlaid({key: v for key, v in stored.items() if OPTIONS[key].change != "stage"} | asked_before, news)
-        if "num_epochs" not in news and previous.training["state"]["epoch"] >= stored["num_epochs"]:
+        if "num_epochs" not in news and previous.training["epochs_done"] >= stored["num_epochs"]:
             values.pop("num_epochs", None), asked.pop("num_epochs", None)
         elif "num_epochs" not in news:
             values["num_epochs"] = stored["num_epochs"]

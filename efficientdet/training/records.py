@@ -33,7 +33,7 @@ class Records:
         self._folder, self._stepper, self._state = folder, stepper, state
         self._settings = _lasting(vars(settings) | {"data": settings.data_folder})
         before = plan.previous.training if plan.previous and plan.previous.training else {}
-        name = before.get("name", folder.resolve().name)
+        name = before["name"] if before and not plan.is_copy else folder.resolve().name
         self._facts = {**facts, "name": name, "asked": _lasting(plan.asked), "in_file": plan.in_file}
         self.events = events_folder(folder, settings, name)
         with self._writing():
@@ -83,13 +83,14 @@ class Records:
                 picture.save(make_folder(self._folder / "debug") / f"step{self._state.step:06}_{number}.jpg")
 
     def save(self) -> None:
+        done = self._state.epochs_done(self._facts["images"])
         with self._writing():
             own = {
                 "state": asdict(self._state),
                 "stepper": self._stepper.state_dict(),
                 "board": self._board.state_dict(),
             }
-            save_checkpoint(self._folder / LAST, self._checkpoint(self._facts | own))
+            save_checkpoint(self._folder / LAST, self._checkpoint(self._facts | own | {"epochs_done": done}))
 
     def _checkpoint(self, training: dict[str, Any] | None) -> Checkpoint:
         network = self._stepper.average.network

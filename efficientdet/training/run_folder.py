@@ -15,6 +15,7 @@ from efficientdet.errors import InputError
 from efficientdet.files import make_folder, remove_partial_files
 
 LAST, BEST, CONFIG, METRICS = "last.pth", "best.pth", "config.yaml", "metrics.jsonl"
+EVENTS = "tensorboard"
 _LOCK_SECONDS = 3  # a killed run's workers hold its lock for a moment longer
 
 
@@ -49,7 +50,7 @@ def newest_run(runs_folder: Path) -> Path | None:
 
 def events_folder(folder: Path, settings: Settings, name: str) -> Path:
     """For TensorBoard. `name` is the one that the run's folder had at first."""
-    return folder / "tensorboard" if settings.log_path is None else settings.log_path / settings.runs_folder.name / name
+    return folder / EVENTS if settings.log_path is None else settings.log_path / settings.runs_folder.name / name
 
 
 def new_run_folder(runs_folder: Path) -> Path:

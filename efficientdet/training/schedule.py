@@ -57,7 +57,8 @@ class Schedule:
 
     def progress(self, epochs_done: float) -> float:
         """From 0 to 1 over the stage."""
-        return min(max((epochs_done - self.stage_start) / (self.epochs - self.stage_start), 0.0), 1.0)
+        span = self.epochs - self.stage_start
+        return min(max((epochs_done - self.stage_start) / span, 0.0), 1.0) if span > 0 else 1.0
 
     def learning_rate(self, epochs_done: float) -> float:
         peak, warmup = self.settings.lr, self.settings.warmup_epochs

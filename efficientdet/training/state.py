@@ -52,6 +52,9 @@ class State:
         self.best_ap, self.best_epoch = ap, self.epoch
         return True
 
+    def epochs_done(self, images: int) -> float:
+        return self.epoch + min(self.images_used / images, 1.0)
+
     def start_stage(self, images: int) -> None:
-        self.stage_start = self.epoch + min(self.images_used / images, 1.0)
+        self.stage_start = self.epochs_done(images)
         self.ap_to_beat, self.validations_without_gain, self.skipped_in_a_row = None, 0, 0

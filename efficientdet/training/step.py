@@ -62,7 +62,9 @@ class Stepper:
         factor = self.scaler.scale / (100 * self._settings.batch_size)
         sums = self.backward(passes, step, factor)
         gradients = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
-        ballot = torch.tensor(motions, dtype=sums.dtype).to(self._device, non_blocking=True)
+        ballot = torch.tensor(motions, dtype=sums.dtype).to(
+            self._device, non_blocking=devices.pins_memory(self._device)
+        )
         agreed = self._world.add_up(torch.cat([sums, ballot]))
         norm = torch.nn.utils.get_total_norm(gradients)
         raw_norm, class_sum, box_sum, positives, unmatched, boxes, *votes = torch.cat([norm[None], agreed]).tolist()

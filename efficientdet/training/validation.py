@@ -54,7 +54,8 @@ class Validator:
         parts = [part for part in self._world.collect(own) if part is not None]
         if len(parts) < self._world.size:
             return None
-        results, (loss, positives) = Results.concatenate([part[0] for part in parts]), sum(part[1] for part in parts)
+        results = Results.concatenate([part[0] for part in parts])
+        loss, positives = np.sum([part[1] for part in parts], axis=0)
         split, spec = self._dataset.split, network.spec
         scores = self._world.from_main(lambda: score(split, spec.classes, results, spec.max_detections))
         pictures = [picture for each in shown for picture in draw(*each, spec.classes, scores.threshold)]

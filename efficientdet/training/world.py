@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -16,8 +17,15 @@ from efficientdet.errors import EfficientDetError
 
 T = TypeVar("T")
 
-# One machine may decode a whole dataset while the others wait. A process that dies is noticed at once regardless.
-TIMEOUT = timedelta(hours=2)
+# gloo notices a dead process at once. NCCL learns of a dead machine only by waiting this long for its tensors.
+TIMEOUT = timedelta(minutes=10)
+_OBJECT_TIMEOUT = timedelta(hours=6)  # one machine may decode a whole dataset while the others wait
+
+
+@cache
+def _object_group(default_group: object) -> Any:
+    """Python objects travel by gloo, so they need no device."""
+    return dist.new_group(backend="gloo", timeout=_OBJECT_TIMEOUT)
 
 
 @dataclass(frozen=True)
@@ -46,20 +54,21 @@ class World:
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value)
+        dist.all_gather_object(values, value, _object_group(dist.group.WORLD))
         return values
 
     def from_main(self, compute: Callable[[], T]) -> T:
         """What the main process computes. Its error is raised everywhere, so that no one is left waiting."""
         if self.size == 1:
             return compute()
+        group = _object_group(dist.group.WORLD)  # made now, while no one has to wait for it
         parcel: list[Any] = [None]
         if self.is_main:
             try:
                 parcel[0] = compute()
             except EfficientDetError as error:
                 parcel[0] = error
-        dist.broadcast_object_list(parcel)
+        dist.broadcast_object_list(parcel, group=group)
         if isinstance(parcel[0], EfficientDetError):
             raise parcel[0]
         return parcel[0]
@@ -101,11 +110,11 @@ def join(world: World, device: torch.device, store: dist.Store | None = None) ->
     dist.init_process_group(backend, store=store, rank=world.rank, world_size=world.size, timeout=TIMEOUT)
 
 
-def current_world(device_name: str = "auto") -> World:
+def current_world(device: str | torch.device = "auto") -> World:
     """Joins the other processes first, if a launcher started some and the program has not joined them yet."""
     launched = launched_world()
     if not (dist.is_available() and dist.is_initialized()):
         if launched is not None:
-            join(launched, launched.device(device_name))
+            join(launched, device if isinstance(device, torch.device) else launched.device(device))
         return launched or World()
     return launched or World(dist.get_rank(), dist.get_world_size(), dist.get_rank(), dist.get_world_size())
