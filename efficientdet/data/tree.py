@@ -12,7 +12,7 @@ from pathlib import Path
 from efficientdet.data.images import IMAGE_SUFFIXES
 
 MAX_FOLDER_DEPTH = 12
-_ANNOTATION_SUFFIXES = frozenset({".json", ".xml", ".txt", ".yaml", ".yml", ".names"})
+_ANNOTATION_SUFFIXES = frozenset({".json", ".xml", ".txt", ".yaml", ".yml", ".names", ".labels"})
 _ROLES = {
     "train": ("train", "training", "trainval", "trainset"),
     "val": ("val", "valid", "validation", "validate", "valset", "minival", "eval", "dev"),
@@ -54,6 +54,11 @@ def role_of(path: str) -> str | None:
             if any(word in names for word in words):
                 return role
     return None
+
+
+def is_named_as_split(file: str) -> bool:
+    """train.txt or val2017.json, but not train_log.txt."""
+    return re.fullmatch(r"(?i)(train|trainval|val|valid|validation|test)\d*", stem_of(file)) is not None
 
 
 class Tree:

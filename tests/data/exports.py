@@ -171,6 +171,41 @@ def yolo_bare(root, dataset, *folders):
     return root
 
 
+def darknet(root, dataset):
+    for split, pictures in renamed(dataset, "train", "valid").items():
+        write(root / f"{split}.txt", "".join(f"data/obj/{picture.name}\r\n" for picture in pictures))
+    (yolo_bare(root, dataset, "obj", "obj") / "classes.txt").rename(root / "obj.names")
+    return root
+
+
+def roboflow_darknet(root, dataset):
+    (yolo_bare(root, dataset, "{}", "{}") / "classes.txt").unlink()
+    for split in dataset:
+        write(root / split / "_darknet.labels", "\n".join(CLASSES))
+    return root
+
+
+def label_studio_yolo(root, dataset):
+    write(root / "notes.json", json.dumps({"categories": coco_document([])["categories"], "info": {}}))
+    return yolo_bare(root, merged(dataset), "images", "labels")
+
+
+def among_labelme_files(root, dataset):
+    for stem in [*range(201), *(picture.stem for picture in merged(dataset)["default"])]:
+        write(root / "photos" / f"{stem}.json", '{"version": "5", "shapes": []}')
+    return write_coco(root, dataset, "runs/{} set.json", "photos")
+
+
+def voc_listed(root, dataset, file, line):
+    for split, pictures in dataset.items():
+        write(root / file.format(split), "".join(line.format(picture) + "\n" for picture in pictures))
+    return voc(root, dataset, lists=None)
+
+
+def voc_beside(name, text):
+    return lambda root, dataset: voc(write(root / name, text).parent, merged(dataset), lists=None)
+
+
 def in_subfolders(dataset):
     return {
         split: [replace(p, name=f"day {n % 2}/{p.name}") for n, p in enumerate(ps)] for split, ps in dataset.items()
@@ -190,7 +225,10 @@ SPLIT_LAYOUTS = {
     "cvat, flat": lambda r, d: write_coco(r, renamed(d, "Train", "Val"), "annotations/instances_{}.json", "images"),
     "fiftyone": lambda r, d: write_coco(r, renamed(d, "train", "validation"), "{}/labels.json", "{}/data", first_id=0),
     "via": lambda r, d: write_coco(r, d, "{}/via_export_coco.json", "{}"),
+    "labelme2coco, among labelme's files": among_labelme_files,
     "voc": voc,
+    "voc, lists at the top": lambda r, d: voc_listed(r, d, "{}.txt", "./JPEGImages/{0.name}"),
+    "voc, lists with flags": lambda r, d: voc_listed(r, d, "ImageSets/Main/cat_{}.txt", "{0.stem}  1"),
     "voc, devkit": lambda r, d: voc(r / "VOCdevkit" / "VOC2012", d),
     "voc, beside images": lambda r, d: voc(r, renamed(d, "train", "valid"), "{}", "{}", None),
     "voc, split folders": lambda r, d: voc(r, d, "{}/annotations", "{}/images", None),
@@ -202,6 +240,8 @@ SPLIT_LAYOUTS = {
     "yolo, moved": lambda r, d: yolo(r, d, path="D:\\sets\\mine", train="images\\train", val=["images/val/"]),
     "yolo, lists": yolo_lists,
     "yolo, no yaml": yolo_bare,
+    "darknet": darknet,
+    "darknet, roboflow": roboflow_darknet,
 }  # fmt: skip
 
 # Each writes all the images as one set.
@@ -214,6 +254,9 @@ UNSPLIT_LAYOUTS = {
     "voc": lambda r, d: voc(r, merged(d), lists=None),
     "voc, trainval": lambda r, d: voc(r, merged(d, "trainval")),
     "yolo": lambda r, d: yolo(r, merged(d), "images", "labels", train="images", val=None),
+    "label studio, yolo": label_studio_yolo,
+    "voc, beside a yaml": voc_beside("data.yaml", "train: JPEGImages\nnames: [cat]"),
+    "voc, beside a log": voc_beside("train.txt", "epoch 1: loss 0.5"),
     "labelimg": lambda r, d: yolo_bare(r, merged(d), "", ""),
 }
 

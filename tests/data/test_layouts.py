@@ -65,6 +65,13 @@ def test_the_test_split_is_never_validated_on(tmp_path):
     assert x.contents(index, "train") | x.contents(index, "val") == x.expected(DATASET["train"])
 
 
+def test_a_test_folder_that_yolo_validates_on_is_not_the_test_split_too(tmp_path):
+    x.yolo(tmp_path, x.renamed(DATASET, "train", "test"), val="images/test")
+    index = open_dataset(Settings(data=tmp_path), optional=["test"])
+    assert list(index.splits) == ["train", "val"]
+    assert x.contents(index, "val") == x.expected(DATASET["val"])
+
+
 def test_sets_are_chosen_by_name(tmp_path):
     x.yaed(tmp_path, x.renamed(DATASET, "monday", "tuesday"))
     with pytest.raises(InputError, match=r"could be 'monday'.* or 'tuesday'.*--train_set"):

@@ -2,32 +2,32 @@
 
 import posixpath
 import re
+from collections import Counter
 from functools import partial
 
 from efficientdet.data.readers.coco_json import read_coco
 from efficientdet.data.records import Source
-from efficientdet.data.tree import Tree, role_of, stem_of
+from efficientdet.data.tree import Tree, is_named_as_split, role_of, stem_of
 
-MAX_FILES_SNIFFED = 200  # more JSON files than this are one an image, not one a split
+MAX_FILES_SNIFFED = 200  # more JSON files than this in a folder are one an image, not one a split
 _SNIFFED_BYTES = 1 << 16
 _LAYOUT_OF_NAME = {"_annotations.coco": "Roboflow", "result": "Label Studio", "labels": "FiftyOne"}
 _OTHER_TASKS = ("captions_", "person_keypoints_", "stuff_", "panoptic_", "image_info_")
-_COCO_KEY = re.compile(rb'"(?:images|annotations|categories)"\s*:\s*\[')
+_COCO_KEY = re.compile(rb'"(images|annotations|categories)"\s*:\s*\[')
 
 
 def find(tree: Tree) -> list[Source]:
-    files = tree.files(".json")
-    few = len(files) <= MAX_FILES_SNIFFED
-    found = [file for file in files if _is_surely_named(file) or (few and _looks_like_coco(tree, file))]
+    files = _candidates(tree)
+    found = [file for file in files if _is_surely_named(file) or _looks_like_coco(tree, file)]
     found = [file for file in found if not stem_of(file).startswith(_OTHER_TASKS)] or found
-    if found and few:  # a damaged val.json must be refused, not passed over for a held-out share
+    if found:  # a damaged val.json must be refused, not passed over for a held-out share
         roles = {role_of(file) for file in found} | {None}
         kin = {posixpath.dirname(file) for file in found}, {posixpath.basename(file) for file in found}
         found += [
             file
             for file in files
             if role_of(file) not in roles
-            and (posixpath.basename(file) in kin[1] or (posixpath.dirname(file) in kin[0] and _is_split_name(file)))
+            and (posixpath.basename(file) in kin[1] or (posixpath.dirname(file) in kin[0] and is_named_as_split(file)))
         ]
     return [source_of(tree, file) for file in found]
 
@@ -59,17 +59,29 @@ def _is_surely_named(file: str) -> bool:
     return stem_of(file).lower().startswith(("instances_", "_annotations.coco"))
 
 
-def _is_split_name(file: str) -> bool:
-    return re.fullmatch(r"(?i)(train|val|valid|validation|test)\d*", stem_of(file)) is not None
+def _candidates(tree: Tree) -> list[str]:
+    """The JSON files that may hold a split. A converter leaves its output among labelme's files, one an image."""
+    files = tree.files(".json")
+    if len(files) <= MAX_FILES_SNIFFED:
+        return files
+    pictured = set(map(stem_of, tree.images))
+    others = [file for file in files if stem_of(file) not in pictured]
+    in_folder = Counter(map(posixpath.dirname, others))
+    uncrowded = {file for file in others if in_folder[posixpath.dirname(file)] <= MAX_FILES_SNIFFED}
+    return [file for file in files if file in uncrowded or _is_surely_named(file) or is_named_as_split(file)]
 
 
 def _looks_like_coco(tree: Tree, file: str) -> bool:
     try:
         with (tree.root / file).open("rb") as stream:
             ends = stream.read(_SNIFFED_BYTES)
-            stream.seek(max(0, stream.seek(0, 2) - _SNIFFED_BYTES))
+            size = stream.seek(0, 2)
+            stream.seek(max(0, size - _SNIFFED_BYTES))
             ends += stream.read()
     except OSError:
         return True  # reading it will say why it cannot be read
     ends = ends.replace(b"\0", b"")  # UTF-16
-    return _COCO_KEY.search(ends) is not None and not ends.lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n").startswith(b"[")
+    keys = set(_COCO_KEY.findall(ends))
+    if size <= 2 * _SNIFFED_BYTES:  # seen whole: Label Studio's notes.json, beside YOLO labels, has only categories
+        keys.discard(b"categories")
+    return bool(keys) and not ends.lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n").startswith(b"[")

@@ -1,4 +1,4 @@
-"""Pascal VOC: an XML file an image, split by the lists in ImageSets/Main or by the names of folders."""
+"""Pascal VOC: an XML file an image, split by lists such as ImageSets/Main/train.txt or by the names of folders."""
 
 import posixpath
 import re
@@ -14,13 +14,23 @@ import numpy as np
 from efficientdet.data.ids import UNKNOWN
 from efficientdet.data.problems import Problems
 from efficientdet.data.records import MAX_NAME_LENGTH, Records, Source, bounds, class_name, declared_sizes, number
-from efficientdet.data.tree import Tree, folded, role_of, short_names, stem_of, suffix_of, without_suffix
+from efficientdet.data.tree import (
+    Tree,
+    folded,
+    is_named_as_split,
+    role_of,
+    short_names,
+    stem_of,
+    suffix_of,
+    without_suffix,
+)
 from efficientdet.errors import InputError
 from efficientdet.files import read_text
 
 MAX_XML_BYTES = 32 << 20
 _FILES_SNIFFED = 20  # in each folder
 _ROOT_TAG = re.compile(rb"<(?:\w+:)?annotation[\s>/]", re.IGNORECASE)
+_SECOND_COLUMN = re.compile(r"\s(?:\s-?[01]|-1|\S+\.xml)$")  # a class's flag, or the XML file's path
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 
 
@@ -66,6 +76,9 @@ def _listed_sets(tree: Tree, files: list[str]) -> dict[str, tuple[str, list[str]
     lists = {
         file: match[1] for file in tree.files(".txt") if (match := re.match(r"(?i)(.*?)imagesets/(main/)?[^/]+$", file))
     }
+    loose = not lists and not any(map(role_of, {posixpath.dirname(file) for file in files}))
+    if loose:  # train.txt and val.txt, wherever a script left them
+        lists = dict.fromkeys(filter(is_named_as_split, tree.files(".txt")), "")
     by_stem = defaultdict(list)
     for file in files:
         by_stem[folded(stem_of(file))].append(file)
@@ -75,10 +88,12 @@ def _listed_sets(tree: Tree, files: list[str]) -> dict[str, tuple[str, list[str]
             continue  # aeroplane_train.txt, beside train.txt, is for classification
         members = []
         for line in filter(None, map(str.strip, read_text(tree.root / file).replace("\\", "/").splitlines())):
+            if folded(stem_of(line)) not in by_stem:
+                line = _SECOND_COLUMN.sub("", line).rstrip()
             fitting = [each for each in by_stem.get(folded(stem_of(line)), []) if each.startswith(base)]
             ending = "/" + folded(without_suffix(line))
             members += [x for x in fitting if folded(without_suffix(x)).endswith(ending)] or fitting or [line]
-        if members:
+        if members and not (loose and set(members).isdisjoint(files)):
             name = stem_of(file) if len(set(lists.values())) == 1 else base + stem_of(file)
             sets[name] = file, list(dict.fromkeys(members))
     return sets

@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from efficientdet.config.yaml_text import read_yaml
+from efficientdet.data.images import IMAGE_SUFFIXES
 from efficientdet.data.readers.yolo_labels import NAME_LISTS, Labelling, label_stems, labels_folder, read_labels
 from efficientdet.data.records import Source, class_name
-from efficientdet.data.tree import Tree, folded, role_of, stem_of, without_suffix
+from efficientdet.data.tree import Tree, folded, is_named_as_split, role_of, stem_of, suffix_of, without_suffix
 from efficientdet.errors import InputError
 from efficientdet.files import read_text
 
@@ -30,7 +31,8 @@ def find_described(tree: Tree) -> list[Source]:
     description = read_yaml(tree.root / file)
     labelling = Labelling(_names(tree.shown(file), description) or _listed_names(tree), "kpt_shape" in description)
     by_folder = _folders_by_role(tree)
-    sources = []
+    sources: list[Source] = []
+    named: set[str | None] = set()
     for role in ("train", "val", "test"):
         given = next((description[key] for key in description if role_of(key) == role and key.isalpha()), "")
         entries = [each for each in (given if isinstance(given, list) else [given]) if each not in ("", "null", "~")]
@@ -40,9 +42,12 @@ def find_described(tree: Tree) -> list[Source]:
                 f"{tree.shown(file)}: {role} names {entries[places.index(None)]!r:.200}, which is not there."
             )
         if places and None not in places:
+            named.update(places)
             sources.append(_source(tree, role, [place for place in places if place is not None], labelling))
-        elif role in by_folder:  # Roboflow names every split, whether the export has it or not
-            sources.append(_source(tree, role, by_folder[role], labelling))
+        elif free := [folder for folder in by_folder.get(role, []) if folder not in named]:
+            sources.append(_source(tree, role, free, labelling))  # a split that the YAML misplaces or leaves out
+    if tree.files(".xml") and not _folders_by_role(tree):
+        return []  # a YAML beside Pascal VOC files that were never converted
     if "all" in by_folder and not sources:
         return [_source(tree, "all", by_folder["all"], labelling)]
     return sources
@@ -52,7 +57,18 @@ def find_bare(tree: Tree) -> list[Source]:
     """As labelImg, Label Studio and Darknet write it: no YAML, and perhaps a list of the names."""
     by_folder = _folders_by_role(tree)
     labelling = Labelling(_listed_names(tree) if by_folder else {}, has_keypoints=False)
-    return [_source(tree, name, folders, labelling) for name, folders in by_folder.items()]
+    places = (by_folder.keys() == {"all"} and _split_lists(tree)) or by_folder
+    return [_source(tree, name, each, labelling) for name, each in places.items()]
+
+
+def _split_lists(tree: Tree) -> dict[str, list[str]]:
+    """Darknet's train.txt and valid.txt, which part one folder of images."""
+    lists: dict[str, list[str]] = defaultdict(list)
+    for file in filter(is_named_as_split, tree.files(".txt")):
+        first_line = tree.head(file).decode(errors="ignore").strip().partition("\n")[0]
+        if suffix_of(first_line.strip()) in IMAGE_SUFFIXES:
+            lists[stem_of(file)].append(file)
+    return dict(lists) if "train" in map(role_of, lists) else {}
 
 
 def _source(tree: Tree, name: str, places: list[str], labelling: Labelling) -> Source:
@@ -118,7 +134,9 @@ def _names(file: str, description: dict[str, Any]) -> dict[int, str]:
 
 def _listed_names(tree: Tree) -> dict[int, str]:
     lists = [file for file in tree.files(".txt") if posixpath.basename(file).lower() in NAME_LISTS]
-    found = {file: read_text(tree.root / file).strip().splitlines() for file in tree.files(".names") or lists}
+    found = {
+        file: read_text(tree.root / file).strip().splitlines() for file in tree.files(".names", ".labels") or lists
+    }
     longest = max(found, key=lambda file: len(found[file]), default=None)
     if longest is None:
         return {}
