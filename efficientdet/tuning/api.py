@@ -31,6 +31,7 @@ def search(order: Order, options: Options) -> dict[str, Any]:
             if not ledger.is_finished:
                 _carry_on(ledger, options, order.began + (asked.max_time or math.inf))
         except Interrupted as stop:
+            ledger.save()
             report.conclude(ledger)
             raise Interrupted(stop.signal_number, f"To carry on: {command(*again)}") from None
         document = report.conclude(ledger)
@@ -48,6 +49,7 @@ def _carry_on(ledger: Ledger, options: Options, deadline: float) -> None:
         from efficientdet.tuning.driver import run_trials  # imports Ray, so only now
 
         share = _share(options, settings)
+        ledger.save()  # only now, so that a command with a wrong --address can be mended and run again
         log.info(
             "Search: %d trials of up to %d epochs, with %s, in %s\n%s",
             ledger.planned, settings.num_epochs, share, ledger.folder, describe(ledger.space),

@@ -43,6 +43,7 @@ NODE_OPTIONS: dict[str, Any] = {
 def private_ray(cpus: int | None = None) -> Iterator[str]:
     """A Ray on loopback that only this process and its children have the token for. Gives its address."""
     os.environ.update(_ALWAYS | _ON_LOOPBACK | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": _TOKEN})
+    os.environ.setdefault("RAY_worker_niceness", "0")  # as for `train`; at Ray's 15, a busy machine starves the trials
     from ray._private import node, ray_constants
 
     ray_constants.ENABLE_RAY_CLUSTER = False  # in case the program had imported Ray already

@@ -32,7 +32,7 @@ _CHOOSING_THE_WEIGHTS = {"pretrained", "backbone", "compound_coef", "recipe"}
 
 
 def open_search(order: Order, trials: int | None, stack: ExitStack) -> Ledger:
-    """Locks the search's folder until `stack` closes."""
+    """Locks the search's folder until `stack` closes. The ledger is not saved yet."""
     settings = Settings(**order.everything)
     if str(settings.load_weights) == "last":
         raise InputError("-w last carries on one run. For a search use --resume, or give -w a checkpoint.")
@@ -45,7 +45,6 @@ def open_search(order: Order, trials: int | None, stack: ExitStack) -> Ledger:
     else:
         ledger = _new(settings, asked, order, stack)
     ledger.planned = max(trials or ledger.planned, len(ledger.trials))
-    ledger.save()
     return ledger
 
 

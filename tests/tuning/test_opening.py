@@ -19,7 +19,9 @@ def opened(few_shapes, tmp_path):
     def open_with(project=None, trials=None, **flags):
         usual = {"data": few_shapes, "backbone": TINY_BACKBONE, "pretrained": "none", "image_size": 64}
         with ExitStack() as stack:
-            return open_search(Order.of(project, {**usual, "output": tmp_path / "search", **flags}), trials, stack)
+            ledger = open_search(Order.of(project, {**usual, "output": tmp_path / "search", **flags}), trials, stack)
+        ledger.save()
+        return ledger
 
     return open_with
 
