@@ -24,7 +24,7 @@ from efficientdet.model.spec import ModelSpec
 SCORE_TOLERANCE = 1e-3
 BOX_TOLERANCE = 1e-3  # of the canvas's longer side
 IOU_TOLERANCE = 0.01
-_RIVALS = 50  # predictions of one score and class, nearest first, that a detection may have come from
+_RIVALS = 50  # how many of the predictions nearest to a detection are tried as its origin
 
 
 class Agreement(NamedTuple):
@@ -70,12 +70,13 @@ def _distances(
     found: Found, boxes: np.ndarray, scores: np.ndarray, voters: tuple[Tensor, Tensor, Tensor], spec: ModelSpec,
     tolerances: np.ndarray,
 ) -> tuple[np.ndarray, Found]:  # fmt: skip
-    """How far each detection's box and score are from the checkpoint's nearest prediction; and its box before voting."""
+    """How far each detection's box and score are from the checkpoint's nearest, and its box before voting."""
     nearest, unvoted = np.full((len(found.scores), 2), np.inf), found.boxes.copy()
     for row, (box, score, label) in enumerate(zip(*found, strict=True)):
         gaps = np.abs(scores[:, label] - score)
         close = np.flatnonzero(gaps <= max(SCORE_TOLERANCE, np.nanmin(gaps, initial=np.inf)))
-        close = close[np.abs(boxes[close] - box).max(axis=1).argsort()[:_RIVALS]]
+        by_place, by_score = np.abs(boxes[close] - box).max(axis=1).argsort(), gaps[close].argsort()
+        close = close[np.union1d(by_place[:_RIVALS], by_score[:_RIVALS])]  # voting may have moved a weak box far
         if len(close):
             placed = voted(torch.from_numpy(boxes[close]), torch.tensor([label]), *voters, spec).numpy()
             both = np.stack([np.abs(placed - box).max(axis=1), gaps[close]], axis=1)

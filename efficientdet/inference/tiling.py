@@ -13,6 +13,7 @@ from efficientdet.inference.runners import Found
 SMALLEST_TILE = 32
 OVERLAP = 0.25  # of a tile, at least. Any object smaller than this is whole in some tile.
 EDGE = 0.02  # of a tile: a box this close to a seam may have been cut by it
+LARGE = 0.5  # of a tile. Smaller objects are left to the tiles: shrunk with the whole picture, they pass for others.
 SAME_OBJECT_IOU = 0.5
 _OUTWARDS = np.array([-1, -1, 1, 1])  # the direction in which each side of an xyxy box grows
 
@@ -35,7 +36,7 @@ def merge(windows: np.ndarray, found: Sequence[Found], nms_threshold: float) -> 
     view = np.repeat(np.arange(len(windows)), [len(each.scores) for each in found])
     boxes = boxes + np.tile(windows[view, :2], 2)
     cut = (np.abs(boxes - windows[view]) <= EDGE * tile) & (windows[view] != windows[0])
-    too_small_for_the_overview = (view == 0) & ((boxes[:, 2:] - boxes[:, :2]).max(axis=1) < OVERLAP * tile)
+    too_small_for_the_overview = (view == 0) & ((boxes[:, 2:] - boxes[:, :2]).max(axis=1) < LARGE * tile)
     alive = ~too_small_for_the_overview & ~_seen_better_elsewhere(boxes, cut, windows, windows[view], EDGE * tile)
 
     pieces = _Pieces(boxes, scores, labels, windows[view], cut, alive)
