@@ -43,9 +43,8 @@ def main(images: int = 5000) -> None:
         ours = score(split, index.classes, results, DETECTIONS).summary
         between = time.process_time()
         theirs = official_curves(split, CLASSES, results, DETECTIONS).summary()
-        print(
-            f"{count:,} detections, CPU time: ours {between - began:.2f} s, pycocotools {time.process_time() - between:.1f} s"
-        )
+        ended = time.process_time()
+        print(f"{count:,} detections, CPU time: ours {between - began:.2f} s, pycocotools {ended - between:.1f} s")
         print(f"Largest difference: {max(abs((ours[key] or 0) - (theirs[key] or 0)) for key in ours):.1g}")
 
 
