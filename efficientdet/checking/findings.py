@@ -10,7 +10,7 @@ from efficientdet.checking.boxes import canvas_box_sizes
 from efficientdet.data.index import DatasetIndex
 from efficientdet.data.loading import report_problems
 from efficientdet.data.problems import Problem, Problems
-from efficientdet.model.anchor_fit import SMALLEST_SIDE, coverage, image_size_for_small_boxes
+from efficientdet.model.anchor_fit import SMALLEST_SIDE, coverage, fit_anchors, image_size_for_small_boxes
 from efficientdet.model.spec import ModelSpec
 
 RARE_BELOW = 10  # training boxes
@@ -66,7 +66,7 @@ def _size_findings(index: DatasetIndex, spec: ModelSpec) -> list[Problem]:
             mend = "Raise --image_size as far as memory allows, or cut the images into tiles."
         message = message.format(share, SMALLEST_SIDE, *spec.image_size)
         found.append(Problem("small_boxes", "warning", train.source, message, mend))
-    elif (covered := coverage(sizes, spec)) < POOR_COVERAGE:
+    elif (covered := coverage(sizes, spec)) < POOR_COVERAGE and fit_anchors(sizes, spec) != spec.anchors:
         message = f"only {covered:.0%} of the boxes have an anchor of about their shape"
         mend = "Change anchor_scale, anchors_scales and anchors_ratios; the default recipe fits them when none is set."
         found.append(Problem("anchor_coverage", "warning", train.source, message, mend))

@@ -92,7 +92,7 @@ class Settings:
         change="free")
     nms_threshold: float | None = _model(
         None, v.number(0, 1), "IOU", "Boxes of one class that overlap by more are merged.",
-        unset="the checkpoint's, else 0.5", change="free")
+        unset="the checkpoint's; 0.6 in a new run, or 0.5 by the paper's recipe", change="free")
 
     recipe: str = _training(
         "default", ("default", "paper"), "", "The fine-tuning recipe, or the paper's.", change="fixed")

@@ -14,6 +14,8 @@ COVERING_IOU = 0.5
 GOOD_COVERAGE = 0.9
 SMALLEST_SIDE = 4.0  # half of the finest stride: below it, neighbouring objects share their cells
 _SMALLEST_SCALE = 1.0  # anchors narrower than their stride leave gaps between them
+_FINEST_STRIDE = 8
+_WORTH_NEW_RATIOS = 0.1  # in coverage
 _SAMPLE = 4000
 
 
@@ -38,17 +40,21 @@ def coverage(sizes: np.ndarray, spec: ModelSpec) -> float:
 
 
 def fit_anchors(sizes: np.ndarray, spec: ModelSpec) -> AnchorSpec:
-    """The spec's anchors if they are good enough, else the smallest change to their scale and ratios that is."""
+    """The spec's anchors if they are good enough, else ones that are scaled to the boxes and, if that helps, shaped.
+
+    They stay somewhat larger than the typical box. Shrinking them until every box is covered would push the larger
+    boxes up to coarse levels, which have few cells to learn from.
+    """
     if coverage(sizes, spec) >= GOOD_COVERAGE:
         return spec.anchors
     sizes = _sample(sizes)
+    small, typical = np.quantile(np.sqrt(sizes.prod(1)), [0.3, 0.5])
+    scale = round(min(2 * small, 1.3 * typical) / _FINEST_STRIDE * 2) / 2
+    scaled = replace(spec.anchors, scale=min(max(scale, _SMALLEST_SCALE), spec.anchors.scale))
     stretches = np.sqrt(np.quantile(sizes[:, 0] / sizes[:, 1], [0.5, 0.9, 0.1]))
-    own_ratios = tuple((round(float(s), 3), round(float(1 / s), 3)) for s in stretches)
-    scales = [s for s in (spec.anchors.scale, 3.0, 2.5, 2.0, 1.5, _SMALLEST_SCALE) if s <= spec.anchors.scale]
-    options = [replace(spec.anchors, scale=s, ratios=r) for s in scales for r in (spec.anchors.ratios, own_ratios)]
-    covered = [coverage(sizes, replace(spec, anchors=option)) for option in options]
-    enough = max(covered) - 0.03
-    return next(option for option, share in zip(options, covered, strict=True) if share >= enough)
+    shaped = replace(scaled, ratios=tuple((round(float(s), 3), round(float(1 / s), 3)) for s in stretches))
+    plain, better = (coverage(sizes, replace(spec, anchors=each)) for each in (scaled, shaped))
+    return shaped if better > plain + _WORTH_NEW_RATIOS else scaled
 
 
 def image_size_for_small_boxes(sizes: np.ndarray, spec: ModelSpec) -> tuple[int, int] | None:

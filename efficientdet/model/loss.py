@@ -1,5 +1,6 @@
 """The two losses. Both return sums, so that devices and passes add up exactly before the one division."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -32,6 +33,10 @@ class Criterion(nn.Module):
 
     gamma: float
     background_weight: float
+
+    def __init__(self, class_counts: Sequence[int] = ()) -> None:
+        """`class_counts` are the training set's boxes of each class."""
+        super().__init__()
 
     def assign(self, predictions: Predictions, boxes: Tensor, labels: Tensor) -> Targets:
         raise NotImplementedError
@@ -76,6 +81,15 @@ class QualityLoss(Criterion):
 
     gamma, background_weight = 2.0, 1.0
     box_weight, anchors_per_box = 2.0, 12
+    largest_boost = 5.0
+    class_weights: Tensor
+
+    def __init__(self, class_counts: Sequence[int]) -> None:
+        """AP weighs every class alike, so a rare class's boxes count for more: by the root of its rarity."""
+        super().__init__(class_counts)
+        counts = torch.tensor(class_counts, dtype=torch.float32).clamp(min=1)
+        boosts = (counts.max() / counts).sqrt().clamp(max=self.largest_boost)
+        self.register_buffer("class_weights", boosts * counts.sum() / (boosts * counts).sum(), persistent=False)
 
     def assign(self, predictions: Predictions, boxes: Tensor, labels: Tensor) -> Targets:
         return match_nearest(predictions.anchors, boxes, labels, self.anchors_per_box)
@@ -84,7 +98,10 @@ class QualityLoss(Criterion):
         iou, generalised = _paired_ious(decode_boxes(deltas, targets.anchors), targets.boxes)
         quality = iou.detach()
         cross_entropy = F.softplus(logits) - logits * quality
-        return (logits.sigmoid() - quality).square() * cross_entropy, self.box_weight * (1 - generalised)
+        weights = self.class_weights[targets.labels]
+        return weights * (logits.sigmoid() - quality).square() * cross_entropy, weights * self.box_weight * (
+            1 - generalised
+        )
 
 
 def _paired_ious(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:

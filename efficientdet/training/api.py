@@ -67,7 +67,9 @@ def create_model(
     """
     chosen = Settings(**parse_settings(settings))
     ids = tuple(range(1, len(classes) + 1) if category_ids is None else category_ids)
-    return ModelWithLoss(starting_point(chosen, tuple(classes), ids).network, CRITERIA[chosen.recipe]())
+    return ModelWithLoss(
+        starting_point(chosen, tuple(classes), ids).network, CRITERIA[chosen.recipe]([1] * len(classes))
+    )
 
 
 def save(model: Any, path: str | Path) -> None:

@@ -53,7 +53,8 @@ def train(order: Order, plan: Plan, world: World, stack: ExitStack, on_validatio
     freeze(network.to(device), settings, recipe.norm_momentum(settings, images))
     if plan.previous is None:
         _calibrate(network, train_set, settings, device)
-    stepper = Stepper(network, settings, device, world)  # the model with its loss, in CustomDataParallel
+    # The model with its loss, inside CustomDataParallel.
+    stepper = Stepper(network, settings, device, world, train_set.split.class_counts().tolist())
     if plan.previous is not None and plan.previous.training is not None:
         stepper.load_state_dict(plan.previous.training["stepper"], plan.previous.model, plan.new_stage)
 

@@ -83,7 +83,9 @@ def _fitted(spec: ModelSpec, settings: Settings, index: DatasetIndex) -> ModelSp
     if settings.max_detections is None and most > fitted.max_detections:
         fitted = replace(fitted, max_detections=100 * math.ceil(1.5 * most / 100))
         log.info("An image has %d objects, so max_detections is %d.", most, fitted.max_detections)
-    return replace(fitted, white_level=index.white_level, box_voting=settings.recipe == "default")
+    voting = settings.recipe == "default"
+    overlap = recipe.NMS_WITH_VOTING if voting and settings.nms_threshold is None else fitted.nms_threshold
+    return replace(fitted, white_level=index.white_level, box_voting=voting, nms_threshold=overlap)
 
 
 def _with_spec(settings: Settings, spec: ModelSpec) -> Settings:

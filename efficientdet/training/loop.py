@@ -66,7 +66,7 @@ class Loop:
             began = time.perf_counter()
             passes = [(share, next(batches)) for share in planned.shares]
             loaded = time.perf_counter()
-            result = self.stepper(passes, state.step, planned.lr, [self._own_reason() == r for r in _REASONS])
+            result = self.stepper(passes, state.step, planned.lr, self._motions)
             self._count(planned, result, loaded - began, time.perf_counter() - began)
             if settings.debug and state.images_used == len(planned.indices):
                 self._draw(passes[0][1])
@@ -79,8 +79,9 @@ class Loop:
                 self._save()
         return 0
 
-    def _own_reason(self) -> int:
-        return self._stop.signal_number or (OUT_OF_TIME if time.time() > self.deadline else 0)
+    def _motions(self) -> list[bool]:
+        own = self._stop.signal_number or (OUT_OF_TIME if time.time() > self.deadline else 0)
+        return [own == reason for reason in _REASONS]
 
     def _count(self, planned: PlannedStep, result: StepResult, waited: float, seconds: float) -> None:
         state, tally, images = self.state, self.state.tally, len(planned.indices)

@@ -10,6 +10,7 @@ from efficientdet.weights.starting_point import Origin
 
 SHORT_RUN = 600  # steps: the learning rate falls for longer runs
 STRONG_FROM = 50  # epochs: in fewer, the model is not yet overfitting, and hard images only slow it down
+NMS_WITH_VOTING = 0.6
 MOSAIC_UNTIL = 0.85  # of a run; the rest sees whole images, as validation does
 
 
@@ -47,8 +48,8 @@ def _default(settings: Settings, images: int, origin: Origin, epochs: float) -> 
     per_epoch = math.ceil(images / settings.batch_size)
     steps, adamw = per_epoch * epochs, settings.optim == "adamw"
     lr = (8e-3 if adamw else 4e-2) * math.sqrt(min(settings.batch_size, 64) / 8) * min(1, SHORT_RUN / steps) ** 0.25
-    if origin == "detector" and not settings.head_only:
-        lr /= 4
+    if origin == "detector":
+        lr /= 2 if settings.head_only else 4
     return {
         "lr": _rounded(lr),
         "backbone_lr_factor": 1.0 if origin == "none" else 0.25,

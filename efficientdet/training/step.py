@@ -1,7 +1,7 @@
 """One step of training: passes over a batch, one exchange of sums, one read from the device, one update."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
@@ -37,10 +37,17 @@ class StepResult(NamedTuple):
 class Stepper:
     """Holds all that a step changes. `network` is on `device` and frozen as it should be."""
 
-    def __init__(self, network: EfficientDet, settings: Settings, device: torch.device, world: World) -> None:
+    def __init__(
+        self,
+        network: EfficientDet,
+        settings: Settings,
+        device: torch.device,
+        world: World,
+        class_counts: Sequence[int] = (),
+    ) -> None:
         self.network, self._settings, self._device, self._world = network, settings, device, world
         self.normalizer = Normalizer(network.spec.mean, network.spec.std).to(device)
-        self.criterion = CRITERIA[settings.recipe]()
+        self.criterion = CRITERIA[settings.recipe](class_counts or [1] * len(network.spec.classes))
         small_shares = settings.batch_size < SMALL_SHARE * world.size * settings.accumulate
         sync_bn = small_shares if settings.sync_bn is None else settings.sync_bn
         with_loss = ModelWithLoss(network, self.criterion)
@@ -54,7 +61,7 @@ class Stepper:
         self._clean_statistics = [buffer.clone() for buffer in self._statistics]
 
     def __call__(
-        self, passes: Sequence[tuple[Share, Batch]], step: int, lr: float, motions: Sequence[bool] = ()
+        self, passes: Sequence[tuple[Share, Batch]], step: int, lr: float, motions: Callable[[], list[bool]] = list
     ) -> StepResult:
         """`motions` ride along with the sums, so that processes can agree to stop at no extra cost."""
         torch._foreach_copy_(self._clean_statistics, self._statistics)
@@ -62,7 +69,7 @@ class Stepper:
         factor = self.scaler.scale / (100 * self._settings.batch_size)
         sums = self.backward(passes, step, factor)
         gradients = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
-        ballot = torch.tensor(motions, dtype=sums.dtype).to(
+        ballot = torch.tensor(motions(), dtype=sums.dtype).to(
             self._device, non_blocking=devices.pins_memory(self._device)
         )
         agreed = self._world.add_up(torch.cat([sums, ballot]))

@@ -99,7 +99,7 @@ def test_the_whole_model_with_its_loss(recipe, monkeypatch):
     results = []
     for switch in "10":
         monkeypatch.setenv("EFFICIENTDET_KERNELS", switch)
-        model = ModelWithLoss(lively_network(size=(200, 130)), CRITERIA[recipe]())
+        model = ModelWithLoss(lively_network(size=(200, 130)), CRITERIA[recipe]([30, 2, 9]))
         total = model(random_images(4, (200, 130)), *random_boxes([3, 0, 9, 1], (200, 130))).total
         total.backward()
         results.append((total, gradient_of(model)))
@@ -109,7 +109,7 @@ def test_the_whole_model_with_its_loss(recipe, monkeypatch):
 
 @pytest.mark.parametrize("recipe", CRITERIA)
 def test_focal_loss_over_the_whole_range_of_logits(recipe, dtype):
-    criterion = CRITERIA[recipe]()
+    criterion = CRITERIA[recipe]([30, 2, 9])
     logits = torch.linspace(-90, 90, 20003).to(dtype)[None].requires_grad_()
     exact = logits.detach().double().requires_grad_()
     found, _ = kernels.focal.background_loss_and_picks(logits, torch.tensor([[0]]), criterion.gamma)

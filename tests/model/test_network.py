@@ -44,7 +44,7 @@ def test_backbones_keep_timms_results_and_train(name):
     original.load_state_dict(network.backbone.body.state_dict())
     for ours, theirs in zip(network.backbone(images), original(images)[-3:], strict=True):
         assert relative_error(ours, theirs) < 1e-3
-    ModelWithLoss(network, CRITERIA["default"]())(images, *random_boxes([2, 1], (100, 70))).total.backward()
+    ModelWithLoss(network, CRITERIA["default"]([30, 2, 9]))(images, *random_boxes([2, 1], (100, 70))).total.backward()
     assert gradient_of(network.backbone).abs().sum() > 0
 
 
@@ -60,7 +60,7 @@ def test_an_unsuitable_backbone_is_named(name, message):
 @pytest.mark.parametrize("recipe", CRITERIA)
 def test_model_loss_and_backward_run_on_the_meta_device(recipe):
     """Meta tensors have no values and mix with no others, so a stray CPU tensor or a read by the host fails."""
-    model = ModelWithLoss(lively_network(1, None), CRITERIA[recipe]()).to("meta")
+    model = ModelWithLoss(lively_network(1, None), CRITERIA[recipe]([30, 2, 9])).to("meta")
     batch = [t.to("meta") for t in (random_images(2, (96, 64)), *random_boxes([3, 0], (96, 64)))]
     model(*batch).total.backward()
     assert all(parameter.grad.is_meta for parameter in model.parameters())
@@ -68,7 +68,7 @@ def test_model_loss_and_backward_run_on_the_meta_device(recipe):
 
 @pytest.mark.parametrize("recipe", CRITERIA)
 def test_network_and_loss_trace_without_a_graph_break(recipe):
-    network, criterion, images = lively_network(), CRITERIA[recipe](), random_images(2, (96, 64))
+    network, criterion, images = lively_network(), CRITERIA[recipe]([30, 2, 9]), random_images(2, (96, 64))
     expected = network(images)
     targets = criterion.assign(expected, *random_boxes([3, 0], (96, 64)))
     found = torch.compile(network, fullgraph=True, backend="eager")(images)
@@ -96,7 +96,7 @@ def test_recomputing_keeps_less_and_changes_nothing(backbone, kernels, monkeypat
     for network in (plain, frugal):
         saved = []
         with torch.autograd.graph.saved_tensors_hooks(lambda t, saved=saved: saved.append(t) or t, lambda t: t):
-            losses = ModelWithLoss(network, CRITERIA["default"]())(
+            losses = ModelWithLoss(network, CRITERIA["default"]([30, 2, 9]))(
                 random_images(3, (96, 64)), *random_boxes([2, 1, 0], (96, 64))
             )
         losses.total.backward()

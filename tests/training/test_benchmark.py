@@ -1,0 +1,27 @@
+import json
+
+import pytest
+
+from tests.support import TINY_BACKBONE, cli
+
+SMALL = "benchmark", "--backbone", TINY_BACKBONE, "--image_size", 64, "--batch_size", 3, "--steps", 2, "--device", "cpu"
+
+
+def test_it_measures_three_parts_with_no_dataset_and_names_the_limit():
+    done = cli(*SMALL, "--json")
+    figures = json.loads(done.stdout)
+    assert {"images_per_second", "jitter", "peak_memory_mb"} == figures["step"].keys() == figures["both"].keys()
+    assert figures["step"].items() <= figures.items()
+    slower = min(figures[part]["images_per_second"] for part in ("step", "loader"))
+    assert figures[figures["limited_by"]]["images_per_second"] == slower > 0
+    assert f"The {figures['limited_by']} limits this machine" in done.stderr and "--" in figures["advice"]
+
+
+def test_it_measures_the_loader_on_a_users_data(few_shapes):
+    figures = json.loads(cli(*SMALL, "--data", few_shapes, "--only", "loader", "--cache", "disk", "--json").stdout)
+    assert figures["cache"] == "disk" and "step" not in figures
+
+
+@pytest.mark.slow
+def test_it_reports_scaling_over_devices():
+    assert "Scaling efficiency over 2 devices" in cli(*SMALL, "--devices", 2, "--only", "step").stdout

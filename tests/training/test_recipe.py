@@ -1,0 +1,77 @@
+import itertools
+import json
+import shutil
+
+import pytest
+
+from efficientdet.config.settings import OPTIONS, Settings, parse_settings, plain_values
+from efficientdet.training.hints import hints
+from efficientdet.training.recipe import norm_momentum, resolve
+from efficientdet.training.schedule import Schedule
+from efficientdet.training.state import State, Tally
+from efficientdet.training.world import World
+from tests.training.runs import stored, train
+
+
+@pytest.mark.parametrize("recipe", ["default", "paper"])
+def test_every_size_of_run_gets_complete_and_valid_settings(recipe):
+    grid = itertools.product([1, 200, 118_000], [1, 2, 8, 256], [None, 1, 1000], ["none", "imagenet", "detector"])
+    for images, batch_size, epochs, origin in grid:
+        chosen = resolve(Settings(recipe=recipe, batch_size=batch_size, num_epochs=epochs), images, origin)
+        assert Settings(**parse_settings(plain_values(vars(chosen)))).lr == chosen.lr > 0
+        assert all(getattr(chosen, key) is not None for key, option in OPTIONS.items() if option.group == "Training")
+        assert chosen.warmup_epochs < chosen.num_epochs and 0.01 <= norm_momentum(chosen, images) <= 0.25
+
+
+def test_the_default_recipe_adapts():
+    def chosen(images=1000, origin="imagenet", **settings):
+        return resolve(Settings(**settings), images, origin)
+
+    assert chosen(100).num_epochs > chosen(10_000).num_epochs < chosen(10_000, "none").num_epochs
+    assert chosen(batch_size=2).lr < chosen().lr < chosen(batch_size=32).lr
+    assert chosen(origin="detector").lr < chosen().lr and chosen(num_epochs=300).lr < chosen(num_epochs=5).lr
+    assert chosen(origin="none").backbone_lr_factor == 1 > chosen().backbone_lr_factor
+    assert chosen(num_epochs=5).ema_decay < chosen(num_epochs=300).ema_decay
+    assert (chosen(num_epochs=5).augment, chosen(num_epochs=300).augment) == ("light", "strong")
+
+
+def test_what_the_user_sets_stays():
+    chosen = resolve(Settings(lr=0.5, augment="strong", flip=0.0, ema_decay=0.0), 100, "none")
+    assert (chosen.lr, chosen.flip, chosen.ema_decay) == (0.5, 0, 0) and chosen.mosaic > 0
+
+
+def test_an_epoch_sees_each_image_once_and_mosaic_ends_before_the_run():
+    schedule = Schedule(resolve(Settings(num_epochs=20, batch_size=4), 10, "none"), 10, World())
+    first, second, last = ([*schedule.steps(epoch, 0)] for epoch in (0, 1, 19))
+    assert sorted(i for step in first for i in step.indices) == list(range(10))
+    assert first[0].indices != second[0].indices and list(schedule.steps(1, 4)) == second[1:]
+    assert first[0].mosaic and not last[0].mosaic
+
+
+def signs(aps, val_losses, tally=None, detections=1, waiting=0.0):
+    lines = [
+        {"epoch": epoch, "AP": ap, "AP50": ap, "train_loss": 1 / epoch, "val_loss": loss}
+        for epoch, (ap, loss) in enumerate(zip(aps, val_losses, strict=True), 1)
+    ]
+    return dict(hints(State(history=lines, tally=tally or Tally()), Settings(num_workers=2), 0.5, detections, waiting))
+
+
+def test_each_sign_of_trouble_names_a_next_step_and_a_healthy_run_has_none():
+    assert signs([0.0, 0.2, 0.4, 0.39, 0.41], [5, 4, 3, 3.1, 3]) == {}
+    assert "efficientdet check" in signs([0.0, 0.001, 0.0], [3, 2, 1])["no_ap"]
+    assert "--augment strong" in signs([0.2, 0.5, 0.44, 0.43, 0.4], [3, 2, 2.2, 2.4, 2.6])["overfitting"]
+    assert "--image_size" in signs([], [], Tally(boxes=100, unmatched=30))["unmatched"]
+    assert "--lr" in signs([], [], detections=0)["nothing"]
+    assert "--num_workers (now 2)" in signs([], [], waiting=0.6)["waiting"]
+
+
+def test_a_run_speaks_of_crowds_of_specks_and_of_sided_classes(few_shapes, tmp_path):
+    data = shutil.copytree(few_shapes, tmp_path / "data")
+    for file in (data / "annotations").iterdir():
+        coco = json.loads(file.read_text().replace("circle", "left hand").replace("square", "right hand"))
+        specks = [{"image_id": 1, "category_id": 1, "bbox": [n % 20, n // 20, 1, 1]} for n in range(150)]
+        file.write_text(json.dumps(coco | {"annotations": coco["annotations"] + specks}))
+    done = train(data, tmp_path / "run")
+    assert done.stderr.count("get no anchor") == 1 and "--flip 0" in done.stderr and "too small" in done.stderr
+    spec = stored(tmp_path / "run")["spec"]
+    assert "Anchors fitted" in done.stdout and spec["anchors"]["scale"] < 4 and spec["max_detections"] == 300
