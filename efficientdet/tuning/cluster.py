@@ -4,9 +4,9 @@ import contextlib
 import logging
 import os
 import secrets
-import shutil
 import signal
 import socket
+import sys
 import tempfile
 from collections.abc import Iterator
 from typing import Any
@@ -15,6 +15,8 @@ import psutil
 
 from efficientdet.errors import InputError, Interrupted
 from efficientdet.machine import usable_cores
+from efficientdet.signals import STOP_SIGNALS
+from efficientdet.tuning import janitor
 from efficientdet.tuning.options import host_and_port
 
 _ALWAYS = {
@@ -53,16 +55,34 @@ def private_ray(cpus: int | None = None) -> Iterator[str]:
     folder = tempfile.mkdtemp(prefix="ray-", dir="/tmp" if too_long else None)
     earlier = set(psutil.Process().children(recursive=True))
     started: set[psutil.Process] = set()
+
+    def note_started() -> None:
+        started.update(set(psutil.Process().children(recursive=True)) - earlier)
+
+    with contextlib.ExitStack() as stack:
+        stack.callback(setattr, node.Node, "start_api_server", start_api_server)
+        stack.callback(janitor.clear, started, folder)
+        stack.callback(note_started)
+        with _stop_signals_blocked():
+            options = {"num_cpus": cpus or usable_cores(), "_temp_dir": folder, **NODE_OPTIONS}
+            context = stack.enter_context(_connected("local", **options))
+            stack.callback(note_started)  # while they are still our descendants
+            note_started()
+            stack.enter_context(janitor.standing_by(started, folder))
+        yield context.address_info["gcs_address"]
+
+
+@contextlib.contextmanager
+def _stop_signals_blocked() -> Iterator[None]:
+    """Ray's processes inherit this, so they outlive a signal to the whole job, and the search can end in order."""
+    if sys.platform == "win32":
+        yield
+        return
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
-        with _connected("local", num_cpus=cpus or usable_cores(), _temp_dir=folder, **NODE_OPTIONS) as context:
-            try:
-                yield context.address_info["gcs_address"]
-            finally:
-                started = set(psutil.Process().children(recursive=True)) - earlier
+        yield
     finally:
-        node.Node.start_api_server = start_api_server  # type: ignore
-        _end(started | set(psutil.Process().children(recursive=True)) - earlier)
-        shutil.rmtree(folder, ignore_errors=True)
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 @contextlib.contextmanager
@@ -104,11 +124,3 @@ def _connected(address: str, **options: Any) -> Iterator[Any]:
         yield context
     finally:
         ray.shutdown()
-
-
-def _end(processes: set[psutil.Process]) -> None:
-    """Ray's agents and workers outlive `ray.shutdown` for a while."""
-    for process in processes:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            process.kill()
-    psutil.wait_procs(processes, timeout=3)

@@ -103,6 +103,8 @@ class _Server:
         self._passed, self._stop_wanted, self._busy = 0, False, False
         for number in STOP_SIGNALS:
             signal.signal(number, self._on_signal)
+        if sys.platform != "win32":  # Ray's workers have them blocked
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
         threading.Thread(target=self._listen, daemon=True).start()
 
     def _listen(self) -> None:
