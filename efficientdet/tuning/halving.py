@@ -26,8 +26,9 @@ class Halving(ASHAScheduler):
     def stops(self, number: int, validations: int, best_ap: float) -> bool:
         """A trial that is started again is not judged again where it has passed."""
         known: Any = SimpleNamespace(trial_id=number)  # Tune's own ids do not last beyond one command
-        super().on_trial_add(None, known)
-        decision = super().on_trial_result(None, known, {"validations": validations, "AP": best_ap})
+        no_controller: Any = None
+        super().on_trial_add(no_controller, known)
+        decision = super().on_trial_result(no_controller, known, {"validations": validations, "AP": best_ap})
         return decision == self.STOP and number > 1 and validations < self._validations
 
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:

@@ -84,7 +84,7 @@ def _new(settings: Settings, asked: dict[str, Any], order: Order, stack: ExitSta
     start = begin(Plan(settings, {}, {}), index)
     report_quick_check(index, start.network.spec)
     resolved, space = start.settings, _space(settings, start, order)
-    pinned = {"num_epochs": resolved.num_epochs, "val_interval": resolved.val_interval}
+    pinned: dict[str, Any] = {"num_epochs": resolved.num_epochs, "val_interval": resolved.val_interval}
     if settings.load_weights is None and not space.keys() & _CHOOSING_THE_WEIGHTS:  # or one node might fall back alone
         pinned["pretrained"] = {"detector": "coco"}.get(start.facts["origin"], start.facts["origin"])
     first = Trial(1, {key: plain_values(vars(resolved)).get(key) for key in space})
