@@ -86,16 +86,23 @@ class Detector:
         )
         spec = self._runner.spec
         many = isinstance(pictures, list | tuple | Iterator) or getattr(pictures, "ndim", 0) == 4
-        read = pipeline.ahead(lambda each: (each, _pixels(each, spec.white_level)), pictures if many else [pictures])
+        # Only files are left to other threads: an iterator may refill or close a picture once it is asked for the next.
+        held = (
+            Path(each).absolute() if isinstance(each, str | os.PathLike) else _pixels(each, spec.white_level)
+            for each in (pictures if many else [pictures])
+        )
+        read = pipeline.ahead(
+            lambda each: (each, read_image(each, spec.white_level) if isinstance(each, Path) else each), held
+        )
         results = [
             Detections(
                 *found,
                 [spec.classes[label] for label in found.labels],
                 [spec.category_ids[label] for label in found.labels],
-                Path(source).absolute() if isinstance(source, str | os.PathLike) else pixels,
+                source,
                 spec.white_level,
             )
-            for source, pixels, found in pipeline.detect(read)
+            for source, _, found in pipeline.detect(read)
         ]
         return results if many else results[0]
 

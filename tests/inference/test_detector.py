@@ -10,6 +10,7 @@ from torchvision.transforms.functional import pil_to_tensor, to_tensor
 
 import efficientdet
 from efficientdet.device import accelerator
+from efficientdet.inference import pipeline
 from efficientdet.weights.checkpoint import load_checkpoint
 from tests.inference.media import save_turned, shape_pictures
 
@@ -46,6 +47,21 @@ def test_every_form_of_a_picture_gives_the_same(detector, shapes, tmp_path):
     for found in [*detector.predict(forms, threshold=0.1, batch_size=3), *batch]:
         assert_equal(found, expected)
     assert_equal(*detector.predict([picture.convert("L"), np.asarray(picture.convert("L"))], threshold=0.1))
+
+
+def test_an_iterator_may_refill_one_buffer(detector, shapes, monkeypatch):
+    monkeypatch.setattr(pipeline, "usual_worker_count", lambda device: 2)
+    pictures = [np.asarray(picture) for picture in shape_pictures(shapes, 8)]
+
+    def camera():
+        buffer = np.empty_like(pictures[0])
+        for pixels in pictures:
+            buffer[:] = pixels
+            yield buffer
+        buffer[:] = 0
+
+    for found, expected in zip(detector.predict(camera()), detector.predict(pictures), strict=True):
+        assert_equal(found, expected)
 
 
 def test_the_default_threshold_is_the_best_in_validation(detector, trained_run, shapes):
