@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from itertools import takewhile
 from pathlib import Path
@@ -61,6 +61,11 @@ def predict(pipeline: Pipeline, sources: Sequence[Source], output: Path, *, draw
         ) from error
     if stop.signal_number:
         raise Interrupted(stop.signal_number, f"What was found so far is in {output / PREDICTIONS}.")
+    if job.uncopied:
+        raise InputError(
+            f"{output}: {len(job.uncopied):,} of the drawn copies could not be written, but {PREDICTIONS} is complete. "
+            "Choose another --output, or give --draw False."
+        )
     return job.tally
 
 
@@ -72,6 +77,7 @@ class _Job:
     draw: bool
     stop: StopRequest
     tally: Tally = field(default_factory=Tally)
+    uncopied: set[Source] = field(default_factory=set)
 
     def images(self, sources: Sequence[Source]) -> None:
         with Progress("Detecting", len(sources)) as progress:
@@ -80,7 +86,9 @@ class _Job:
                 if self.dataset is not None:
                     self.dataset.add(source, pixels, found)
                 if self.draw:
-                    self._save(self._drawn(pixels, found), source.copy)
+                    drawn = self._drawn(pixels, found)
+                    with self._copying(source):
+                        self._save(drawn, source.copy)
                 self.tally.images += 1
                 progress.advance()
                 if self.stop.signal_number:
@@ -95,21 +103,37 @@ class _Job:
         except InputError as error:
             self._skip(source, error)
             return
-        with closing(reader), ExitStack() as stack:
-            progress = stack.enter_context(Progress(printable(source.name), reader.frame_count, "frames"))
+        progress = Progress(printable(source.name), reader.frame_count, "frames")
+        with closing(reader), progress, ExitStack() as copy:
             writer = None
             for number, (tick, pixels, found) in enumerate(self.pipeline.detect(self._frames(source, reader))):
                 self._record(source, found, number)
-                if self.draw:
-                    if writer is None:  # only now, so that a video with no frame leaves no file
-                        make_folder(source.copy.parent)
-                        file = stack.enter_context(replacing(source.copy))
-                        writer = stack.enter_context(closing(VideoWriter(file, reader)))
-                    writer.write(np.asarray(self._drawn(pixels, found)), tick)
+                if self.draw and source not in self.uncopied:
+                    drawn = np.asarray(self._drawn(pixels, found))
+                    with self._copying(source), ExitStack() as on_failure:
+                        on_failure.push(copy)  # discards the unfinished file
+                        if writer is None:  # only now, so that a video with no frame leaves no file
+                            make_folder(source.copy.parent)
+                            file = copy.enter_context(replacing(source.copy))
+                            writer = copy.enter_context(closing(VideoWriter(file, reader)))
+                        writer.write(drawn, tick)
+                        on_failure.pop_all()
                 self.tally.frames += 1
                 progress.advance()
                 if self.stop.signal_number:
-                    return
+                    break
+            with self._copying(source):
+                copy.close()
+
+    @contextmanager
+    def _copying(self, source: Source) -> Iterator[None]:
+        """A copy that cannot be written must not cost the detections, which may have taken hours."""
+        try:
+            yield
+        except (OSError, InputError) as error:
+            cause = getattr(error, "strerror", None) or error
+            log.warning("%s", printable(f"{source.copy}: cannot be written ({cause})."))
+            self.uncopied.add(source)
 
     def _readable(self, sources: Sequence[Source], progress: Progress) -> Iterator[tuple[Source, np.ndarray]]:
         def read(source: Source) -> np.ndarray | InputError:

@@ -1,6 +1,7 @@
 """Reading and writing video a frame at a time, through PyAV."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from fractions import Fraction
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -76,12 +77,13 @@ class VideoWriter:
             self._last_tick = tick if tick is not None and tick > self._last_tick else self._last_tick + self._step
         frame = av.VideoFrame.from_ndarray(even, format="rgb24")
         frame.pts, frame.time_base = self._last_tick - self._first_tick, self._source.time_base
-        self._container.mux(self._stream.encode(frame))
+        with _as_os_errors():
+            self._container.mux(self._stream.encode(frame))
 
     def close(self) -> None:
-        if self._stream is not None:
-            self._container.mux(self._stream.encode())
-        self._container.close()
+        with _as_os_errors(), self._container:
+            if self._stream is not None:
+                self._container.mux(self._stream.encode())
 
     def _add_stream(self, width: int, height: int) -> Any:
         source = self._source
@@ -92,6 +94,15 @@ class VideoWriter:
         stream.time_base = stream.codec_context.time_base = source.time_base
         stream.codec_context.sample_aspect_ratio = 1 / source.pixel_shape if source.on_its_side else source.pixel_shape
         return stream
+
+
+@contextmanager
+def _as_os_errors() -> Iterator[None]:
+    """To the caller, an encoder's refusal is one more reason why a file cannot be written."""
+    try:
+        yield
+    except av.FFmpegError as error:
+        raise OSError(f"the encoder failed: {error.strerror}") from error
 
 
 def _display_matrix(frame: av.VideoFrame) -> np.ndarray:

@@ -94,6 +94,29 @@ def test_an_output_that_is_a_file_gets_one_message(predict, save):
     assert predict("a.png", "--output", "a.png").returncode == 2
 
 
+def test_copies_that_cannot_be_written_cost_no_detections(predict, save, shapes):
+    save("in/a.png", "in/deep/b.png", "in/z.png")
+    for name in ("in/a.mp4", "in/deep/b.mp4", "in/z.mp4"):
+        write_video(name, shape_pictures(shapes, 3))
+    assert predict("in", "--threshold", 0.05, "--output", "whole").returncode == 0
+    for folder in ("a.png", "a.mp4"):
+        (OUT / folder).mkdir(parents=True)
+    (OUT / "deep").touch()
+    outcome = predict("in", "--threshold", 0.05)
+    assert outcome.returncode == 2 and "4 of the drawn copies" in outcome.stderr
+    assert predictions_in(OUT) == predictions_in(Path("whole")) != []
+    assert written() == {"deep", "z.png", "z.mp4"}
+
+
+def test_a_video_in_an_unknown_codec_is_named(predict, save, shapes):
+    save("a.png")
+    clip = write_video(Path("clip.mkv"), shape_pictures(shapes, 2))
+    clip.write_bytes(clip.read_bytes().replace(b"V_MPEG4/ISO/AVC", b"V_OTHER/ISO/XYZ"))
+    outcome = predict("a.png", clip)
+    assert outcome.returncode == 0 and "clip.mkv" in outcome.stderr
+    assert written() == {"a.png"}
+
+
 def test_the_coco_file_is_a_dataset(predict, save, trained_run):
     save("in/a.png", "in/deep/b.png")
     Image.new("RGB", (50, 40)).save("in/empty.png")
