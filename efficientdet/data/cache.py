@@ -57,8 +57,11 @@ class Pixels:
             return self._decode(image)
         shard = int(np.searchsorted(self._firsts, image, "right")) - 1
         if shard not in self._maps:
-            with open(self._files[shard], "rb", opener=_sharing) as file:
-                self._maps[shard] = np.asarray(np.memmap(file, np.uint8, "r"))
+            try:
+                with open(self._files[shard], "rb", opener=_sharing) as file:
+                    self._maps[shard] = np.asarray(np.memmap(file, np.uint8, "r"))
+            except FileNotFoundError:  # another run has replaced it, or the cache was cleared
+                return self._decode(image)
         start, end = self._offsets[image : image + 2] - self._offsets[self._firsts[shard]]
         return self._maps[shard][start:end].reshape(*self._sizes[image, ::-1], 3)
 
@@ -77,6 +80,8 @@ class Pixels:
         with FileLock(folder / "lock"):
             try:
                 return self._keep(mode, folder)
+            except FileNotFoundError as error:
+                raise InputError(f"{error.filename}: gone since the dataset was read. Start again.") from error
             except OSError as error:
                 mend = "Free some space, or use --cache_dir or --cache none."
                 raise InputError(f"{folder}: cannot keep the decoded images ({error.strerror}). {mend}") from error

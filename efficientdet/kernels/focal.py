@@ -29,7 +29,10 @@ class _Background(torch.autograd.Function):
         logits, places = ctx.saved_tensors
         grad = torch.empty_like(logits)
         call("focal_backward", logits, logits, logits.numel(), ctx.gamma, grad_loss, grad)
-        # torch's bf16 scatter would copy the whole tensor to fp32 and back.
+        # A pick's gradient nearly cancels its gradient as background, so the two are added in fp32.
         rows = torch.arange(len(logits))[:, None] * logits.shape[1]
-        grad.view(-1).index_add_(0, (rows + places).flatten(), grad_picks.flatten().to(grad.dtype))
+        distinct, which = (rows + places).flatten().unique(return_inverse=True)
+        picked = logits.view(-1)[distinct].float()
+        call("focal_backward", picked, picked, len(picked), ctx.gamma, grad_loss, exact := torch.empty_like(picked))
+        grad.view(-1)[distinct] = exact.index_add_(0, which, grad_picks.flatten()).to(grad.dtype)
         return grad, None, None

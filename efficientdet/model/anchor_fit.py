@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from efficientdet.config.values import MAX_IMAGE_SIDE
 from efficientdet.model.spec import AnchorSpec, ModelSpec
 
 COVERING_IOU = 0.5
@@ -45,7 +46,7 @@ def fit_anchors(sizes: np.ndarray, spec: ModelSpec) -> AnchorSpec:
     They stay somewhat larger than the typical box. Shrinking them until every box is covered would push the larger
     boxes up to coarse levels, which have few cells to learn from.
     """
-    if coverage(sizes, spec) >= GOOD_COVERAGE:
+    if (present := coverage(sizes, spec)) >= GOOD_COVERAGE:
         return spec.anchors
     sizes = _sample(sizes)
     small, typical = np.quantile(np.sqrt(sizes.prod(1)), [0.3, 0.5])
@@ -54,7 +55,9 @@ def fit_anchors(sizes: np.ndarray, spec: ModelSpec) -> AnchorSpec:
     stretches = np.sqrt(np.quantile(sizes[:, 0] / sizes[:, 1], [0.5, 0.9, 0.1]))
     shaped = replace(scaled, ratios=tuple((round(float(s), 3), round(float(1 / s), 3)) for s in stretches))
     plain, better = (coverage(sizes, replace(spec, anchors=each)) for each in (scaled, shaped))
-    return shaped if better > plain + _WORTH_NEW_RATIOS else scaled
+    if better > plain + _WORTH_NEW_RATIOS:
+        return shaped if better > present else spec.anchors
+    return scaled if plain >= present else spec.anchors
 
 
 def image_size_for_small_boxes(sizes: np.ndarray, spec: ModelSpec) -> tuple[int, int] | None:
@@ -63,4 +66,4 @@ def image_size_for_small_boxes(sizes: np.ndarray, spec: ModelSpec) -> tuple[int,
     if side >= SMALLEST_SIDE:
         return None
     width, height = (math.ceil(length * 1.5 * SMALLEST_SIDE / side / 32) * 32 for length in spec.image_size)
-    return width, height
+    return min(width, MAX_IMAGE_SIDE), min(height, MAX_IMAGE_SIDE)

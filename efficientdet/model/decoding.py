@@ -42,7 +42,7 @@ def postprocess(predictions: Predictions, spec: ModelSpec, threshold: float = LO
         # NMS is a chain of small dependent steps, so one copy to the CPU beats a wait for the device at each.
         all_boxes, all_scores, all_labels = (t.cpu() for t in candidates(predictions, spec))
         for boxes, scores, labels in zip(all_boxes, all_scores, all_labels, strict=True):
-            finite = boxes.isfinite().all(1)
+            finite = boxes.isfinite().all(1) & scores.isfinite()
             boxes, scores, labels = boxes[finite], scores[finite], labels[finite]
             eligible = int((scores >= threshold).sum())
             kept = _suppress(boxes[:eligible], scores[:eligible], labels[:eligible], spec)

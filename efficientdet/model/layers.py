@@ -23,7 +23,8 @@ class Conv(nn.Conv2d):
 
     def forward(self, x: Tensor) -> Tensor:
         (top, bottom), (left, right) = (self._padding(x, axis) for axis in (0, 1))
-        if self._has_kernel() and kernels.apply_to(x):
+        padded_side = min(x.shape[2] + top + bottom, x.shape[3] + left + right)
+        if self._has_kernel() and kernels.apply_to(x) and max(top, left) < self.kernel_size[0] <= padded_side:
             return depthwise_conv(x, self.weight, self.bias, self.stride[0], (top, bottom, left, right))
         if (top, left) != (bottom, right):
             x, top, left = F.pad(x, (left, right, top, bottom)), 0, 0

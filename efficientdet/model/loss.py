@@ -77,10 +77,11 @@ class PaperLoss(Criterion):
 
 
 class QualityLoss(Criterion):
-    """GIoU loss on the boxes, and quality focal loss, under which a score learns the IoU of its box."""
+    """GIoU loss on the boxes. A score learns its box's IoU; only the background is damped as in focal loss."""
 
     gamma, background_weight = 2.0, 1.0
     box_weight, anchors_per_box = 2.0, 12
+    strictness = 1.5  # the power of the IoU that a score learns
     largest_boost = 5.0
     class_weights: Tensor
 
@@ -96,12 +97,9 @@ class QualityLoss(Criterion):
 
     def positive_losses(self, logits: Tensor, deltas: Tensor, targets: Targets) -> tuple[Tensor, Tensor]:
         iou, generalised = _paired_ious(decode_boxes(deltas, targets.anchors), targets.boxes)
-        quality = iou.detach()
-        cross_entropy = F.softplus(logits) - logits * quality
+        cross_entropy = F.softplus(logits) - logits * iou.detach() ** self.strictness
         weights = self.class_weights[targets.labels]
-        return weights * (logits.sigmoid() - quality).square() * cross_entropy, weights * self.box_weight * (
-            1 - generalised
-        )
+        return weights * cross_entropy, weights * self.box_weight * (1 - generalised)
 
 
 def _paired_ious(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:

@@ -39,7 +39,7 @@ class BatchNorm(nn.BatchNorm2d):
         # A single value has no variance, so the running statistics stand in.
         learning = self.training and not self.frozen and values > 1
         momentum = self.momentum if self.tracking else 0.0
-        native = kernels.apply_to(x) and self.running_mean.dtype == torch.float32
+        native = kernels.apply_to(x) and self.running_mean.dtype == torch.float32 and x.shape[1] == self.num_features
         if not native and not (learning and together):
             x = F.batch_norm(
                 x, self.running_mean, self.running_var, self.weight, self.bias, learning, momentum, self.eps

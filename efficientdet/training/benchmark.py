@@ -82,7 +82,8 @@ def _measure(settings: Settings, workload: Workload, world: World) -> dict[str, 
     index = None if workload.parts == ("step",) else open_dataset(settings)
     classes = [str(label) for label in range(max(workload.classes, len(index.classes) if index else 0))]
     spec = ModelSpec.standard(settings.compound_coef or 0, classes).overridden_by(settings)
-    settings = recipe.resolve(replace(settings, num_epochs=10**6, augment=settings.augment or "light"), 1000, "none")
+    settings = recipe.resolve(settings, len(index.splits["train"]) if index else 1, "detector")
+    settings = replace(settings, num_epochs=10**6)  # so that the loader never runs dry
     log.info("%s", hardware.describe(settings, device, world))
     figures: dict[str, Any] = {"device": str(device), "devices": world.size, "precision": settings.precision}
     with ExitStack() as stack:

@@ -87,6 +87,12 @@ def test_disk_rebuilds_only_the_shard_of_a_changed_image(folder, decoded):
     assert kept(folder, "disk", 32)[0].pixels[0].shape == (37, 45, 3)
 
 
+def test_a_run_outlives_the_loss_of_its_shards(folder):
+    dataset, _ = kept(folder, "disk")
+    shutil.rmtree(folder.parent / "cache")
+    assert np.array_equal(dataset.pixels[3], kept(folder, "none")[0].pixels[3])
+
+
 def test_an_interrupted_build_keeps_its_finished_shards(folder, decoded, monkeypatch):
     read = Split.read
 

@@ -62,12 +62,12 @@ def test_the_loss_equals_one_with_dense_targets(kernels, monkeypatch):
     image, pair = targets.positive.nonzero(as_tuple=True)
     place, label, truth = targets.places[image, pair], targets.labels[image, pair], targets.boxes[image, pair]
     predicted = decode_boxes(deltas[image, place], anchors.boxes[place])
-    wanted, weights = torch.zeros_like(logits), torch.ones_like(logits)
-    wanted[image, place, label] = box_iou(predicted.detach(), truth).diagonal()
+    wanted, weights = torch.zeros_like(logits), logits.sigmoid().square()
+    wanted[image, place, label] = box_iou(predicted.detach(), truth).diagonal() ** 1.5
     weights[image, place, label] = criterion.class_weights[label]
-    entropy = F.binary_cross_entropy_with_logits(logits, wanted, weights, reduction="none")
+    entropy = weights * F.binary_cross_entropy_with_logits(logits, wanted, reduction="none")
     box = 2 * criterion.class_weights[label] * generalized_box_iou_loss(predicted, truth)
-    expected = (((logits.sigmoid() - wanted) ** 2 * entropy).sum() + box.sum()) / (len(place) + 1)
+    expected = (entropy.sum() + box.sum()) / (len(place) + 1)
 
     found = criterion(logits, deltas, targets).total
     assert relative_error(found, expected) < 1e-5
