@@ -56,8 +56,13 @@ class SqueezeExcite(TimmSqueezeExcite):
     def _gate(self, means: Tensor) -> Tensor:
         # These products are tiny: a convolution's or a cast's fixed cost would be most of their time.
         with torch.autocast("cpu", enabled=False):
-            hidden = self.act1(F.linear(means, self.conv_reduce.weight.flatten(1), self.conv_reduce.bias))
-            return self.gate(F.linear(hidden, self.conv_expand.weight.flatten(1), self.conv_expand.bias))
+            hidden = self.act1(F.linear(means, _as_matrix(self.conv_reduce), self.conv_reduce.bias))
+            return self.gate(F.linear(hidden, _as_matrix(self.conv_expand), self.conv_expand.bias))
+
+
+def _as_matrix(conv: nn.Conv2d) -> Tensor:
+    """By way of channels-last, so that the gradient comes back with the weight's own strides."""
+    return conv.weight.permute(0, 2, 3, 1).flatten(1)
 
 
 class StochasticDepth(nn.Module):
