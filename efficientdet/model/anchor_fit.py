@@ -50,7 +50,7 @@ def fit_anchors(sizes: np.ndarray, spec: ModelSpec) -> AnchorSpec:
         return spec.anchors
     sizes = _sample(sizes)
     small, typical = np.quantile(np.sqrt(sizes.prod(1)), [0.3, 0.5])
-    scale = round(min(2 * small, 1.3 * typical) / _FINEST_STRIDE * 2) / 2
+    scale = math.floor(min(2 * small, 1.25 * typical) / _FINEST_STRIDE * 10) / 10
     scaled = replace(spec.anchors, scale=min(max(scale, _SMALLEST_SCALE), spec.anchors.scale))
     stretches = np.sqrt(np.quantile(sizes[:, 0] / sizes[:, 1], [0.5, 0.9, 0.1]))
     shaped = replace(scaled, ratios=tuple((round(float(s), 3), round(float(1 / s), 3)) for s in stretches))

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from efficientdet import device as devices
 from efficientdet.config.settings import Settings
@@ -56,17 +56,13 @@ def speed_up_or_slim_down(model: ModelWithLoss, settings: Settings, device: torc
         recompute_activations(model.network)
     if not (settings.compile and _can_compile(device)):
         return
-    compiled: list[nn.Module] = [model.criterion]
-    if settings.low_memory:
-        log.info("With --low_memory, --compile covers the loss only.")
-    elif device.type == "cpu":
-        compiled += model.network.bifpn.cells  # they share one graph; the whole network would take many minutes
-    else:
-        # A CUDA graph reuses its output memory, which a second pass or an exchange between processes would still need.
-        captured = devices.has_graph_capture(device) and settings.accumulate == 1 and processes == 1
-        model.network.compile(dynamic=False, mode="reduce-overhead" if captured else None)
-    for module in compiled:
-        module.compile()
+    model.criterion.compile()
+    if settings.low_memory or device.type == "cpu":  # where the network would take many minutes, and lose its kernels
+        log.info("On a CPU or with --low_memory, --compile covers the loss only.")
+        return
+    # A CUDA graph reuses its output memory, which a second pass or an exchange between processes would still need.
+    captured = devices.has_graph_capture(device) and settings.accumulate == 1 and processes == 1
+    model.network.compile(dynamic=False, mode="reduce-overhead" if captured else None)
 
 
 def _can_compile(device: torch.device) -> bool:

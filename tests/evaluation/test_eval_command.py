@@ -67,7 +67,7 @@ def test_batches_threads_and_the_way_the_data_is_named_change_nothing(plain, tra
     assert metrics["AP"] == pytest.approx(plain[0]["AP"], abs=1e-4)
 
 
-def test_the_newest_run_and_the_flags_of_yaed(plain, trained_run, shapes, tmp_path, monkeypatch):
+def test_the_newest_run_and_the_flags_of_yaed(trained_run, shapes, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "projects").mkdir()
     (tmp_path / "projects/mine.yml").write_text(
@@ -77,7 +77,8 @@ def test_the_newest_run_and_the_flags_of_yaed(plain, trained_run, shapes, tmp_pa
     shutil.copytree(trained_run.folder, tmp_path / "logs/mine/first")
     flags = "-p mine -c 0 --nms_threshold 0.5 --cuda True --device 0 --float16 False --override True --json"
     outcome = cli("eval", *flags.split())
-    assert metrics_of(outcome)["AP"] == pytest.approx(plain[0]["AP"], abs=1e-3)
+    expected = evaluated("-w", trained_run.best, "--nms_threshold", 0.5)["AP"]
+    assert metrics_of(outcome)["AP"] == pytest.approx(expected, abs=1e-3)
     assert ("CPU is used" in outcome.stderr) == (accelerator() != "cuda")
 
 
