@@ -16,7 +16,7 @@ def hints(
     tally, history = state.tally, [line for line in state.history if None not in (line["train_loss"], line["val_loss"])]
     if tally.unmatched > UNMATCHED_SHARE * tally.boxes:
         yield "unmatched", (
-            f"{tally.unmatched / tally.boxes:.0%} of the boxes get no anchor, so they teach nothing: they are too small "
+            f"{tally.unmatched / tally.boxes:.0%} of the boxes get no anchor, and teach nothing: they are too small "
             "or too close together. Raise --image_size; `efficientdet check` shows their sizes."
         )  # fmt: skip
     if detections == 0:
