@@ -52,7 +52,7 @@ def _default(settings: Settings, images: int, origin: Origin, epochs: float) -> 
         lr /= 2 if settings.head_only else 4
     return {
         "lr": _rounded(lr),
-        "backbone_lr_factor": 1.0 if origin == "none" else 0.25,
+        "backbone_lr_factor": 0.25,  # from scratch too: at the full rate, EfficientNet's last stages turn unstable
         "weight_decay": 0.05 if adamw else 1e-4,
         "warmup_epochs": _rounded(min(max(25, 0.05 * steps), steps / 3, 1000) / per_epoch),
         "ema_decay": round(min(1 - 1 / max(0.05 * steps, 1), 0.9998), 5),

@@ -30,7 +30,7 @@ def test_the_default_recipe_adapts():
     assert chosen(100).num_epochs > chosen(10_000).num_epochs < chosen(10_000, "none").num_epochs
     assert chosen(batch_size=2).lr < chosen().lr < chosen(batch_size=32).lr
     assert chosen(origin="detector").lr < chosen().lr and chosen(num_epochs=300).lr < chosen(num_epochs=5).lr
-    assert chosen(origin="none").backbone_lr_factor == 1 > chosen().backbone_lr_factor
+    assert chosen(origin="none").backbone_lr_factor == chosen().backbone_lr_factor == 0.25
     assert chosen(num_epochs=5).ema_decay < chosen(num_epochs=300).ema_decay
     assert (chosen(num_epochs=5).augment, chosen(num_epochs=300).augment) == ("light", "strong")
 
