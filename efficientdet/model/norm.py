@@ -59,7 +59,7 @@ class _Normalise(torch.autograd.Function):
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, steps: NativeNorm | TensorNorm,
         values: int, momentum: float, together: Synchronised | None,
     ) -> Tensor:  # fmt: skip
-        x = x.contiguous(memory_format=torch.channels_last)
+        x = kernels.pixels_last(x)
         sums = _added_up(steps.moments(x), together) if values else None
         y, statistics = steps.normalise(x, sums, values, momentum)
         ctx.save_for_backward(x, statistics)
@@ -69,7 +69,7 @@ class _Normalise(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, statistics), together = ctx.saved_tensors, ctx.together
-        grad = grad.contiguous(memory_format=torch.channels_last)
+        grad = kernels.pixels_last(grad)
         own = ctx.steps.gradient_sums(x, grad, statistics)
         sums = _added_up(own.clone(), together) if together and ctx.values else own
         if together and together.idle:
@@ -83,6 +83,11 @@ def _added_up(sums: Tensor, together: Synchronised | None) -> Tensor:
     if together:
         dist.all_reduce(sums.zero_() if together.idle else sums)
     return sums
+
+
+def running_statistics(module: nn.Module) -> list[Tensor]:
+    """Every floating-point buffer, so that other kinds of normalisation are covered too."""
+    return [buffer for buffer in module.buffers() if buffer.is_floating_point()]
 
 
 def batch_norms(module: nn.Module) -> list[BatchNorm]:

@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from efficientdet import device as devices
 from efficientdet.model.conversion import adopt_batch_layers
 from efficientdet.model.layers import StochasticDepth
-from efficientdet.model.norm import Synchronised, batch_norms
+from efficientdet.model.norm import Synchronised, batch_norms, running_statistics
 from efficientdet.training import nested
 from efficientdet.training.world import World, current_world
 
@@ -79,7 +79,7 @@ class CustomDataParallel(nn.Module):
         )
 
     def _distributed(self) -> DistributedDataParallel:
-        self._world.copy_from_main(self._float_buffers())
+        self._world.copy_from_main(running_statistics(self.module))
         renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters  # in later torch
         options: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
         if self.device.type != "cpu":
@@ -87,9 +87,6 @@ class CustomDataParallel(nn.Module):
         # Looking for unused parameters stops DDP from regrouping its buckets after the first step, which would change
         # the order of additions, and so the last bits, after a resume. The spare one stops it from warning of that.
         return DistributedDataParallel(_WithSpareParameter(self.module), find_unused_parameters=True, **options)
-
-    def _float_buffers(self) -> list[Tensor]:
-        return [buffer for buffer in self.module.buffers() if buffer.is_floating_point()]
 
     def forward(self, *inputs: Any, **named: Any) -> Any:
         length = nested.batch_length((inputs, named))
@@ -100,7 +97,7 @@ class CustomDataParallel(nn.Module):
         own = nested.take_rows((inputs, named), length, slice(0, 1) if idle else slice(share.start, share.stop))
         inputs, named = nested.map_tensors(lambda tensor: tensor.to(self.device), own)
         if self._buffers_differ and not self.module.training:
-            self._world.copy_from_main(self._float_buffers())
+            self._world.copy_from_main(running_statistics(self.module))
         self._buffers_differ = self.module.training
         result = self._run_share(share, self._training_calls, *inputs, **named)
         self._training_calls += self.module.training

@@ -14,6 +14,7 @@ from efficientdet.data.batches import Batch
 from efficientdet.data.transforms import Normalizer
 from efficientdet.model.loss import CRITERIA
 from efficientdet.model.network import EfficientDet
+from efficientdet.model.norm import running_statistics
 from efficientdet.model.with_loss import ModelWithLoss
 from efficientdet.training.optimisation import Average, LossScaler, make_optimiser
 from efficientdet.training.parallel import SMALL_SHARE, CustomDataParallel, Share
@@ -57,7 +58,7 @@ class Stepper:
         self.optimiser = make_optimiser(network, settings, device)
         self.scaler = LossScaler(settings.precision == "fp16")
         self._parameters = [parameter for parameter in network.parameters() if parameter.requires_grad]
-        self._statistics = [buffer for buffer in network.buffers() if buffer.is_floating_point()]
+        self._statistics = running_statistics(network)
         self._clean_statistics = [buffer.clone() for buffer in self._statistics]
 
     def __call__(

@@ -23,6 +23,7 @@ from efficientdet.model.decoding import postprocess
 from efficientdet.model.folding import for_inference
 from efficientdet.model.loss import Criterion
 from efficientdet.model.network import EfficientDet
+from efficientdet.model.norm import running_statistics
 from efficientdet.model.with_loss import measure
 from efficientdet.training.agreement import Mode, network_outputs, trusted_mode
 from efficientdet.training.world import World
@@ -48,7 +49,7 @@ class Validator:
 
     def __call__(self, network: EfficientDet, stopping: Callable[[], bool]) -> Validation | None:
         """None, in every process, if one of them was asked to stop."""
-        self._world.copy_from_main([buffer for buffer in network.buffers() if buffer.is_floating_point()])
+        self._world.copy_from_main(running_statistics(network))
         self._check_mode(network)
         own, shown = self._detect(network, stopping)
         parts = [part for part in self._world.collect(own) if part is not None]
