@@ -1,6 +1,8 @@
 """All that a search has done, in one JSON file. A resumed search needs only this and its trials' folders."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -83,8 +85,14 @@ class Ledger:
     def save(self) -> None:
         stored = {"format_version": _FORMAT, **asdict(self)}
         del stored["folder"]
-        try:
+        with self.writing():
             write_text(self.folder / LEDGER, json.dumps(stored) + "\n")
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """For any file of the search's own."""
+        try:
+            yield
         except OSError as error:
             raise TrainingError(
                 f"{self.folder}: cannot be written ({error.strerror}). Free some space, then carry on with --resume."

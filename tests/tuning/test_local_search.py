@@ -4,19 +4,18 @@ import json
 import os
 import shutil
 import signal
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
 import pytest
+import torch
 import yaml
 from PIL import Image
-from tensorboard import context
-from tensorboard.backend.event_processing import data_provider, plugin_event_multiplexer
-from tensorboard.plugins import base_plugin
-from tensorboard.plugins.hparams import api_pb2, backend_context, list_session_groups
 
-from tests.support import cli, cli_process
+from tests.support import cli
+from tests.tuning.hparams_tab import hparams_tab
 from tests.tuning.watching import Watched, is_loopback
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(os.name != "posix", reason="sends POSIX signals")]
@@ -135,30 +134,22 @@ def test_it_ends_with_a_ranking_a_plot_and_the_best_weights(story):
     assert "Traceback" not in story.killed.text + story.stopped.text + text
 
 
-def test_best_yaml_trains_the_best_trial_again(story, tmp_path):
-    done = cli_process(
-        "train", "-p", story.folder / "best.yaml", "--output", "again", cwd=tmp_path, OMP_NUM_THREADS="1"
-    )
+def test_best_yaml_trains_the_best_trial_again(story, tmp_path, monkeypatch, request):
+    monkeypatch.chdir(tmp_path)
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(1)  # as the trial had
+    done = cli("train", "-p", story.folder / "best.yaml", "--output", "again")
     assert done.returncode == 0, done.stderr
     trial, again = lines(story.folder / story.document["best_trial"]), lines(tmp_path / "again")
     assert [(x["AP"], x["train_loss"]) for x in again[: len(trial)]] == [(x["AP"], x["train_loss"]) for x in trial]
 
 
 def test_tensorboard_lists_the_trials_with_their_hyperparameters(story):
-    events = plugin_event_multiplexer.EventMultiplexer()
-    for trial in story.document["trials"]:
-        events.AddRun(str(story.folder / trial["name"] / "tensorboard"), trial["name"])
-    events.Reload()
-    provider = data_provider.MultiplexerDataProvider(events, str(story.folder))
-    request = api_pb2.ListSessionGroupsRequest(allowed_statuses=api_pb2.Status.values(), slice_size=10)
-    backend = backend_context.Context(base_plugin.TBContext(data_provider=provider))
-    groups = list_session_groups.Handler(context.RequestContext(), backend, "", request).run().session_groups
-    assert {group.name: group.hparams["lr"].number_value for group in groups} == {
-        trial["name"]: lr for lr, trial in story.by_lr.items()
+    _, rows = hparams_tab(story.folder)
+    assert {name: row["lr"] for name, row in rows.items()} == {
+        f"{OUTPUT}/{trial['name']}": lr for lr, trial in story.by_lr.items()
     }
-    (first,) = (group for group in groups if group.name == "trial-001")
-    (shown,) = (metric.value for metric in first.metric_values if metric.name.tag == "val/AP")
-    assert shown == pytest.approx(lines(story.folder / "trial-001")[-1]["AP"])
+    assert rows[f"{OUTPUT}/trial-001"]["val/AP"] == pytest.approx(lines(story.folder / "trial-001")[-1]["AP"])
 
 
 def test_the_private_ray_is_on_loopback_with_a_token_and_no_reporting(story):

@@ -29,7 +29,7 @@ def opened(few_shapes, tmp_path):
 def test_the_usual_space_is_centred_on_the_recipe(opened):
     ledger = opened()
     (first,) = ledger.trials
-    assert list(ledger.space) == ["lr", "weight_decay", "augment"]  # a random backbone has no rate of its own
+    assert list(ledger.space) == ["lr", "weight_decay", "augment"]  # from scratch, the backbone's share stays
     assert all(first.values[key] in form for key, form in ledger.space.items())
     assert (ledger.space["lr"].low * ledger.space["lr"].high) ** 0.5 == pytest.approx(first.values["lr"], rel=0.01)
     assert first.changes == {}
