@@ -6,7 +6,8 @@ import signal
 import tempfile
 import time
 import warnings
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from ray import tune
 from ray.tune.search import Searcher
 
 from efficientdet.console import log
-from efficientdet.errors import InputError, Interrupted
+from efficientdet.errors import EfficientDetError, InputError, Interrupted
 from efficientdet.signals import STOP_SIGNALS, StopRequest
 from efficientdet.tuning import report
 from efficientdet.tuning.board import write_hyperparameters
@@ -23,7 +24,7 @@ from efficientdet.tuning.ledger import Ledger, Trial
 from efficientdet.tuning.proposals import propose
 from efficientdet.tuning.resources import Share
 from efficientdet.tuning.trainer import LOG
-from efficientdet.tuning.worker import PAUSE, Worker
+from efficientdet.tuning.worker import GO, Worker
 
 RESTARTS = 3  # of a trial whose process or node dies
 _SECONDS_TO_SAVE = 120
@@ -35,7 +36,7 @@ def run_trials(ledger: Ledger, share: Share, at_once: int | None, deadline: floa
         warnings.filterwarnings("ignore", module="ray")
         for number in STOP_SIGNALS:  # Tune leaves its own handlers behind
             stack.callback(signal.signal, number, signal.getsignal(number))
-        pause = _Pause(ledger.folder, deadline)
+        pause = _Pause(ledger, deadline)
         stack.enter_context(StopRequest(pause.on_signal))
         # The ledger is the record, so Tune's own is thrown away.
         storage = stack.enter_context(tempfile.TemporaryDirectory(prefix="efficientdet-", ignore_cleanup_errors=True))
@@ -58,15 +59,24 @@ def run_trials(ledger: Ledger, share: Share, at_once: int | None, deadline: floa
 class _Pause(tune.Stopper):
     """Ends the search early, in two steps: running trials are asked to save, and then Tune is stopped."""
 
-    def __init__(self, folder: Path, deadline: float) -> None:
-        self._file, self._deadline = folder / PAUSE, deadline
-        self._file.write_bytes(b"")
+    def __init__(self, ledger: Ledger, deadline: float) -> None:
+        self._file, self._deadline = ledger.folder / GO, deadline
+        with ledger.writing():
+            self._file.write_bytes(b"go")
         self._began = math.inf
         self.error: Exception | None = None
         self.running = 0
 
     def on_signal(self, number: int) -> None:
         self.error = self.error or Interrupted(number)
+
+    @contextmanager
+    def on_errors(self) -> Iterator[None]:
+        """Keeps an error for the end. Tune would bury its message in a traceback, and not wait for the trials."""
+        try:
+            yield
+        except EfficientDetError as error:
+            self.error = self.error or error
 
     @property
     def wanted(self) -> bool:
@@ -79,7 +89,7 @@ class _Pause(tune.Stopper):
         if self.wanted and self._began == math.inf:
             log.info("Stopping, once the running trials have saved.")
             self._began = time.monotonic()
-            self._file.write_bytes(b"pause")  # in place, so that other nodes see it at once
+            self._file.write_bytes(b"")  # in place, so that other nodes see it at once
         return self.wanted and (not self.running or time.monotonic() - self._began > _SECONDS_TO_SAVE)
 
 
@@ -92,13 +102,13 @@ class _Source(Searcher):
         self._waiting = [trial for trial in ledger.trials if trial.status == "unfinished"]
 
     def suggest(self, trial_id: str) -> Any:
-        trial = None if self._pause.wanted else self._waiting.pop(0) if self._waiting else self._new()
-        if trial is None:
-            return Searcher.FINISHED
-        settings = self._settings(trial)
-        write_hyperparameters(self._ledger, trial, settings)
-        job = {"settings": settings, "cpus": self._share.cpus, "working_folder": str(Path.cwd())}
-        return {"number": trial.number, "job": json.dumps(job)}
+        with self._pause.on_errors():
+            if not self._pause.wanted and (trial := self._waiting.pop(0) if self._waiting else self._new()):
+                settings = self._settings(trial)
+                write_hyperparameters(self._ledger, trial, settings)
+                job = {"settings": settings, "cpus": self._share.cpus, "working_folder": str(Path.cwd())}
+                return {"number": trial.number, "job": json.dumps(job)}
+        return Searcher.FINISHED
 
     def _new(self) -> Trial | None:
         ledger = self._ledger
@@ -177,10 +187,12 @@ class _Scribe(tune.Callback):
             self._record(ours)
 
     def _record(self, trial: Trial) -> None:
-        self._ledger.save()
+        with self._pause.on_errors():
+            self._ledger.save()
+            if trial.status != "unfinished":
+                report.write_best(self._ledger)
         if trial.status == "failed":
             file = self._ledger.folder / trial.name / LOG
             log.warning("%s failed, and the search goes on. See %s.\n  %s", trial.name, file, trial.error)
         elif trial.status != "unfinished":
             log.info("%s  %s, with AP %.3f", trial.name, trial.status_text, trial.ap)
-            report.write_best(self._ledger)

@@ -11,7 +11,7 @@ from efficientdet.tuning.ledger import Trial
 from efficientdet.tuning.space import Range, Space, rounded
 
 _DRAWS_FOR_A_NEW_POINT = 2000
-# TPE ignores a failed trial, and would come back to values that diverge. A pruned one with no score ranks last.
+# TPE ignores a failed trial, and would come back to values that fail. A pruned one with no score ranks last.
 _STATES = {
     "finished": TrialState.COMPLETE,
     "stopped": TrialState.PRUNED,
@@ -29,7 +29,7 @@ def propose(space: Space, trials: list[Trial], seed: int) -> dict[str, Any] | No
         # The constant liar keeps a proposal away from the trials that are still running.
         sampler = optuna.samplers.TPESampler(n_startup_trials=max(4, len(space) + 1), constant_liar=True, seed=seed)
         study = optuna.create_study(direction="maximize", sampler=sampler)
-        study.add_trials(_as_optuna_sees(trial, space) for trial in trials if not trial.retry)
+        study.add_trials(_as_optuna_sees(trial, space) for trial in trials)
         tried = [trial.values for trial in trials]
         for _ in range(_DRAWS_FOR_A_NEW_POINT):
             drawn = study.ask({key: _distribution(form) for key, form in space.items()}).params

@@ -23,7 +23,8 @@ def progress(ledger: Ledger, trial: Trial) -> str:
 
 def write_best(ledger: Ledger) -> None:
     if (best := ledger.best) is not None:
-        write_project(ledger.folder / BEST_SETTINGS, ledger.settings | best.changes)
+        with ledger.writing():
+            write_project(ledger.folder / BEST_SETTINGS, ledger.settings | best.changes)
 
 
 def conclude(ledger: Ledger) -> dict[str, Any]:
@@ -40,7 +41,8 @@ def conclude(ledger: Ledger) -> dict[str, Any]:
     if best is None:
         return document
     write_best(ledger)
-    plot_trials(ledger, folder / PLOT)
+    with ledger.writing():
+        plot_trials(ledger, folder / PLOT)
     paths = {"best": folder / best.name / BEST, "best_yaml": folder / BEST_SETTINGS, "plot": folder / PLOT}
     log.info(
         "\n%s\nBest weights: %s\nBest settings: %s\nPlot: %s\nCurves and hyperparameters: %s\nTo train them again: %s",

@@ -9,6 +9,7 @@ import gc
 import json
 import os
 import queue
+import re
 import signal
 import subprocess
 import sys
@@ -20,14 +21,19 @@ from typing import IO, Any
 
 from efficientdet.allocator import keep_freed_memory
 from efficientdet.console import log, show_messages
-from efficientdet.errors import EfficientDetError, InputError, Interrupted, TrainingError
+from efficientdet.errors import EfficientDetError, InputError, Interrupted
 from efficientdet.files import make_folder
 from efficientdet.machine import usable_cores
 from efficientdet.signals import STOP_SIGNALS
 from efficientdet.training.run_folder import exclusive
+from efficientdet.tuning.space import without
 
 LOG = "train.log"
 _SECONDS_FOR_LOCK = 90  # a node that Ray has given up on may take a while to notice
+# With these from the launcher that started a node's Ray, its trials would take the other nodes' for parts of one run.
+_OF_A_LAUNCHER = ("RANK", "SLURM_STEP_NUM_TASKS")
+_DIVERGED = re.compile("The loss or gradient was not finite")
+_LOST_A_PROCESS = re.compile(r"Process \d+ (was killed|ended with)[^.]*\.")
 
 Message = dict[str, Any]
 
@@ -42,10 +48,11 @@ class Trainer:
     """`outcome` is None while a trial runs. Then its `status` is finished, failed, unfinished (saved) or died."""
 
     def __init__(self, threads: int, working_folder: str) -> None:
-        environment = {"OMP_NUM_THREADS": str(threads), "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+        environment = without(os.environ, _OF_A_LAUNCHER)
+        environment |= {"OMP_NUM_THREADS": str(threads), "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
         self._process = subprocess.Popen(
             [sys.executable, "-m", __name__], stdin=subprocess.PIPE, stdout=subprocess.PIPE,
-            env=os.environ | environment, cwd=working_folder if Path(working_folder).is_dir() else None,
+            env=environment, cwd=working_folder if Path(working_folder).is_dir() else None,
         )  # fmt: skip
         self.outcome: Message | None = {}
         self._news = threading.Event()
@@ -147,7 +154,7 @@ class _Server:
                 outcome = {"status": "unfinished"}
             except EfficientDetError as error:
                 log.info("Error: %s", error)
-                outcome = {"status": "failed", "error": str(error), "retry": not isinstance(error, TrainingError)}
+                outcome = outcome_of(error)
             except Exception as error:
                 traceback.print_exc()
                 summary = f"{type(error).__name__}: {error}"
@@ -176,6 +183,13 @@ class _Server:
         sharing = max(1, usable_cores() // cpus) * settings["devices"]
         workers = usual_worker_count(choose_device(settings["device"]), sharing)
         carry_out(Order.of(None, {"num_workers": workers} | settings), self._on_validation)
+
+
+def outcome_of(error: EfficientDetError) -> Message:
+    """Only divergence is for good: a resume may have more memory, more disk or a file that was missing."""
+    if lost := _LOST_A_PROCESS.match(str(error)):  # one of a run's several
+        return {"status": "died", "error": lost[0]}
+    return {"status": "failed", "error": str(error), "retry": not _DIVERGED.match(str(error))}
 
 
 def _wait_until_free(folder: Path) -> None:

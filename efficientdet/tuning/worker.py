@@ -12,7 +12,7 @@ from efficientdet.errors import TrainingError
 from efficientdet.training.run_folder import METRICS
 from efficientdet.tuning.trainer import Trainer
 
-PAUSE = ".pause"  # in the search's folder: once it holds anything, trials save and end
+GO = ".go"  # in the search's folder: once it is emptied, which even a full disk allows, trials save and end
 _SECONDS_BETWEEN_LOOKS = 0.25
 
 
@@ -42,10 +42,13 @@ class Worker(tune.Trainable):
     def _next_report(self) -> dict[str, Any]:
         settings = self._job["settings"]
         folder = Path(settings["output"])
+        go = folder.parent / GO
         if self._reported is None:
-            needed = (folder.parent / PAUSE, settings["data"], settings.get("load_weights", folder.parent))
+            needed = (go, settings["data"], settings.get("load_weights", folder.parent))
             if unseen := [str(path) for path in needed if not Path(path).exists()]:
-                return {"done": True, "status": "unfinished", "unseen": unseen[0].removesuffix(PAUSE)}
+                return {"done": True, "status": "unfinished", "unseen": unseen[0].removesuffix(GO)}
+            if not go.read_bytes():
+                return {"done": True, "status": "unfinished"}
             self._start()
             self._reported = 0
             return {}
@@ -59,7 +62,7 @@ class Worker(tune.Trainable):
                 return {"scores": scores, "validations": len(scores), "AP": max(ap for _, ap in scores)}
             if outcome is not None and outcome["status"] in ("finished", "failed"):
                 return {"done": True, **outcome}
-            if (folder.parent / PAUSE).read_bytes():
+            if not go.read_bytes():
                 trainer.stop()
                 return {"done": True, "status": "unfinished"}
             if outcome is not None:  # Tune starts the trial again

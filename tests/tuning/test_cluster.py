@@ -23,7 +23,9 @@ TINY = ["--backbone", TINY_BACKBONE, "--pretrained", "none", "--image_size", 64,
 
 @pytest.fixture(scope="module")
 def cluster():
-    with Watched("-m", "tests.tuning.two_nodes", program=[sys.executable]) as nodes:
+    # As if srun or torchrun had started the nodes. A trial that heeded these would fail at once, instead of hanging.
+    launcher = {"SLURM_STEP_NUM_TASKS": "3", "RANK": "unreadable", "WORLD_SIZE": "3"}
+    with Watched("-m", "tests.tuning.two_nodes", program=[sys.executable], **launcher) as nodes:
         facts = SimpleNamespace(**json.loads(nodes.until('"address"')), nodes=nodes)
         facts.environment = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": facts.token}
         yield facts

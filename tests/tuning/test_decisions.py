@@ -27,6 +27,18 @@ def test_proposals_stay_in_the_space_and_home_in_on_the_best_values():
     assert propose(space, trials, seed=0) == propose(space, trials, seed=0) != propose(space, trials, seed=1)
 
 
+@pytest.mark.parametrize("retry", [False, True])
+def test_proposals_keep_away_from_values_that_fail(retry):
+    space, trials = {"lr": Range(0.0, 1.0, log=False)}, []
+    for number in range(1, 25):
+        values = propose(space, trials, seed=0)
+        if values["lr"] > 0.4:  # the score rises up to the edge
+            trials.append(Trial(number, values, "failed", retry=retry))
+        else:
+            trials.append(Trial(number, values, "finished", [[1, values["lr"]]]))
+    assert sum(trial.status == "failed" for trial in trials[-12:]) <= 5
+
+
 @pytest.mark.parametrize("status", ["unfinished", "finished", "stopped", "failed"])
 def test_a_space_of_choices_is_used_up_without_repeats(status):
     space, trials = {"optim": ["adamw", "sgd"], "seed": Range(0, 2, log=False)}, []
