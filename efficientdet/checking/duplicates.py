@@ -1,7 +1,6 @@
 """Pictures that are trained on and then validated or tested on, under whatever name, size or compression."""
 
 import hashlib
-import os
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
@@ -13,6 +12,7 @@ from efficientdet.console import Progress
 from efficientdet.data.index import DatasetIndex, Split
 from efficientdet.data.problems import Problem, Problems
 from efficientdet.errors import InputError
+from efficientdet.machine import usable_cores
 
 MAX_IMAGES_COMPARED = 20_000  # by their pixels; a larger dataset is searched for identical files
 _SIDE = 32
@@ -66,7 +66,7 @@ def _thumbnails(split: Split, white_level: int | None) -> np.ndarray:
         return np.asarray(Image.fromarray(pixels).resize((_SIDE, _SIDE), Image.Resampling.BILINEAR))
 
     thumbnails = np.empty((len(split), _SIDE, _SIDE, 3), np.uint8)
-    with Progress("Comparing images", len(split)) as progress, ThreadPoolExecutor(min(4, os.cpu_count() or 1)) as pool:
+    with Progress("Comparing images", len(split)) as progress, ThreadPoolExecutor(min(4, usable_cores())) as pool:
         for image, pixels in enumerate(pool.map(thumbnail, range(len(split)))):
             thumbnails[image] = pixels
             progress.advance()

@@ -45,9 +45,6 @@ _UPRIGHT = {
 }
 _DECODING_ERRORS = (OSError, SyntaxError, ValueError, TypeError, EOFError, IndexError, OverflowError, struct.error)
 _TOO_LARGE = f"has more than the limit of {MAX_PIXELS:,} pixels. Cut it into tiles or scale it down"
-_END_MARKS = {"JPEG": b"\xff\xd9", "MPO": b"\xff\xd9", "PNG": b"IEND"}
-_JPEG_SEGMENT = struct.Struct(">HHBHH")
-_PLAIN_JPEG_MARKERS = {0xFFE0, 0xFFE2, 0xFFED, 0xFFEE, 0xFFDB, 0xFFC4, 0xFFDD, 0xFFFE}  # all but FFE1, which is EXIF
 
 
 class ImageError(InputError):
@@ -102,41 +99,20 @@ def read_white_level(path: str | Path) -> int:
         return 255 if values is None else white_level_of(values.max())
 
 
-def inspect_image(path: str | Path, *, thorough: bool) -> ImageFacts:
-    """Raises ImageError for a broken file. Unless `thorough`, a JPEG or PNG that ends as it should is trusted."""
-    if not thorough and (plain := _plain_jpeg(path)):
-        return plain
+def inspect_image(path: str | Path) -> ImageFacts:
+    """Goes through the whole file, and raises ImageError if it is broken."""
     with _opened(path) as image:
         size = image.size
         if image.format == "TIFF":  # Pillow gives a TIFF's upright size
             tags = image.getexif()
             size = tags[ExifTags.Base.ImageWidth], tags[ExifTags.Base.ImageLength]
         facts = ImageFacts(*size, _orientation(image) > 4, _is_deep_grey(image) or _deep_colour_mode(image) is not None)
-        whole = _has_end_mark(image)
-        if whole and thorough and image.format == "PNG":
+        if _is_whole_png(image):
             image.verify()  # its checksums show damage far sooner than decoding does
-        elif thorough or not whole:
+        else:
             image.draft(None, (1, 1))
             image.load()
         return facts
-
-
-def _plain_jpeg(path: str | Path) -> ImageFacts | None:
-    """The size of a whole JPEG without EXIF, in a quarter of the time that Pillow takes to open one."""
-    with _explained(path), open(path, "rb", buffering=0) as file:  # noqa: PTH123  (a Path costs as much as the rest)
-        head = file.read(1 << 13)
-        file.seek(max(0, file.seek(0, os.SEEK_END) - 2))
-        if not head.startswith(b"\xff\xd8") or file.read(2) != _END_MARKS["JPEG"]:
-            return None
-    place = 2
-    while place + _JPEG_SEGMENT.size <= len(head):
-        marker, length, bits, height, width = _JPEG_SEGMENT.unpack_from(head, place)
-        if marker in (0xFFC0, 0xFFC2) and bits == 8 and 0 < width * height <= MAX_PIXELS:  # the start of the frame
-            return ImageFacts(width, height, turned=False, deep=False)
-        if marker not in _PLAIN_JPEG_MARKERS:
-            break
-        place += 2 + length
-    return None
 
 
 @contextmanager
@@ -160,11 +136,11 @@ def _opened(path: str | Path) -> Iterator[Image.Image]:
         yield image
 
 
-def _has_end_mark(image: Any) -> bool:
-    if image.format not in _END_MARKS:
+def _is_whole_png(image: Any) -> bool:
+    if image.format != "PNG":
         return False
     image.fp.seek(-16, os.SEEK_END)
-    return _END_MARKS[image.format] in image.fp.read()
+    return b"IEND" in image.fp.read()
 
 
 def _orientation(image: Image.Image) -> int:

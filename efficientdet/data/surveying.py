@@ -1,9 +1,8 @@
 """Opening a split's images before training does: which are usable, their true sizes, and their depth."""
 
-import os
-import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 
@@ -14,12 +13,11 @@ from efficientdet.data.problems import Problems
 from efficientdet.data.records import Records, Source
 from efficientdet.data.tree import Tree
 from efficientdet.errors import InputError
+from efficientdet.machine import usable_cores
 
 MAX_LOST_SHARE, LOST_ALWAYS_ALLOWED = 0.1, 2
-MAX_IMAGES_DECODED = 10_000  # in a larger split, only files that do not end as they should are decoded
 WHITE_LEVEL_SAMPLES = 200
 _IMAGES_A_TASK = 32
-_SLOW_SECONDS = 0.0003  # for one image
 
 
 @dataclass
@@ -44,9 +42,7 @@ def survey_files(tree: Tree, source: Source, records: Records, problems: Problem
     found = locate(tree, records.names, source.folders, source.role)
     names = [files[0] if len(files) == 1 else name for name, files in zip(records.names, found, strict=True)]
     present = [place for place, files in enumerate(found) if len(files) == 1 and place not in records.unreadable]
-    root = str(tree.root)
-    paths = [os.path.join(root, names[place]) for place in present]  # noqa: PTH118  (a Path each is slow)
-    results = dict(zip(present, _inspect(paths), strict=True))
+    results = dict(zip(present, _inspect(tree.root, [names[place] for place in present]), strict=True))
     broken = {place: result for place, result in results.items() if isinstance(result, ImageError)}
     opened = [place for place in present if place not in broken]
     facts = np.zeros((len(names), len(ImageFacts._fields)), np.int32)
@@ -88,25 +84,19 @@ def survey_files(tree: Tree, source: Source, records: Records, problems: Problem
     return Survey(names, sizes, usable, unrotated, white_level)
 
 
-def _inspect(paths: list[str]) -> list[ImageFacts | ImageError]:
-    thorough = len(paths) <= MAX_IMAGES_DECODED
+def _inspect(root: Path, names: list[str]) -> list[ImageFacts | ImageError]:
+    """Every file in full, however many there are: one that is damaged inside would stop a run hours later."""
 
-    def inspect(path: str) -> ImageFacts | ImageError:
+    def inspect(name: str) -> ImageFacts | ImageError:
         try:
-            return inspect_image(path, thorough=thorough)
+            return inspect_image(root / name)
         except ImageError as error:
-            return ImageError(path, error.reason)  # without the traceback, which holds the pixels
+            return ImageError(name, error.reason)  # without the traceback, which holds the pixels
 
-    # Threads speed up decoding and a slow disk, but only get in each other's way over headers that come at once.
-    began = time.perf_counter()
-    results = [inspect(path) for path in paths[:_IMAGES_A_TASK]]
-    slow = time.perf_counter() - began > _IMAGES_A_TASK * _SLOW_SECONDS
-    tasks = [paths[start : start + _IMAGES_A_TASK] for start in range(len(results), len(paths), _IMAGES_A_TASK)]
-    with (
-        Progress("Checking images", len(paths), done=len(results)) as progress,
-        ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool,
-    ):
-        for done in (pool.map if slow else map)(lambda task: [inspect(path) for path in task], tasks):
+    results: list[ImageFacts | ImageError] = []
+    tasks = [names[start : start + _IMAGES_A_TASK] for start in range(0, len(names), _IMAGES_A_TASK)]
+    with Progress("Checking images", len(names)) as progress, ThreadPoolExecutor(min(8, usable_cores())) as pool:
+        for done in pool.map(lambda task: [inspect(name) for name in task], tasks):
             results += done
             progress.advance(len(done))
     return results

@@ -21,8 +21,8 @@ _ROLES = {
 
 
 def folded(name: str) -> str:
-    """Without what file systems disagree about: letter case, and how accents are composed."""
-    return unicodedata.normalize("NFC", name).casefold()
+    """Without what file systems and archives change: letter case, how accents are composed, and no-break spaces."""
+    return unicodedata.normalize("NFC", name).casefold().replace("\xa0", " ").replace("\u202f", " ")
 
 
 def suffix_of(name: str) -> str:

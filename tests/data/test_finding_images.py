@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from efficientdet.data import surveying
 from efficientdet.errors import InputError
 from tests.data import exports as x
 from tests.data.test_images import exif
@@ -33,6 +32,12 @@ def test_one_base_name_in_two_folders_is_two_images(tmp_path, prefix):
     (tmp_path / "val/b/1.png").unlink()
     index = x.opened(tmp_path, "val")
     assert (files(index), x.records(index, "missing_image")) == (["val/a/1.png"], [prefix + "b/1.png"])
+
+
+@pytest.mark.parametrize(("listed", "stored"), [("a\xa0b.jpg", "a b.jpg"), ("9.41 AM.jpg", "9.41\u202fAM.jpg")])
+def test_a_no_break_space_in_a_name_matches_a_space(tmp_path, listed, stored):
+    export(tmp_path, [replace(PICTURES[0], name=stored)], file_name=listed)
+    assert files(x.opened(tmp_path, "val")) == [f"val/{stored}"]
 
 
 def test_two_candidates_get_a_message_and_no_guess(tmp_path):
@@ -61,9 +66,7 @@ def test_an_image_outside_the_dataset_is_used_and_watched(tmp_path):
     assert x.opened(root, "val").splits["val"].sizes[0].tolist() == [70, 70]
 
 
-@pytest.mark.parametrize("most_decoded", [0, 100])
-def test_a_few_lost_images_are_named_and_left_out(tmp_path, monkeypatch, most_decoded):
-    monkeypatch.setattr(surveying, "MAX_IMAGES_DECODED", most_decoded)
+def test_a_few_lost_images_are_named_and_left_out(tmp_path):
     folder = export(tmp_path, PICTURES) / "val"
     (folder / "0.jpg").unlink()
     (folder / "1.jpg").write_bytes((folder / "1.jpg").read_bytes()[:-200])
@@ -75,6 +78,19 @@ def test_a_few_lost_images_are_named_and_left_out(tmp_path, monkeypatch, most_de
     (folder / "3.jpg").unlink()
     with pytest.raises(InputError, match=r"(?s)4 of its 30 images cannot be used, and at most 10%.*0\.jpg; 3\.jpg"):
         x.opened(tmp_path, "val")
+
+
+def test_an_image_that_begins_and_ends_well_but_is_damaged_inside_is_left_out(tmp_path):
+    pictures = [PICTURES[0], replace(PICTURES[1], name="1.png"), PICTURES[2]]
+    folder = export(tmp_path, pictures) / "val"
+    for name, mark in (("0.jpg", b"\xff\xc4"), ("1.png", b"IDAT")):
+        content = bytearray((folder / name).read_bytes())
+        start = content.index(mark) + 5
+        content[start : start + 16] = b"\xfe" * 16
+        (folder / name).write_bytes(content)
+    index = x.opened(tmp_path, "val")
+    assert files(index) == ["val/2.jpg"]
+    assert [record.split()[0] for record in x.records(index, "broken_image")] == ["val/0.jpg", "val/1.png"]
 
 
 def test_an_image_that_goes_missing_later_is_named(tmp_path):

@@ -101,7 +101,7 @@ def test_images(tmp_path, suffix):
         damaged[rng.randrange(min(len(damaged), 250))] = rng.randrange(256)
         file.write_bytes(damaged)
         with suppress(InputError):
-            facts = inspect_image(file, thorough=True)
+            facts = inspect_image(file)
             assert read_image(file).shape == (
                 (facts.width, facts.height, 3) if facts.turned else (facts.height, facts.width, 3)
             )

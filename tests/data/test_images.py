@@ -59,8 +59,7 @@ def test_every_kind_of_file_becomes_rgb(tmp_path, name, file_format, mode):
     assert np.abs(pixels.astype(int) - np.asarray(source.convert("RGB"))).mean() < 2
     with Image.open(tmp_path / name) as image:
         assert np.array_equal(to_rgb(image), pixels)
-    for thorough in (False, True):
-        assert inspect_image(tmp_path / name, thorough=thorough) == (48, 32, False, False)
+    assert inspect_image(tmp_path / name) == (48, 32, False, False)
 
 
 def test_what_is_transparent_is_white_unless_everything_is():
@@ -79,7 +78,7 @@ def test_exif_rotation_is_applied_or_not_as_asked(tmp_path, orientation, suffix)
     assert np.array_equal(read_image(file, apply_exif=False), stored)
     stored.getexif()[0x0112] = orientation
     assert np.array_equal(read_image(file), ImageOps.exif_transpose(stored))
-    assert inspect_image(file, thorough=False) == (48, 32, orientation > 4, False)
+    assert inspect_image(file) == (48, 32, orientation > 4, False)
 
 
 @pytest.mark.filterwarnings("ignore:Corrupt EXIF")
@@ -110,7 +109,7 @@ def test_deep_images_fill_the_range_of_their_bits(tmp_path, kind, bits):
     colours = values[..., [0, 0, 0] if "grey" in kind else [0, 1, 2]].astype(float)
     assert np.abs(read_image(file) - colours * 255 / white).max() <= 0.501
     assert np.abs(read_image(file, 65535) - colours / 257).max() <= 0.501
-    assert inspect_image(file, thorough=True).deep
+    assert inspect_image(file).deep
 
 
 def test_floats_run_from_zero_to_one():
@@ -123,7 +122,7 @@ def test_floats_run_from_zero_to_one():
 def test_a_cut_off_file_is_refused_by_name(tmp_path, file_format, kept):
     noise((200, 200)).save(whole := io.BytesIO(), file_format)
     (file := tmp_path / "cut.jpg").write_bytes(whole.getvalue()[: int(kept * whole.tell())])
-    for use in (read_image, lambda path: inspect_image(path, thorough=False)):
+    for use in (read_image, inspect_image):
         with pytest.raises(InputError, match=r"cut\.jpg: (cannot be read|is not an image)"):
             use(file)
 
@@ -132,7 +131,7 @@ def test_a_png_that_is_damaged_inside_is_found(tmp_path):
     PICTURE.save(file := tmp_path / "a.png")
     file.write_bytes(file.read_bytes()[:200] + bytes(50) + file.read_bytes()[250:])
     with pytest.raises(InputError, match="cannot be read"):
-        inspect_image(file, thorough=True)
+        inspect_image(file)
 
 
 def test_postscript_is_never_run(tmp_path):
