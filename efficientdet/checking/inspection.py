@@ -49,7 +49,7 @@ class Inspection:
     def split_rows(self) -> list[list[object]]:
         rows: list[list[object]] = [["split", "images", "no boxes", "boxes", "crowds", "most in one", "usual size"]]
         for name, split in self.index.splits.items():
-            counts = np.bincount(split.box_images()[~split.crowd], minlength=len(split))
+            counts = split.image_counts()
             sizes, repeats = np.unique(split.sizes, axis=0, return_counts=True)
             numbers = len(split), (counts == 0).sum(), counts.sum(), split.crowd.sum(), counts.max()
             rows.append([name, *(f"{each:,}" for each in numbers), "{}x{}".format(*sizes[repeats.argmax()])])

@@ -114,7 +114,7 @@ def _plot_centres(split: Split, axes: "Axes") -> None:
 
 
 def _plot_crowding(split: Split, axes: "Axes") -> None:
-    counts = np.bincount(split.box_images()[~split.crowd], minlength=len(split))
+    counts = split.image_counts()
     step = counts.max() // 50 + 1
     axes.hist(counts, (np.arange(0, counts.max() + step + 1, step) - 0.5).tolist())
     axes.set(xlabel="boxes in an image", ylabel="images")

@@ -70,6 +70,10 @@ class Split:
         """The boxes to train on, by label."""
         return np.bincount(self.labels[~self.crowd], minlength=len(self.category_ids))
 
+    def image_counts(self) -> np.ndarray:
+        """The boxes to train on, by image."""
+        return np.bincount(self.box_images()[~self.crowd], minlength=len(self))
+
     def read(self, image: int, white_level: int | None, at_least: tuple[int, int] | None = None) -> np.ndarray:
         """uint8 RGB pixels, height x width x 3. With `at_least`, a JPEG may come smaller, but not below that size."""
         return read_image(self.path(image), white_level, apply_exif=not self.unrotated[image], at_least=at_least)
