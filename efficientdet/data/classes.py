@@ -12,6 +12,8 @@ from efficientdet.data.problems import Problems
 from efficientdet.data.records import class_name
 from efficientdet.errors import InputError
 
+_PLACEHOLDERS = ("background", "_background_", "__background__", "__ignore__")  # from labelme and from mask formats
+
 
 def choose_classes(parts: Sequence[Indexed], obj_list: Sequence[str] | None, problems: Problems) -> dict[str, str]:
     """The dataset's name for each label, in order, with the name that it goes by."""
@@ -23,8 +25,11 @@ def choose_classes(parts: Sequence[Indexed], obj_list: Sequence[str] | None, pro
         used |= {part.classes[label] for label in np.flatnonzero(np.bincount(part.split.labels))}
     parents = [name for name in ids if name not in used and any(name in part.parents for part in parts)]
     problems.add("parent_category", "categories that only group the others are left out", parents, severity="note")
+    unreal = [name for name in ids if name not in used and name not in parents and name.lower() in _PLACEHOLDERS]
+    problems.add("background_category", "categories that stand for no object are left out", unreal, severity="note")
+    real = [name for name in ids if name not in parents and name not in unreal]
     if obj_list is None:
-        return {name: name for name in ids if name not in parents}
+        return {name: name for name in real}
 
     listed = {place + 1: class_name(name) for place, name in enumerate(obj_list) if class_name(name)}
     unknown = [name for name in listed.values() if name not in ids]
@@ -33,7 +38,7 @@ def choose_classes(parts: Sequence[Indexed], obj_list: Sequence[str] | None, pro
         problems.add("unlisted_class", "classes that obj_list does not name are left out", others, severity="note")
         return {name: name for name in listed.values()}
 
-    names = {str(category_id): name for name, category_id in ids.items() if name not in parents}
+    names = {str(ids[name]): name for name in real}
     if names.keys() == set(map(str, listed)) and len(set(listed.values())) == len(listed):
         renamed = {names[str(number)]: name for number, name in listed.items()}
         if all(old == new or new not in ids for old, new in renamed.items()):  # else a typo would swap two classes

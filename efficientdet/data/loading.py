@@ -45,6 +45,8 @@ def open_dataset(
 
     parts = {}
     if {"train", "val"} & set(needs) and not has_split(sources, "val", named):
+        empty = (each.file for each in sources if each.role == "val" and each.is_empty())
+        problems.add("empty_split", "validation sets with no images are passed over", empty)
         parts = _hold_out(indexed("train"), problems)
     parts = {name: parts.get(name) or indexed(name) for name in needs}
     for name in optional:
@@ -101,6 +103,7 @@ def _find(settings: Settings) -> tuple[Tree, list[Source]]:
     raise InputError(
         f"{folder}: no annotations were found beside its {len(tree.images):,} images{other}. Expected COCO JSON "
         "(such as annotations/instances_train.json), Pascal VOC XML files, or YOLO's data.yaml with labels/."
+        + ("" if tree.images else " If it is an export, make it again with its images.")
     )
 
 

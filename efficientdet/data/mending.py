@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from efficientdet.data.index import offsets_of
-from efficientdet.data.problems import Problems
+from efficientdet.data.problems import Problems, Severity
 from efficientdet.data.records import Records
 from efficientdet.data.surveying import Survey
 from efficientdet.errors import InputError
@@ -18,8 +18,8 @@ NEARLY_ALL = 0.95
 def mend_boxes(records: Records, survey: Survey, problems: Problems) -> dict[str, np.ndarray]:
     """A Split's box arrays. The boxes of unusable images go without a word, as those images are reported."""
 
-    def report(kind: str, rows: np.ndarray, message: str, mend: str) -> None:
-        problems.add(kind, message, map(records.describe, np.flatnonzero(rows).tolist()), mend)
+    def report(kind: str, rows: np.ndarray, message: str, mend: str, severity: Severity = "warning") -> None:
+        problems.add(kind, message, map(records.describe, np.flatnonzero(rows).tolist()), mend, severity)
 
     images, labels = records.images.clip(0), records.labels
     known = (records.images >= 0) & survey.usable[images]
@@ -36,6 +36,10 @@ def mend_boxes(records: Records, survey: Survey, problems: Problems) -> dict[str
     scales = _scales(records, survey, given, valid, problems)[images]
     _refuse_other_forms(records, known & finite, limits / np.tile(scales, 2), problems)
     scaled = given * np.tile(scales, 2)
+    turned = np.zeros_like(valid)
+    if records.turns is not None:
+        turned = valid & (records.turns % 180 > 0)
+        scaled[turned] = _turned_bounds(scaled[turned], records.turns[turned])
     boxes = scaled.clip(0, limits)
     inside = valid & (boxes[:, 2:] > boxes[:, :2]).all(1)
     crowd = np.zeros_like(valid) if records.crowd is None else records.crowd
@@ -48,6 +52,10 @@ def mend_boxes(records: Records, survey: Survey, problems: Problems) -> dict[str
     report("outside_box", valid & ~inside, "boxes that lie outside their image are left out", relabel)
     report("duplicate_box", repeated, "duplicate boxes are left out", "Delete the copies.")
     report("clipped_box", kept & (np.abs(boxes - scaled) > ROUNDING).any(1), "boxes over the edge are clipped", "")
+    report("turned_box", kept & turned, "turned boxes are replaced by their upright bounds", "", "note")
+    if (kept & crowd).sum() > kept.sum() / 2:
+        mend = "If they are single objects, such as CVAT's masks, set their `iscrowd` to 0."
+        report("mostly_crowds", kept & crowd, "most boxes are crowds, which are not trained on", mend)
 
     areas = _area(boxes)
     if records.areas is not None:
@@ -76,6 +84,13 @@ def mend_boxes(records: Records, survey: Survey, problems: Problems) -> dict[str
 
 def _area(boxes: np.ndarray) -> np.ndarray:
     return (boxes[:, 2] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 1])
+
+
+def _turned_bounds(boxes: np.ndarray, degrees: np.ndarray) -> np.ndarray:
+    centres, halves = (boxes[:, 2:] + boxes[:, :2]) / 2, (boxes[:, 2:] - boxes[:, :2]) / 2
+    angles = np.radians(degrees)[:, None]
+    reach = halves * np.abs(np.cos(angles)) + halves[:, ::-1] * np.abs(np.sin(angles))
+    return np.hstack([centres - reach, centres + reach])
 
 
 def _repeats(table: np.ndarray, among: np.ndarray) -> np.ndarray:

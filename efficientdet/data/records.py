@@ -33,6 +33,7 @@ class Records:
 
     areas: np.ndarray | None = None
     crowd: np.ndarray | None = None
+    turns: np.ndarray | None = None  # degrees by which each box is turned about its centre
     parents: list[str] = field(default_factory=list)  # classes that are the supercategory of others
     other_categories: list[tuple[Id, int]] = field(default_factory=list)  # as in Split
     unlisted_ids: list[Id] = field(default_factory=list)  # of images that boxes name and the image list lacks
@@ -50,6 +51,7 @@ class Source:
     folders: tuple[str, ...]  # where this layout keeps its images, likeliest first
     read: Callable[[Problems], Records]
     needs_images: bool = False  # the boxes mean nothing without the images' sizes
+    is_empty: Callable[[], bool] = lambda: False  # no images and no boxes, as tools write a split that was given 0%
 
 
 def class_name(value: object) -> str:

@@ -8,13 +8,14 @@ from efficientdet.errors import InputError
 
 _ROLE_WORDS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
 
-
 Named = Mapping[str, str | None]  # train_set, val_set and test_set, by their splits
 
 
 def has_split(sources: Sequence[Source], split: str, named: Named) -> bool:
-    """Whether the dataset has this split, or the user says so."""
-    return named.get(split) is not None or bool(_fitting(sources, split, named))
+    """Whether the dataset has this split, or the user says so. A set with nothing in it does not count."""
+    if fitting := _fitting(sources, split, named):
+        return not all(source.is_empty() for source in fitting)
+    return named.get(split) is not None
 
 
 def choose_source(tree: Tree, sources: Sequence[Source], split: str, named: Named) -> Source:

@@ -202,6 +202,23 @@ def voc_listed(root, dataset, file, line):
     return voc(root, dataset, lists=None)
 
 
+def vott(root, dataset, file="{}_{}.txt"):
+    for split, pictures in dataset.items():
+        for tag in CLASSES[:3]:
+            lines = (f"{p.name} {1 if any(each[0] == tag for each in p.objects) else -1}" for p in pictures)
+            write(root / "ImageSets/Main" / file.format(tag, split), "\r\n".join(lines))
+    return voc(root, dataset, lists=None)
+
+
+def with_empty_val(export):
+    return lambda root, dataset: export(root, merged(dataset, "train") | {"val": []})
+
+
+def yolo_with_empty_val(root, dataset):
+    (root / "images/val").mkdir(parents=True)
+    return yolo(root, merged(dataset, "train"))
+
+
 def voc_beside(name, text):
     return lambda root, dataset: voc(write(root / name, text).parent, merged(dataset), lists=None)
 
@@ -229,6 +246,7 @@ SPLIT_LAYOUTS = {
     "voc": voc,
     "voc, lists at the top": lambda r, d: voc_listed(r, d, "{}.txt", "./JPEGImages/{0.name}"),
     "voc, lists with flags": lambda r, d: voc_listed(r, d, "ImageSets/Main/cat_{}.txt", "{0.stem}  1"),
+    "vott": vott,
     "voc, devkit": lambda r, d: voc(r / "VOCdevkit" / "VOC2012", d),
     "voc, beside images": lambda r, d: voc(r, renamed(d, "train", "valid"), "{}", "{}", None),
     "voc, split folders": lambda r, d: voc(r, d, "{}/annotations", "{}/images", None),
@@ -257,6 +275,13 @@ UNSPLIT_LAYOUTS = {
     "label studio, yolo": label_studio_yolo,
     "voc, beside a yaml": voc_beside("data.yaml", "train: JPEGImages\nnames: [cat]"),
     "voc, beside a log": voc_beside("train.txt", "epoch 1: loss 0.5"),
+    "vott": lambda r, d: vott(r, merged(d), "{}.txt"),
+    "makesense, yolo": lambda r, d: yolo_bare(r, merged(d), "photos", "labels_my-project_2024-05-01"),
+    "makesense, voc": lambda r, d: voc(r, merged(d), "labels_my-project_2024-05-01", "photos", None),
+    "coco, empty val": with_empty_val(yaed),
+    "voc, empty val": with_empty_val(voc),
+    "yolo, empty val list": with_empty_val(yolo_lists),
+    "yolo, empty val folder": yolo_with_empty_val,
     "labelimg": lambda r, d: yolo_bare(r, merged(d), "", ""),
 }
 

@@ -142,6 +142,25 @@ def test_only_an_empty_parent_category_is_left_out(tmp_path):
     assert x.records(index, "parent_category") == ["animals"]
 
 
+def test_a_background_category_is_left_out_unless_it_has_boxes(tmp_path):
+    index = x.opened(x.yaed(tmp_path / "labelme", DATASET, classes=("_background_", *x.CLASSES), first_id=0))
+    assert (index.classes, index.category_ids) == (x.CLASSES, (1, 2, 3, 4))
+    assert x.records(index, "background_category") == ["_background_"]
+    names = ("background", "cat")
+    assert x.opened(x.yaed(tmp_path / "used", x.random_dataset(classes=names), classes=names)).classes == names
+
+
+def test_cvats_turned_boxes_give_their_bounds(tmp_path):
+    turns = iter([90, math.degrees(math.atan2(3, 4)), 180, 0.0])
+    pictures = [x.Picture(f"{n}.png", (100, 80), [("cat", 30, 30, 70, 50)]) for n in range(4)]
+    x.yaed(tmp_path, {"val": pictures}, each("annotations", attributes=lambda _: {"rotation": next(turns)}))
+    index = x.opened(tmp_path, "val")
+    assert index.splits["val"].boxes.round(6).tolist() == [[40, 20, 60, 60], [28, 20, 72, 60], *[[30, 30, 70, 50]] * 2]
+    assert len(x.records(index, "turned_box")) == 2
+    results = x.as_results(tmp_path / "annotations/instances_val.json")
+    assert score(tmp_path, results, "--data", tmp_path)["AP"] == pytest.approx(1)
+
+
 def test_a_name_in_only_one_split_is_reported(tmp_path):
     def spell(document, split):
         document["categories"][0]["name"] = {"train": "cat", "val": "Cat"}[split]
@@ -289,6 +308,7 @@ REFUSED = {
     "a results file": lambda d, _: json.dumps([{"image_id": 1, "bbox": [1, 1, 2, 2], "score": 1}]).encode(),
     "no usable box": lambda d, _: d["annotations"].clear(),
     r"(?s)no usable box.*zero or negative size": each("annotations", bbox=lambda _: [5, 5, 0, 0]),
+    r"(?s)no usable box.*most boxes are crowds": each("annotations", iscrowd=lambda _: 1),
     "lists no `images`": lambda d, _: d["images"].clear(),
     "image id 1 is given to both": each("images", id=lambda _: 1),
     "category id 1 is given to both 'cat' and 'no'": each("categories", id=lambda _: 1),

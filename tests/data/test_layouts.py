@@ -39,6 +39,25 @@ def test_every_unsplit_layout_holds_out_the_same_fifth(tmp_path, seed):
     assert all(val == held_out[0] for val in held_out)
 
 
+@pytest.mark.parametrize("val_set", [None, "val"])
+def test_an_empty_validation_set_is_named_and_passed_over(tmp_path, val_set):
+    x.yaed(tmp_path, DATASET | {"val": []})
+    index = x.opened(tmp_path, val_set=val_set)
+    assert x.records(index, "empty_split") == ["annotations/instances_val.json"]
+    assert x.contents(index, "train") | x.contents(index, "val") == x.expected(DATASET["train"])
+    assert x.contents(x.opened(tmp_path, "train", val_set=val_set), "train") == x.contents(index, "train")
+
+
+def test_a_validation_set_that_has_lost_its_images_is_not_passed_over(tmp_path):
+    x.edit_json(x.yaed(tmp_path / "coco", DATASET) / "annotations/instances_val.json", lambda d: d["images"].clear())
+    with pytest.raises(InputError, match="lists no `images`"):
+        x.opened(tmp_path / "coco")
+    for image in (x.yolo(tmp_path / "yolo", DATASET) / "images/val").iterdir():
+        image.unlink()
+    with pytest.raises(InputError, match="4 of its 4 images cannot be used"):
+        x.opened(tmp_path / "yolo")
+
+
 def test_a_lost_image_moves_no_other_between_the_splits(tmp_path):
     x.UNSPLIT_LAYOUTS["fiftyone"](tmp_path, x.random_dataset(0, (20, 10)))
     before = x.opened(tmp_path)
@@ -126,6 +145,8 @@ def test_one_annotation_file_finds_the_images_near_it(tmp_path, layout):
 def test_folders_that_hold_no_dataset_are_explained(tmp_path):
     with pytest.raises(InputError, match="nothing: there is no such folder"):
         x.opened(tmp_path / "nothing")
+    with pytest.raises(InputError, match="make it again with its images"):
+        x.opened(x.write(tmp_path / "obj_train_data/a.txt", "0 0.5 0.5 0.1 0.1").parent)
     x.save_all(DATASET["val"], tmp_path)
     with pytest.raises(InputError, match="no annotations were found beside its 4 images"):
         x.opened(tmp_path)

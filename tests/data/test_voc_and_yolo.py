@@ -101,6 +101,20 @@ def test_images_without_xml_are_background_only_when_listed(tmp_path):
     assert x.records(index, "unlabelled_image") == ["JPEGImages/new.jpg"]
 
 
+def test_cvats_turned_voc_box_gives_its_bounds(tmp_path):
+    turn = "<attributes><attribute><name>rotation</name><value>270.0</value></attribute></attributes></object>"
+    picture = x.Picture("a.jpg", (100, 80), [("cat", 30, 30, 70, 50)])
+    x.voc(tmp_path, {"val": [picture]}, spell=lambda text: text.replace("</object>", turn))
+    assert x.contents(x.opened(tmp_path, "val"), "val") == {"a.jpg": ((100, 80), [("cat", 40, 20, 60, 60)])}
+
+
+def test_label_files_in_a_folder_of_any_name_are_not_guessed_between(tmp_path):
+    x.UNSPLIT_LAYOUTS["makesense, yolo"](tmp_path, DATASET)
+    x.write(tmp_path / f"an older export/{FIRST.stem}.txt", "0 0.5 0.5 0.1 0.1")
+    with pytest.raises(InputError, match="no annotations were found"):
+        x.opened(tmp_path)
+
+
 def test_cvats_own_xml_is_explained(tmp_path):
     x.write(tmp_path / "annotations.xml", "<annotations><image name='a.jpg'/></annotations>")
     with pytest.raises(InputError, match=r"annotations.xml is not Pascal VOC. Expected COCO JSON"):

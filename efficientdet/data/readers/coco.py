@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from functools import partial
 
-from efficientdet.data.readers.coco_json import read_coco
+from efficientdet.data.readers.coco_json import is_empty, read_coco
 from efficientdet.data.records import Source
 from efficientdet.data.tree import Tree, is_named_as_split, role_of, stem_of
 
@@ -52,7 +52,8 @@ def source_of(tree: Tree, file: str) -> Source:
     folders = tuple(home for home in dict.fromkeys(homes) if home in tree.folders)
     layout = _LAYOUT_OF_NAME.get(stem, "CVAT" if name in ("default", "Train", "Validation", "Test") else "COCO")
     layout = layout if layout == "COCO" else f"COCO ({layout})"
-    return Source(layout, name, role_of(file), file, folders, partial(read_coco, tree.root / file))
+    read, empty = partial(read_coco, tree.root / file), partial(is_empty, tree.root / file)
+    return Source(layout, name, role_of(file), file, folders, read, is_empty=empty)
 
 
 def _is_surely_named(file: str) -> bool:

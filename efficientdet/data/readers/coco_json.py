@@ -19,6 +19,7 @@ Entry = dict[str, Any]
 
 _POLYGONS = re.compile(r'"segmentation"\s*:\s*\[[^"{}]*\]')
 _NAME_KEYS = ("file_name", "filename", "path", "coco_url")
+_MAX_EMPTY_BYTES = 1 << 20  # of a file that lists only categories
 
 
 def read_coco(path: Path, problems: Problems) -> Records:
@@ -49,10 +50,21 @@ def read_coco(path: Path, problems: Problems) -> Records:
         _boxes(path, annotations), "xywh", describe,
         areas=_numbers([each.get("area") for each in annotations]),
         crowd=np.array([bool(flag) and _is_set(flag) for flag in (each.get("iscrowd") for each in annotations)], bool),
+        turns=_turns(annotations),
         parents=parents,
         other_categories=others + [(each, LEFT_OUT) for each in _unmatched(wanted, labels)],
         unlisted_ids=_unmatched(image_ids, images),
     )  # fmt: skip
+
+
+def is_empty(path: Path) -> bool:
+    try:
+        if path.stat().st_size > _MAX_EMPTY_BYTES:
+            return False
+        document = _parse(path, with_polygons=False)
+    except (OSError, InputError):
+        return False  # reading it will say what is wrong
+    return not (document["images"] or document.get("annotations"))
 
 
 def _parse(path: Path, *, with_polygons: bool) -> Entry:
@@ -204,6 +216,12 @@ def _box(value: Any) -> list[float]:
     elif isinstance(value, list) and len(value) == 1:
         value = value[0]
     return [number(each) for each in value] if isinstance(value, list) and len(value) == 4 else NO_BOX
+
+
+def _turns(annotations: list[Entry]) -> np.ndarray:
+    """CVAT writes a turned box as it was before turning, with the angle among its attributes."""
+    attributes = (each.get("attributes") for each in annotations)
+    return _numbers([each.get("rotation") if isinstance(each, dict) else 0.0 for each in attributes])
 
 
 def _is_set(flag: Any) -> bool:

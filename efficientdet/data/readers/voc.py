@@ -30,7 +30,8 @@ from efficientdet.files import read_text
 MAX_XML_BYTES = 32 << 20
 _FILES_SNIFFED = 20  # in each folder
 _ROOT_TAG = re.compile(rb"<(?:\w+:)?annotation[\s>/]", re.IGNORECASE)
-_SECOND_COLUMN = re.compile(r"\s(?:\s-?[01]|-1|\S+\.xml)$")  # a class's flag, or the XML file's path
+_FLAG = re.compile(r"\s+-?[01]$")  # whether the image has the class that the list is for
+_SECOND_COLUMN = re.compile(r"\s(?:\s-?[01]|-1|\S+\.xml)$")  # a flag that no name would end in, or the XML file's path
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 
 
@@ -39,7 +40,7 @@ class _Sheet(NamedTuple):
 
     file_name: str
     size: tuple[float, float]
-    objects: list[tuple[str, list[float]]]
+    objects: list[tuple[str, list[float], float]]  # name, corners and turn
 
 
 _Sheets = dict[str, _Sheet | str]  # each file's sheet, or why it cannot be read
@@ -82,28 +83,37 @@ def _listed_sets(tree: Tree, files: list[str]) -> dict[str, tuple[str, list[str]
     by_stem = defaultdict(list)
     for file in files:
         by_stem[folded(stem_of(file))].append(file)
-    sets = {}
+    sets: dict[str, tuple[str, list[str]]] = {}
     for file, base in lists.items():
         if re.sub(r"[^/]+_(?=[^/_]+$)", "", file) in lists.keys() - {file}:
             continue  # aeroplane_train.txt, beside train.txt, is for classification
-        members = []
-        for line in filter(None, map(str.strip, read_text(tree.root / file).replace("\\", "/").splitlines())):
-            if folded(stem_of(line)) not in by_stem:
-                line = _SECOND_COLUMN.sub("", line).rstrip()
-            fitting = [each for each in by_stem.get(folded(stem_of(line)), []) if each.startswith(base)]
-            ending = "/" + folded(without_suffix(line))
-            members += [x for x in fitting if folded(without_suffix(x)).endswith(ending)] or fitting or [line]
+        lines = list(filter(None, map(str.strip, read_text(tree.root / file).replace("\\", "/").splitlines())))
+        name = stem_of(file)
+        if of_one_class := all(_FLAG.search(line) and folded(stem_of(line)) not in by_stem for line in lines):
+            # VoTT writes only these, a list for each class and split. Together they are the split.
+            lines, ending = [_FLAG.sub("", line) for line in lines], name.rpartition("_")[2]
+            name = ending if role_of(ending) else "all"
+        members = [member for line in lines for member in _listed_files(line, base, by_stem)]
         if members and not (loose and set(members).isdisjoint(files)):
-            name = stem_of(file) if len(set(lists.values())) == 1 else base + stem_of(file)
-            sets[name] = file, list(dict.fromkeys(members))
+            name = name if len(set(lists.values())) == 1 else base + name
+            first, earlier = sets[name] if of_one_class and name in sets else (file, [])
+            sets[name] = first, list(dict.fromkeys(earlier + members))
     return sets
+
+
+def _listed_files(line: str, base: str, by_stem: dict[str, list[str]]) -> list[str]:
+    if folded(stem_of(line)) not in by_stem:
+        line = _SECOND_COLUMN.sub("", line).rstrip()
+    fitting = [each for each in by_stem.get(folded(stem_of(line)), []) if each.startswith(base)]
+    ending = "/" + folded(without_suffix(line))
+    return [each for each in fitting if folded(without_suffix(each)).endswith(ending)] or fitting or [line]
 
 
 def _read(
     tree: Tree, members: list[str], all_sheets: Callable[[], _Sheets], role: str | None, problems: Problems
 ) -> Records:
     sheets = all_sheets()
-    classes = sorted({name for each in sheets.values() if isinstance(each, _Sheet) for name, _ in each.objects} - {""})
+    classes = sorted({name for each in sheets.values() if isinstance(each, _Sheet) for name, *_ in each.objects} - {""})
     labels = {name: label for label, name in enumerate(classes)}
     unreadable = {place: why for place, file in enumerate(members) if isinstance(why := sheets.get(file), str)}
     own = [each if isinstance(each := sheets.get(file), _Sheet) else _Sheet("", (0, 0), []) for file in members]
@@ -126,6 +136,7 @@ def _read(
         images=np.array([row[0] for row in rows], np.int64),
         labels=np.array([labels.get(row[2], UNKNOWN) for row in rows], np.int64),
         boxes=np.array([row[3] for row in rows], np.float64).reshape(-1, 4), form="xyxy",
+        turns=np.array([row[4] for row in rows], np.float64),
         describe=lambda row: f"{members[rows[row][0]]}, object {rows[row][1] + 1}", unreadable=unreadable,
     )  # fmt: skip
 
@@ -186,7 +197,7 @@ def _parse(tree: Tree, file: str) -> _Sheet:
         raise InputError(f"{path}: not Pascal VOC, whose outermost element is <annotation>.")
     name = root.findtext("filename", "").strip() or root.findtext("path", "").strip()
     size = number(root.findtext("size/width")), number(root.findtext("size/height"))
-    objects = [(class_name(each.findtext("name", "")), _box(each)) for each in root.iter("object")]
+    objects = [(class_name(each.findtext("name", "")), _box(each), _turn(each)) for each in root.iter("object")]
     return _Sheet(name[-MAX_NAME_LENGTH:], size, objects)
 
 
@@ -197,6 +208,11 @@ def _text(tree: Tree, file: str) -> str:
         if declared and path.stat().st_size <= MAX_XML_BYTES:
             return path.read_bytes().decode(declared[1].decode())
     return read_text(path, MAX_XML_BYTES)
+
+
+def _turn(element: ElementTree.Element) -> float:
+    """CVAT writes a turned box as it was before turning, with the angle among its attributes."""
+    return number(element.findtext("attributes/attribute[name='rotation']/value"))
 
 
 def _box(element: ElementTree.Element) -> list[float]:

@@ -10,9 +10,16 @@ from typing import Any
 
 from efficientdet.config.yaml_text import read_yaml
 from efficientdet.data.images import IMAGE_SUFFIXES
-from efficientdet.data.readers.yolo_labels import NAME_LISTS, Labelling, label_stems, labels_folder, read_labels
+from efficientdet.data.readers.yolo_labels import (
+    NAME_LISTS,
+    Labelling,
+    is_empty,
+    label_finder,
+    labels_folder,
+    read_labels,
+)
 from efficientdet.data.records import Source, class_name
-from efficientdet.data.tree import Tree, folded, is_named_as_split, role_of, stem_of, suffix_of, without_suffix
+from efficientdet.data.tree import Tree, folded, is_named_as_split, role_of, stem_of, suffix_of
 from efficientdet.errors import InputError
 from efficientdet.files import read_text
 
@@ -54,9 +61,11 @@ def find_described(tree: Tree) -> list[Source]:
 
 
 def find_bare(tree: Tree) -> list[Source]:
-    """As labelImg, Label Studio and Darknet write it: no YAML, and perhaps a list of the names."""
-    by_folder = _folders_by_role(tree)
-    labelling = Labelling(_listed_names(tree) if by_folder else {}, has_keypoints=False)
+    """As labelImg, Label Studio, makesense and Darknet write it: no YAML, and perhaps a list of the names."""
+    usual = _folders_by_role(tree)
+    if not (by_folder := usual or _folders_by_role(tree, anywhere=True)):
+        return []
+    labelling = Labelling(_listed_names(tree), anywhere=not usual)
     places = (by_folder.keys() == {"all"} and _split_lists(tree)) or by_folder
     return [_source(tree, name, each, labelling) for name, each in places.items()]
 
@@ -74,17 +83,18 @@ def _split_lists(tree: Tree) -> dict[str, list[str]]:
 def _source(tree: Tree, name: str, places: list[str], labelling: Labelling) -> Source:
     shown = labels_folder(places[0]) if labels_folder(places[0]) in tree.folders else places[0]
     read = partial(read_labels, tree, role_of(name), places, labelling)
-    return Source("YOLO", name, role_of(name), shown, ("",), read, needs_images=True)
+    empty = partial(is_empty, tree, places)
+    return Source("YOLO", name, role_of(name), shown, ("",), read, needs_images=True, is_empty=empty)
 
 
-def _folders_by_role(tree: Tree) -> dict[str, list[str]]:
+def _folders_by_role(tree: Tree, anywhere: bool = False) -> dict[str, list[str]]:
     """The folders whose images have label files."""
-    labels = {folded(without_suffix(file)) for file in tree.files(".txt")}
+    label_of = label_finder(tree, anywhere)
     found: dict[str, list[str]] = defaultdict(list)
     seen = set()
-    for image in tree.images if labels else ():
+    for image in tree.images if tree.files(".txt") else ():
         folder = posixpath.dirname(image)
-        if folder not in seen and labels.intersection(label_stems(image)):
+        if folder not in seen and label_of(image):
             seen.add(folder)
             found[role_of(folder) or "all"].append(folder)
     return dict(found)

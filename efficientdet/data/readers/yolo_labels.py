@@ -2,6 +2,8 @@
 
 import posixpath
 import re
+from collections import Counter
+from collections.abc import Callable
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -11,7 +13,7 @@ from efficientdet.data.ids import look_up
 from efficientdet.data.locating import locate
 from efficientdet.data.problems import Problems
 from efficientdet.data.records import MAX_NAME_LENGTH, Records, bounds, class_name, number
-from efficientdet.data.tree import Tree, folded, short_names, without_suffix
+from efficientdet.data.tree import Tree, folded, short_names, stem_of, without_suffix
 from efficientdet.errors import InputError
 from efficientdet.files import read_text
 
@@ -22,7 +24,8 @@ NAME_LISTS = ("classes.txt", "labels.txt")
 
 class Labelling(NamedTuple):
     names: dict[int, str]  # empty when the dataset does not name its classes
-    has_keypoints: bool
+    has_keypoints: bool = False
+    anywhere: bool = False  # the label files are in a folder of any name
 
 
 @lru_cache(maxsize=1024)
@@ -30,17 +33,33 @@ def labels_folder(folder: str) -> str:
     return re.sub(r"(?i)^(.*/)?(?:jpeg)?images(?=/|$)", r"\1labels", folder)
 
 
-def label_stems(image: str) -> list[str]:
-    """Where an image's label file may be, folded and without its suffix."""
-    folder, name = posixpath.split(without_suffix(image))
-    return [folded(posixpath.join(home, name)) for home in (labels_folder(folder), folder)]
+def label_finder(tree: Tree, anywhere: bool = False) -> Callable[[str], str | None]:
+    """Gives an image's label file: in labels/ or beside it, or with `anywhere`, the one of its name."""
+    if anywhere:
+        by_stem = {folded(stem_of(file)): file for file in tree.files(".txt")}
+        counts = Counter(folded(stem_of(file)) for file in (*tree.files(".txt"), *tree.images))
+        if any(counts[stem] > 2 for stem in by_stem):
+            by_stem = {}  # which file is whose would be a guess
+        return lambda image: by_stem.get(folded(stem_of(image)))
+    files = {folded(without_suffix(file)): file for file in tree.files(".txt")}
+
+    def find(image: str) -> str | None:
+        folder, name = posixpath.split(without_suffix(image))
+        places = (folded(posixpath.join(home, name)) for home in (labels_folder(folder), folder))
+        return next(filter(None, map(files.get, places)), None)
+
+    return find
+
+
+def is_empty(tree: Tree, places: list[str]) -> bool:
+    filled = (_images(tree, None, place) if place in tree.folders else tree.head(place).strip() for place in places)
+    return not any(filled) and not _orphans(tree, places, set())
 
 
 def read_labels(tree: Tree, role: str | None, places: list[str], labelling: Labelling, problems: Problems) -> Records:
     """`places` are folders of images, or files that list images."""
-    label_files = {folded(without_suffix(file)): file for file in tree.files(".txt")}
     names = list(dict.fromkeys(name for place in places for name in _images(tree, role, place)))
-    files = [next(filter(None, map(label_files.get, label_stems(name))), None) for name in names]
+    files = list(map(label_finder(tree, labelling.anywhere), names))
     problems.add(
         "no_annotation", "images have no label file, and count as background",
         (name for name, file in zip(names, files, strict=True) if file is None), "If they hold objects, label them.",
