@@ -1,6 +1,7 @@
 """Reading text however it was saved, and writing files whole or not at all."""
 
 import codecs
+import errno
 import os
 import uuid
 from collections.abc import Iterator
@@ -51,11 +52,27 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     finally:
         partial.unlink(missing_ok=True)
     if os.name == "posix":  # the new name is durable only once its folder is synced
-        folder = os.open(path.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+        _sync_folder(path.parent)
+
+
+def _sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some network and shared folders cannot be synced
+            raise
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def writing_output(path: Path) -> Iterator[None]:
+    """Turns a failure to write a command's --output into one message."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"{path}: cannot be written ({error.strerror or error}). Choose another --output.") from error
 
 
 def write_text(path: Path, text: str) -> None:

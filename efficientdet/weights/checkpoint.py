@@ -43,12 +43,19 @@ def save_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
     with replacing(path) as file:
         watched = _WatchedFile(file)
         try:
-            torch.save(contents, cast(BinaryIO, watched))
+            torch.save(_on_cpu(contents), cast(BinaryIO, watched))
         except RuntimeError:
             if watched.failure is None:
                 raise
         if watched.failure is not None:
             raise watched.failure
+
+
+def _on_cpu(value: Any) -> Any:
+    """A plain `torch.load` puts each tensor back on its device, and fails on a machine that has none such."""
+    if isinstance(value, dict):
+        return {key: _on_cpu(item) for key, item in value.items()}
+    return value.cpu() if isinstance(value, Tensor) else value
 
 
 class _WatchedFile:

@@ -2,6 +2,7 @@ import errno
 import os
 import pickle
 import random
+import stat
 import zipfile
 from dataclasses import replace
 
@@ -9,6 +10,7 @@ import pytest
 import torch
 
 from efficientdet.config.settings import Settings
+from efficientdet.device import accelerator
 from efficientdet.errors import InputError
 from efficientdet.model.network import EfficientDet
 from efficientdet.model.spec import AnchorSpec, ModelSpec
@@ -40,6 +42,25 @@ def test_a_checkpoint_comes_back_as_saved_and_draws_no_random_numbers(checkpoint
     torch.testing.assert_close(loaded.network().state_dict(), checkpoint.model, atol=0, rtol=0)
     assert (loaded.spec, loaded.step, loaded.settings, loaded.training) == (SPEC, 12, {"lr": 0.1}, {"images": 96})
     assert torch.equal(state, torch.get_rng_state())
+
+
+def test_a_disk_that_cannot_sync_a_folder_still_takes_a_checkpoint(checkpoint, path, monkeypatch):
+    def fsync(descriptor):
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            raise OSError(errno.EINVAL, "Invalid argument")
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    save_checkpoint(path, replace(checkpoint, step=13))
+    assert read_contents(path)["step"] == 13
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(accelerator() is None, reason="needs an accelerator")
+def test_a_checkpoint_from_an_accelerator_opens_without_one(tmp_path):
+    there = {"weight": torch.ones(3, device=accelerator())}
+    save_checkpoint(tmp_path / "last.pth", Checkpoint(SPEC, there, training={"stepper": {"weights": there}}))
+    stored = torch.load(tmp_path / "last.pth", weights_only=True)
+    assert stored["model"]["weight"].is_cpu and stored["training"]["stepper"]["weights"]["weight"].is_cpu
 
 
 @pytest.mark.parametrize("settings", [Settings(compound_coef=1), Settings(backbone="resnet18")])
