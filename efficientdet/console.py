@@ -8,7 +8,7 @@ import subprocess
 import sys
 import time
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TextIO
 
@@ -84,6 +84,13 @@ class Progress:
 def printable(text: str) -> str:
     """Users' text with control characters spelled out, so that it cannot steer a terminal."""
     return "".join(repr(c)[1:-1] if unicodedata.category(c) in ("Cc", "Cs") else c for c in text)
+
+
+def listed(texts: Iterable[str], most: int = 8) -> str:
+    """The first few for a message, and how many more there are."""
+    every = list(texts)
+    more = f" and {len(every) - most:,} more" if len(every) > most else ""
+    return printable(", ".join(every[:most])) + more
 
 
 def _columns(text: str) -> int:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from efficientdet.console import Progress, log
+from efficientdet.console import Progress, listed, log
 from efficientdet.data.ids import LEFT_OUT
 from efficientdet.data.index import Split
 from efficientdet.errors import InputError
@@ -13,8 +13,6 @@ from efficientdet.evaluation.results import Results
 from efficientdet.inference.pipeline import Pipeline
 from efficientdet.inference.tiling import views
 from efficientdet.model.spec import ModelSpec
-
-NAMES_LISTED = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,9 +26,8 @@ def pair_classes(spec: ModelSpec, split: Split, classes: tuple[str, ...], had_ob
     """Match by name. An `obj_list` in training may have renamed classes, which keeps their ids, or chosen only some."""
     places = {name: label for label, name in enumerate(classes)}
     labels = np.array([places.get(name, LEFT_OUT) for name in spec.classes])
-    by_id = np.where([bool(name) for name in spec.classes], split.find_labels(spec.category_ids), LEFT_OUT).clip(
-        LEFT_OUT
-    )
+    named = [bool(name) for name in spec.classes]
+    by_id = np.where(named, split.find_labels(spec.category_ids), LEFT_OUT).clip(LEFT_OUT)
     names = list(classes)
     if spec.classes == tuple(f"class {number}" for number in spec.category_ids):  # another project's, with no names
         labels = by_id
@@ -39,20 +36,20 @@ def pair_classes(spec: ModelSpec, split: Split, classes: tuple[str, ...], had_ob
         names = [spec.classes[labels.tolist().index(label)] for label in range(len(classes))]
     if (labels < 0).all():
         raise InputError(
-            f"The model's classes ({_listed(spec.classes)}) are not among those of {split.source} "
-            f"({_listed(classes)}). Score it on its own dataset, or rename the dataset's classes with obj_list."
+            f"The model's classes ({_quoted(spec.classes)}) are not among those of {split.source} "
+            f"({_quoted(classes)}). Score it on its own dataset, or rename the dataset's classes with obj_list."
         )
     if extra := [name for name, label in zip(spec.classes, labels, strict=True) if name and label < 0]:
-        log.info("Classes that only the model has are not scored: %s.", _listed(extra))
+        log.info("Classes that only the model has are not scored: %s.", _quoted(extra))
     unknown = [label for label in range(len(names)) if label not in labels]
     if unknown and had_obj_list:
-        log.info("Classes that obj_list left out of training are not scored: %s.", _listed(names[n] for n in unknown))
+        log.info("Classes that obj_list left out of training are not scored: %s.", _quoted(names[n] for n in unknown))
         kept = [label for label in range(len(names)) if label not in unknown]
         renumbered = [kept.index(label) if label in kept else LEFT_OUT for label in range(len(names))]
         split = split.relabelled(renumbered, [split.category_ids[label] for label in kept])
         return Pairing(split, tuple(names[label] for label in kept), np.array([*renumbered, LEFT_OUT])[labels])
     if failing := [names[label] for label in unknown if split.class_counts()[label]]:
-        log.warning("Classes that the model lacks score 0: %s. --obj_list chooses what is scored.", _listed(failing))
+        log.warning("Classes that the model lacks score 0: %s. --obj_list chooses what is scored.", _quoted(failing))
     return Pairing(split, tuple(names), labels)
 
 
@@ -81,7 +78,5 @@ def detect_split(pipeline: Pipeline, pairing: Pairing) -> Results:
     return Results.from_images(range(len(split)), each_image)
 
 
-def _listed(names: Iterable[str]) -> str:
-    named = [repr(name) for name in names if name]
-    more = len(named) - NAMES_LISTED
-    return ", ".join(named[:NAMES_LISTED]) + (f" and {more} more" if more > 0 else "")
+def _quoted(names: Iterable[str]) -> str:
+    return listed(repr(name) for name in names if name)

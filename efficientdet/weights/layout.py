@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from efficientdet.console import printable
+from efficientdet.console import listed
 from efficientdet.errors import InputError
 from efficientdet.model.network import EfficientDet
 from efficientdet.model.spec import ModelSpec
@@ -43,10 +43,9 @@ def require_fit(path: Path, found: Mapping[str, Tensor], wanted: Mapping[str, Te
         ],
     }
     if any(faults.values()):
-        listed = "; ".join(f"{len(names)} {kind} ({_first(names)})" for kind, names in faults.items() if names)
-        raise InputError(f"{path}: does not fit {what}, so nothing was loaded. Tensors: {listed}. {mend}")
-
-
-def _first(names: list[str]) -> str:
-    shown = [printable(name[:200]) for name in names[:TENSORS_NAMED]]
-    return ", ".join(shown + ["..."] * (len(names) > TENSORS_NAMED))
+        counts = "; ".join(
+            f"{len(names)} {kind} ({listed((name[:200] for name in names), TENSORS_NAMED)})"
+            for kind, names in faults.items()
+            if names
+        )
+        raise InputError(f"{path}: does not fit {what}, so nothing was loaded. Tensors: {counts}. {mend}")

@@ -3,11 +3,9 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from efficientdet.console import printable
+from efficientdet.console import listed
 from efficientdet.model.network import EfficientDet
 from efficientdet.weights.layout import BOX_OUTPUT, CLASS_OUTPUT, Weights, require_fit
-
-CLASSES_NAMED = 6
 
 
 def transfer(path: Path, weights: Weights, slots: Sequence[str], network: EfficientDet) -> str:
@@ -39,8 +37,8 @@ def transfer(path: Path, weights: Weights, slots: Sequence[str], network: Effici
     new = [name for label, name in enumerate(spec.classes) if label not in kept and name]
     if not new:
         return "Loaded: the whole network. New: nothing."
-    loaded = f"the class head, with its outputs for {_listed(known)}" if known else "the class head's inner layers"
-    return f"Loaded: the backbone, the BiFPN, the box head and {loaded}. New: the outputs for {_listed(new)}."
+    loaded = f"the class head, with its outputs for {listed(known)}" if known else "the class head's inner layers"
+    return f"Loaded: the backbone, the BiFPN, the box head and {loaded}. New: the outputs for {listed(new)}."
 
 
 def _matching_slots(classes: Sequence[str], slots: Sequence[str]) -> dict[int, int]:
@@ -49,8 +47,3 @@ def _matching_slots(classes: Sequence[str], slots: Sequence[str]) -> dict[int, i
     exact, any_case = dict(named), {name.casefold(): slot for name, slot in named}
     found = {label: exact.get(name, any_case.get(name.casefold())) for label, name in enumerate(classes)}
     return {label: slot for label, slot in found.items() if slot is not None}
-
-
-def _listed(names: Sequence[str]) -> str:
-    more = f" and {len(names) - CLASSES_NAMED} more" if len(names) > CLASSES_NAMED else ""
-    return printable(", ".join(names[:CLASSES_NAMED])) + more
