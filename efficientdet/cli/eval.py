@@ -5,16 +5,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from efficientdet.cli.flags import DATA_SETTINGS, Parser, argument_type
-from efficientdet.cli.model_flags import add_model_flags, add_running_flags, given_settings
+from efficientdet.cli.model_flags import add_model_flags, add_running_flags, model_settings
 from efficientdet.config import values
 from efficientdet.config.project import requested_settings
 from efficientdet.config.settings import Settings, parse_settings
 from efficientdet.console import log, printable, table
 from efficientdet.errors import InputError
 from efficientdet.files import make_folder
+from efficientdet.weights.paths import model_file
 
 if TYPE_CHECKING:
-    from efficientdet.evaluation.job import Scored
+    from efficientdet.evaluation.job import Scored, Truth
 
 
 def add_arguments(parser: Parser) -> None:
@@ -26,10 +27,13 @@ def add_arguments(parser: Parser) -> None:
     parser.group("Model").add_argument(
         "--results", metavar="FILE", type=path, help="Score this COCO results file, with no model and no images."
     )
+    parser.add_project()
     data = parser.group("Data")
     data.add_argument("--annotations", metavar="FILE", type=path, help="The ground truth, as one COCO JSON file.")
     data.add_argument("--split", metavar="NAME", help="train, val, test or the dataset's own name. (default: val)")
-    parser.add_settings([*DATA_SETTINGS, "saved_path"])
+    parser.add_setting("data", "Data", "The dataset's folder. (default: the project's, else the one trained on)")
+    parser.add_setting("obj_list", "Data", "The classes to score, by name. (default: all)")
+    parser.add_settings(key for key in (*DATA_SETTINGS, "saved_path") if key not in ("data", "obj_list"))
     add_running_flags(parser)
     parser.group("Output").add_argument(
         "--output", metavar="DIR", type=path,
@@ -45,15 +49,15 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     for first, second in (("weights", "results"), ("tile", "results"), ("annotations", "split")):
         if getattr(args, first) is not None and getattr(args, second) is not None:
             raise InputError(f"--{first} and --{second} cannot be used together. Give one of them.")
-    requested = requested_settings(args.project, given_settings(args))
+    flags = model_settings(args)
+    requested = requested_settings(args.project, flags)
 
-    from efficientdet.evaluation.job import DETECTIONS, METRICS, REPORT, Truth, score_file
+    from efficientdet.evaluation.job import DETECTIONS, METRICS, REPORT, score_file
 
     if args.results is None:
-        scored = _score_model(args, requested)
+        scored = _score_model(args, flags, requested)
     else:
-        truth = Truth(Settings(**requested), args.annotations, args.split or "val")
-        scored = score_file(args.results, truth, for_report=args.output is not None)
+        scored = score_file(args.results, _truth(args, requested), for_report=args.output is not None)
     print(_summary(scored.evaluation.metrics))
     if args.output is None:
         print("\n--output DIR also writes the detections, and a report with the curves and the worst images.")
@@ -63,23 +67,23 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     return scored.evaluation.metrics
 
 
-def _score_model(args: argparse.Namespace, requested: dict[str, Any]) -> "Scored":
-    weights = args.weights or _newest_weights(Settings(**requested))
+def _score_model(args: argparse.Namespace, flags: dict[str, Any], requested: dict[str, Any]) -> "Scored":
+    from efficientdet.evaluation.job import DETECTIONS, Scored
 
-    from efficientdet.evaluation.job import DETECTIONS, Scored, Truth
+    weights = model_file(args.weights or _newest_run(Settings(**requested)))
+    data_is_named = args.annotations is not None or requested.keys() & {"data", "project_name"}
+    opened = _truth(args, requested).open(with_images=True) if data_is_named else None  # before torch's slow import
+
     from efficientdet.evaluation.metrics import evaluate
     from efficientdet.evaluation.model_pass import detect_split, detection_limit, pair_classes
     from efficientdet.evaluation.results_file import read_results
     from efficientdet.inference.opening import ModelRequest
     from efficientdet.inference.pipeline import Pipeline
 
-    request = ModelRequest.of(args.project, given_settings(args) | _hardware(args))
+    request = ModelRequest.of(args.project, flags | _hardware(args))
     checkpoint = request.checkpoint(weights)
     trained_with = checkpoint.settings if checkpoint else {}
-    if args.annotations is None and not requested.keys() & {"data", "project_name"}:
-        inherited = {key: trained_with.get(key) for key in DATA_SETTINGS if key != "cache_dir"}
-        requested = parse_settings(inherited, str(weights)) | requested
-    split, classes = Truth(Settings(**requested), args.annotations, args.split or "val").open(with_images=True)
+    split, classes = opened or _truth(args, _on_own_dataset(requested, trained_with, weights)).open(with_images=True)
     if args.output is not None:
         make_folder(args.output)  # a bad path is better known before the long part
 
@@ -97,8 +101,23 @@ def _score_model(args: argparse.Namespace, requested: dict[str, Any]) -> "Scored
     return Scored(evaluation, results, weights, split, runner.spec.white_level)
 
 
-def _newest_weights(settings: Settings) -> Path:
-    from efficientdet.training.run_folder import BEST, LAST, newest_run
+def _truth(args: argparse.Namespace, requested: dict[str, Any]) -> "Truth":
+    from efficientdet.evaluation.job import Truth
+
+    return Truth(Settings(**requested), args.annotations, args.split or "val")
+
+
+def _on_own_dataset(requested: dict[str, Any], trained_with: dict[str, Any], weights: Path) -> dict[str, Any]:
+    """With the dataset that the model was trained on. --data_path says that it has moved, under the same name."""
+    inherited = parse_settings({key: trained_with.get(key) for key in DATA_SETTINGS}, str(weights))
+    inherited.pop("cache_dir", None)
+    if "data_path" in requested and "data" in inherited:
+        inherited["data"] = requested["data_path"] / inherited.get("project_name", inherited["data"].name)
+    return inherited | requested
+
+
+def _newest_run(settings: Settings) -> Path:
+    from efficientdet.training.run_folder import newest_run
 
     if settings.data is None and settings.project_name is None:
         raise InputError(
@@ -106,9 +125,7 @@ def _newest_weights(settings: Settings) -> Path:
         )
     if (run := newest_run(settings.runs_folder)) is None:
         raise InputError(f"{settings.runs_folder} holds no run. Give -w FILE or --results FILE, or train first.")
-    if not (run / BEST).exists():
-        raise InputError(f"{run}, the newest run, has not been validated yet and has no {BEST}. Give -w {run / LAST}.")
-    return run / BEST
+    return run
 
 
 def _hardware(args: argparse.Namespace) -> dict[str, str]:

@@ -6,38 +6,47 @@ from pathlib import Path
 from typing import Any
 
 from efficientdet.cli.flags import Parser, argument_type
-from efficientdet.cli.model_flags import add_model_flags, given_settings
+from efficientdet.cli.model_flags import FOR_OTHER_PROJECTS, add_model_flags, model_settings
 from efficientdet.config import values
 from efficientdet.console import command, log, printable
-from efficientdet.errors import InputError
+from efficientdet.errors import InputError, require_extra
+from efficientdet.weights.paths import is_onnx, model_file
 
 FORMATS = ("onnx", "pt2")
 
 
 def add_arguments(parser: Parser) -> None:
+    parser.usage = "%(prog)s -w FILE [options]"
     add_model_flags(parser, "A checkpoint or a run folder.")
+    parser.add_project(FOR_OTHER_PROJECTS)
     output = parser.group("Output")
     output.add_argument(
         "--format", metavar="|".join(FORMATS), type=argument_type(values.choice(*FORMATS)),
         help="pt2 is a torch.export program. (default: the suffix of --output, else onnx)",
     )  # fmt: skip
     output.add_argument(
-        "--output", metavar="FILE", type=argument_type(values.path), help="(default: beside the checkpoint)"
-    )
-    parser.add_switch("Output", "--raw", "Leave NMS out, for runtimes that lack it.")
+        "--output", metavar="FILE", type=argument_type(values.path),
+        help="The file to write, or a folder that exists. (default: beside the checkpoint)",
+    )  # fmt: skip
+    parser.add_switch("Output", "--raw", "Leave NMS out, for runtimes that lack it. (default: False)")
 
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
-    path, format = _destination(args.weights, args.output, args.format)
+    flags, weights = model_settings(args), model_file(args.weights)
+    if is_onnx(weights):
+        raise InputError(f"{weights}: exported already. Give the checkpoint that it came from.")
+    path, format = _destination(weights, args.output, args.format)
+    if format == "onnx":
+        require_extra("onnx", "Export to ONNX", "onnx", "onnxscript", "onnxruntime")
 
     from efficientdet.inference.export import export
     from efficientdet.inference.opening import ModelRequest
+    from efficientdet.weights.checkpoint import load_checkpoint
 
-    request = ModelRequest.of(args.project, given_settings(args))
-    if (checkpoint := request.checkpoint(args.weights)) is None:
-        raise InputError(f"{args.weights}: exported already. Give the checkpoint that it came from.")
+    request = ModelRequest.of(args.project, flags)
+    network = request.network(load_checkpoint(weights, request.settings))
     log.info("Exporting, which may take a minute or two.")
-    agreement = export(request.network(checkpoint), path, format, args.raw)
+    agreement = export(network, path, format, args.raw)
 
     print(printable(f"Wrote {path} ({path.stat().st_size / 1e6:.1f} MB)."))
     if agreement.boxes:
@@ -55,8 +64,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
 def _destination(weights: Path, output: Path | None, format: str | None) -> tuple[Path, str]:
     if output is None or os.path.isdir(output):  # noqa: PTH112  (Path.is_dir raises on a long name)
         format = format or FORMATS[0]
-        beside = weights / "best" if os.path.isdir(weights) else weights  # noqa: PTH112
-        return (output or beside.parent) / f"{beside.stem}.{format}", format
+        return (output or weights.parent) / f"{weights.stem}.{format}", format
     suffix = output.suffix.lower()[1:]
     if suffix not in ([format] if format else FORMATS):
         raise InputError(f"--output {output}: the name must end in .{format or ' or .'.join(FORMATS)}.")

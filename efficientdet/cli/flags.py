@@ -40,24 +40,27 @@ class Parser(argparse.ArgumentParser):
             flag, nargs="?", type=argument_type(values.boolean), default=default, metavar="BOOL", help=help
         )
 
-    def add_project(self) -> None:
+    def add_project(self, purpose: str = "The project") -> None:
         self.group("Data").add_argument(
             "-p", "--project", metavar="NAME|FILE",
-            help="A YAML file, or the name of one in projects/ or configs/, or shapes or coco.",
+            help=f"{purpose}: a YAML file, or the name of one in projects/ or configs/, or shapes or coco.",
         )  # fmt: skip
 
     def add_settings(self, keys: Iterable[str]) -> None:
         for key in keys:
-            option = OPTIONS[key]
-            help = f"{option.help} (default: {default_text(key)})".replace("%", "%%")
-            if option.parse is values.boolean:
-                self.add_switch(option.group, f"--{key}", help, argparse.SUPPRESS)
-            elif option.parse is not values.mapping:
-                optional: dict[str, Any] = {"nargs": "?", "const": True} if key == "resume" else {}
-                self.group(option.group).add_argument(
-                    *filter(None, [option.short, f"--{key}"]), default=argparse.SUPPRESS, metavar=option.metavar,
-                    help=help, **optional,
-                )  # fmt: skip
+            self.add_setting(key, OPTIONS[key].group, f"{OPTIONS[key].help} (default: {default_text(key)})")
+
+    def add_setting(self, key: str, group: str, help: str) -> None:
+        """For a verb that describes a setting in its own words."""
+        option, help = OPTIONS[key], help.replace("%", "%%")
+        if option.parse is values.boolean:
+            self.add_switch(group, f"--{key}", help, argparse.SUPPRESS)
+        elif option.parse is not values.mapping:
+            optional: dict[str, Any] = {"nargs": "?", "const": True} if key == "resume" else {}
+            self.group(group).add_argument(
+                *filter(None, [option.short, f"--{key}"]), default=argparse.SUPPRESS, metavar=option.metavar,
+                help=help, **optional,
+            )  # fmt: skip
 
     def parse(self, words: Sequence[str]) -> argparse.Namespace:
         spelled = list(words)
@@ -91,7 +94,11 @@ def argument_type(parse: values.Parser) -> values.Parser:
     return convert
 
 
+def given(args: argparse.Namespace, *, but: Iterable[str] = ()) -> dict[str, Any]:
+    """The flags that are settings, as they were typed. `but` names flags that mean something else for this verb."""
+    return {key: value for key, value in vars(args).items() if key in OPTIONS and key not in but}
+
+
 def requested(args: argparse.Namespace, *, but: Iterable[str] = ()) -> dict[str, Any]:
-    """The settings that the flags and the project give. `but` names flags that mean something else for this verb."""
-    flags = {key: value for key, value in vars(args).items() if key in OPTIONS and key not in but}
-    return requested_settings(getattr(args, "project", None), flags)
+    """The parsed settings of the flags and the project."""
+    return requested_settings(args.project, given(args, but=but))

@@ -5,9 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from efficientdet.cli.flags import Parser, argument_type
-from efficientdet.cli.model_flags import add_model_flags, add_running_flags, given_settings
+from efficientdet.cli.model_flags import FOR_OTHER_PROJECTS, add_model_flags, add_running_flags, model_settings
 from efficientdet.config import values
 from efficientdet.console import printable, table
+from efficientdet.errors import require_extra
+from efficientdet.weights.paths import model_file
 
 
 def add_arguments(parser: Parser) -> None:
@@ -17,6 +19,7 @@ def add_arguments(parser: Parser) -> None:
         help="A picture, a video, a folder of them, or a pattern such as 'photos/**/*.jpg'.",
     )  # fmt: skip
     add_model_flags(parser, "A checkpoint, a run folder or an exported .onnx file.")
+    parser.add_project(FOR_OTHER_PROJECTS)
     parser.group("Model").add_argument(
         "--threshold", metavar="T", type=argument_type(values.number(0, 1)),
         help="The lowest score that is reported. (default: the best in validation, else 0.3)",
@@ -27,13 +30,16 @@ def add_arguments(parser: Parser) -> None:
         help="Where the results go. (default: predictions)",
     )  # fmt: skip
     parser.add_switch("Output", "--draw", "Write a drawn copy of each source. (default: True)", True)
-    parser.add_switch("Output", "--coco", "Also write annotations.coco.json, which labelling tools import.")
+    parser.add_switch("Output", "--coco", "Also write annotations.coco.json, for labelling tools. (default: False)")
 
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
     from efficientdet.inference.sources import find_sources, require_safe_copies
 
+    flags, weights = model_settings(args), model_file(args.weights)
     sources = find_sources(args.sources, args.output)
+    if all(source.is_video for source in sources):
+        require_extra("video", "Video", "av")
     if args.draw:
         require_safe_copies(sources)
 
@@ -41,8 +47,8 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     from efficientdet.inference.pipeline import Pipeline, default_threshold
     from efficientdet.inference.prediction import PREDICTIONS, predict
 
-    request = ModelRequest.of(args.project, given_settings(args))
-    runner = request.runner(args.weights, request.checkpoint(args.weights))
+    request = ModelRequest.of(args.project, flags)
+    runner = request.runner(weights, request.checkpoint(weights))
     threshold = default_threshold(runner) if args.threshold is None else args.threshold
     pipeline = Pipeline(runner, threshold, args.tile, request.flags.batch_size, request.flags.num_workers)
     tally = predict(pipeline, sources, args.output, draw=args.draw, coco=args.coco)

@@ -3,9 +3,8 @@
 import argparse
 from typing import Any
 
-from efficientdet.cli.flags import Parser
-from efficientdet.config.project import requested_settings
-from efficientdet.config.settings import OPTIONS
+from efficientdet.cli.flags import Parser, given, requested
+from efficientdet.config.settings import OPTIONS, Settings
 
 
 def add_arguments(parser: Parser) -> None:
@@ -14,12 +13,13 @@ def add_arguments(parser: Parser) -> None:
 
 
 def run(args: argparse.Namespace) -> dict[str, Any] | None:
-    flags = {key: value for key, value in vars(args).items() if key in OPTIONS}
-    requested_settings(args.project, flags)  # a slip is reported before the seconds that torch takes to load
+    settings = Settings(**requested(args))  # a slip is reported before the seconds that torch takes to load
+    if not (settings.resume or settings.load_weights):  # a run that is carried on knows its dataset
+        _ = settings.data_folder
 
     from efficientdet.training.api import train
     from efficientdet.training.world import World, launched_world
 
-    done = train(args.project, **flags)
+    done = train(args.project, **given(args))
     paths = {"folder": str(done.folder), "best": str(done.best), "last": str(done.last)}
     return vars(done) | paths if (launched_world() or World()).is_main else None

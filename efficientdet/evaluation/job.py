@@ -16,7 +16,7 @@ from efficientdet.evaluation.metrics import Evaluation, evaluate
 from efficientdet.evaluation.report import write_report
 from efficientdet.evaluation.results import Results
 from efficientdet.evaluation.results_file import read_results, write_results
-from efficientdet.files import write_text
+from efficientdet.files import write_text, writing_output
 
 DETECTIONS, METRICS, REPORT = "detections.json", "metrics.json", "report.html"
 USUAL_MAX_DETECTIONS = 100
@@ -53,13 +53,11 @@ class Scored:
 
     def write(self, folder: Path) -> None:
         split, detections = self.evaluation.split, folder / DETECTIONS
-        try:
+        with writing_output(folder):
             if not (detections.exists() and detections.samefile(self.origin)):
                 write_results(detections, split, self.results)
             write_text(folder / METRICS, json.dumps(self.evaluation.metrics, indent=2) + "\n")
             write_report(folder / REPORT, self.evaluation, f"{self.origin} on {split.source}", self._picture)
-        except OSError as error:
-            raise InputError(f"{folder}: cannot be written ({error.strerror}). Choose another --output.") from error
 
     def _picture(self, row: int) -> tuple[str, np.ndarray | None]:
         split = self.evaluation.split

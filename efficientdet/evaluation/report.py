@@ -86,19 +86,8 @@ def _classes(metrics: Metrics) -> Html:
         ]
         for name, figures in _weakest_first(metrics, "AP")
     )
-    header = [
-        "Class",
-        "Objects",
-        "AP",
-        "AP50",
-        "Small",
-        "Medium",
-        "Large",
-        "Best threshold",
-        "F1",
-        "Precision",
-        "Recall",
-    ]
+    header = ["Class", "Objects", "AP", "AP50", "Small", "Medium", "Large"]
+    header += ["Best threshold", "F1", "Precision", "Recall"]
     return section("Classes, weakest first", table(header, rows))
 
 

@@ -1,7 +1,7 @@
 """The Python interface to a trained model."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, overload
@@ -17,6 +17,7 @@ from efficientdet.errors import InputError
 from efficientdet.inference.opening import ModelRequest
 from efficientdet.inference.pipeline import Pipeline, default_threshold
 from efficientdet.inference.runners import Runner
+from efficientdet.weights.paths import model_file
 
 Picture = str | os.PathLike[str] | Image.Image | np.ndarray | torch.Tensor
 
@@ -73,7 +74,7 @@ class Detector:
         self, pictures: Any, *, threshold: float | None = None, tile: int | None = None,
         batch_size: int = DEFAULTS.batch_size,
     ) -> Detections | list[Detections]:  # fmt: skip
-        """Detect in a path, a PIL image, an array (H x W x C) or a tensor (C x H x W), or in a list of them.
+        """Detect in a path, a PIL image, an array (H x W x C) or a tensor (C x H x W), or in several of them.
 
         Arrays and tensors are RGB, not OpenCV's BGR: uint8, uint16, or floats from 0 to 1. `threshold` defaults to the
         best one in validation. `tile` cuts a large picture into overlapping squares of that many pixels.
@@ -85,7 +86,7 @@ class Detector:
             _checked("batch_size", OPTIONS["batch_size"].parse, batch_size),
         )
         spec = self._runner.spec
-        many = isinstance(pictures, list | tuple | Iterator) or getattr(pictures, "ndim", 0) == 4
+        many = _is_many(pictures)
         # Only files are left to other threads: an iterator may refill or close a picture once it is asked for the next.
         held = (
             Path(each).absolute() if isinstance(each, str | os.PathLike) else _pixels(each, spec.white_level)
@@ -123,7 +124,7 @@ def load(
     }  # fmt: skip
     if not isinstance(weights, str | os.PathLike):
         raise InputError(f"weights cannot be a {type(weights).__name__}: give a checkpoint's path, such as run.best.")
-    request, path = ModelRequest.of(project, flags), _checked("weights", values.path, os.fspath(weights))
+    request, path = ModelRequest.of(project, flags), model_file(_checked("weights", values.path, os.fspath(weights)))
     return Detector(request.runner(path, request.checkpoint(path)))
 
 
@@ -132,6 +133,12 @@ def _checked(name: str, parse: values.Parser, value: object) -> Any:
         return parse(value)
     except ValueError as error:
         raise InputError(f"{name} cannot be {value!r:.80}: {error}.") from None
+
+
+def _is_many(pictures: object) -> bool:
+    if isinstance(pictures, np.ndarray | torch.Tensor):
+        return pictures.ndim == 4
+    return isinstance(pictures, Iterable) and not isinstance(pictures, str | bytes | os.PathLike)
 
 
 def _pixels(picture: object, white_level: int | None) -> np.ndarray:

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from efficientdet.errors import EfficientDetError, InputError, require_extra
-from efficientdet.files import make_folder, replacing
+from efficientdet.errors import EfficientDetError
+from efficientdet.files import make_folder, replacing, writing_output
 from efficientdet.inference.agreement import Agreement, compare
 from efficientdet.inference.graph import OUTPUTS, RAW_OUTPUTS, Graph, RawGraph
 from efficientdet.inference.runners import OnnxRunner, metadata
@@ -27,19 +27,14 @@ Run = Callable[[np.ndarray], Sequence[np.ndarray]]
 
 
 def export(network: EfficientDet, path: Path, format: str, raw: bool) -> Agreement:
-    if format == "onnx":
-        require_extra("onnx", "Export to ONNX", "onnx", "onnxscript", "onnxruntime")
     make_folder(path.parent)
     folded = for_inference(network)
     graph = (RawGraph(folded) if raw else Graph(folded, for_onnx=format == "onnx")).eval()
-    try:
-        with replacing(path) as file:  # opened first, so that a bad path is known before the slow part
-            with _quiet():
-                content, run = (_to_onnx if format == "onnx" else _to_program)(graph, _traced(graph))
-            agreement = compare(network, run)
-            file.write(content)
-    except OSError as error:
-        raise InputError(f"{path}: cannot be written ({error.strerror}). Choose another --output.") from error
+    with writing_output(path), replacing(path) as file:  # first, so that a bad path is known before the slow part
+        with _quiet():
+            content, run = (_to_onnx if format == "onnx" else _to_program)(graph, _traced(graph))
+        agreement = compare(network, run)
+        file.write(content)
     return agreement
 
 

@@ -1,6 +1,5 @@
 """From a model's file and the user's settings to something that runs."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,11 +13,12 @@ from efficientdet.errors import InputError
 from efficientdet.inference.runners import NetworkRunner, OnnxRunner, Runner
 from efficientdet.model.network import EfficientDet
 from efficientdet.weights.checkpoint import Checkpoint, load_checkpoint
+from efficientdet.weights.paths import is_onnx
 
 
 @dataclass(frozen=True)
 class ModelRequest:
-    """A project's YAML says how to train. Of how to run a trained model, only the flags decide."""
+    """A project's YAML says how to train, so the hardware and the canvas of a trained model come from flags alone."""
 
     project: dict[str, Any]  # the YAML's settings, with the flags over them
     flags: Settings
@@ -32,12 +32,8 @@ class ModelRequest:
         return Settings(**self.project)
 
     def checkpoint(self, path: Path) -> Checkpoint | None:
-        """None for an .onnx file."""
-        if path.suffix.lower() == ".pt2":
-            raise InputError(f"{path}: loading a .pt2 program can run code, so it is not read. Give its checkpoint.")
-        if path.suffix.lower() == ".onnx":
-            return None
-        return load_checkpoint(path / "best.pth" if os.path.isdir(path) else path, self.settings)  # noqa: PTH112
+        """None for an .onnx file. `path` comes from `model_file`."""
+        return None if is_onnx(path) else load_checkpoint(path, self.settings)
 
     def network(self, checkpoint: Checkpoint) -> EfficientDet:
         network, size = checkpoint.network(), self.flags.image_size

@@ -15,7 +15,7 @@ from efficientdet.console import Progress, log, printable
 from efficientdet.data.images import read_image
 from efficientdet.drawing import draw_boxes, scored_captions
 from efficientdet.errors import InputError, Interrupted, require_extra
-from efficientdet.files import make_folder, replacing
+from efficientdet.files import make_folder, replacing, writing_output
 from efficientdet.inference.pipeline import Pipeline
 from efficientdet.inference.records import CocoFile, JsonList, coco_file, json_list, predictions
 from efficientdet.inference.runners import Found
@@ -39,26 +39,19 @@ class Tally:
 def predict(pipeline: Pipeline, sources: Sequence[Source], output: Path, *, draw: bool, coco: bool) -> Tally:
     """A file that cannot be read is named, and the rest go on. A stop signal keeps what has been found so far."""
     images, videos = ([each for each in sources if each.is_video == wanted] for wanted in (False, True))
-    if videos and not images:
-        require_extra("video", "Video", "av")
     if videos and coco:
         log.warning("%s lists picture files only, so video frames are left out of it.", COCO)
     make_folder(output)
-    try:
-        with ExitStack() as stack:
-            stop = stack.enter_context(StopRequest())
-            records = stack.enter_context(json_list(output / PREDICTIONS))
-            dataset = stack.enter_context(coco_file(output / COCO, pipeline.runner.spec)) if coco else None
-            job = _Job(pipeline, records, dataset, draw, stop)
-            job.images(images)
-            for video in takewhile(lambda _: not stop.signal_number, videos):
-                job.video(video)
-            if not (job.tally.images or job.tally.frames or stop.signal_number):
-                raise InputError("None of the sources could be read. The warnings above say why.")
-    except OSError as error:
-        raise InputError(
-            f"{output}: cannot be written ({error.strerror or error}). Choose another --output."
-        ) from error
+    with writing_output(output), ExitStack() as stack:
+        stop = stack.enter_context(StopRequest())
+        records = stack.enter_context(json_list(output / PREDICTIONS))
+        dataset = stack.enter_context(coco_file(output / COCO, pipeline.runner.spec)) if coco else None
+        job = _Job(pipeline, records, dataset, draw, stop)
+        job.images(images)
+        for video in takewhile(lambda _: not stop.signal_number, videos):
+            job.video(video)
+        if not (job.tally.images or job.tally.frames or stop.signal_number):
+            raise InputError("None of the sources could be read. The warnings above say why.")
     if stop.signal_number:
         raise Interrupted(stop.signal_number, f"What was found so far is in {output / PREDICTIONS}.")
     if job.uncopied:

@@ -10,7 +10,6 @@ from torchvision.ops import batched_nms
 
 from efficientdet.inference.runners import Found
 
-SMALLEST_TILE = 32
 OVERLAP = 0.25  # of a tile, at least. Any object smaller than this is whole in some tile.
 EDGE = 0.02  # of a tile: a box this close to a seam may have been cut by it
 LARGE = 0.5  # of a tile. Smaller objects are left to the tiles: shrunk with the whole picture, they pass for others.

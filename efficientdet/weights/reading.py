@@ -10,6 +10,7 @@ import torch
 
 from efficientdet.console import printable
 from efficientdet.errors import InputError
+from efficientdet.weights.paths import open_weights
 
 _ZIP_START = b"PK\x03\x04"
 _OLD_FORMAT_START = b"\x80\x02\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19"  # the only format before torch 1.6
@@ -37,15 +38,8 @@ _STAND_INS: list[Any] = [
 
 def read_contents(path: Path) -> Any:
     """The file's tensors and plain values. Nothing in it is executed."""
-    try:
-        if path.is_dir():
-            raise InputError(f"{path} is a folder. Name a checkpoint, such as {path / 'best.pth'}.")
-        file = path.open("rb")  # once, as a run may replace the file between the check and the load
-    except FileNotFoundError:
-        raise InputError(f"{path}: there is no such file. Check the path.") from None
-    except OSError as error:
-        raise InputError(f"{path}: cannot be read ({error.strerror}).") from error
-    with file, torch.serialization.safe_globals(_STAND_INS):
+    # Opened once, as a run may replace the file between the check and the load.
+    with open_weights(path) as file, torch.serialization.safe_globals(_STAND_INS):
         try:
             _verify(path, file)
             file.seek(0)

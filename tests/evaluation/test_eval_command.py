@@ -82,6 +82,11 @@ def test_the_newest_run_and_the_flags_of_yaed(trained_run, shapes, tmp_path, mon
     assert ("CPU is used" in outcome.stderr) == (accelerator() != "cuda")
 
 
+def test_data_path_says_where_the_models_own_dataset_has_moved(trained_run, tmp_path):
+    outcome = cli("eval", "-w", trained_run.best, "--data_path", tmp_path)
+    assert outcome.returncode == 2 and f"{tmp_path / 'shapes'}: there is no such folder" in outcome.stderr
+
+
 def test_override_false_scores_the_detections_that_are_there(trained_run, tmp_path):
     write_json(tmp_path / "detections.json", [])
     assert evaluated("-w", trained_run.best, "--output", tmp_path, "--override", "False")["AP"] == 0
@@ -159,12 +164,15 @@ def test_tiles_recover_a_mosaic_of_sixteen_images(trained_run, shapes, tmp_path)
     [
         ([], "Nothing to score"),
         (["-w", "nowhere.pth"], "nowhere.pth"),
-        (["-w", "nowhere.onnx"], "No dataset"),
+        (["-w", "nowhere.onnx"], "nowhere.onnx: there is no such file"),
+        (["-w", "model.onnx"], "No dataset"),
         (["-w", "a.pth", "--results", "b.json"], "cannot be used together"),
         (["--results", "b.json"], "No dataset"),
         (["-w", "a.pth", "--tile", "3"], "--tile"),
     ],
 )
-def test_bad_flags_get_one_message(flags, words):
+def test_bad_flags_get_one_message(flags, words, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "model.onnx").touch()
     outcome = cli("eval", *flags)
     assert outcome.returncode == 2 and words in outcome.stderr

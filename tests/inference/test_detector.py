@@ -49,6 +49,13 @@ def test_every_form_of_a_picture_gives_the_same(detector, shapes, tmp_path):
     assert_equal(*detector.predict([picture.convert("L"), np.asarray(picture.convert("L"))], threshold=0.1))
 
 
+def test_any_collection_is_several_pictures(detector, shapes):
+    path = shapes / "val/0001.png"
+    for pictures in ({path}, {"first": path}.values()):
+        (found,) = detector.predict(pictures)
+        assert_equal(found, detector.predict(path))
+
+
 def test_an_iterator_may_refill_one_buffer(detector, shapes, monkeypatch):
     monkeypatch.setattr(pipeline, "usual_worker_count", lambda device: 2)
     pictures = [np.asarray(picture) for picture in shape_pictures(shapes, 8)]
