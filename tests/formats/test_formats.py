@@ -1,0 +1,90 @@
+"""Checkpoints, run folders and exports of every release open in all later ones."""
+
+import json
+import re
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+import torch
+
+import efficientdet
+from efficientdet.config.project import requested_settings
+from efficientdet.inference.runners import EXPORT_VERSION, metadata
+from efficientdet.weights.checkpoint import load_checkpoint
+from tests.formats.listings import PICTURE, best_detections, read_listing, without_tensors, write_dataset, write_run
+from tests.support import cli
+
+LISTINGS = sorted(Path(__file__).parent.glob("*.yml"), key=lambda file: int(file.stem))
+FREE_FORM = ("settings", "asked", "in_file", "lengths", "random")  # their keys depend on the run or the machine
+
+
+@pytest.fixture(scope="module", params=LISTINGS, ids=lambda file: file.stem)
+def old(request, tmp_path_factory):
+    """A listing, and the folder of the run that it lists."""
+    folder = tmp_path_factory.mktemp("old")
+    listing = read_listing(request.param, folder)
+    write_dataset(folder / "pets")
+    write_run(listing, folder / "run")
+    return listing, folder / "run"
+
+
+def write_export(path, entries):
+    """A graph that always finds one dog, with this metadata."""
+    found = {
+        "boxes": np.float32([[[4, 8, 30, 32]]]), "scores": np.float32([[0.9]]), "labels": np.int64([[1]]),
+        "count": np.int64([1]),
+    }  # fmt: skip
+    tensors = [onnx.numpy_helper.from_array(array, name) for name, array in found.items()]
+    images = onnx.helper.make_tensor_value_info("images", onnx.TensorProto.UINT8, ["batch", 64, 64, 3])
+    outputs = [onnx.helper.make_tensor_value_info(each.name, each.data_type, each.dims) for each in tensors]
+    nodes = [onnx.helper.make_node("Constant", [], [each.name], value=each) for each in tensors]
+    graph = onnx.helper.make_graph(nodes, "detector", [images], outputs)
+    model = onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", 18)], ir_version=10)
+    onnx.helper.set_model_props(model, entries)
+    onnx.save(model, path)
+    return path
+
+
+def test_an_old_checkpoint_finds_what_it_found(old):
+    listing, run = old
+    np.testing.assert_allclose(best_detections(run / "best.pth"), listing["detections"], rtol=1e-4, atol=1e-3)
+
+
+def test_an_old_run_carries_on(old, tmp_path):
+    listing, run = old
+    done = cli("train", "--resume", run, "--output", tmp_path, "--max_time", 0.001, "--json")
+    assert done.returncode == 0 and not re.search("has changed|new stage", done.stderr), done.stderr
+    assert json.loads(done.stdout)["step"] == listing["checkpoints"]["last.pth"]["step"] + 1
+    assert (tmp_path / "metrics.jsonl").read_text(encoding="utf-8") == listing["texts"]["metrics.jsonl"]
+
+
+def test_an_old_runs_settings_are_a_project(old):
+    assert requested_settings(old[1] / "config.yaml", {})["image_size"] == (64, 64)
+
+
+def test_an_old_export_predicts(old, tmp_path):
+    found = efficientdet.load(write_export(tmp_path / "old.onnx", old[0]["export"]), device="cpu").predict(PICTURE)
+    assert (found.names, found.category_ids, found.boxes.tolist()) == (["dog"], [2], [[4, 8, 30, 32]])
+
+
+def test_a_newer_export_is_refused(tmp_path):
+    write_export(tmp_path / "new.onnx", {"efficientdet_export_version": str(EXPORT_VERSION + 1)})
+    with pytest.raises(efficientdet.InputError, match=r"new\.onnx: written by a newer release"):
+        efficientdet.load(tmp_path / "new.onnx", device="cpu")
+
+
+def layout(value, path=""):
+    """Keys and shapes, in order: the optimiser's state goes by each parameter's place."""
+    if not isinstance(value, dict) or path.rpartition("/")[2] in FREE_FORM:
+        return [f"{path}: {value}" if str(value).startswith("torch.") or path.endswith("_version") else path]
+    return [line for key, item in value.items() for line in layout(item, f"{path}/{key}")]
+
+
+def test_what_is_written_today_has_a_listing(trained_run, tmp_path):
+    """If this fails, the layout has changed: raise its version, migrate the old one, and add a listing."""
+    newest = read_listing(LISTINGS[-1], tmp_path)
+    for name, listed in newest["checkpoints"].items():
+        assert layout(without_tensors(torch.load(trained_run.folder / name, weights_only=True))) == layout(listed)
+    assert layout(metadata(load_checkpoint(trained_run.best).spec)) == layout(newest["export"])
