@@ -13,18 +13,25 @@ def depthwise_conv(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int, 
     return _Depthwise.apply(x, weight.float(), None if bias is None else bias.float(), stride, padding)
 
 
+def geometry_and_result(
+    x: Tensor, weight: Tensor, stride: int, padding: tuple[int, ...]
+) -> tuple[tuple[int, ...], Tensor]:
+    """A kernel's GEOMETRY arguments, and an empty map for its result."""
+    (images, _, height, width), (channels, _, kernel, _), (top, bottom, left, right) = x.shape, weight.shape, padding
+    rows, columns = (height + top + bottom - kernel) // stride + 1, (width + left + right - kernel) // stride + 1
+    y = torch.empty(images, channels, rows, columns, dtype=x.dtype, device=x.device, memory_format=torch.channels_last)
+    return (images, channels, height, width, rows, columns, top, left, kernel, stride), y
+
+
 class _Depthwise(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, stride: int, padding: tuple[int, ...]
     ) -> Tensor:
         x, weight = pixels_last(x), weight.contiguous()
-        (images, channels, height, width), kernel, (top, bottom, left, right) = x.shape, weight.shape[2], padding
-        if channels != len(weight):
-            raise ValueError(f"expected {len(weight)} channels, not {channels}")
-        rows, columns = (height + top + bottom - kernel) // stride + 1, (width + left + right - kernel) // stride + 1
-        y = x.new_empty(images, rows, columns, channels).permute(0, 3, 1, 2).detach()
-        ctx.geometry = images, channels, height, width, rows, columns, top, left, kernel, stride
+        if x.shape[1] != len(weight):
+            raise ValueError(f"expected {len(weight)} channels, not {x.shape[1]}")
+        ctx.geometry, y = geometry_and_result(x, weight, stride, padding)
         call("depthwise_forward", x, *ctx.geometry, x, weight, bias, y)
         ctx.save_for_backward(x, weight)
         return y

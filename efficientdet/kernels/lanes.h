@@ -13,7 +13,8 @@
 #include <immintrin.h>
 #endif
 
-#define INLINE inline __attribute__((always_inline))
+#define ALWAYS_INLINE __attribute__((always_inline))
+#define INLINE inline ALWAYS_INLINE
 // Every kernel's first two arguments. `BY_TYPE(f, ...)` then calls f<bf16> or f<float>.
 #define KERNEL(name, ...) extern "C" void name(int is_bf16, int threads, __VA_ARGS__)
 #define BY_TYPE(f, ...) (is_bf16 ? f<bf16>(threads, __VA_ARGS__) : f<float>(threads, __VA_ARGS__))

@@ -8,10 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
+from efficientdet.model.fused_block import fuse_blocks
 from efficientdet.model.network import EfficientDet
 from efficientdet.model.norm import BatchNorm
 
 
+@torch.no_grad()
 def for_inference(network: EfficientDet) -> EfficientDet:
     """A frozen copy in which each BatchNorm that follows a convolution of its own is folded into that convolution."""
     folded = _frozen_copy(network)
@@ -24,10 +26,11 @@ def for_inference(network: EfficientDet) -> EfficientDet:
         )
         conv.weight.data = weight.data.contiguous(memory_format=torch.channels_last)
         folded.set_submodule(name, norm.act)
+    fuse_blocks(folded.requires_grad_(False))
     # An unusual backbone may also read a convolution's result before its BatchNorm; then folding is wrong.
     features = folded.backbone(probe)
     agree = all((a - b).abs().max() <= 1e-2 * b.abs().max() for a, b in zip(features, expected, strict=True))
-    return folded.requires_grad_(False) if agree else _frozen_copy(network)
+    return folded if agree else _frozen_copy(network)
 
 
 def _frozen_copy(network: EfficientDet) -> EfficientDet:

@@ -22,13 +22,16 @@ class Conv(nn.Conv2d):
     same = False
 
     def forward(self, x: Tensor) -> Tensor:
-        (top, bottom), (left, right) = (self._padding(x, axis) for axis in (0, 1))
-        padded_side = min(x.shape[2] + top + bottom, x.shape[3] + left + right)
-        if self._has_kernel() and kernels.apply_to(x) and max(top, left) < self.kernel_size[0] <= padded_side:
-            return depthwise_conv(x, self.weight, self.bias, self.stride[0], (top, bottom, left, right))
+        top, bottom, left, right = padding = self.padding_of(x)
+        if self.has_kernel_for(x, padding):
+            return depthwise_conv(x, self.weight, self.bias, self.stride[0], padding)
         if (top, left) != (bottom, right):
             x, top, left = F.pad(x, (left, right, top, bottom)), 0, 0
         return F.conv2d(x, self.weight, self.bias, self.stride, (top, left), self.dilation, self.groups)
+
+    def padding_of(self, x: Tensor) -> tuple[int, int, int, int]:
+        """Top, bottom, left and right."""
+        return *self._padding(x, 0), *self._padding(x, 1)
 
     def _padding(self, x: Tensor, axis: int) -> tuple[int, int]:
         if self.same:
@@ -36,12 +39,15 @@ class Conv(nn.Conv2d):
             return same_padding(x.shape[2 + axis], reach, self.stride[axis])
         return int(self.padding[axis]), int(self.padding[axis])
 
-    def _has_kernel(self) -> bool:
+    def has_kernel_for(self, x: Tensor, padding: tuple[int, int, int, int]) -> bool:
+        top, bottom, left, right = padding
         return (
             self.groups == self.in_channels == self.out_channels
             and self.kernel_size in ((3, 3), (5, 5))
             and self.stride in ((1, 1), (2, 2))
             and self.dilation == (1, 1)
+            and kernels.apply_to(x)
+            and max(top, left) < self.kernel_size[0] <= min(x.shape[2] + top + bottom, x.shape[3] + left + right)
         )
 
 
@@ -51,9 +57,9 @@ def depthwise3x3(channels: int) -> Conv:
 
 class SqueezeExcite(TimmSqueezeExcite):
     def forward(self, x: Tensor) -> Tensor:
-        return squeeze_excite(x, self._gate) if kernels.apply_to(x) else super().forward(x)
+        return squeeze_excite(x, self.gate_of) if kernels.apply_to(x) else super().forward(x)
 
-    def _gate(self, means: Tensor) -> Tensor:
+    def gate_of(self, means: Tensor) -> Tensor:
         # These products are tiny: a convolution's or a cast's fixed cost would be most of their time.
         with torch.autocast("cpu", enabled=False):
             hidden = self.act1(F.linear(means, _as_matrix(self.conv_reduce), self.conv_reduce.bias))

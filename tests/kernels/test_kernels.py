@@ -6,10 +6,14 @@ import shutil
 
 import pytest
 import torch
+from timm.models._efficientnet_blocks import InvertedResidual
+from timm.models._efficientnet_blocks import SqueezeExcite as TimmSqueezeExcite
 from torch import nn
 
 from efficientdet import kernels
 from efficientdet.model.bifpn import Node
+from efficientdet.model.conversion import adopt_fast_layers
+from efficientdet.model.fused_block import fuse_blocks
 from efficientdet.model.layers import Conv, SqueezeExcite
 from efficientdet.model.loss import CRITERIA
 from efficientdet.model.norm import BatchNorm
@@ -82,6 +86,43 @@ def test_depthwise_convolution(kernel, stride, shape, same, dtype):
 @pytest.mark.parametrize("shape", [(3, 40, 21, 17), (1, 8, 1, 1)])
 def test_squeeze_excite(shape, dtype):
     compare(SqueezeExcite(shape[1]), [shape], dtype, offset=0.5)
+
+
+def folded_block(inputs, outputs, kernel=3, stride=1, **options):
+    """As folding leaves it: biases in place of the BatchNorms."""
+    block = InvertedResidual(
+        inputs, outputs, kernel, stride, pad_type="same", exp_ratio=5, act_layer=nn.SiLU, se_layer=TimmSqueezeExcite
+    )
+    block.bn1, block.bn2, block.bn3 = nn.SiLU(), nn.SiLU(), nn.Identity()
+    for conv in (block.conv_pw, block.conv_dw):
+        conv.bias = nn.Parameter(torch.randn(conv.out_channels))
+    for name, part in options.items():
+        setattr(block, name, part)
+    reference = copy.deepcopy(block).double()
+    adopt_fast_layers(block)
+    fuse_blocks(block.requires_grad_(False))
+    return block, reference
+
+
+@pytest.mark.parametrize(("kernel", "stride"), [(3, 1), (3, 2), (5, 1), (5, 2)])
+@pytest.mark.parametrize("shape", [(2, 8, 75, 131), (3, 7, 1, 2), (1, 16, 16, 16)])
+@torch.no_grad()
+def test_fused_block(kernel, stride, shape):
+    torch.manual_seed(0)
+    block, reference = folded_block(shape[1], 8, kernel, stride)
+    x = torch.randn(shape)
+    block.conv_pw.forward = None  # so that falling back to the layers fails
+    assert relative_error(block(x), reference(x.double())) < TOLERANCE[torch.float32]
+
+
+@pytest.mark.parametrize(
+    "options", [{"bn1": nn.ReLU6()}, {"se": nn.Identity()}, {"aa": nn.AvgPool2d(3, 1, 1)}], ids=str
+)
+@torch.no_grad()
+def test_other_kinds_of_block_keep_their_layers(options):
+    block, reference = folded_block(8, 8, **options)
+    x = torch.randn(2, 8, 9, 9)
+    assert relative_error(block(x), reference(x.double())) < TOLERANCE[torch.float32]
 
 
 @pytest.mark.parametrize("weighted", [True, False])

@@ -7,6 +7,7 @@ import torch
 
 from efficientdet.errors import InputError
 from efficientdet.model.folding import for_inference
+from efficientdet.model.fused_block import FusedBlock
 from efficientdet.model.loss import CRITERIA
 from efficientdet.model.network import EfficientDet
 from efficientdet.model.norm import BatchNorm, batch_norms
@@ -83,7 +84,10 @@ def test_folding_removes_batch_norms_and_keeps_the_result(backbone):
         network(images)
     folded = for_inference(network)
     assert not batch_norms(folded.backbone) + batch_norms(folded.bifpn)
-    assert relative_error(folded(images).deltas, network.eval()(images).deltas) < 1e-4
+    assert sum(isinstance(block, FusedBlock) for block in folded.modules()) == (0 if backbone == "resnet18" else 15)
+    for gradients in (True, False):
+        with torch.set_grad_enabled(gradients):
+            assert relative_error(folded(images).deltas, network.eval()(images).deltas) < 1e-4
 
 
 @pytest.mark.parametrize("kernels", ["1", "0"])
