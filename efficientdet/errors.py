@@ -16,6 +16,14 @@ class TrainingError(EfficientDetError):
     """A run that cannot go on. Its last good checkpoint is kept."""
 
 
+class DivergedError(TrainingError):
+    """The loss is not finite, and would not be after a resume either."""
+
+
+class ProcessLostError(TrainingError):
+    """One of a run's processes died without a word."""
+
+
 class Interrupted(EfficientDetError):
     """A signal stopped the work, which was saved first (exit status 128 plus the signal's number)."""
 

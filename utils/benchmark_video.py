@@ -40,7 +40,8 @@ def main(weights: str, picture: str, frames: str = "2000") -> None:
             stdout=subprocess.PIPE,
         )
         resident = []
-        while child.poll() is None:
+        # Python's exit reads more of its libraries into memory, which has nothing to do with the video.
+        while child.poll() is None and not (output / "predictions.json").exists():
             resident.append(child.memory_info().rss / 2**20)
             time.sleep(0.2)
         print(child.stdout.read().decode())

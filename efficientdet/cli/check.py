@@ -9,7 +9,7 @@ from efficientdet.config import values
 from efficientdet.config.settings import OPTIONS, Settings
 from efficientdet.console import printable
 from efficientdet.errors import InputError
-from efficientdet.files import make_folder
+from efficientdet.files import make_folder, writing_output
 
 _MODEL_SETTINGS = ("compound_coef", "image_size", "anchor_scale", "anchors_scales", "anchors_ratios", "recipe", "seed")
 
@@ -37,9 +37,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         from efficientdet.checking.report import write_report
 
         page = make_folder(args.output) / "report.html"
-        try:
+        with writing_output(page):
             write_report(page, inspection, settings)
-        except OSError as error:
-            raise InputError(f"{page}: cannot be written ({error.strerror}). Choose another --output.") from error
         print(f"\nThe report is {printable(str(page))}")
     return inspection.document()

@@ -14,8 +14,10 @@ def add_arguments(parser: Parser) -> None:
 
 def run(args: argparse.Namespace) -> dict[str, Any] | None:
     settings = Settings(**requested(args))  # a slip is reported before the seconds that torch takes to load
-    if not (settings.resume or settings.load_weights):  # a run that is carried on knows its dataset
-        _ = settings.data_folder
+    if not (settings.resume or str(settings.load_weights) == "last"):  # a run that is carried on knows its dataset
+        from efficientdet.data.loading import dataset_folder
+
+        dataset_folder(settings)
 
     from efficientdet.training.api import train
     from efficientdet.training.world import World, launched_world

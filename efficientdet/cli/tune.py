@@ -8,9 +8,9 @@ import argparse
 from dataclasses import fields
 from typing import Any
 
-from efficientdet.cli.flags import Parser, argument_type
+from efficientdet.cli.flags import Parser, argument_type, given, requested
 from efficientdet.config import values
-from efficientdet.config.project import find_project, requested_settings
+from efficientdet.config.project import find_project
 from efficientdet.config.settings import OPTIONS
 from efficientdet.errors import require_extra
 from efficientdet.tuning.options import MOST_TRIALS, USUAL_TRIALS, Options, address, gpu_count
@@ -38,13 +38,12 @@ def add_arguments(parser: Parser) -> None:
 def run(args: argparse.Namespace) -> dict[str, Any]:
     # Ray alone lacks what Tune imports.
     require_extra("tune", "tune", "ray", "optuna", "pandas", "pyarrow")
-    flags = {key: value for key, value in vars(args).items() if key in OPTIONS}
     # A slip is reported before the seconds that torch and Ray take to load.
-    if (block := requested_settings(args.project, flags).get("search")) is not None:
+    if (block := requested(args).get("search")) is not None:
         read_space(block, str(find_project(args.project)))
 
     from efficientdet.training.plan import Order
     from efficientdet.tuning.api import search
 
     options = Options(**{each.name: getattr(args, each.name) for each in fields(Options)})
-    return search(Order.of(args.project, flags), options)
+    return search(Order.of(args.project, given(args)), options)

@@ -83,7 +83,8 @@ def report_problems(index: DatasetIndex) -> None:
         (log.info if problem.severity == "note" else log.warning)("%s", problem.describe(RECORDS_LOGGED))
 
 
-def _find(settings: Settings) -> tuple[Tree, list[Source]]:
+def dataset_folder(settings: Settings) -> Path:
+    """A folder that can be read. The demo's is drawn first, if need be."""
     folder = settings.data_folder
     if settings.data is None and settings.project_name == "shapes" and not folder.exists():
         from efficientdet.data.shapes import draw_shapes
@@ -96,7 +97,11 @@ def _find(settings: Settings) -> tuple[Tree, list[Source]]:
         raise InputError(f"{folder}: there is no such folder. {mend}")
     if not os.access(folder, os.R_OK | os.X_OK):
         raise InputError(f"{folder}: this folder cannot be read. Check its permissions.")
-    tree = Tree(folder)
+    return folder
+
+
+def _find(settings: Settings) -> tuple[Tree, list[Source]]:
+    tree = Tree(folder := dataset_folder(settings))
     if sources := find_sources(tree):
         return tree, sources
     other = f", and {xml[0]} is not Pascal VOC" if (xml := tree.files(".xml")) else ""

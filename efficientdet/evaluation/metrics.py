@@ -62,7 +62,7 @@ def evaluate(split: Split, classes: Sequence[str], results: Results, max_detecti
             if matches.objects[0, label]
         },
     }
-    most_objects = int(np.bincount(split.box_images()[~split.crowd], minlength=1).max())
+    most_objects = int(split.image_counts().max(initial=0))
     return Evaluation(split, matches, worst, metrics | {"advice": advise(metrics, most_objects)})
 
 

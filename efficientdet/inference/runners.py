@@ -137,7 +137,8 @@ def _read_metadata(entries: dict[str, str], name: object) -> ModelSpec:
     try:
         if json.loads(entries["efficientdet_export_version"]) > EXPORT_VERSION:
             raise InputError(f"{name}: written by a newer release. Upgrade efficientdet.")
-        return ModelSpec.from_dict({each.name: json.loads(entries[each.name]) for each in fields(ModelSpec)})
+        stored = (each.name for each in fields(ModelSpec) if each.name in entries)  # later fields have defaults
+        return ModelSpec.from_dict({name: json.loads(entries[name]) for name in stored})
     except (KeyError, ValueError, TypeError, AttributeError) as error:
         raise InputError(
             f"{name}: lacks the classes and preprocessing that `efficientdet export` stores. Export it with that."

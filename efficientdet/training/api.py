@@ -67,6 +67,10 @@ def create_model(
     """
     chosen = Settings(**parse_settings(settings))
     ids = tuple(range(1, len(classes) + 1) if category_ids is None else category_ids)
+    if isinstance(classes, str) or not len(classes):
+        raise InputError(f"classes must be a list of names, not {classes!r:.80}.")
+    if len(ids) != len(classes):
+        raise InputError(f"There are {len(classes)} classes but {len(ids)} category_ids. Give one for each.")
     return ModelWithLoss(
         starting_point(chosen, tuple(classes), ids).network, CRITERIA[chosen.recipe]([1] * len(classes))
     )

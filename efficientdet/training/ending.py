@@ -4,11 +4,12 @@ from pathlib import Path
 
 from efficientdet.config.settings import Settings
 from efficientdet.console import command, log
-from efficientdet.errors import Interrupted
+from efficientdet.errors import InputError, Interrupted
 from efficientdet.training.loop import OUT_OF_TIME, is_finished
 from efficientdet.training.plan import Plan
-from efficientdet.training.run_folder import BEST, Run
+from efficientdet.training.run_folder import Run
 from efficientdet.training.state import State
+from efficientdet.weights.paths import BEST, LAST
 
 
 def already_finished(plan: Plan) -> Run | None:
@@ -19,6 +20,11 @@ def already_finished(plan: Plan) -> Run | None:
         state.validations_without_gain = 0
     if settings.num_epochs is None or not is_finished(state, settings):
         return None
+    if state.best_epoch is None:
+        raise InputError(
+            f"{plan.folder} has done {state.epoch} epochs but has not been validated yet. Give --num_epochs "
+            f"{state.epoch + 1} or more, or score its {LAST} with eval."
+        )
     if state.out_of_patience(settings.es_patience):
         log.info(
             "%s has finished: it stopped early, at epoch %d. --es_patience 0 carries it on.", plan.folder, state.epoch

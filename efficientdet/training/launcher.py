@@ -18,8 +18,9 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from efficientdet.allocator import keep_freed_memory
+from efficientdet.children import how_it_ended, import_path, module_command
 from efficientdet.console import log, show_messages
-from efficientdet.errors import EfficientDetError, Interrupted, TrainingError
+from efficientdet.errors import EfficientDetError, Interrupted, ProcessLostError, TrainingError
 from efficientdet.machine import usable_cores
 from efficientdet.signals import StopRequest, exit_after
 from efficientdet.training.world import TIMEOUT, World, join
@@ -53,7 +54,7 @@ def launch(count: int, device_name: str, work: Callable[[World], T], sharing: in
         stack.callback(_end, children)
         environment = _environment(sharing or count)
         for rank in range(count):
-            command = [sys.executable, "-m", __name__, str(folder), str(rank)]
+            command = module_command(__name__, folder, rank)
             output = 2 if sys.stdout is sys.stderr else None  # as under --json
             # In a session of its own, a child hears of Ctrl-C once, from here, and not from the terminal too.
             children.append(
@@ -71,7 +72,7 @@ def _environment(count: int) -> dict[str, str]:
     usual = {"OMP_NUM_THREADS": str(max(1, usable_cores() // count))}
     if interface := {"linux": "lo", "darwin": "lo0"}.get(sys.platform):
         usual["GLOO_SOCKET_IFNAME"] = interface
-    return {**usual, **os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+    return {**usual, **os.environ, **import_path()}
 
 
 def _end(children: list[subprocess.Popen[bytes]]) -> None:
@@ -89,9 +90,10 @@ def _outcome(folder: Path, codes: list[int | None], signal_number: int) -> Any:
         if code and not (folder / f"{rank}.outcome").exists():
             if signal_number:
                 return Interrupted(signal_number)
-            how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"ended with status {code}"
             hint = " If memory ran out, try --low_memory or --accumulate 2." if code == -9 else ""
-            return TrainingError(f"Process {rank} {how}.{hint} --resume carries on from the last save.")
+            return ProcessLostError(
+                f"Process {rank} {how_it_ended(code)}.{hint} --resume carries on from the last save."
+            )
     return pickle.loads(min(folder.glob("*.outcome"), key=lambda file: file.stat().st_mtime_ns).read_bytes())
 
 

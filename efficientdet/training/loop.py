@@ -12,7 +12,7 @@ from efficientdet.console import Progress, log, printable
 from efficientdet.data.batches import Batch
 from efficientdet.data.index import Split
 from efficientdet.data.loader import Loader
-from efficientdet.errors import TrainingError
+from efficientdet.errors import DivergedError
 from efficientdet.model.decoding import postprocess
 from efficientdet.signals import STOP_SIGNALS, StopRequest
 from efficientdet.training.hints import hints
@@ -106,10 +106,10 @@ class Loop:
             if state.skipped_in_a_row >= MOST_SKIPS_IN_A_ROW:
                 raise self._divergence()
 
-    def _divergence(self) -> TrainingError:
+    def _divergence(self) -> DivergedError:
         names = [printable(self.split.file_name(index)) for index in dict.fromkeys(self._suspects)]
         precision = "" if self.settings.precision == "fp32" else f", {self.settings.precision} (try --precision fp32)"
-        return TrainingError(
+        return DivergedError(
             f"The loss or gradient was not finite for {self.state.skipped_in_a_row} steps in a row, up to step "
             f"{self.state.step}. First images: {', '.join(names[:8])}. Likely causes: too high a learning rate (try "
             f"--lr {(self.settings.lr or 0) / 10:.2g}){precision}, or faulty boxes (try `efficientdet check`). "

@@ -10,10 +10,12 @@ from typing import Any
 
 from efficientdet.config.project import requested_settings
 from efficientdet.config.settings import OPTIONS, Settings, parse_settings, plain_values
+from efficientdet.console import command
 from efficientdet.errors import InputError
 from efficientdet.files import replacing
-from efficientdet.training.run_folder import BEST, CONFIG, EVENTS, LAST, METRICS, exclusive, holds_run, newest_run
+from efficientdet.training.run_folder import CONFIG, EVENTS, METRICS, exclusive, holds_run, newest_run
 from efficientdet.weights.checkpoint import Checkpoint, load_checkpoint
+from efficientdet.weights.paths import BEST, LAST
 from efficientdet.weights.yaed import newest_yaed_checkpoint, progress_in_name
 
 FOR_ONE_COMMAND = ("output", "resume", "max_time")
@@ -87,7 +89,9 @@ def _new_run(order: Order, asked: dict[str, Any], *notices: str, carried: tuple[
 
 def require_free(folder: Path) -> None:
     if holds_run(folder):
-        raise InputError(f"{folder} already holds a run. Add --resume to carry it on, or choose another --output.")
+        resuming = command("train", "--resume", folder)
+        mend = f"Carry it on with `{resuming}`" if (folder / LAST).exists() else f"Move its {BEST}"
+        raise InputError(f"{folder} already holds a run. {mend}, or choose another --output.")
 
 
 def _copy_run(last: Path, folder: Path) -> None:

@@ -16,11 +16,12 @@ from efficientdet.errors import TrainingError
 from efficientdet.files import make_folder, write_text
 from efficientdet.training.board import Board
 from efficientdet.training.plan import FOR_ONE_COMMAND, Plan
-from efficientdet.training.run_folder import BEST, CONFIG, LAST, METRICS, events_folder
+from efficientdet.training.run_folder import CONFIG, METRICS, events_folder
 from efficientdet.training.state import State
 from efficientdet.training.step import Stepper, StepResult
 from efficientdet.training.validation import Validation
 from efficientdet.weights.checkpoint import Checkpoint, save_checkpoint
+from efficientdet.weights.paths import BEST, LAST
 
 _EVERY_STEP_UNTIL, _THEN_EVERY = 2000, 20  # TensorBoard's points
 

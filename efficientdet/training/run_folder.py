@@ -13,9 +13,9 @@ from filelock import FileLock, Timeout
 from efficientdet.config.settings import Settings
 from efficientdet.errors import InputError
 from efficientdet.files import make_folder, remove_partial_files
+from efficientdet.weights.paths import BEST, LAST
 
-LAST, BEST, CONFIG, METRICS = "last.pth", "best.pth", "config.yaml", "metrics.jsonl"
-EVENTS = "tensorboard"
+CONFIG, METRICS, EVENTS = "config.yaml", "metrics.jsonl", "tensorboard"
 _LOCK_SECONDS = 3  # a killed run's workers hold its lock for a moment longer
 
 

@@ -9,6 +9,8 @@ from collections.abc import Collection, Iterator
 
 import psutil
 
+from efficientdet.children import import_path, module_command
+
 
 def clear(processes: Collection[psutil.Process], folder: str) -> None:
     for process in processes:
@@ -21,8 +23,8 @@ def clear(processes: Collection[psutil.Process], folder: str) -> None:
 @contextlib.contextmanager
 def standing_by(processes: Collection[psutil.Process], folder: str) -> Iterator[None]:
     """A process that calls `clear` if this one is killed within the block."""
-    command = [sys.executable, "-m", __name__, folder, *(str(process.pid) for process in processes)]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+    command = module_command(__name__, folder, *(process.pid for process in processes))
+    environment = os.environ | import_path()
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, env=environment) as janitor:
         try:
             yield

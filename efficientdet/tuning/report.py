@@ -5,10 +5,10 @@ from typing import Any
 
 from efficientdet.config.project import write_project
 from efficientdet.console import command, log, printable, table
-from efficientdet.training.run_folder import BEST
 from efficientdet.tuning.ledger import BEST_SETTINGS, PLOT, Ledger, Trial
 from efficientdet.tuning.plot import plot_trials
 from efficientdet.tuning.space import shown
+from efficientdet.weights.paths import BEST
 
 
 def values(trial: Trial) -> str:

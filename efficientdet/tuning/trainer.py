@@ -9,7 +9,6 @@ import gc
 import json
 import os
 import queue
-import re
 import signal
 import subprocess
 import sys
@@ -20,8 +19,9 @@ from pathlib import Path
 from typing import IO, Any
 
 from efficientdet.allocator import keep_freed_memory
+from efficientdet.children import how_it_ended, import_path, module_command
 from efficientdet.console import log, show_messages
-from efficientdet.errors import EfficientDetError, InputError, Interrupted
+from efficientdet.errors import DivergedError, EfficientDetError, InputError, Interrupted, ProcessLostError
 from efficientdet.files import make_folder
 from efficientdet.machine import usable_cores
 from efficientdet.signals import STOP_SIGNALS
@@ -32,8 +32,6 @@ LOG = "train.log"
 _SECONDS_FOR_LOCK = 90  # a node that Ray has given up on may take a while to notice
 # With these from the launcher that started a node's Ray, its trials would take the other nodes' for parts of one run.
 _OF_A_LAUNCHER = ("RANK", "SLURM_STEP_NUM_TASKS")
-_DIVERGED = re.compile("The loss or gradient was not finite")
-_LOST_A_PROCESS = re.compile(r"Process \d+ (was killed|ended with)[^.]*\.")
 
 Message = dict[str, Any]
 
@@ -49,9 +47,9 @@ class Trainer:
 
     def __init__(self, threads: int, working_folder: str) -> None:
         environment = without(os.environ, _OF_A_LAUNCHER)
-        environment |= {"OMP_NUM_THREADS": str(threads), "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+        environment |= {"OMP_NUM_THREADS": str(threads), **import_path()}
         self._process = subprocess.Popen(
-            [sys.executable, "-m", __name__], stdin=subprocess.PIPE, stdout=subprocess.PIPE,
+            module_command(__name__), stdin=subprocess.PIPE, stdout=subprocess.PIPE,
             env=environment, cwd=working_folder if Path(working_folder).is_dir() else None,
         )  # fmt: skip
         self.outcome: Message | None = {}
@@ -86,8 +84,7 @@ class Trainer:
         self._news.wait(seconds)
         self._news.clear()
         if self.outcome is None and (code := self._process.poll()) is not None:
-            how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"ended with status {code}"
-            self.outcome = {"status": "died", "error": f"Its process {how}."}
+            self.outcome = {"status": "died", "error": f"Its process {how_it_ended(code)}."}
 
     def stop(self) -> None:
         """Returns once the trial has saved."""
@@ -187,9 +184,9 @@ class _Server:
 
 def outcome_of(error: EfficientDetError) -> Message:
     """Only divergence is for good: a resume may have more memory, more disk or a file that was missing."""
-    if lost := _LOST_A_PROCESS.match(str(error)):  # one of a run's several
-        return {"status": "died", "error": lost[0]}
-    return {"status": "failed", "error": str(error), "retry": not _DIVERGED.match(str(error))}
+    if isinstance(error, ProcessLostError):
+        return {"status": "died", "error": str(error).partition(".")[0] + "."}  # its advice is not for a trial
+    return {"status": "failed", "error": str(error), "retry": not isinstance(error, DivergedError)}
 
 
 def _wait_until_free(folder: Path) -> None:

@@ -119,3 +119,9 @@ def test_written_settings_read_back_the_same(tmp_path):
     values["obj_list"] += ("a\tb", "c\xa0d", 'say "C:\\x"', "e, f")
     write_project(tmp_path / "config.yaml", values | {"output": tmp_path, "resume": True})
     assert requested_settings(tmp_path / "config.yaml", {}) == values
+
+
+def test_a_line_can_be_added_to_a_written_project(tmp_path):
+    write_project(file := tmp_path / "best.yaml", {"lr": 0.01, "batch_size": 4})
+    file.write_text(file.read_text() + "seed: 3\n")
+    assert requested_settings(file, {}) == {"project_name": "best", "lr": 0.01, "batch_size": 4, "seed": 3}

@@ -6,6 +6,7 @@ from tests.support import environment
 
 SLIPS = {
     "train": "No dataset was named",
+    "train --data typo": "typo: there is no such folder",
     "eval -w typo.pth --data .": "typo.pth: there is no such file",
     "eval -w model.pth --data typo": "typo: there is no such folder",
     "eval -w young": "young has not been validated yet",

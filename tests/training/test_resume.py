@@ -97,6 +97,13 @@ def test_a_stage_that_follows_an_unvalidated_last_epoch_gets_epochs_of_its_own(f
     assert stored(tmp_path)["step"] == 2
 
 
+def test_a_run_cannot_be_cut_short_before_it_has_best_weights(few_shapes, tmp_path):
+    for _ in range(2):  # each does one step, and the second closes the first epoch
+        train(few_shapes, tmp_path, num_epochs=9, val_interval=9, batch_size=14, max_time=A_MOMENT, resume=True)
+    done = train(few_shapes, tmp_path, num_epochs=1, batch_size=14, resume=True, status=2)
+    assert "has not been validated yet. Give --num_epochs 2" in done.stderr
+
+
 def test_resuming_into_another_folder_copies_the_run(unbroken, tmp_path):
     before = (unbroken / "last.pth").read_bytes()
     resume(unbroken, "--output", tmp_path, "--num_epochs", 3, "--lr", 1e-9)

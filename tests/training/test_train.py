@@ -130,3 +130,9 @@ def test_a_step_reads_from_the_device_once(monkeypatch):
     with Watch():
         stepper(passes, 0, 1e-3)
     assert reads == ["tolist"]
+
+
+@pytest.mark.parametrize(("classes", "ids"), [(["a", "b"], [1]), ("cat", None), ([], None)])
+def test_create_model_refuses_classes_that_make_no_sense(classes, ids):
+    with pytest.raises(efficientdet.InputError, match="classes"):
+        efficientdet.create_model(classes, ids, pretrained="none")
