@@ -16,6 +16,7 @@ from efficientdet import Augmenter, CocoDataset, Resizer
 from efficientdet.allocator import keep_freed_memory
 from efficientdet.console import table
 from efficientdet.data.loader import Loader, in_order
+from efficientdet.data.presets import PRESETS
 from efficientdet.data.shapes import draw_shapes
 from efficientdet.device import CPU
 
@@ -39,7 +40,7 @@ def write_photographs(folder: Path) -> None:
 
 
 def loader_rate(folder: Path, cache: str, epochs: int) -> float:
-    dataset = CocoDataset(folder, augmenter=Augmenter(512), resizer=Resizer(512))
+    dataset = CocoDataset(folder, augmenter=Augmenter(512, **PRESETS["light"]), resizer=Resizer(512))
     dataset.pixels.keep(cache, folder.parent)
     requests = [request._replace(epoch=epoch) for epoch in range(epochs) for request in in_order(range(COUNT), 8)]
     with Loader(dataset, CPU, workers=1) as loader:

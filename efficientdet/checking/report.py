@@ -44,7 +44,7 @@ def write_report(path: Path, inspection: Inspection, settings: Settings) -> None
     ]
     resizer = Resizer(spec.image_size, spec.mean)
     galleries = {f"Pictures of {name}": CocoDataset(index, name, resizer=resizer) for name in index.splits}
-    if augmenter := augmenter_for(settings, spec.image_size, spec.mean):
+    if augmenter := augmenter_for(settings, index.splits["train"], spec.image_size, spec.mean):
         galleries["Pictures of train, augmented"] = CocoDataset(index, augmenter=augmenter, seed=settings.seed)
     pages.write_page(
         path,

@@ -163,11 +163,13 @@ def _refuse_other_forms(records: Records, rows: np.ndarray, limits: np.ndarray, 
         overflowing = (first + second > sizes * 1.05).any(1)
         could_be_corners = share((second > first) & (second <= sizes * 1.02)) >= NEARLY_ALL
         could_be_centres = share((first - second / 2 >= -1) & (first + second / 2 <= sizes + 1)) >= NEARLY_ALL
+        # Large objects pass for corners. But corners that are misread would not come up to both edges and stop there.
+        stop_at_the_edges = not overflowing.any() and (first + second > sizes * 0.9).mean(0).min() >= 0.05
         if could_be_corners and overflowing.sum() >= max(2, 0.1 * len(boxes)):
             looks = "corners [x1, y1, x2, y2]"
         elif could_be_centres and overflowing.sum() >= max(5, 0.1 * len(boxes)):
             looks = "[centre x, centre y, width, height]"
-        elif could_be_corners and len(boxes) >= 10:
+        elif could_be_corners and len(boxes) >= 10 and not stop_at_the_edges:
             problems.add(
                 "maybe_corners", f"nearly every box could be corners [x1, y1, x2, y2], but is read as {expected}",
                 [example], "See that they fit with `check --output DIR`.",

@@ -100,6 +100,9 @@ class BiFPN(nn.Module):
             if isinstance(module, nn.Conv2d):
                 _glorot(module)
 
+    def fusion_weights(self) -> list[Tensor]:
+        return [node.fusion for node in self.modules() if isinstance(node, Node) and node.fusion is not None]
+
     def forward(self, features: list[Tensor]) -> list[Tensor]:
         levels = [lateral(x) for lateral, x in zip(self.laterals, features, strict=True)]
         levels.append(self.pool(self.p6_lateral(features[-1])))

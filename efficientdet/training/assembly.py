@@ -79,7 +79,7 @@ def train(order: Order, plan: Plan, world: World, stack: ExitStack, on_validatio
 
 def _datasets(index: DatasetIndex, spec: ModelSpec, settings: Settings) -> tuple[CocoDataset, CocoDataset]:
     index, resizer = replace(index, white_level=spec.white_level), Resizer(spec.image_size, spec.mean)
-    augmenter = augmenter_for(settings, spec.image_size, spec.mean)
+    augmenter = augmenter_for(settings, index.splits["train"], spec.image_size, spec.mean)
     train_set = CocoDataset(index, "train", augmenter=augmenter, resizer=resizer, seed=settings.seed)
     val_set = CocoDataset(index, "val", resizer=resizer)
     places = dict.fromkeys(each.pixels.keep(settings.cache, settings.cache_dir) for each in (train_set, val_set))

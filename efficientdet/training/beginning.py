@@ -12,6 +12,7 @@ from efficientdet.checking.findings import sided_classes
 from efficientdet.config.settings import Settings
 from efficientdet.console import log
 from efficientdet.data.index import DatasetIndex
+from efficientdet.data.presets import mosaic_share
 from efficientdet.errors import InputError
 from efficientdet.model.network import EfficientDet
 from efficientdet.model.spec import ModelSpec
@@ -50,7 +51,7 @@ def begin(plan: Plan, index: DatasetIndex) -> Beginning:
             state.start_stage(images)
         log.info("Resuming %s at step %d, in epoch %d.", plan.folder, state.step, state.epoch + 1)
     if plan.previous is None or plan.new_stage:
-        settings = recipe.resolve(settings, images, origin, state.stage_start)
+        settings = recipe.resolve(settings, images, origin, state.stage_start, mosaic_share(index.splits["train"]))
     if settings.flip and (sided := sided_classes(index.classes)):
         log.warning("A flipped image would swap the classes %s, but keeps its labels. Set --flip 0.", sided)
     return Beginning(

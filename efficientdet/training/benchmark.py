@@ -21,7 +21,7 @@ from efficientdet.data.batches import Batch, collate, empty_batch
 from efficientdet.data.dataset import CocoDataset
 from efficientdet.data.loader import Loader
 from efficientdet.data.loading import open_dataset
-from efficientdet.data.presets import augmenter_for
+from efficientdet.data.presets import augmenter_for, mosaic_share
 from efficientdet.data.shapes import draw_shapes
 from efficientdet.data.transforms import Resizer, Sample
 from efficientdet.model.network import EfficientDet
@@ -82,7 +82,8 @@ def _measure(settings: Settings, workload: Workload, world: World) -> dict[str, 
     index = None if workload.parts == ("step",) else open_dataset(settings)
     classes = [str(label) for label in range(max(workload.classes, len(index.classes) if index else 0))]
     spec = ModelSpec.standard(settings.compound_coef or 0, classes).overridden_by(settings)
-    settings = recipe.resolve(settings, len(index.splits["train"]) if index else 1, "detector")
+    images, mosaic = (len(index.splits["train"]), mosaic_share(index.splits["train"])) if index else (1, 0.0)
+    settings = recipe.resolve(settings, images, "detector", mosaic=mosaic)
     settings = replace(settings, num_epochs=10**6)  # so that the loader never runs dry
     log.info("%s", hardware.describe(settings, device, world))
     figures: dict[str, Any] = {"device": str(device), "devices": world.size, "precision": settings.precision}
@@ -99,7 +100,7 @@ def _measure(settings: Settings, workload: Workload, world: World) -> dict[str, 
             synthetic = [(s, _synthetic_batch(s.stop - s.start, spec, workload.boxes).to(device)) for s in shares]
             figures["step"] = timed(lambda: step(synthetic))
         if index is not None:
-            augmenter = augmenter_for(settings, spec.image_size, spec.mean)
+            augmenter = augmenter_for(settings, index.splits["train"], spec.image_size, spec.mean)
             dataset = CocoDataset(index, augmenter=augmenter, resizer=Resizer(spec.image_size, spec.mean))
             figures["cache"] = dataset.pixels.keep(settings.cache, settings.cache_dir)
             loaded = _endless(

@@ -28,7 +28,15 @@ def make_optimiser(network: EfficientDet, settings: Settings, device: torch.devi
     fused = devices.has_fused_optimisers(device) or None
     if settings.optim == "sgd":
         return torch.optim.SGD(described, momentum=0.9, fused=fused)
-    return torch.optim.AdamW(described, fused=fused)
+    # Gradients shrink quickly in a run's first steps, and a long memory of them would hold the later ones back.
+    return torch.optim.AdamW(described, betas=(0.9, 0.999 if settings.recipe == "paper" else 0.97), fused=fused)
+
+
+@torch.no_grad()
+def keep_inputs_alive(fusion_weights: list[Tensor]) -> None:
+    """A BiFPN weight that fell below 0 would never get a gradient again."""
+    if fusion_weights:
+        torch._foreach_clamp_min_(fusion_weights, 1e-3)
 
 
 class LossScaler:

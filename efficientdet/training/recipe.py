@@ -11,18 +11,23 @@ from efficientdet.weights.starting_point import Origin
 SHORT_RUN = 600  # steps: the learning rate falls for longer runs
 STRONG_FROM = 50  # epochs: in fewer, the model is not yet overfitting, and hard images only slow it down
 NMS_WITH_VOTING = 0.6
+FALLING_SHARE = 0.6  # of a run: its end, over which the learning rate falls to 0
 MOSAIC_UNTIL = 0.85  # of a run; the rest sees whole images, as validation does
 
 
-def resolve(settings: Settings, images: int, origin: Origin, epochs_done: float = 0.0) -> Settings:
-    """`settings` with nothing about the training left open, for a stage that starts after `epochs_done`."""
+def resolve(settings: Settings, images: int, origin: Origin, epochs_done: float = 0.0, mosaic: float = 1.0) -> Settings:
+    """`settings` with nothing about the training left open, for a stage that starts after `epochs_done`.
+
+    `mosaic` is the share of the boxes that suit one.
+    """
     paper = settings.recipe == "paper"
     epochs = 300 if paper else usual_epochs(images, origin)
     settings = _filled(settings, num_epochs=math.ceil(epochs_done) + epochs, optim="sgd" if paper else "adamw")
     assert settings.num_epochs is not None
     epochs_left = max(settings.num_epochs - epochs_done, 1e-3)
     settings = _filled(settings, **(_paper if paper else _default)(settings, images, origin, epochs_left))
-    return _filled(settings, val_interval=max(1, int(epochs_left) // 30), freeze_bn=False, **augmentation(settings))
+    interval = max(1, int(epochs_left) // 30)
+    return _filled(settings, val_interval=interval, freeze_bn=False, **augmentation(settings, mosaic))
 
 
 def _filled(settings: Settings, **values: Any) -> Settings:

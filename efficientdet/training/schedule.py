@@ -9,7 +9,7 @@ import numpy as np
 from efficientdet.config.settings import Settings
 from efficientdet.data.loader import Request
 from efficientdet.training.parallel import Share, shares_of
-from efficientdet.training.recipe import MOSAIC_UNTIL
+from efficientdet.training.recipe import FALLING_SHARE, MOSAIC_UNTIL
 from efficientdet.training.world import World
 
 _ORDER_STREAM = 0
@@ -64,4 +64,7 @@ class Schedule:
         peak, warmup = self.settings.lr, self.settings.warmup_epochs
         assert peak is not None
         rise = min(max(epochs_done - self.stage_start, 0.0) / warmup, 1.0) if warmup else 1.0
-        return peak * rise * (1 + math.cos(math.pi * self.progress(epochs_done))) / 2
+        progress = self.progress(epochs_done)
+        if self.settings.recipe == "paper":
+            return peak * rise * (1 + math.cos(math.pi * progress)) / 2
+        return peak * rise * min((1 - progress) / FALLING_SHARE, 1.0)

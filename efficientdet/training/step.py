@@ -16,7 +16,7 @@ from efficientdet.model.loss import CRITERIA
 from efficientdet.model.network import EfficientDet
 from efficientdet.model.norm import running_statistics
 from efficientdet.model.with_loss import ModelWithLoss
-from efficientdet.training.optimisation import Average, LossScaler, make_optimiser
+from efficientdet.training.optimisation import Average, LossScaler, keep_inputs_alive, make_optimiser
 from efficientdet.training.parallel import SMALL_SHARE, CustomDataParallel, Share
 from efficientdet.training.preparation import speed_up_or_slim_down
 from efficientdet.training.world import World
@@ -58,6 +58,8 @@ class Stepper:
         self.optimiser = make_optimiser(network, settings, device)
         self.scaler = LossScaler(settings.precision == "fp16")
         self._parameters = [parameter for parameter in network.parameters() if parameter.requires_grad]
+        fusing = settings.recipe == "default" and not settings.head_only
+        self._fusion_weights = network.bifpn.fusion_weights() if fusing else []
         self._statistics = running_statistics(network)
         self._clean_statistics = [buffer.clone() for buffer in self._statistics]
 
@@ -109,6 +111,7 @@ class Stepper:
         for group in self.optimiser.param_groups:
             group["lr"] = lr * group["lr_factor"]
         self.optimiser.step()
+        keep_inputs_alive(self._fusion_weights)
         self.average.update()
         self.scaler.count_clean_step()
 

@@ -114,7 +114,7 @@ def _fits_on_disk(index: DatasetIndex, spec: ModelSpec, settings: Settings) -> b
     """Each preset zooms to a size of its own, and so has a copy of its own."""
     resizer, size = Resizer(spec.image_size, spec.mean), 0
     for preset in PRESETS:
-        augmenter = augmenter_for(Settings(augment=preset), spec.image_size, spec.mean)
+        augmenter = augmenter_for(Settings(augment=preset), index.splits["train"], spec.image_size, spec.mean)
         size += CocoDataset(index, "train", augmenter=augmenter, resizer=resizer).pixels.byte_count
     size += CocoDataset(index, "val", resizer=resizer).pixels.byte_count
     return size <= SHARE_OF_DISK * shutil.disk_usage(cache_folder(settings.cache_dir, "images")).free

@@ -9,6 +9,7 @@ from efficientdet.config.settings import Settings
 from efficientdet.console import log
 from efficientdet.errors import InputError
 from efficientdet.model.backbone import pretrained_config
+from efficientdet.model.initialisation import start_near_identity
 from efficientdet.model.network import EfficientDet
 from efficientdet.model.spec import ModelSpec
 from efficientdet.weights.checkpoint import read_weights
@@ -64,6 +65,8 @@ def starting_point(
     if (config := pretrained_config(spec.backbone)) is not None:
         spec = replace(spec, mean=tuple(config.mean), std=tuple(config.std)).overridden_by(settings)
     network = EfficientDet(adapt(spec))
+    if settings.recipe == "default":
+        start_near_identity(network)
     if settings.pretrained == "none":
         log.info("Starting from random weights.")
         return StartingPoint(network, "none")

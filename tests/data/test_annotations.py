@@ -333,6 +333,11 @@ def test_large_objects_that_could_be_corners_are_read_with_a_warning(tmp_path):
     assert x.warnings_of(index) == {"maybe_corners"}
 
 
+def test_close_ups_that_reach_the_edges_are_not_taken_for_corners(tmp_path):
+    pictures = [x.Picture(f"{n}.png", (64, 64), [("cat", n, 12 - n, 52 + n, 64 - n)]) for n in range(12)]
+    assert x.warnings_of(x.opened(x.yaed(tmp_path, {"val": pictures}), "val")) == set()
+
+
 def test_annotations_open_without_images_or_sizes(tmp_path):
     document = x.coco_document(DATASET["val"])
     each("images", width=..., height=..., file_name=...)(document, "val")

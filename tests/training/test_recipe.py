@@ -3,13 +3,21 @@ import json
 import shutil
 
 import pytest
+import torch
 
+import efficientdet
 from efficientdet.config.settings import OPTIONS, Settings, parse_settings, plain_values
+from efficientdet.data.presets import augmenter_for
+from efficientdet.training.beginning import begin
 from efficientdet.training.hints import hints
+from efficientdet.training.plan import Plan
 from efficientdet.training.recipe import norm_momentum, resolve
 from efficientdet.training.schedule import Schedule
 from efficientdet.training.state import State, Tally
 from efficientdet.training.world import World
+from tests.data import exports as x
+from tests.support import TINY_BACKBONE
+from tests.training.in_processes import prepared
 from tests.training.runs import stored, train
 
 
@@ -46,6 +54,47 @@ def test_an_epoch_sees_each_image_once_and_mosaic_ends_before_the_run():
     assert sorted(i for step in first for i in step.indices) == list(range(10))
     assert first[0].indices != second[0].indices and list(schedule.steps(1, 4)) == second[1:]
     assert first[0].mosaic and not last[0].mosaic
+
+
+@pytest.mark.parametrize(("recipe", "shares"), [("default", [0.5, 1, 1, 0.5, 0]), ("paper", [0.5, 0.9, 0.65, 0.21, 0])])
+def test_the_learning_rate_over_a_run(recipe, shares):
+    schedule = Schedule(Settings(recipe=recipe, lr=2.0, num_epochs=100, warmup_epochs=2), 10, World())
+    assert [schedule.learning_rate(epoch) / 2 for epoch in (1, 20, 40, 70, 100)] == pytest.approx(shares, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("large", "given", "chance"), [(0, {}, 1), (3, {}, 0.7), (10, {}, 0), (10, {"mosaic": 0.4}, 0.4)]
+)
+def test_mosaic_follows_the_share_of_boxes_that_would_fit_in_one(tmp_path, large, given, chance):
+    pictures = [x.Picture(f"{n}.png", (100, 50), [("cat", 30, 20, 90 if n < large else 60, 30)]) for n in range(10)]
+    index = x.opened(x.yaed(tmp_path, {"train": pictures, "val": pictures[:1]}))
+    settings = Settings(backbone=TINY_BACKBONE, pretrained="none", image_size=(64, 64), **given)
+    assert begin(Plan(settings, {}, {}), index).settings.mosaic == chance
+    assert augmenter_for(settings, index.splits["train"], (64, 64), (0, 0, 0)).mosaic == chance  # as `check` shows it
+
+
+@pytest.mark.parametrize(("recipe", "passes_through"), [("default", True), ("paper", False)])
+@torch.no_grad()
+def test_a_new_pyramid_passes_features_on_by_the_default_recipe_alone(recipe, passes_through):
+    torch.manual_seed(0)
+    network = efficientdet.create_model(["cat"], backbone=TINY_BACKBONE, pretrained="none", recipe=recipe).network
+    features = [
+        torch.randn(2, count, side, side) for count, side in zip(network.backbone.channels, (32, 16, 8), strict=True)
+    ]
+    entering, levels = network.bifpn.laterals[0](features[0]), network.bifpn(features)
+    for layer in network.class_head.layers:
+        levels = layer(levels)
+    likeness = torch.cosine_similarity(entering.flatten(), levels[0].flatten(), dim=0)
+    assert likeness > 0.25 if passes_through else abs(likeness) < 0.1
+
+
+def test_a_fusion_weight_that_falls_below_zero_goes_on_learning():
+    stepper, passes = prepared(World(), [2, 1])
+    weights = stepper.network.bifpn.fusion_weights()[0]
+    weights.data[1] = -0.01
+    stepper(passes, 0, 0.0)
+    stepper.backward(passes, 1, 1.0)
+    assert weights.grad[1] != 0
 
 
 def signs(aps, val_losses, tally=None, detections=1, waiting=0.0):
