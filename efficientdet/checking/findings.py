@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from efficientdet.checking.boxes import canvas_box_sizes
 from efficientdet.data.index import DatasetIndex
 from efficientdet.data.loading import report_problems
 from efficientdet.data.problems import Problem, Problems
@@ -57,7 +56,7 @@ def _class_findings(index: DatasetIndex) -> list[Problem]:
 
 def _size_findings(index: DatasetIndex, spec: ModelSpec) -> list[Problem]:
     train = index.splits["train"]
-    sizes, found = canvas_box_sizes(train, spec.image_size), []
+    sizes, found = train.canvas_box_sizes(spec.image_size), []
     if larger := image_size_for_small_boxes(sizes, spec):
         share = (np.sqrt(sizes.prod(1)) < SMALLEST_SIDE).mean()
         message = "{:.0%} of the boxes are under {:g} pixels across at {}x{}, too small to be found well"

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from efficientdet.checking.boxes import adapted_spec, canvas_box_sizes
+from efficientdet.checking.boxes import adapted_spec
 from efficientdet.checking.duplicates import find_duplicates
 from efficientdet.checking.findings import quick_findings
 from efficientdet.config.settings import Settings
@@ -88,7 +88,7 @@ def inspect_dataset(settings: Settings) -> Inspection:
     spec = adapted_spec(given, settings, index.splits["train"])
     problems = [*index.problems, *quick_findings(index, spec), *find_duplicates(index)]
     problems.sort(key=lambda problem: problem.severity == "note")
-    return Inspection(index, given, spec, canvas_box_sizes(index.splits["train"], spec.image_size), problems)
+    return Inspection(index, given, spec, index.splits["train"].canvas_box_sizes(spec.image_size), problems)
 
 
 def refusal_document(message: str) -> dict[str, Any]:

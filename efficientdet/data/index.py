@@ -70,6 +70,11 @@ class Split:
         """The boxes to train on, by label."""
         return np.bincount(self.labels[~self.crowd], minlength=len(self.category_ids))
 
+    def canvas_box_sizes(self, canvas: tuple[int, int]) -> np.ndarray:
+        """The width and height of each box to train on, once its image is fitted to the canvas."""
+        scales = (np.array(canvas) / self.sizes).min(1)[self.box_images()]
+        return ((self.boxes[:, 2:] - self.boxes[:, :2]) * scales[:, None])[~self.crowd]
+
     def image_counts(self) -> np.ndarray:
         """The boxes to train on, by image."""
         return np.bincount(self.box_images()[~self.crowd], minlength=len(self))

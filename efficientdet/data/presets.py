@@ -14,13 +14,12 @@ PRESETS: dict[str, dict[str, Any]] = {
     "strong": _NONE | {"flip": 0.5, "scale_jitter": (0.5, 1.6), "color_jitter": 0.3, "mosaic": 1.0},
 }
 _PAPER = _NONE | {"flip": 0.5, "scale_jitter": (0.1, 2.0)}
-_FITS_A_MOSAIC = 0.4  # of its image's longer side: a larger box would seldom be whole
+_FITS_A_MOSAIC = 0.4  # of the canvas, along either axis: a larger box would seldom be whole
 
 
-def mosaic_share(split: Split) -> float:
+def mosaic_share(split: Split, canvas: tuple[int, int]) -> float:
     """The share of the boxes that are small enough for a mosaic."""
-    sides = (split.boxes[:, 2:] - split.boxes[:, :2]).max(1) / split.sizes.max(1)[split.box_images()]
-    fitting = sides[~split.crowd] < _FITS_A_MOSAIC
+    fitting = (split.canvas_box_sizes(canvas) / canvas < _FITS_A_MOSAIC).all(1)
     return round(float(fitting.mean()), 1) if len(fitting) else 0.0
 
 
@@ -32,5 +31,5 @@ def augmentation(settings: Settings, mosaic: float = 1.0) -> dict[str, Any]:
 
 
 def augmenter_for(settings: Settings, split: Split, size: tuple[int, int], mean: Sequence[float]) -> Augmenter | None:
-    parts = augmentation(settings, mosaic_share(split))
+    parts = augmentation(settings, mosaic_share(split, size))
     return None if parts == _NONE else Augmenter(size, mean, **parts)

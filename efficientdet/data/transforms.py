@@ -114,7 +114,9 @@ class Augmenter:
         shown = np.minimum(zoomed, room)
         # Cropping whole source pixels first spares resizing what would be cut away.
         crop = np.maximum(np.round(shown * sample.size / zoomed).astype(int), 1)
-        start, place = rng.integers(0, sample.size - crop + 1), corner + rng.integers(0, room - shown + 1)
+        # A mosaic's small window would seldom show the borders, so it may fall outside and be pushed back in.
+        slack, last = crop * (room < self.size).any(), sample.size - crop
+        start, place = rng.integers(-slack, last + slack + 1).clip(0, last), corner + rng.integers(0, room - shown + 1)
         flips = rng.random(2) < (self.flip, self.vertical_flip)
 
         pixels = _resampled(sample.image[start[1] : start[1] + crop[1], start[0] : start[0] + crop[0]], shown, flips)

@@ -27,10 +27,11 @@ class FusedBlock(InvertedResidual):
 
 
 def fuse_blocks(folded: nn.Module) -> None:
+    block: Any
     for block in folded.modules():
         if _is_plain(block):
             block.__class__ = FusedBlock
-            block.register_buffer("packed_weight", packed(block.get_submodule("conv_pw")), persistent=False)
+            block.packed_weight = packed(block.conv_pw).cpu()  # not a buffer, which exports and GPUs would carry
 
 
 def _is_plain(block: Any) -> bool:

@@ -51,7 +51,8 @@ def begin(plan: Plan, index: DatasetIndex) -> Beginning:
             state.start_stage(images)
         log.info("Resuming %s at step %d, in epoch %d.", plan.folder, state.step, state.epoch + 1)
     if plan.previous is None or plan.new_stage:
-        settings = recipe.resolve(settings, images, origin, state.stage_start, mosaic_share(index.splits["train"]))
+        mosaic = mosaic_share(index.splits["train"], network.spec.image_size)
+        settings = recipe.resolve(settings, images, origin, state.stage_start, mosaic)
     if settings.flip and (sided := sided_classes(index.classes)):
         log.warning("A flipped image would swap the classes %s, but keeps its labels. Set --flip 0.", sided)
     return Beginning(

@@ -82,7 +82,8 @@ def _measure(settings: Settings, workload: Workload, world: World) -> dict[str, 
     index = None if workload.parts == ("step",) else open_dataset(settings)
     classes = [str(label) for label in range(max(workload.classes, len(index.classes) if index else 0))]
     spec = ModelSpec.standard(settings.compound_coef or 0, classes).overridden_by(settings)
-    images, mosaic = (len(index.splits["train"]), mosaic_share(index.splits["train"])) if index else (1, 0.0)
+    split = index.splits["train"] if index else None
+    images, mosaic = (len(split), mosaic_share(split, spec.image_size)) if split else (1, 0.0)
     settings = recipe.resolve(settings, images, "detector", mosaic=mosaic)
     settings = replace(settings, num_epochs=10**6)  # so that the loader never runs dry
     log.info("%s", hardware.describe(settings, device, world))
@@ -157,7 +158,7 @@ def _timed(
 def _advice(figures: dict[str, Any], settings: Settings) -> str:
     if figures["limited_by"] == "loader":
         cache = "use --cache auto, or " if figures["cache"] == "none" else ""
-        return f"The loader limits this machine: {cache}raise --num_workers, or use a lighter --augment."
+        return f"The loader limits this machine: {cache}raise --num_workers, or set --mosaic 0."
     flags = ["a smaller --image_size"]
     if figures["device"] != "cpu":
         flags[:0] = ["--compile"] * (not settings.compile) + ["a larger --batch_size"]

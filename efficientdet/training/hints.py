@@ -25,6 +25,7 @@ def hints(
         yield "waiting", (
             f"Training waits for data {waiting:.0%} of the time. Raise --num_workers (now {settings.num_workers})"
             + (", or use --cache auto." if settings.cache == "none" else "; `efficientdet benchmark` shows the limit.")
+            + (" A mosaic reads four images; --mosaic 0 turns it off." if settings.mosaic else "")
         )  # fmt: skip
     if len(history) < 3:
         return

@@ -87,3 +87,11 @@ def test_augmentation_is_a_function_of_seed_epoch_and_index(few_shapes):
 
     assert view(0, 0, 3) == view(0, 0, 3, warm=(5, 1))
     assert len({view(0, 0, 3), view(1, 0, 3), view(0, 1, 3)}) == 3
+
+
+def test_a_mosaic_shows_the_corners_of_its_images_too():
+    boxes = np.float32([[0, 0, 3, 3], [61, 61, 64, 64], [30, 30, 33, 33]])
+    sample, rng = Sample(np.zeros((64, 64, 3), np.uint8), boxes, np.arange(3)), np.random.default_rng(0)
+    augmenter = Augmenter(64, mosaic=1.0)
+    *corners, middle = np.bincount(np.concatenate([augmenter(sample, rng, lambda: sample).labels for _ in range(150)]))
+    assert min(corners) > middle / 5

@@ -7,7 +7,7 @@ import torch
 
 import efficientdet
 from efficientdet.config.settings import OPTIONS, Settings, parse_settings, plain_values
-from efficientdet.data.presets import augmenter_for
+from efficientdet.data.presets import augmenter_for, mosaic_share
 from efficientdet.training.beginning import begin
 from efficientdet.training.hints import hints
 from efficientdet.training.plan import Plan
@@ -71,6 +71,11 @@ def test_mosaic_follows_the_share_of_boxes_that_would_fit_in_one(tmp_path, large
     settings = Settings(backbone=TINY_BACKBONE, pretrained="none", image_size=(64, 64), **given)
     assert begin(Plan(settings, {}, {}), index).settings.mosaic == chance
     assert augmenter_for(settings, index.splits["train"], (64, 64), (0, 0, 0)).mosaic == chance  # as `check` shows it
+
+
+def test_boxes_as_tall_as_a_strip_do_not_suit_a_mosaic(tmp_path):
+    strips = [x.Picture("0.png", (256, 64), [("cat", 100, 8, 130, 58)])]
+    assert mosaic_share(x.opened(x.yaed(tmp_path, {"val": strips}), "val").splits["val"], (256, 64)) == 0
 
 
 @pytest.mark.parametrize(("recipe", "passes_through"), [("default", True), ("paper", False)])
