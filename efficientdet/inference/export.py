@@ -76,7 +76,7 @@ def _to_program(graph: RawGraph, program: torch.export.ExportedProgram) -> tuple
     saved = io.BytesIO()
     torch.export.save(program, saved, extra_files={METADATA_FILE: json.dumps(entries)})
     module = torch.export.load(io.BytesIO(saved.getvalue())).module()
-    return saved.getvalue(), lambda images: [each.detach().numpy() for each in module(torch.from_numpy(images))]
+    return saved.getvalue(), lambda images: [each.numpy() for each in module(torch.from_numpy(images))]
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ from efficientdet.data.transforms import Normalizer
 from efficientdet.model.anchors import decode_boxes
 from efficientdet.model.assignment import take
 from efficientdet.model.decoding import LOWEST_SCORE, candidates, voted
-from efficientdet.model.network import EfficientDet
+from efficientdet.model.network import EfficientDet, Predictions
 from efficientdet.model.spec import ModelSpec
 
 OUTPUTS = ("boxes", "scores", "labels", "count")
@@ -22,8 +22,13 @@ class RawGraph(nn.Module):
         super().__init__()
         self.normalizer, self.network = Normalizer(network.spec.mean, network.spec.std), network
 
+    def _predictions(self, images: Tensor) -> Predictions:
+        """Detached, because torch 2.9 loads a saved program's weights as trainable."""
+        found = self.network(self.normalizer(images))
+        return found._replace(logits=found.logits.detach(), deltas=found.deltas.detach())
+
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
-        predictions = self.network(self.normalizer(images))
+        predictions = self._predictions(images)
         boxes = decode_boxes(predictions.deltas, predictions.anchors.boxes)
         named = boxes.new_tensor([bool(name) for name in self.network.spec.classes])
         corner = boxes.new_tensor(predictions.canvas * 2)
@@ -39,7 +44,7 @@ class Graph(RawGraph):
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
         spec = self.network.spec
-        boxes, scores, labels = candidates(self.network(self.normalizer(images)), spec)
+        boxes, scores, labels = candidates(self._predictions(images), spec)
         return padded_detections(boxes, scores, labels, spec, self.for_onnx)
 
 

@@ -73,6 +73,11 @@ def memory_faults_explained(settings: Settings) -> Iterator[None]:
     except (RuntimeError, MemoryError) as error:
         if is_out_of_shared_memory(error):
             raise TrainingError(SHARED_MEMORY_ADVICE) from error
+        if str(error).startswith("DataLoader worker"):  # torch does not always learn why
+            raise TrainingError(
+                "A loader worker died, most likely for lack of memory or of shared memory. Lower --num_workers, or in "
+                "Docker raise --shm-size, and add --resume."
+            ) from error
         if not devices.is_out_of_memory(error):
             raise
         mends = [f"--accumulate {2 * settings.accumulate}"] * (settings.accumulate < settings.batch_size)

@@ -2,10 +2,12 @@
 
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -22,7 +24,21 @@ TIMEOUT = timedelta(minutes=10)
 _OBJECT_TIMEOUT = timedelta(hours=6)  # one machine may decode a whole dataset while the others wait
 
 
+@contextmanager
+def _without_greeting() -> Iterator[None]:
+    """gloo in torch 2.9 announces each connection on standard output, which would spoil --json."""
+    with Path(os.devnull).open("wb") as nowhere:
+        original = os.dup(1)
+        os.dup2(nowhere.fileno(), 1)
+        try:
+            yield
+        finally:
+            os.dup2(original, 1)
+            os.close(original)
+
+
 @cache
+@_without_greeting()
 def _object_group(default_group: object) -> Any:
     """Python objects travel by gloo, so they need no device."""
     return dist.new_group(backend="gloo", timeout=_OBJECT_TIMEOUT)
@@ -107,7 +123,8 @@ def join(world: World, device: torch.device, store: dist.Store | None = None) ->
         os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"] = meeting_point()
     devices.activate(device)
     backend = devices.communication_backend(device)
-    dist.init_process_group(backend, store=store, rank=world.rank, world_size=world.size, timeout=TIMEOUT)
+    with _without_greeting():
+        dist.init_process_group(backend, store=store, rank=world.rank, world_size=world.size, timeout=TIMEOUT)
 
 
 def current_world(device: str | torch.device = "auto") -> World:

@@ -78,7 +78,7 @@ def test_a_changed_stage_keeps_the_folder_and_the_steps_and_warms_up_again(few_s
     (folder,) = (tmp_path / "shapes").iterdir()
     assert [line["step"] for line in metrics(folder)] == [4, 6, 8]
     rates = [rate for _, rate in curves(folder)["train/learning_rate"][4:]]
-    assert rates[0] < rates[1] < 0.001 and rates[1] > rates[2] > rates[3]
+    assert rates == pytest.approx([0.0005, 0.001, 0.000625, 0.000208], rel=0.01)
 
 
 def test_an_old_line_of_the_project_does_not_undo_a_flag_but_an_edited_one_counts(few_shapes, tmp_path):
