@@ -57,6 +57,6 @@ def write_project(file: Path, settings: Mapping[str, Any]) -> None:
     plain = plain_values(settings)
     for key in ("output", "resume"):
         plain.pop(key, None)
-    node = yaml.representer.SafeRepresenter(default_flow_style=None, sort_keys=False).represent_data(plain)
-    node.flow_style = False  # a line for each key even when no value is a list, so that lines can be added
-    write_text(file, yaml.serialize(node, Dumper=yaml.SafeDumper, allow_unicode=True, width=120))
+    # Lists stay on one line. With none among the values, that style would put the whole file in braces.
+    style = None if any(isinstance(value, list | dict) for value in plain.values()) else False
+    write_text(file, yaml.safe_dump(plain, sort_keys=False, allow_unicode=True, default_flow_style=style, width=120))

@@ -13,7 +13,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "light": _NONE | {"flip": 0.5, "scale_jitter": (0.7, 1.4), "mosaic": 1.0},
     "strong": _NONE | {"flip": 0.5, "scale_jitter": (0.5, 1.6), "color_jitter": 0.3, "mosaic": 1.0},
 }
-_PAPER = _NONE | {"flip": 0.5, "scale_jitter": (0.1, 2.0)}
+_PAPER: dict[str, Any] = _NONE | {"flip": 0.5, "scale_jitter": (0.1, 2.0)}
 _FITS_A_MOSAIC = 0.4  # of the canvas, along either axis: a larger box would seldom be whole
 
 
