@@ -44,7 +44,7 @@ def resized(image: np.ndarray, size: tuple[int, int]) -> np.ndarray:
 
 
 def rescaled_boxes(boxes: np.ndarray, old: Sequence[int], new: Sequence[int]) -> np.ndarray:
-    return (boxes.reshape(-1, 4) * np.tile(np.divide(new, old), 2)).astype(np.float32)
+    return (boxes.reshape(-1, 4) * ((new[0] / old[0], new[1] / old[1]) * 2)).astype(np.float32)
 
 
 def _blank_canvas(size: tuple[int, int], mean: Sequence[float]) -> np.ndarray:
@@ -108,34 +108,48 @@ class Augmenter:
     def _paint(
         self, canvas: np.ndarray, sample: Sample, region: tuple[int, int, int, int], rng: np.random.Generator
     ) -> tuple[np.ndarray, np.ndarray]:
-        corner, room = np.array(region[:2]), np.subtract(region[2:], region[:2])
-        zoom = rng.uniform(*self.scale_jitter)
-        zoomed = np.array(fitted_size(sample.size, [side * zoom for side in self.size]))
-        shown = np.minimum(zoomed, room)
+        left, top, right, bottom = region
+        room, zoom = (right - left, bottom - top), rng.uniform(*self.scale_jitter)
+        zoomed = fitted_size(sample.size, [side * zoom for side in self.size])
+        width, height = min(zoomed[0], room[0]), min(zoomed[1], room[1])
         # Cropping whole source pixels first spares resizing what would be cut away.
-        crop = np.maximum(np.round(shown * sample.size / zoomed).astype(int), 1)
-        # A mosaic's small window would seldom show the borders, so it may fall outside and be pushed back in.
-        slack, last = crop * (room < self.size).any(), sample.size - crop
-        start, place = rng.integers(-slack, last + slack + 1).clip(0, last), corner + rng.integers(0, room - shown + 1)
-        flips = rng.random(2) < (self.flip, self.vertical_flip)
+        columns = _random_span(sample.size[0], width * sample.size[0] / zoomed[0], room != self.size, rng)
+        rows = _random_span(sample.size[1], height * sample.size[1] / zoomed[1], room != self.size, rng)
+        x, y = left + int(rng.integers(room[0] - width + 1)), top + int(rng.integers(room[1] - height + 1))
+        flips = rng.random() < self.flip, rng.random() < self.vertical_flip
 
-        pixels = _resampled(sample.image[start[1] : start[1] + crop[1], start[0] : start[0] + crop[0]], shown, flips)
+        pixels = _resampled(sample.image[rows, columns], (width, height), flips)
         if self.color_jitter:
             pixels = _recoloured(pixels, *rng.uniform(1 - self.color_jitter, 1 + self.color_jitter, 3))
-        canvas[place[1] : place[1] + shown[1], place[0] : place[0] + shown[0]] = pixels
+        canvas[y : y + height, x : x + width] = pixels
 
-        whole = (sample.boxes.reshape(-1, 2, 2) - start) * (shown / crop)
-        whole = np.sort(np.where(flips, shown - whole, whole), 1)
-        visible = whole.clip(0, shown)
-        area, whole_area = (np.diff(corners, axis=1).prod(2)[:, 0] for corners in (visible, whole))
-        kept = area > LEAST_VISIBLE * whole_area
-        return (visible[kept] + place).reshape(-1, 4).astype(np.float32), sample.labels[kept]
+        scale = width / (columns.stop - columns.start), height / (rows.stop - rows.start)
+        corners = (sample.boxes.reshape(-1, 2, 2) - (columns.start, rows.start)) * scale
+        for axis, side in enumerate((width, height)):
+            if flips[axis]:
+                corners[..., axis] = side - corners[:, ::-1, axis]
+        visible = np.minimum(np.maximum(corners, 0), (width, height))
+        kept = _areas(visible) > LEAST_VISIBLE * _areas(corners)
+        return (visible[kept] + (x, y)).reshape(-1, 4).astype(np.float32), sample.labels[kept]
 
 
-def _resampled(image: np.ndarray, size: np.ndarray, flips: np.ndarray) -> np.ndarray:
+def _random_span(side: int, length: float, in_mosaic: bool, rng: np.random.Generator) -> slice:
+    """A mosaic's small window would seldom show the borders, so it may fall outside and be pushed back in."""
+    length = max(round(length), 1)
+    slack, last = length if in_mosaic else 0, side - length
+    start = min(max(int(rng.integers(-slack, last + slack + 1)), 0), last)
+    return slice(start, start + length)
+
+
+def _areas(corners: np.ndarray) -> np.ndarray:
+    sides = corners[:, 1] - corners[:, 0]
+    return sides[:, 0] * sides[:, 1]
+
+
+def _resampled(image: np.ndarray, size: tuple[int, int], flips: tuple[bool, bool]) -> np.ndarray:
     """torch's uint8 filter is Pillow's, vectorised."""
     pixels = torch.from_numpy(np.array(image))[None].permute(0, 3, 1, 2)
-    pixels = F.interpolate(pixels, (int(size[1]), int(size[0])), mode="bilinear", antialias=True)
+    pixels = F.interpolate(pixels, size[::-1], mode="bilinear", antialias=True)
     result = (pixels.flip(3) if flips[0] else pixels)[0].permute(1, 2, 0).numpy()
     return result[::-1] if flips[1] else result
 
