@@ -4,6 +4,7 @@ python utils/benchmark_loader.py
 """
 
 import json
+import statistics
 import tempfile
 import time
 from pathlib import Path
@@ -20,7 +21,7 @@ from efficientdet.data.presets import PRESETS
 from efficientdet.data.shapes import draw_shapes
 from efficientdet.device import CPU
 
-COUNT, SIZE = 16, (4000, 3000)
+COUNT, SIZE, TURNS = 16, (4000, 3000), 5
 
 
 def write_photographs(folder: Path) -> None:
@@ -39,8 +40,15 @@ def write_photographs(folder: Path) -> None:
     file.write_text(json.dumps(coco))
 
 
-def loader_rate(folder: Path, cache: str, epochs: int) -> float:
-    dataset = CocoDataset(folder, augmenter=Augmenter(512, **PRESETS["light"]), resizer=Resizer(512))
+def decoding_rate(folder: Path) -> float:
+    began = time.perf_counter()
+    for file in (folder / "train").glob("*.jpg"):
+        Image.open(file).load()
+    return COUNT / (time.perf_counter() - began)
+
+
+def loader_rate(folder: Path, cache: str, epochs: int, **changes: float) -> float:
+    dataset = CocoDataset(folder, augmenter=Augmenter(512, **PRESETS["light"] | changes), resizer=Resizer(512))
     dataset.pixels.keep(cache, folder.parent)
     requests = [request._replace(epoch=epoch) for epoch in range(epochs) for request in in_order(range(COUNT), 8)]
     with Loader(dataset, CPU, workers=1) as loader:
@@ -55,13 +63,19 @@ def main() -> None:
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as scratch:
         write_photographs(folder := Path(scratch) / "photographs")
-        began = time.perf_counter()
-        for file in (folder / "train").glob("*.jpg"):
-            Image.open(file).load()
-        rates = {"decoding each in full, and nothing else": COUNT / (time.perf_counter() - began)}
-        for cache, epochs in (("none", 3), ("ram", 60), ("disk", 60)):
-            rates[f"--cache {cache}, one worker"] = loader_rate(folder, cache, epochs)
-    print(table([("", "images/s"), *((name, f"{rate:.1f}") for name, rate in rates.items())]))
+        ways = {
+            "decoding each in full, and nothing else": lambda: decoding_rate(folder),
+            "--cache none": lambda: loader_rate(folder, "none", 2),
+            "--cache ram": lambda: loader_rate(folder, "ram", 60),
+            "--cache disk": lambda: loader_rate(folder, "disk", 60),
+            "--cache ram --mosaic 0": lambda: loader_rate(folder, "ram", 60, mosaic=0),
+        }
+        turns = [[measure() for measure in ways.values()] for _ in range(TURNS)]
+    rows = [
+        (name, *(f"{summary(rates):.1f}" for summary in (statistics.median, min, max)))
+        for name, *rates in zip(ways, *turns, strict=True)
+    ]
+    print(table([("images/s", "median", "slowest", "fastest"), *rows]))
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, Dataset
 from efficientdet import device as devices
 from efficientdet.data.batches import Batch, collate, empty_batch
 from efficientdet.data.dataset import CocoDataset
+from efficientdet.data.handover import AHEAD, Packer, Parcel
 from efficientdet.errors import EfficientDetError
 from efficientdet.machine import usable_cores
 from efficientdet.signals import leave_signals_to_parent
@@ -43,26 +44,23 @@ def is_out_of_shared_memory(error: BaseException) -> bool:
     return any(symptom in str(error).lower() for symptom in _SHARED_MEMORY_SYMPTOMS)
 
 
-class _Batches(Dataset[Batch | EfficientDetError]):
+class _Batches(Dataset[Batch | Parcel | EfficientDetError]):
     def __init__(self, dataset: CocoDataset) -> None:
-        self.dataset = dataset
+        self.dataset, self._packer = dataset, Packer()
 
-    def __getitem__(self, request: Request) -> Batch | EfficientDetError:
+    def __getitem__(self, request: Request) -> Batch | Parcel | EfficientDetError:
         assert self.dataset.resizer is not None
         if not request.indices:
             return empty_batch(self.dataset.resizer.size)
         try:
             batch = collate([self.dataset.sample(index, request.epoch, request.mosaic) for index in request.indices])
-            if torch.utils.data.get_worker_info():  # left to the queue's thread, a failure here would hang the run
-                for tensor in batch.tensors():
-                    tensor.share_memory_()
+            return self._packer.packed(batch) if torch.utils.data.get_worker_info() else batch
         except EfficientDetError as error:  # sent as a value: a worker would bury its message in a traceback
             return error
         except RuntimeError as error:
             if not is_out_of_shared_memory(error):
                 raise
             return EfficientDetError(SHARED_MEMORY_ADVICE)
-        return batch
 
 
 class _Requests:
@@ -82,6 +80,7 @@ class Loader:
         self._loader: Any = DataLoader(
             _Batches(dataset), batch_size=None, sampler=self._requests, num_workers=workers, collate_fn=_unchanged,
             pin_memory=devices.pins_memory(device), persistent_workers=workers > 0, worker_init_fn=_start_worker,
+            prefetch_factor=AHEAD if workers else None,
             generator=torch.Generator(),  # or each pass would draw from the global generator
         )  # fmt: skip
 
@@ -90,7 +89,7 @@ class Loader:
         self._requests.waiting = requests
         with _main_script_hidden():
             made = iter(self._loader)
-        return devices.moved_to(self._device, map(_checked, made))
+        return devices.moved_to(self._device, map(_received, made))
 
     def __enter__(self) -> "Loader":
         return self
@@ -108,10 +107,10 @@ def _unchanged(batch: Any) -> Any:
     return batch
 
 
-def _checked(batch: Batch | EfficientDetError) -> Batch:
-    if isinstance(batch, EfficientDetError):
-        raise batch
-    return batch
+def _received(made: Batch | Parcel | EfficientDetError) -> Batch:
+    if isinstance(made, EfficientDetError):
+        raise made
+    return made.opened() if isinstance(made, Parcel) else made
 
 
 def _start_worker(_: int) -> None:
