@@ -21,7 +21,10 @@ class DivergedError(TrainingError):
 
 
 class ProcessLostError(TrainingError):
-    """One of a run's processes died without a word."""
+    """One of a run's processes died without a word. Its arguments are what happened, and what to do."""
+
+    def __str__(self) -> str:
+        return " ".join(self.args)
 
 
 class Interrupted(EfficientDetError):

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 from efficientdet.cli.flags import DATA_SETTINGS, Parser, argument_type
 from efficientdet.cli.model_flags import add_model_flags, add_running_flags, model_settings
 from efficientdet.config import values
-from efficientdet.config.project import requested_settings
 from efficientdet.config.settings import Settings, parse_settings
 from efficientdet.console import log, printable, table
 from efficientdet.errors import InputError
@@ -49,8 +48,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     for first, second in (("weights", "results"), ("tile", "results"), ("annotations", "split")):
         if getattr(args, first) is not None and getattr(args, second) is not None:
             raise InputError(f"--{first} and --{second} cannot be used together. Give one of them.")
-    flags = model_settings(args)
-    requested = requested_settings(args.project, flags)
+    flags, requested = model_settings(args)
 
     from efficientdet.evaluation.job import DETECTIONS, METRICS, REPORT, score_file
 

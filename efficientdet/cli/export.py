@@ -32,7 +32,7 @@ def add_arguments(parser: Parser) -> None:
 
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
-    flags, weights = model_settings(args), model_file(args.weights)
+    (flags, _), weights = model_settings(args), model_file(args.weights)
     if is_onnx(weights):
         raise InputError(f"{weights}: exported already. Give the checkpoint that it came from.")
     path, format = _destination(weights, args.output, args.format)

@@ -40,8 +40,10 @@ def add_running_flags(parser: Parser) -> None:
         parser.add_setting(key, "Hardware", help)
 
 
-def model_settings(args: argparse.Namespace) -> dict[str, Any]:
-    """The flags that are settings. These verbs' `--output` is not the run folder that the setting of that name is."""
+def model_settings(args: argparse.Namespace) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The flags that are settings, alone and over the project's. A slip is reported before torch takes seconds to load.
+
+    These verbs' `--output` is not the run folder that the setting of that name is.
+    """
     flags = given(args, but=["output"])
-    requested_settings(args.project, flags)  # a slip is reported before the seconds that torch takes to load
-    return flags
+    return flags, requested_settings(args.project, flags)

@@ -36,7 +36,7 @@ def add_arguments(parser: Parser) -> None:
 def run(args: argparse.Namespace) -> dict[str, Any]:
     from efficientdet.inference.sources import find_sources, require_safe_copies
 
-    flags, weights = model_settings(args), model_file(args.weights)
+    (flags, _), weights = model_settings(args), model_file(args.weights)
     sources = find_sources(args.sources, args.output)
     if all(source.is_video for source in sources):
         require_extra("video", "Video", "av")

@@ -90,9 +90,9 @@ def _outcome(folder: Path, codes: list[int | None], signal_number: int) -> Any:
         if code and not (folder / f"{rank}.outcome").exists():
             if signal_number:
                 return Interrupted(signal_number)
-            hint = " If memory ran out, try --low_memory or --accumulate 2." if code == -9 else ""
+            hint = "If memory ran out, try --low_memory or --accumulate 2. " if code == -9 else ""
             return ProcessLostError(
-                f"Process {rank} {how_it_ended(code)}.{hint} --resume carries on from the last save."
+                f"Process {rank} {how_it_ended(code)}.", f"{hint}--resume carries on from the last save."
             )
     return pickle.loads(min(folder.glob("*.outcome"), key=lambda file: file.stat().st_mtime_ns).read_bytes())
 

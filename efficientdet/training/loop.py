@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from efficientdet.config.settings import Settings
-from efficientdet.console import Progress, log, printable
+from efficientdet.console import Progress, listed, log
 from efficientdet.data.batches import Batch
 from efficientdet.data.index import Split
 from efficientdet.data.loader import Loader
@@ -107,11 +107,11 @@ class Loop:
                 raise self._divergence()
 
     def _divergence(self) -> DivergedError:
-        names = [printable(self.split.file_name(index)) for index in dict.fromkeys(self._suspects)]
+        names = listed(map(self.split.file_name, dict.fromkeys(self._suspects)))
         precision = "" if self.settings.precision == "fp32" else f", {self.settings.precision} (try --precision fp32)"
         return DivergedError(
             f"The loss or gradient was not finite for {self.state.skipped_in_a_row} steps in a row, up to step "
-            f"{self.state.step}. First images: {', '.join(names[:8])}. Likely causes: too high a learning rate (try "
+            f"{self.state.step}. First images: {names}. Likely causes: too high a learning rate (try "
             f"--lr {(self.settings.lr or 0) / 10:.2g}){precision}, or faulty boxes (try `efficientdet check`). "
             "last.pth is the last good checkpoint."
         )

@@ -185,7 +185,7 @@ class _Server:
 def outcome_of(error: EfficientDetError) -> Message:
     """Only divergence is for good: a resume may have more memory, more disk or a file that was missing."""
     if isinstance(error, ProcessLostError):
-        return {"status": "died", "error": str(error).partition(".")[0] + "."}  # its advice is not for a trial
+        return {"status": "died", "error": error.args[0]}  # its advice is not for a trial
     return {"status": "failed", "error": str(error), "retry": not isinstance(error, DivergedError)}
 
 
