@@ -1,12 +1,13 @@
 """How a batch gets from a worker to the process that asked for it.
 
-New shared memory costs a page fault for every 4 kB, and each shared tensor a connection to the worker. So the images
-travel in a few blocks that are used in turn, and the boxes travel in the message.
+New shared memory costs a page fault for every 4 kB, and each shared tensor a connection to the worker. So a batch
+travels in one block, and a few blocks are used in turn. The boxes are in it too: a worker that was killed halfway
+through a long message would leave its reader waiting for ever.
 """
 
 from dataclasses import dataclass
+from multiprocessing.util import Finalize
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,22 +18,24 @@ AHEAD = 2  # the batches that a worker is asked for, beyond the one that is bein
 
 @dataclass(frozen=True, eq=False)
 class Parcel:
-    """A batch whose images are on loan. It must be opened before the next one is asked for."""
+    """A batch in a block that is on loan. It must be opened before the next one is asked for."""
 
-    images: Tensor
-    boxes: np.ndarray
-    labels: np.ndarray
+    block: Tensor
+    layout: list[tuple[torch.dtype, torch.Size]]  # of the labels, boxes and images: the widest type first, to align
     indices: list[int]
 
     def opened(self) -> Batch:
-        return self._with_images(self.images.clone())
+        labels, boxes, images = (view.clone() for view in self.views())
+        return Batch(images, boxes, labels, self.indices)
 
     def pin_memory(self) -> Batch:
         """The DataLoader's pinning thread calls this. Pinning copies, so it opens the parcel too."""
-        return self._with_images(self.images).pin_memory()
+        labels, boxes, images = (view.pin_memory() for view in self.views())
+        return Batch(images, boxes, labels, self.indices)
 
-    def _with_images(self, images: Tensor) -> Batch:
-        return Batch(images, torch.from_numpy(self.boxes), torch.from_numpy(self.labels), self.indices)
+    def views(self) -> list[Tensor]:
+        parts = self.block.split([dtype.itemsize * shape.numel() for dtype, shape in self.layout])
+        return [part.view(dtype).view(shape) for part, (dtype, shape) in zip(parts, self.layout, strict=True)]
 
 
 class Packer:
@@ -43,10 +46,19 @@ class Packer:
         self._turn = 0
 
     def packed(self, batch: Batch) -> Parcel:
+        tensors = batch.labels, batch.boxes, batch.images
+        block = self._next_block(sum(tensor.nbytes for tensor in tensors))
+        parcel = Parcel(block, [(tensor.dtype, tensor.shape) for tensor in tensors], batch.indices)
+        for view, tensor in zip(parcel.views(), tensors, strict=True):
+            view.copy_(tensor)
+        return parcel
+
+    def _next_block(self, size: int) -> Tensor:
+        if not self._blocks:  # a worker ends without collecting garbage, and macOS's blocks are files that would stay
+            Finalize(None, self._blocks.clear, exitpriority=0)
         self._turn = turn = (self._turn + 1) % (AHEAD + 1)
-        size = batch.images.numel()
         if len(self._blocks.get(turn, ())) < size:
+            room = size + size // 64  # for more boxes
             # Left to the queue's thread, a failure to share would hang the run.
-            self._blocks[turn] = torch.empty(size, dtype=torch.uint8).share_memory_()
-        images = self._blocks[turn][:size].view_as(batch.images).copy_(batch.images)
-        return Parcel(images, batch.boxes.numpy(), batch.labels.numpy(), batch.indices)
+            self._blocks[turn] = torch.empty(room, dtype=torch.uint8).share_memory_()
+        return self._blocks[turn][:size]
