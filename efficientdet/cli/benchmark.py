@@ -14,7 +14,7 @@ def add_arguments(parser: Parser) -> None:
     parser.add_settings(
         [*DATA_SETTINGS, "num_workers", "cache", "compound_coef", "backbone", "image_size", "pretrained"]
     )
-    parser.add_settings(["recipe", "batch_size", "optim", "head_only", "freeze_bn", "seed", "augment"])
+    parser.add_settings(["recipe", "batch_size", "optim", "head_only", "freeze_bn", "seed", "augment", "mosaic"])
     parser.add_settings(key for key, option in OPTIONS.items() if option.group == "Hardware")
     group = parser.group("Workload")
     group.add_argument("--only", choices=["step", "loader", "both"], help="Measure one part. (default: all three)")

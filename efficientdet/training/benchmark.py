@@ -104,6 +104,7 @@ def _measure(settings: Settings, workload: Workload, world: World) -> dict[str, 
             augmenter = augmenter_for(settings, index.splits["train"], spec.image_size, spec.mean)
             dataset = CocoDataset(index, augmenter=augmenter, resizer=Resizer(spec.image_size, spec.mean))
             figures["cache"] = dataset.pixels.keep(settings.cache, settings.cache_dir)
+            figures["mosaic"] = settings.mosaic
             loaded = _endless(
                 dataset, stack.enter_context(Loader(dataset, device, settings.num_workers or 0)), settings, world
             )
@@ -157,8 +158,9 @@ def _timed(
 
 def _advice(figures: dict[str, Any], settings: Settings) -> str:
     if figures["limited_by"] == "loader":
-        cache = "use --cache auto, or " if figures["cache"] == "none" else ""
-        return f"The loader limits this machine: {cache}raise --num_workers, or set --mosaic 0."
+        flags = ["--cache auto"] * (figures["cache"] == "none") + ["more --num_workers"]
+        flags += ["--mosaic 0"] * bool(figures["mosaic"])
+        return f"The loader limits this machine. What helps: {', '.join(flags)}."
     flags = ["a smaller --image_size"]
     if figures["device"] != "cpu":
         flags[:0] = ["--compile"] * (not settings.compile) + ["a larger --batch_size"]
