@@ -6,13 +6,22 @@ from efficientdet.config.settings import Settings
 from efficientdet.training.state import State
 
 UNMATCHED_SHARE = 0.1
-WAITING_SHARE = 0.25
+WAITING_SHARE, SECONDS_TO_JUDGE = 0.25, 30
 
 
-def hints(
-    state: State, settings: Settings, progress: float, detections: int, waiting: float
-) -> Iterator[tuple[str, str]]:
-    """A name and a message for each sign at a validation. `waiting` is the share of time lost to the loader."""
+def step_hints(settings: Settings, seconds: float, waited: float) -> Iterator[tuple[str, str]]:
+    """A name and a message for each sign after a step. Of the steps' `seconds`, `waited` were lost to the loader."""
+    if seconds > SECONDS_TO_JUDGE and waited > WAITING_SHARE * seconds:
+        yield "waiting", (
+            f"Training waits for data {waited / seconds:.0%} of the time. "
+            f"Raise --num_workers (now {settings.num_workers})"
+            + (", or use --cache auto." if settings.cache == "none" else "; `efficientdet benchmark` shows the limit.")
+            + (" A mosaic reads four images; --mosaic 0 turns it off." if settings.mosaic else "")
+        )  # fmt: skip
+
+
+def hints(state: State, settings: Settings, progress: float, detections: int) -> Iterator[tuple[str, str]]:
+    """A name and a message for each sign at a validation."""
     tally, history = state.tally, [line for line in state.history if None not in (line["train_loss"], line["val_loss"])]
     if tally.unmatched > UNMATCHED_SHARE * tally.boxes:
         yield "unmatched", (
@@ -21,12 +30,6 @@ def hints(
         )  # fmt: skip
     if detections == 0:
         yield "nothing", "The model detects nothing at all, so AP is 0. If that lasts, start again with a lower --lr."
-    if waiting > WAITING_SHARE:
-        yield "waiting", (
-            f"Training waits for data {waiting:.0%} of the time. Raise --num_workers (now {settings.num_workers})"
-            + (", or use --cache auto." if settings.cache == "none" else "; `efficientdet benchmark` shows the limit.")
-            + (" A mosaic reads four images; --mosaic 0 turns it off." if settings.mosaic else "")
-        )  # fmt: skip
     if len(history) < 3:
         return
     first, last, best = history[0], history[-1], max(history, key=lambda line: line["AP"])

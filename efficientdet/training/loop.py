@@ -15,7 +15,7 @@ from efficientdet.data.loader import Loader
 from efficientdet.errors import DivergedError
 from efficientdet.model.decoding import postprocess
 from efficientdet.signals import STOP_SIGNALS, StopRequest
-from efficientdet.training.hints import hints
+from efficientdet.training.hints import hints, step_hints
 from efficientdet.training.records import Records, metrics_line
 from efficientdet.training.schedule import PlannedStep, Schedule
 from efficientdet.training.state import State, Tally
@@ -93,6 +93,7 @@ class Loop:
         tally.images, tally.seconds = tally.images + images, tally.seconds + seconds
         tally.boxes, tally.unmatched = tally.boxes + result.boxes, tally.unmatched + result.unmatched
         self._waiting, self._working = self._waiting + waited * bool(self._working), self._working + seconds
+        self._give(step_hints(self.settings, self._working, self._waiting))
         state.skipped_steps += result.skipped
         if not result.skipped:
             tally.steps, tally.loss = tally.steps + 1, tally.loss + result.class_loss + result.box_loss
@@ -133,7 +134,7 @@ class Loop:
         state.score_threshold = validation.scores.threshold
         is_best = state.note_score(line["AP"], settings.es_min_delta)
         log.info("%s%s", _summary(line, self.schedule.epochs), "  (best)" if is_best else "")
-        self._give_hints(validation.detections)
+        self._give(hints(state, settings, self.schedule.progress(state.epoch), validation.detections))
         state.tally = Tally()
         if self.records:
             self.records.validation(validation, is_best)
@@ -143,12 +144,10 @@ class Loop:
             self.on_validation(line)
         return 0
 
-    def _give_hints(self, detections: int) -> None:
-        state = self.state
-        waiting = self._waiting / self._working if self._working > 5 else 0.0
-        for name, message in hints(state, self.settings, self.schedule.progress(state.epoch), detections, waiting):
-            if name not in state.hints_given:
-                state.hints_given.append(name)
+    def _give(self, named_hints: Iterator[tuple[str, str]]) -> None:
+        for name, message in named_hints:
+            if name not in self.state.hints_given:
+                self.state.hints_given.append(name)
                 log.warning("%s", message)
 
     def _save(self) -> None:

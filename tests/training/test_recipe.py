@@ -1,19 +1,24 @@
 import itertools
 import json
 import shutil
+import time
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import efficientdet
 from efficientdet.config.settings import OPTIONS, Settings, parse_settings, plain_values
+from efficientdet.data.dataset import CocoDataset
 from efficientdet.data.presets import augmenter_for, mosaic_share
+from efficientdet.training import loop
 from efficientdet.training.beginning import begin
 from efficientdet.training.hints import hints
 from efficientdet.training.plan import Plan
 from efficientdet.training.recipe import norm_momentum, resolve
 from efficientdet.training.schedule import Schedule
 from efficientdet.training.state import State, Tally
+from efficientdet.training.step import Stepper
 from efficientdet.training.world import World
 from tests.data import exports as x
 from tests.support import TINY_BACKBONE
@@ -102,12 +107,12 @@ def test_a_fusion_weight_that_falls_below_zero_goes_on_learning():
     assert weights.grad[1] != 0
 
 
-def signs(aps, val_losses, tally=None, detections=1, waiting=0.0):
+def signs(aps, val_losses, tally=None, detections=1):
     lines = [
         {"epoch": epoch, "AP": ap, "AP50": ap, "train_loss": 1 / epoch, "val_loss": loss}
         for epoch, (ap, loss) in enumerate(zip(aps, val_losses, strict=True), 1)
     ]
-    return dict(hints(State(history=lines, tally=tally or Tally()), Settings(num_workers=2), 0.5, detections, waiting))
+    return dict(hints(State(history=lines, tally=tally or Tally()), Settings(), 0.5, detections))
 
 
 def test_each_sign_of_trouble_names_a_next_step_and_a_healthy_run_has_none():
@@ -116,7 +121,26 @@ def test_each_sign_of_trouble_names_a_next_step_and_a_healthy_run_has_none():
     assert "--augment strong" in signs([0.2, 0.5, 0.44, 0.43, 0.4], [3, 2, 2.2, 2.4, 2.6])["overfitting"]
     assert "--image_size" in signs([], [], Tally(boxes=100, unmatched=30))["unmatched"]
     assert "--lr" in signs([], [], detections=0)["nothing"]
-    assert "--num_workers (now 2)" in signs([], [], waiting=0.6)["waiting"]
+
+
+@pytest.mark.parametrize(("step_seconds", "warnings"), [(10, 1), (100, 0)])
+def test_waiting_for_data_is_told_once_and_before_the_epoch_ends(
+    few_shapes, tmp_path, monkeypatch, step_seconds, warnings
+):
+    clock = SimpleNamespace(now=0, perf_counter=lambda: clock.now, monotonic=time.monotonic, time=time.time)
+
+    def taking(seconds, function):
+        def slow(*args):
+            clock.now += seconds
+            return function(*args)
+
+        return slow
+
+    monkeypatch.setattr(loop, "time", clock)
+    monkeypatch.setattr(CocoDataset, "sample", taking(5, CocoDataset.sample))
+    monkeypatch.setattr(Stepper, "__call__", taking(step_seconds, Stepper.__call__))
+    said = train(few_shapes, tmp_path, num_epochs=1, num_workers=0).stderr
+    assert said.count("Training waits for data") == said.lower().partition("epoch 1/1")[0].count("(now 0)") == warnings
 
 
 def test_a_run_speaks_of_crowds_of_specks_and_of_sided_classes(few_shapes, tmp_path):
