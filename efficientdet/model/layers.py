@@ -57,7 +57,13 @@ def depthwise3x3(channels: int) -> Conv:
 
 class SqueezeExcite(TimmSqueezeExcite):
     def forward(self, x: Tensor) -> Tensor:
-        return squeeze_excite(x, self.gate_of) if kernels.apply_to(x) else super().forward(x)
+        if kernels.apply_to(x):
+            return squeeze_excite(x, self.gate_of)
+        if not self.training:
+            return super().forward(x)
+        # The gradient of a mean over NCHW is laid out as NCHW, and every layer before it would work across layouts.
+        means = x.permute(0, 2, 3, 1).mean((1, 2), keepdim=True).permute(0, 3, 1, 2)
+        return x * self.gate(self.conv_expand(self.act1(self.conv_reduce(means))))
 
     def gate_of(self, means: Tensor) -> Tensor:
         # These products are tiny: a convolution's or a cast's fixed cost would be most of their time.

@@ -8,6 +8,7 @@ import torch
 from efficientdet.errors import InputError
 from efficientdet.model.folding import for_inference
 from efficientdet.model.fused_block import FusedBlock
+from efficientdet.model.layers import SqueezeExcite, TimmSqueezeExcite
 from efficientdet.model.loss import CRITERIA
 from efficientdet.model.network import EfficientDet
 from efficientdet.model.norm import BatchNorm, batch_norms
@@ -117,6 +118,18 @@ def test_a_single_value_is_normalised_by_the_running_statistics(kernels, monkeyp
     norm.running_mean.fill_(1), norm.running_var.fill_(4)
     assert norm(torch.full((1, 2, 1, 1), 5.0)).flatten().tolist() == [2, 2]
     assert norm.running_mean.tolist() == [1, 1]
+
+
+def test_squeeze_excite_without_kernels_is_timms_with_channels_last_gradients(monkeypatch):
+    monkeypatch.setenv("EFFICIENTDET_KERNELS", "0")
+    layer, x = SqueezeExcite(8), torch.randn(2, 5, 6, 8).permute(0, 3, 1, 2).requires_grad_()
+    gates = []
+    layer.gate.register_forward_hook(lambda _, __, gate: gates.append(gate))
+    found, expected = layer(x), TimmSqueezeExcite.forward(layer, x)
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x, retain_graph=True) for y in (found, expected)))
+    (through_gate,) = torch.autograd.grad(gates[0].sum(), x)
+    assert through_gate.is_contiguous(memory_format=torch.channels_last)
 
 
 def test_a_spec_survives_its_dict():
