@@ -9,7 +9,6 @@ from efficientdet.data.presets import augmentation
 from efficientdet.weights.starting_point import Origin
 
 SHORT_RUN = 600  # steps: the learning rate falls for longer runs
-STRONG_FROM = 50  # epochs: in fewer, the model is not yet overfitting, and hard images only slow it down
 NMS_WITH_VOTING = 0.6
 FALLING_SHARE = 0.6  # of a run: its end, over which the learning rate falls to 0
 MOSAIC_UNTIL = 0.85  # of a run; the rest sees whole images, as validation does
@@ -61,7 +60,7 @@ def _default(settings: Settings, images: int, origin: Origin, epochs: float) -> 
         "weight_decay": 0.05 if adamw else 1e-4,
         "warmup_epochs": _rounded(min(max(25, 0.05 * steps), steps / 3, 1000) / per_epoch),
         "ema_decay": round(min(1 - 1 / max(0.05 * steps, 1), 0.9998), 5),
-        "augment": "strong" if epochs >= STRONG_FROM else "light",
+        "augment": "light",
     }
 
 

@@ -45,7 +45,7 @@ def test_the_default_recipe_adapts():
     assert chosen(origin="detector").lr < chosen().lr and chosen(num_epochs=300).lr < chosen(num_epochs=5).lr
     assert chosen(origin="none").backbone_lr_factor == chosen().backbone_lr_factor == 0.25
     assert chosen(num_epochs=5).ema_decay < chosen(num_epochs=300).ema_decay
-    assert (chosen(num_epochs=5).augment, chosen(num_epochs=300).augment) == ("light", "strong")
+    assert (chosen(num_epochs=5).augment, chosen(num_epochs=300).augment) == ("light", "light")
 
 
 def test_what_the_user_sets_stays():
