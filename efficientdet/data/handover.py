@@ -5,6 +5,7 @@ travels in one block, and a few blocks are used in turn. The boxes are in it too
 through a long message would leave its reader waiting for ever.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from multiprocessing.util import Finalize
 
@@ -25,12 +26,14 @@ class Parcel:
     indices: list[int]
 
     def opened(self) -> Batch:
-        labels, boxes, images = (view.clone() for view in self.views())
-        return Batch(images, boxes, labels, self.indices)
+        return self._copied(Tensor.clone)
 
     def pin_memory(self) -> Batch:
         """The DataLoader's pinning thread calls this. Pinning copies, so it opens the parcel too."""
-        labels, boxes, images = (view.pin_memory() for view in self.views())
+        return self._copied(Tensor.pin_memory)
+
+    def _copied(self, copy: Callable[[Tensor], Tensor]) -> Batch:
+        labels, boxes, images = map(copy, self.views())
         return Batch(images, boxes, labels, self.indices)
 
     def views(self) -> list[Tensor]:

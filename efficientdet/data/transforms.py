@@ -44,7 +44,8 @@ def resized(image: np.ndarray, size: tuple[int, int]) -> np.ndarray:
 
 
 def rescaled_boxes(boxes: np.ndarray, old: Sequence[int], new: Sequence[int]) -> np.ndarray:
-    return (boxes.reshape(-1, 4) * ((new[0] / old[0], new[1] / old[1]) * 2)).astype(np.float32)
+    across, down = new[0] / old[0], new[1] / old[1]
+    return (boxes.reshape(-1, 4) * (across, down, across, down)).astype(np.float32)
 
 
 def _blank_canvas(size: tuple[int, int], mean: Sequence[float]) -> np.ndarray:

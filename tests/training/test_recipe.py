@@ -140,7 +140,8 @@ def test_waiting_for_data_is_told_once_and_before_the_epoch_ends(
     monkeypatch.setattr(CocoDataset, "sample", taking(5, CocoDataset.sample))
     monkeypatch.setattr(Stepper, "__call__", taking(step_seconds, Stepper.__call__))
     said = train(few_shapes, tmp_path, num_epochs=1, num_workers=0).stderr
-    assert said.count("Training waits for data") == said.lower().partition("epoch 1/1")[0].count("(now 0)") == warnings
+    before_validation = said.partition("Epoch 1/1")[0]
+    assert said.count("Training waits for data") == before_validation.count("--num_workers (now 0)") == warnings
 
 
 def test_a_run_speaks_of_crowds_of_specks_and_of_sided_classes(few_shapes, tmp_path):
