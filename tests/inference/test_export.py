@@ -18,6 +18,7 @@ from efficientdet.weights.checkpoint import load_checkpoint
 from tests.evaluation.scenes import metrics_of, write_json
 from tests.examples import blocks
 from tests.inference.media import assert_same, predictions_in, save_turned, shape_pictures
+from tests.release.snapshot import assert_released, key_paths
 from tests.support import ROOT, cli
 from tests.weights.other_projects import effdet_network, yaed_weights
 
@@ -128,7 +129,11 @@ def test_a_model_from_elsewhere_is_refused(exported_onnx, tmp_path):
 
 
 def test_raw_has_no_nms_and_still_predicts(trained_run, detector, canvases, tmp_path):
-    assert cli("export", "-w", trained_run.best, "--raw", "--output", tmp_path / "raw.onnx").returncode == 0
+    outcome = cli("export", "-w", trained_run.best, "--raw", "--output", tmp_path / "raw.onnx", "--json")
+    assert outcome.returncode == 0, outcome.stderr
+    assert_released("export --json", key_paths(json.loads(outcome.stdout)))
+    metadata = {entry.key: json.loads(entry.value) for entry in onnx.load(tmp_path / "raw.onnx").metadata_props}
+    assert_released("export metadata", key_paths(metadata))
     assert not {"NonMaxSuppression", "TopK"} & {node.op_type for node in onnx.load(tmp_path / "raw.onnx").graph.node}
     boxes, scores = onnxruntime.InferenceSession(tmp_path / "raw.onnx").run(None, {"images": canvases})
     assert (boxes.shape, scores.shape) == ((3, boxes.shape[1], 4), (3, boxes.shape[1], 3))
@@ -143,6 +148,8 @@ def test_a_torch_program(trained_run, detector, canvases, tmp_path):
     extra = {"efficientdet.json": ""}
     module = torch.export.load(tmp_path / "best.pt2", extra_files=extra).module()
     assert json.loads(extra["efficientdet.json"])["classes"] == list(detector.classes)
+    assert_released("export --json", key_paths(json.loads(outcome.stdout)))
+    assert_released("export metadata", key_paths(json.loads(extra["efficientdet.json"])))
     for count in (1, 3):
         outputs = [each.numpy() for each in module(torch.from_numpy(canvases[:count]))]
         assert_padded(outputs, detector.predict(canvases[:count], threshold=0.1))

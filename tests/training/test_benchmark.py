@@ -3,6 +3,7 @@ import json
 import pytest
 
 from efficientdet.training import benchmark
+from tests.release.snapshot import assert_released, key_paths
 from tests.support import TINY_BACKBONE, cli
 
 SMALL = "benchmark", "--backbone", TINY_BACKBONE, "--image_size", 64, "--batch_size", 3, "--steps", 2, "--device", "cpu"
@@ -35,4 +36,6 @@ def test_a_slow_loader_gets_the_advice_that_is_left(few_shapes, monkeypatch, fla
 
 @pytest.mark.slow
 def test_it_reports_scaling_over_devices():
-    assert "Scaling efficiency over 2 devices" in cli(*SMALL, "--devices", 2, "--only", "step").stdout
+    done = cli(*SMALL, "--devices", 2, "--only", "step", "--json")
+    assert "Scaling efficiency over 2 devices" in done.stderr
+    assert_released("benchmark --json on several devices", key_paths(json.loads(done.stdout)))

@@ -14,6 +14,7 @@ import torch
 import yaml
 from PIL import Image
 
+from tests.release.snapshot import assert_released, file_names, key_paths
 from tests.support import cli
 from tests.tuning.hparams_tab import hparams_tab
 from tests.tuning.watching import Watched, is_loopback
@@ -132,6 +133,12 @@ def test_it_ends_with_a_ranking_a_plot_and_the_best_weights(story):
     with Image.open(story.folder / "trials.png") as plot:
         assert len(plot.getcolors(1 << 20)) > 100
     assert "Traceback" not in story.killed.text + story.stopped.text + text
+
+
+def test_it_writes_every_released_key_and_file(story):
+    assert_released("tune --json", key_paths(story.document))
+    assert_released("tune search.json", key_paths(json.loads((story.folder / "search.json").read_text())))
+    assert_released("tune files", file_names(story.folder))
 
 
 def test_best_yaml_trains_the_best_trial_again(story, tmp_path, monkeypatch, request):
