@@ -1,4 +1,4 @@
-"""The same program as `efficientdet train`. The whole story is `train` in efficientdet/training/assembly.py."""
+"""The same program as `efficientdet train`. The training loop is `Trainer`, in efficientdet/training/trainer.py."""
 
 import sys
 

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from efficientdet.data.transforms import Augmenter, Normalizer, Resizer
     from efficientdet.inference.detector import Detections, Detector, load
     from efficientdet.training.api import create_model, save, train
-    from efficientdet.training.parallel import CustomDataParallel
+    from efficientdet.training.parallel.data_parallel import CustomDataParallel
     from efficientdet.training.run_folder import Run
 
 __all__ = [

@@ -23,17 +23,17 @@ def shared():
 @pytest.fixture(scope="session")
 def few_shapes(tmp_path_factory):
     """14 training and 5 validation images of 96x80. Do not change them."""
-    from efficientdet.data.shapes import draw_shapes
+    from efficientdet.data.synthetic import generate_shapes
 
-    return draw_shapes(tmp_path_factory.mktemp("few") / "shapes", train=14, val=5, size=(96, 80))
+    return generate_shapes(tmp_path_factory.mktemp("few") / "shapes", train=14, val=5, size=(96, 80))
 
 
 @pytest.fixture(scope="session")
 def shapes(tmp_path_factory):
     """160 training and 24 validation images of 96x80. Do not change them."""
-    from efficientdet.data.shapes import draw_shapes
+    from efficientdet.data.synthetic import generate_shapes
 
-    return draw_shapes(tmp_path_factory.mktemp("many") / "shapes", train=160, val=24, size=(96, 80))
+    return generate_shapes(tmp_path_factory.mktemp("many") / "shapes", train=160, val=24, size=(96, 80))
 
 
 @pytest.fixture(scope="session")
@@ -46,3 +46,20 @@ def trained_run(shapes, tmp_path_factory):
         data=shapes, backbone=TINY_BACKBONE, pretrained="none", image_size=96, num_epochs=10, val_interval=2,
         output=tmp_path_factory.mktemp("trained") / "run",
     )  # fmt: skip
+
+
+@pytest.fixture(scope="session")
+def detector(trained_run):
+    import efficientdet
+
+    return efficientdet.load(trained_run.best, device="cpu")
+
+
+@pytest.fixture(scope="session")
+def exported_onnx(trained_run, tmp_path_factory):
+    from tests.support import cli
+
+    path = tmp_path_factory.mktemp("export") / "model.onnx"
+    outcome = cli("export", "-w", trained_run.best, "--format", "onnx", "--output", path)
+    assert outcome.returncode == 0 and "agrees" in outcome.stdout, outcome.stderr
+    return path

@@ -14,7 +14,7 @@ import pytest
 from PIL import Image
 
 import efficientdet
-from efficientdet.cli import VERBS
+from efficientdet.cli import COMMANDS
 from efficientdet.cli.flags import Parser
 from efficientdet.config.settings import OPTIONS, parse_settings
 from tests.evaluation.scenes import detections, write_json
@@ -88,7 +88,7 @@ def test_commands_parse(page):
             given = vars(parser_of(verb).parse(flags))
             parse_settings({key: value for key, value in given.items() if key in OPTIONS and "$" not in str(value)})
     for verb, *flags in filter(None, map(our_command, inline_code(page))):  # a sentence may quote part of a command
-        assert verb in VERBS
+        assert verb in COMMANDS
         known = re.findall(r"(?<![\w-])--\w+", parser_of(verb).format_help())
         assert {"--" + flag[2:].split("=")[0].replace("-", "_") for flag in flags if flag.startswith("--")} <= set(
             known

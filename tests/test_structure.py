@@ -8,8 +8,8 @@ import sys
 import pytest
 
 import efficientdet
-from efficientdet.cli import VERBS
-from efficientdet.config.reference import page
+from efficientdet.cli import COMMANDS
+from efficientdet.config.generate_docs import settings_page
 from tests.support import ROOT, cli, environment
 
 PACKAGE = ROOT / "efficientdet"
@@ -19,14 +19,16 @@ LAYERS = [
     "cli",
     "tuning",
     "training",
-    "checking",
+    "dataset_check",
     "evaluation",
+    "export",
     "inference",
     "weights",
     "data",
     "model",
     "kernels",
     "config",
+    "common",
 ]
 
 
@@ -65,17 +67,17 @@ def test_help_does_not_import_torch():
     script = f"""
 import contextlib, sys
 from efficientdet.cli import main
-for verb in {list(VERBS)}:
+for verb in {list(COMMANDS)}:
     with contextlib.suppress(SystemExit):
         main([verb, "--help"])
 sys.exit("torch" in sys.modules)
 """
     done = subprocess.run([sys.executable, "-c", script], env=environment(), capture_output=True, text=True)
-    assert done.returncode == 0 and done.stdout.count("usage: efficientdet") == len(VERBS), done.stderr
+    assert done.returncode == 0 and done.stdout.count("usage: efficientdet") == len(COMMANDS), done.stderr
 
 
 def test_the_reference_of_settings_is_current():
-    assert (ROOT / "docs" / "settings.md").read_text(encoding="utf-8") == page()
+    assert (ROOT / "docs" / "settings.md").read_text(encoding="utf-8") == settings_page()
 
 
 @pytest.mark.parametrize("name", efficientdet.__all__)

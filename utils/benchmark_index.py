@@ -26,9 +26,9 @@ import psutil
 from PIL import Image
 from pycocotools.coco import COCO
 
+from efficientdet.common.console import format_table
 from efficientdet.config.settings import Settings
-from efficientdet.console import table
-from efficientdet.data.loading import open_annotations, open_dataset
+from efficientdet.data.build import load_coco_annotations, load_dataset
 
 BOXES_AN_IMAGE = 860_000 / 118_000
 POINTS_A_POLYGON = 28  # gives a file of the size of COCO's train2017
@@ -70,11 +70,11 @@ def load_with_pycocotools(folder: Path, _: Path) -> Any:
 
 
 def index_file(folder: Path, cache: Path) -> Any:
-    return open_annotations(annotation_file(folder), cache)
+    return load_coco_annotations(annotation_file(folder), cache)
 
 
 def index_dataset(folder: Path, cache: Path) -> Any:
-    return open_dataset(Settings(data=folder, cache_dir=cache))
+    return load_dataset(Settings(data=folder, cache_dir=cache))
 
 
 def timed(job: Callable[[Path, Path], Any], folder: Path, cache: Path) -> tuple[float, float]:
@@ -141,7 +141,7 @@ def main() -> None:
     if not args.write_only:
         small, large = map(measure, folders.values())
         header = ["", *(f"{count:,} images" for count in folders)]
-        print(table([header, *([name, small[name], large[name]] for name in small)]))
+        print(format_table([header, *([name, small[name], large[name]] for name in small)]))
 
 
 if __name__ == "__main__":

@@ -14,19 +14,19 @@ import torch
 from PIL import Image
 
 from efficientdet import Augmenter, CocoDataset, Resizer
-from efficientdet.allocator import keep_freed_memory
-from efficientdet.console import table
-from efficientdet.data.loader import Loader, in_order
-from efficientdet.data.presets import PRESETS
-from efficientdet.data.shapes import draw_shapes
-from efficientdet.device import CPU
+from efficientdet.common.console import format_table
+from efficientdet.common.device import CPU
+from efficientdet.common.system import tune_malloc
+from efficientdet.config.recipes import AUGMENTATION_PRESETS
+from efficientdet.data.dataloader import BatchLoader, sequential_requests
+from efficientdet.data.synthetic import generate_shapes
 
 COUNT, SIZE, TURNS = 16, (4000, 3000), 5
 
 
 def write_photographs(folder: Path) -> None:
     """Drawn shapes, enlarged and given grain, so that the files are of a camera's size."""
-    draw_shapes(folder, COUNT, 1, (400, 300))
+    generate_shapes(folder, COUNT, 1, (400, 300))
     grain = np.random.default_rng(0).integers(-6, 7, (*SIZE[::-1], 3), np.int16)
     file = folder / "annotations" / "instances_train.json"
     coco = json.loads(file.read_text())
@@ -48,10 +48,14 @@ def decoding_rate(folder: Path) -> float:
 
 
 def loader_rate(folder: Path, cache: str, epochs: int, **changes: float) -> float:
-    dataset = CocoDataset(folder, augmenter=Augmenter(512, **PRESETS["light"] | changes), resizer=Resizer(512))
-    dataset.pixels.keep(cache, folder.parent)
-    requests = [request._replace(epoch=epoch) for epoch in range(epochs) for request in in_order(range(COUNT), 8)]
-    with Loader(dataset, CPU, workers=1) as loader:
+    dataset = CocoDataset(
+        folder, augmenter=Augmenter(512, **AUGMENTATION_PRESETS["light"] | changes), resizer=Resizer(512)
+    )
+    dataset.image_cache.fill(cache, folder.parent)
+    requests = [
+        request._replace(epoch=epoch) for epoch in range(epochs) for request in sequential_requests(range(COUNT), 8)
+    ]
+    with BatchLoader(dataset, CPU, workers=1) as loader:
         batches = loader.batches(requests)
         next(batches)
         began = time.perf_counter()
@@ -59,7 +63,7 @@ def loader_rate(folder: Path, cache: str, epochs: int, **changes: float) -> floa
 
 
 def main() -> None:
-    keep_freed_memory()
+    tune_malloc()
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as scratch:
         write_photographs(folder := Path(scratch) / "photographs")
@@ -75,7 +79,7 @@ def main() -> None:
         (name, *(f"{summary(rates):.1f}" for summary in (statistics.median, min, max)))
         for name, *rates in zip(ways, *turns, strict=True)
     ]
-    print(table([("images/s", "median", "slowest", "fastest"), *rows]))
+    print(format_table([("images/s", "median", "slowest", "fastest"), *rows]))
 
 
 if __name__ == "__main__":

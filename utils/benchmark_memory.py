@@ -8,24 +8,24 @@ from pathlib import Path
 
 import psutil
 
-from efficientdet.allocator import keep_freed_memory
-from efficientdet.data.shapes import draw_shapes
-from efficientdet.training.api import carry_out
-from efficientdet.training.plan import Order
+import efficientdet
+from efficientdet.common.system import tune_malloc
+from efficientdet.data.synthetic import generate_shapes
+
+
+def print_memory(metrics: dict) -> None:
+    print(f"step {metrics['step']}: {psutil.Process().memory_info().rss / 2**20:.0f} MB", flush=True)
 
 
 def main() -> None:
-    keep_freed_memory()
+    tune_malloc()
     with tempfile.TemporaryDirectory() as scratch:
         settings = {
-            "data": draw_shapes(Path(scratch) / "shapes", 200, 16, (96, 80)), "output": Path(scratch) / "run",
+            "data": generate_shapes(Path(scratch) / "shapes", 200, 16, (96, 80)), "output": Path(scratch) / "run",
             "backbone": "test_efficientnet", "pretrained": "none", "image_size": 64, "batch_size": 2,
             "num_epochs": 20, "val_interval": 2, "augment": "strong",
         }  # fmt: skip
-        carry_out(
-            Order.of(None, settings),
-            lambda line: print(f"step {line['step']}: {psutil.Process().memory_info().rss / 2**20:.0f} MB", flush=True),
-        )
+        efficientdet.train(**settings, callbacks=[print_memory])
 
 
 if __name__ == "__main__":

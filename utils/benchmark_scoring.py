@@ -11,10 +11,10 @@ from pathlib import Path
 
 import numpy as np
 
-from efficientdet.data.loading import open_annotations
-from efficientdet.evaluation.official import official_curves
+from efficientdet.data.build import load_coco_annotations
+from efficientdet.evaluation.coco_eval import pycocotools_curves
+from efficientdet.evaluation.fast_coco_eval import compute_coco_scores
 from efficientdet.evaluation.results import Results
-from efficientdet.evaluation.scoring import score
 
 CLASSES, OBJECTS, DETECTIONS = 80, 7, 100
 
@@ -32,7 +32,7 @@ def main(images: int = 5000) -> None:
     }
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         (file := Path(scratch, "truth.json")).write_text(json.dumps(document))
-        index = open_annotations(file, Path(scratch))
+        index = load_coco_annotations(file, Path(scratch))
         split, count = index.splits["val"], images * DETECTIONS
         owners = np.arange(count) // DETECTIONS
         aimed = split.offsets[owners] + random.integers(OBJECTS, size=count)
@@ -40,9 +40,9 @@ def main(images: int = 5000) -> None:
         results = Results(owners, split.boxes[aimed] + random.uniform(-4, 4, (count, 4)), random.random(count), labels)
 
         began = time.process_time()
-        ours = score(split, index.classes, results, DETECTIONS).summary
+        ours = compute_coco_scores(split, index.classes, results, DETECTIONS).summary
         between = time.process_time()
-        theirs = official_curves(split, CLASSES, results, DETECTIONS).summary()
+        theirs = pycocotools_curves(split, CLASSES, results, DETECTIONS).summary()
         ended = time.process_time()
         print(f"{count:,} detections, CPU time: ours {between - began:.2f} s, pycocotools {ended - between:.1f} s")
         print(f"Largest difference: {max(abs((ours[key] or 0) - (theirs[key] or 0)) for key in ours):.1g}")

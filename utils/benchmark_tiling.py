@@ -12,8 +12,8 @@ from pathlib import Path
 from PIL import Image
 
 from efficientdet.config.settings import Settings
+from efficientdet.data.build import load_dataset
 from efficientdet.data.index import DatasetIndex
-from efficientdet.data.loading import open_dataset
 
 SIDE = 4
 
@@ -43,7 +43,7 @@ def main(weights: str, data: str) -> None:
         words = ["-m", "efficientdet", "eval", "-w", weights, "--annotations", str(annotations), "--json", *flags]
         return json.loads(subprocess.run([sys.executable, *words], capture_output=True, check=True).stdout)["AP50"]
 
-    index = open_dataset(Settings(data=Path(data)), needs=("val",))
+    index = load_dataset(Settings(data=Path(data)), needs=("val",))
     width, height = index.splits["val"].sizes[: SIDE**2].max(axis=0).tolist()
     with tempfile.TemporaryDirectory() as scratch:
         single, mosaic = (write_set(Path(scratch, str(side)), index, side, (width, height)) for side in (1, SIDE))

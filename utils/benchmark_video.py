@@ -14,7 +14,7 @@ import av
 import numpy as np
 import psutil
 
-from efficientdet.data.images import read_image
+from efficientdet.data.image_io import read_image
 
 RATE = Fraction(30000, 1001)
 PARTS = 10

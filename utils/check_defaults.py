@@ -19,10 +19,10 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 import efficientdet
-from efficientdet.allocator import keep_freed_memory
-from efficientdet.console import log, table
+from efficientdet.common.console import format_table, log
+from efficientdet.common.drawing import class_color
+from efficientdet.common.system import tune_malloc
 from efficientdet.data.transforms import Sample
-from efficientdet.drawing import class_colour
 
 SIDE = 128
 CLASS_COUNTS = {"specks": 2, "bars": 2, "many": 24}
@@ -54,7 +54,7 @@ def draw_set(kind: str, folder: Path) -> Path:
             for size in object_sizes(kind, rng):
                 corner, label = rng.integers(0, SIDE - size + 1), int(rng.integers(CLASS_COUNTS[kind]))
                 outline = pen.ellipse if label % 2 and kind == "many" else pen.rectangle
-                outline([*corner, *(corner + size - 1)], class_colour(label))
+                outline([*corner, *(corner + size - 1)], class_color(label))
                 record = {"id": len(boxes) + 1, "image_id": number, "category_id": label + 1, "iscrowd": 0}
                 boxes.append(record | {"bbox": [*corner.tolist(), *size.tolist()], "area": int(size.prod())})
             picture.save(folder / name / f"{number}.png")
@@ -113,7 +113,7 @@ def main() -> None:
     parser.add_argument("--closeups", type=Path, metavar="DIR")
     parser.add_argument("--keep", type=Path, metavar="DIR")
     args = parser.parse_args()
-    keep_freed_memory()
+    tune_malloc()
     log.setLevel("WARNING")
     with tempfile.TemporaryDirectory() as scratch:
         root = args.keep or Path(scratch)
@@ -127,7 +127,7 @@ def main() -> None:
         for data, settings in () if args.keep else jobs:
             last = efficientdet.train(data=data, saved_path=root / "logs", **MODEL, **settings).metrics[-1]
             rows.append((data.name, f"{last['AP']:.3f}", f"{last['AP50']:.3f}"))
-    print(table(rows))
+    print(format_table(rows))
 
 
 if __name__ == "__main__":

@@ -36,7 +36,7 @@ def open_split(root: Path, name: str, transform: Any) -> effdet.DetectionDatset:
 
 
 def batches(split: effdet.DetectionDatset, training: bool) -> Iterator[tuple[Tensor, dict[str, Tensor]]]:
-    """What effdet's own loader gives. That one normalises on CUDA only."""
+    """What effdet's own loader gives. That one normalizes on CUDA only."""
     collate = effdet.data.loader.DetectionFastCollate()
     for pixels, target in DataLoader(split, BATCH_SIZE, shuffle=training, drop_last=training, collate_fn=collate):
         images = (pixels.permute(0, 2, 3, 1) / 255 - torch.tensor(IMAGENET_DEFAULT_MEAN)).contiguous()
@@ -53,17 +53,17 @@ def train(root: Path, side: int, epochs: int) -> effdet.EfficientDet:
         config, "train", max(split.parser.cat_ids), image_size=(side, side), pretrained_backbone=False,
         bench_labeler=True,
     ).to(memory_format=torch.channels_last)  # fmt: skip
-    optimiser = torch.optim.AdamW(bench.parameters())
+    optimizer = torch.optim.AdamW(bench.parameters())
     schedule = torch.optim.lr_scheduler.OneCycleLR(
-        optimiser, PEAK_LR, epochs * (len(split) // BATCH_SIZE), pct_start=0.1
+        optimizer, PEAK_LR, epochs * (len(split) // BATCH_SIZE), pct_start=0.1
     )
     for epoch in range(1, epochs + 1):
         for images, target in batches(split, training=True):
             loss = bench(images, target)["loss"]
             loss.backward()
             torch.nn.utils.clip_grad_norm_(bench.parameters(), 10)
-            optimiser.step()
-            optimiser.zero_grad()
+            optimizer.step()
+            optimizer.zero_grad()
             schedule.step()
         print(f"Epoch {epoch}/{epochs}: loss {loss.item():.3f}", flush=True)
     return effdet.unwrap_bench(bench)

@@ -23,8 +23,8 @@ import torch
 from PIL import Image
 
 import efficientdet
-from efficientdet.console import table
-from efficientdet.device import CPU, peak_memory_mb
+from efficientdet.common.console import format_table
+from efficientdet.common.device import CPU, peak_memory_mb
 
 TUNED_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**34)}
 OUR_STEP = [
@@ -77,14 +77,14 @@ def their_model(task: str, classes: int) -> tuple[torch.nn.Module, torch.memory_
 
 def their_step() -> dict[str, float]:
     model, layout = their_model("train", 3)
-    optimiser = torch.optim.AdamW(model.parameters(), 1e-4)
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-4)
     images = torch.randn(8, 3, 512, 512).to(memory_format=layout)
     boxes = torch.tensor([[40.0, 60, 130, 150], [300, 200, 390, 290]]).expand(8, -1, -1)
 
     def step() -> None:
         model(images, {"bbox": boxes, "cls": torch.ones(8, 2)})["loss"].backward()
-        optimiser.step()
-        optimiser.zero_grad()
+        optimizer.step()
+        optimizer.zero_grad()
 
     return rate(step, 8, 6)
 
@@ -140,7 +140,7 @@ def main() -> None:
         peer = SIDES[name][2]
         ratio = f"{speed[name] / speed[peer]:.2f}" if peer in speed else "-"
         rows.append((name, f"{speed[name]:.2f}", f"{memory[name]:.0f}", ratio, peer))
-    print(table(rows))
+    print(format_table(rows))
 
 
 if __name__ == "__main__":

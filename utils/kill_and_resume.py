@@ -17,7 +17,7 @@ from pathlib import Path
 import torch
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
-from efficientdet.data.shapes import draw_shapes
+from efficientdet.data.synthetic import generate_shapes
 
 TIMINGS = ("seconds", "images_per_second", "train/images_per_second")
 
@@ -79,7 +79,7 @@ def main() -> int:
     rng = random.Random(args.seed)
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     with tempfile.TemporaryDirectory() as scratch:
-        data = draw_shapes(Path(scratch) / "data", train=22, val=5, size=(96, 80))
+        data = generate_shapes(Path(scratch) / "data", train=22, val=5, size=(96, 80))
         unbroken, broken = Path(scratch) / "unbroken", Path(scratch) / "broken"
         finish(start(data, unbroken, args, 0), unbroken)
         final = json.loads((unbroken / "metrics.jsonl").read_text().splitlines()[-1])

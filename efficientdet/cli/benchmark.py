@@ -3,10 +3,10 @@
 import argparse
 from typing import Any
 
-from efficientdet.cli.flags import DATA_SETTINGS, Parser, argument_type, requested
-from efficientdet.config import values
+from efficientdet.cli.flags import DATA_SETTINGS, Parser, argument_type, requested_settings
+from efficientdet.common.console import log
+from efficientdet.config import parsers
 from efficientdet.config.settings import OPTIONS, Settings
-from efficientdet.console import log
 
 
 def add_arguments(parser: Parser) -> None:
@@ -23,16 +23,18 @@ def add_arguments(parser: Parser) -> None:
         ("--classes", 1, 3, "Classes, unless the dataset has more."),
         ("--boxes", 0, 2, "Boxes an image, for the step alone."),
     ):
-        kind = argument_type(values.integer(least, 100_000))
+        kind = argument_type(parsers.integer(least, 100_000))
         group.add_argument(flag, type=kind, default=default, metavar="N", help=f"{meaning} (default: {default})")
 
 
 def run(args: argparse.Namespace) -> dict[str, Any] | None:
-    settings = Settings(**requested(args))
+    settings = Settings(**requested_settings(args))
 
-    from efficientdet.training.benchmark import PARTS, Workload, benchmark, report
+    from efficientdet.training.benchmark import PARTS, Workload, benchmark, format_results
 
-    figures = benchmark(settings, Workload(args.steps, args.classes, args.boxes, (args.only,) if args.only else PARTS))
+    figures = benchmark(
+        settings, Workload(args.steps, args.classes, args.boxes, (args.only,) if args.only else tuple(PARTS))
+    )
     if figures is not None:
-        log.info("%s", report(figures))
+        log.info("%s", format_results(figures))
     return figures

@@ -3,13 +3,13 @@
 import argparse
 from typing import Any
 
-from efficientdet.cli import Refused
-from efficientdet.cli.flags import DATA_SETTINGS, Parser, argument_type, requested
-from efficientdet.config import values
+from efficientdet.cli import InputErrorWithJson
+from efficientdet.cli.flags import DATA_SETTINGS, Parser, argument_type, requested_settings
+from efficientdet.common.console import printable
+from efficientdet.common.files import make_folder, report_write_errors
+from efficientdet.config import parsers
 from efficientdet.config.settings import OPTIONS, Settings
-from efficientdet.console import printable
 from efficientdet.errors import InputError
-from efficientdet.files import make_folder, writing_output
 
 _MODEL_SETTINGS = ("compound_coef", "image_size", "anchor_scale", "anchors_scales", "anchors_ratios", "recipe", "seed")
 
@@ -19,25 +19,25 @@ def add_arguments(parser: Parser) -> None:
     augmentation = (key for key, option in OPTIONS.items() if option.group == "Augmentation")
     parser.add_settings([*DATA_SETTINGS, *_MODEL_SETTINGS, *augmentation])
     parser.group("Output").add_argument(
-        "--output", metavar="DIR", type=argument_type(values.path),
+        "--output", metavar="DIR", type=argument_type(parsers.path),
         help="Write report.html there, with plots and with pictures, plain and augmented.",
     )  # fmt: skip
 
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
-    from efficientdet.checking.inspection import inspect_dataset, refusal_document
+    from efficientdet.dataset_check.summary import check_dataset, error_json
 
     try:
-        settings = Settings(**requested(args, but=["output"]))
-        inspection = inspect_dataset(settings)
+        settings = Settings(**requested_settings(args, but=["output"]))
+        inspection = check_dataset(settings)
     except InputError as error:
-        raise Refused(str(error), refusal_document(str(error))) from error
+        raise InputErrorWithJson(str(error), error_json(str(error))) from error
     print(inspection.text())
     if args.output is not None:
-        from efficientdet.checking.report import write_report
+        from efficientdet.dataset_check.report import write_report
 
         page = make_folder(args.output) / "report.html"
-        with writing_output(page):
+        with report_write_errors(page):
             write_report(page, inspection, settings)
         print(f"\nThe report is {printable(str(page))}")
     return inspection.document()

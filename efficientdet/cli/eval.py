@@ -6,19 +6,19 @@ from typing import TYPE_CHECKING, Any
 
 from efficientdet.cli.flags import DATA_SETTINGS, Parser, argument_type
 from efficientdet.cli.model_flags import add_model_flags, add_running_flags, model_settings
-from efficientdet.config import values
+from efficientdet.common.console import format_table, log, printable
+from efficientdet.common.files import make_folder
+from efficientdet.config import parsers
 from efficientdet.config.settings import Settings, parse_settings
-from efficientdet.console import log, printable, table
 from efficientdet.errors import InputError
-from efficientdet.files import make_folder
 from efficientdet.weights.paths import model_file
 
 if TYPE_CHECKING:
-    from efficientdet.evaluation.job import Scored, Truth
+    from efficientdet.evaluation.evaluator import EvaluationRun, GroundTruth
 
 
 def add_arguments(parser: Parser) -> None:
-    path = argument_type(values.path)
+    path = argument_type(parsers.path)
     add_model_flags(
         parser, "A checkpoint, a run folder or an .onnx file. (default: best.pth of the project's newest run)",
         required=False,
@@ -50,7 +50,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
             raise InputError(f"--{first} and --{second} cannot be used together. Give one of them.")
     flags, requested = model_settings(args)
 
-    from efficientdet.evaluation.job import DETECTIONS, METRICS, REPORT, score_file
+    from efficientdet.evaluation.evaluator import DETECTIONS, METRICS, REPORT, score_file
 
     if args.results is None:
         scored = _score_model(args, flags, requested)
@@ -65,20 +65,20 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     return scored.evaluation.metrics
 
 
-def _score_model(args: argparse.Namespace, flags: dict[str, Any], requested: dict[str, Any]) -> "Scored":
-    from efficientdet.evaluation.job import DETECTIONS, Scored
+def _score_model(args: argparse.Namespace, flags: dict[str, Any], requested: dict[str, Any]) -> "EvaluationRun":
+    from efficientdet.evaluation.evaluator import DETECTIONS, EvaluationRun
 
     weights = model_file(args.weights or _newest_run(Settings(**requested)))
     data_is_named = args.annotations is not None or requested.keys() & {"data", "project_name"}
     opened = _truth(args, requested).open(with_images=True) if data_is_named else None  # before torch's slow import
 
+    from efficientdet.evaluation.inference_on_dataset import detection_limit, inference_on_dataset, map_classes
     from efficientdet.evaluation.metrics import evaluate
-    from efficientdet.evaluation.model_pass import detect_split, detection_limit, pair_classes
-    from efficientdet.evaluation.results_file import read_results
-    from efficientdet.inference.opening import ModelRequest
+    from efficientdet.evaluation.results import read_results
+    from efficientdet.inference.backends import ModelLoader
     from efficientdet.inference.pipeline import Pipeline
 
-    request = ModelRequest.of(args.project, flags | _hardware(args))
+    request = ModelLoader.of(args.project, flags | _hardware(args))
     checkpoint = request.checkpoint(weights)
     trained_with = checkpoint.settings if checkpoint else {}
     split, classes = opened or _truth(args, _on_own_dataset(requested, trained_with, weights)).open(with_images=True)
@@ -87,22 +87,22 @@ def _score_model(args: argparse.Namespace, flags: dict[str, Any], requested: dic
 
     runner = request.runner(weights, checkpoint)
     pipeline = Pipeline(runner, tile=args.tile, batch_size=request.flags.batch_size, workers=request.flags.num_workers)
-    pairing = pair_classes(runner.spec, split, classes, bool(trained_with.get("obj_list")))
+    pairing = map_classes(runner.spec, split, classes, bool(trained_with.get("obj_list")))
     if not args.override and args.output is not None and (args.output / DETECTIONS).is_file():
         log.info("--override False: scoring %s, without running the model.", args.output / DETECTIONS)
         results, weights = read_results(args.output / DETECTIONS, pairing.split), args.output / DETECTIONS
     else:
         log.info("Scoring %s on %s (%s images).", *map(printable, (str(weights), split.source, f"{len(split):,}")))
-        results = detect_split(pipeline, pairing)
+        results = inference_on_dataset(pipeline, pairing)
     limit = requested.get("max_detections") or detection_limit(pipeline, split)
     evaluation = evaluate(pairing.split, pairing.classes, results, limit)
-    return Scored(evaluation, results, weights, split, runner.spec.white_level)
+    return EvaluationRun(evaluation, results, weights, split, runner.spec.white_level)
 
 
-def _truth(args: argparse.Namespace, requested: dict[str, Any]) -> "Truth":
-    from efficientdet.evaluation.job import Truth
+def _truth(args: argparse.Namespace, requested: dict[str, Any]) -> "GroundTruth":
+    from efficientdet.evaluation.evaluator import GroundTruth
 
-    return Truth(Settings(**requested), args.annotations, args.split or "val")
+    return GroundTruth(Settings(**requested), args.annotations, args.split or "val")
 
 
 def _on_own_dataset(requested: dict[str, Any], trained_with: dict[str, Any], weights: Path) -> dict[str, Any]:
@@ -128,7 +128,7 @@ def _newest_run(settings: Settings) -> Path:
 
 def _hardware(args: argparse.Namespace) -> dict[str, str]:
     """YAED's flags as ours. Its commands ask for GPU 0 as a matter of course, so a machine without one uses the CPU."""
-    from efficientdet.device import accelerator
+    from efficientdet.common.device import accelerator
 
     device = getattr(args, "device", "auto")
     if args.cuda is False:
@@ -143,18 +143,18 @@ def _hardware(args: argparse.Namespace) -> dict[str, str]:
 
 
 def _summary(metrics: dict[str, Any]) -> str:
-    from efficientdet.evaluation.metrics import figure_text
+    from efficientdet.evaluation.metrics import format_metric
 
     def figures(*keys: str) -> str:
-        return table([["", *keys], ["", *(figure_text(metrics[key]) for key in keys)]])
+        return format_table([["", *keys], ["", *(format_metric(metrics[key]) for key in keys)]])
 
     classes = [
-        [name, f"{each['boxes']:,}", figure_text(each["AP"]), figure_text(each["AP50"])]
+        [name, f"{each['boxes']:,}", format_metric(each["AP"]), format_metric(each["AP50"])]
         for name, each in metrics["per_class"].items()
     ]
     parts = [
         figures("AP", "AP50", "AP75", "APs", "APm", "APl", "AR1", "AR10", "AR100", "ARs", "ARm", "ARl"),
-        table([["Class", "Boxes", "AP", "AP50"], *classes]),
+        format_table([["Class", "Boxes", "AP", "AP50"], *classes]),
         "\n".join(map(printable, metrics["advice"])),
     ]
     return "".join(f"\n{part}\n" for part in parts).rstrip()

@@ -1,4 +1,4 @@
-"""Write a model that holds its normalisation, decoding and NMS. It is run and compared with the checkpoint first."""
+"""Write a model that holds its normalization, decoding and NMS. It is run and compared with the checkpoint first."""
 
 import argparse
 import os
@@ -7,8 +7,8 @@ from typing import Any
 
 from efficientdet.cli.flags import Parser, argument_type
 from efficientdet.cli.model_flags import FOR_OTHER_PROJECTS, add_model_flags, model_settings
-from efficientdet.config import values
-from efficientdet.console import command, log, printable
+from efficientdet.common.console import format_command, log, printable
+from efficientdet.config import parsers
 from efficientdet.errors import InputError, require_extra
 from efficientdet.weights.paths import is_onnx, model_file
 
@@ -21,11 +21,11 @@ def add_arguments(parser: Parser) -> None:
     parser.add_project(FOR_OTHER_PROJECTS)
     output = parser.group("Output")
     output.add_argument(
-        "--format", metavar="|".join(FORMATS), type=argument_type(values.choice(*FORMATS)),
+        "--format", metavar="|".join(FORMATS), type=argument_type(parsers.choice(*FORMATS)),
         help="pt2 is a torch.export program. (default: the suffix of --output, else onnx)",
     )  # fmt: skip
     output.add_argument(
-        "--output", metavar="FILE", type=argument_type(values.path),
+        "--output", metavar="FILE", type=argument_type(parsers.path),
         help="The file to write, or a folder that exists. (default: beside the checkpoint)",
     )  # fmt: skip
     parser.add_switch("Output", "--raw", "Leave NMS out, for runtimes that lack it. (default: False)")
@@ -39,11 +39,11 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     if format == "onnx":
         require_extra("onnx", "Export to ONNX", "onnx", "onnxscript", "onnxruntime")
 
-    from efficientdet.inference.export import export
-    from efficientdet.inference.opening import ModelRequest
+    from efficientdet.export.exporter import export
+    from efficientdet.inference.backends import ModelLoader
     from efficientdet.weights.checkpoint import load_checkpoint
 
-    request = ModelRequest.of(args.project, flags)
+    request = ModelLoader.of(args.project, flags)
     network = request.network(load_checkpoint(weights, request.settings))
     log.info("Exporting, which may take a minute or two.")
     agreement = export(network, path, format, args.raw)
@@ -57,7 +57,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     else:
         log.warning("It and the checkpoint both find nothing in the test pictures, so no box could be compared.")
     if format == "onnx":
-        print(printable(f"To score it: {command('eval', '-w', path, '--data', 'DATASET')}"))
+        print(printable(f"To score it: {format_command('eval', '-w', path, '--data', 'DATASET')}"))
     return {"file": str(path), "format": format, "raw": args.raw, **agreement._asdict()}
 
 

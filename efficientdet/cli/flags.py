@@ -5,9 +5,9 @@ import difflib
 from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
-from efficientdet.config import values
-from efficientdet.config.project import requested_settings
-from efficientdet.config.reference import default_text
+from efficientdet.config import parsers
+from efficientdet.config.generate_docs import default_text
+from efficientdet.config.project import load_settings
 from efficientdet.config.settings import OPTIONS
 from efficientdet.errors import InputError
 
@@ -37,7 +37,7 @@ class Parser(argparse.ArgumentParser):
         """A boolean flag, which stands bare or takes True or False."""
         self._switches.add(flag)
         self.group(group).add_argument(
-            flag, nargs="?", type=argument_type(values.boolean), default=default, metavar="BOOL", help=help
+            flag, nargs="?", type=argument_type(parsers.boolean), default=default, metavar="BOOL", help=help
         )
 
     def add_project(self, purpose: str = "The project") -> None:
@@ -53,9 +53,9 @@ class Parser(argparse.ArgumentParser):
     def add_setting(self, key: str, group: str, help: str) -> None:
         """For a verb that describes a setting in its own words."""
         option, help = OPTIONS[key], help.replace("%", "%%")
-        if option.parse is values.boolean:
+        if option.parse is parsers.boolean:
             self.add_switch(group, f"--{key}", help, argparse.SUPPRESS)
-        elif option.parse is not values.mapping:
+        elif option.parse is not parsers.mapping:
             optional: dict[str, Any] = {"nargs": "?", "const": True} if key == "resume" else {}
             self.group(group).add_argument(
                 *filter(None, [option.short, f"--{key}"]), default=argparse.SUPPRESS, metavar=option.metavar,
@@ -72,7 +72,7 @@ class Parser(argparse.ArgumentParser):
                 flag = "--" + name.replace("-", "_")
                 self._require_known(flag)
                 following = words[place + 1].lower() if place + 1 < len(words) else ""
-                bare = flag in self._switches and not equals and following not in values.BOOLEAN_WORDS
+                bare = flag in self._switches and not equals and following not in parsers.BOOLEAN_WORDS
                 spelled[place] = f"{flag}=True" if bare else flag + equals + value
         return self.parse_intermixed_args(spelled)
 
@@ -82,7 +82,7 @@ class Parser(argparse.ArgumentParser):
             self.error(f"unknown flag {flag}" + (f" (did you mean {nearest[0]}?)" if nearest else ""))
 
 
-def argument_type(parse: values.Parser) -> values.Parser:
+def argument_type(parse: parsers.Parser) -> parsers.Parser:
     """One of the settings' parsers, for a flag that is not a setting."""
 
     def convert(text: str) -> Any:
@@ -94,11 +94,11 @@ def argument_type(parse: values.Parser) -> values.Parser:
     return convert
 
 
-def given(args: argparse.Namespace, *, but: Iterable[str] = ()) -> dict[str, Any]:
+def flag_settings(args: argparse.Namespace, *, but: Iterable[str] = ()) -> dict[str, Any]:
     """The flags that are settings, as they were typed. `but` names flags that mean something else for this verb."""
     return {key: value for key, value in vars(args).items() if key in OPTIONS and key not in but}
 
 
-def requested(args: argparse.Namespace, *, but: Iterable[str] = ()) -> dict[str, Any]:
+def requested_settings(args: argparse.Namespace, *, but: Iterable[str] = ()) -> dict[str, Any]:
     """The parsed settings of the flags and the project."""
-    return requested_settings(args.project, given(args, but=but))
+    return load_settings(args.project, flag_settings(args, but=but))

@@ -3,9 +3,9 @@
 import argparse
 from typing import Any
 
-from efficientdet.cli.flags import Parser, argument_type, given
-from efficientdet.config import values
-from efficientdet.config.project import requested_settings
+from efficientdet.cli.flags import Parser, argument_type, flag_settings
+from efficientdet.config import parsers
+from efficientdet.config.project import load_settings
 from efficientdet.config.settings import DEFAULTS
 
 FOR_OTHER_PROJECTS = "The classes and anchors of a YAED or effdet checkpoint"
@@ -24,7 +24,7 @@ _HARDWARE_HELP = {
 
 def add_model_flags(parser: Parser, weights_help: str, *, required: bool = True) -> None:
     parser.group("Model").add_argument(
-        "-w", "--weights", metavar="FILE", type=argument_type(values.path), required=required, help=weights_help
+        "-w", "--weights", metavar="FILE", type=argument_type(parsers.path), required=required, help=weights_help
     )
     for key, help in _MODEL_HELP.items():
         parser.add_setting(key, "Model", help)
@@ -32,7 +32,7 @@ def add_model_flags(parser: Parser, weights_help: str, *, required: bool = True)
 
 def add_running_flags(parser: Parser) -> None:
     parser.group("Model").add_argument(
-        "--tile", metavar="N", type=argument_type(values.integer(values.MIN_IMAGE_SIDE)),
+        "--tile", metavar="N", type=argument_type(parsers.integer(parsers.MIN_IMAGE_SIDE)),
         help="Cut large pictures into overlapping tiles of N pixels, and merge across the seams. (default: no tiles)",
     )  # fmt: skip
     parser.add_settings(["device"])
@@ -45,5 +45,5 @@ def model_settings(args: argparse.Namespace) -> tuple[dict[str, Any], dict[str, 
 
     These verbs' `--output` is not the run folder that the setting of that name is.
     """
-    flags = given(args, but=["output"])
-    return flags, requested_settings(args.project, flags)
+    flags = flag_settings(args, but=["output"])
+    return flags, load_settings(args.project, flags)

@@ -3,8 +3,9 @@
 import argparse
 from typing import Any
 
-from efficientdet.cli.flags import Parser, given, requested
-from efficientdet.config.settings import OPTIONS, Settings
+from efficientdet.cli.flags import Parser, flag_settings
+from efficientdet.config.project import TrainRequest
+from efficientdet.config.settings import OPTIONS
 
 
 def add_arguments(parser: Parser) -> None:
@@ -13,15 +14,16 @@ def add_arguments(parser: Parser) -> None:
 
 
 def run(args: argparse.Namespace) -> dict[str, Any] | None:
-    settings = Settings(**requested(args))  # a slip is reported before the seconds that torch takes to load
-    if not (settings.resume or str(settings.load_weights) == "last"):  # a run that is carried on knows its dataset
-        from efficientdet.data.loading import dataset_folder
+    request = TrainRequest.load(args.project, flag_settings(args))  # Report mistakes before torch's slow import.
+    settings = request.settings
+    if not (settings.resume or str(settings.load_weights) == "last"):  # A resumed run knows its dataset.
+        from efficientdet.data.build import dataset_folder
 
         dataset_folder(settings)
 
-    from efficientdet.training.api import train
-    from efficientdet.training.world import World, launched_world
+    from efficientdet.training.api import run_training
+    from efficientdet.training.parallel.comm import World, launched_world
 
-    done = train(args.project, **given(args))
-    paths = {"folder": str(done.folder), "best": str(done.best), "last": str(done.last)}
-    return vars(done) | paths if (launched_world() or World()).is_main else None
+    result = run_training(request)
+    paths = {"folder": str(result.folder), "best": str(result.best), "last": str(result.last)}
+    return vars(result) | paths if (launched_world() or World()).is_main else None

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
 
-from efficientdet.config import values as v
+from efficientdet.config import parsers as v
 from efficientdet.errors import InputError
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -78,9 +78,9 @@ class Settings:
         None, v.path, "FILE|last", "Start from this checkpoint (ours, YAED's or effdet's). `last` carries on the "
         "newest run.", short="-w", unset="none", change="free")
     mean: tuple[float, ...] | None = _model(
-        None, v.colour(above=False), "R,G,B", "Subtracted from pixels, on a scale of 0 to 1.", unset="the backbone's")
+        None, v.color(above=False), "R,G,B", "Subtracted from pixels, on a scale of 0 to 1.", unset="the backbone's")
     std: tuple[float, ...] | None = _model(
-        None, v.colour(above=True), "R,G,B", "Divides pixels, on a scale of 0 to 1.", unset="the backbone's")
+        None, v.color(above=True), "R,G,B", "Divides pixels, on a scale of 0 to 1.", unset="the backbone's")
     anchor_scale: float | None = _model(
         None, v.number(0.01, 64), "X", "The side of the smallest anchor, in strides.", unset="fitted to the data")
     anchors_scales: tuple[float, ...] | None = _model(
@@ -98,7 +98,7 @@ class Settings:
         "default", ("default", "paper"), "", "The fine-tuning recipe, or the paper's.", change="fixed")
     num_epochs: int | None = _training(None, v.integer(1), "N", "Passes over the data, counting every stage.")
     batch_size: int = _training(8, v.integer(1, 65536), "N", "Images in a step, over all devices.")
-    optim: str | None = _training(None, ("adamw", "sgd"), "", "The optimiser.")
+    optim: str | None = _training(None, ("adamw", "sgd"), "", "The optimizer.")
     lr: float | None = _training(None, v.number(0, above=True), "X", "The peak learning rate.")
     backbone_lr_factor: float | None = _training(None, v.number(0), "X", "The backbone's share of lr.")
     weight_decay: float | None = _training(None, v.number(0), "X", "On convolution kernels only.")
@@ -196,7 +196,7 @@ def _is_unset(key: str, value: Any) -> bool:
     return chosen_for_the_user and isinstance(value, str) and value == "auto"
 
 
-def plain_values(values: Mapping[str, Any]) -> dict[str, Any]:
+def serialize_settings(values: Mapping[str, Any]) -> dict[str, Any]:
     """Settings as YAML and checkpoints hold them, in a form that `parse_settings` reads back. Paths become absolute."""
 
     def plain(value: Any) -> Any:

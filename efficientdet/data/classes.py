@@ -5,17 +5,17 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from efficientdet.data.ids import LEFT_OUT, Id
+from efficientdet.data.formats.raw_annotations import normalize_class_name
+from efficientdet.data.ids import EXCLUDED, Id
 from efficientdet.data.index import Split
-from efficientdet.data.indexing import Indexed
+from efficientdet.data.index_cache import IndexedSplit
 from efficientdet.data.problems import Problems
-from efficientdet.data.records import class_name
 from efficientdet.errors import InputError
 
 _PLACEHOLDERS = ("background", "_background_", "__background__", "__ignore__")  # from labelme and from mask formats
 
 
-def choose_classes(parts: Sequence[Indexed], obj_list: Sequence[str] | None, problems: Problems) -> dict[str, str]:
+def choose_classes(parts: Sequence[IndexedSplit], obj_list: Sequence[str] | None, problems: Problems) -> dict[str, str]:
     """The dataset's name for each label, in order, with the name that it goes by."""
     ids: dict[str, Id] = {}
     used = set()
@@ -31,7 +31,9 @@ def choose_classes(parts: Sequence[Indexed], obj_list: Sequence[str] | None, pro
     if obj_list is None:
         return {name: name for name in real}
 
-    listed = {place + 1: class_name(name) for place, name in enumerate(obj_list) if class_name(name)}
+    listed = {
+        place + 1: normalize_class_name(name) for place, name in enumerate(obj_list) if normalize_class_name(name)
+    }
     unknown = [name for name in listed.values() if name not in ids]
     if not unknown:
         others = (name for name in ids if name in used and name not in listed.values())
@@ -53,7 +55,7 @@ def choose_classes(parts: Sequence[Indexed], obj_list: Sequence[str] | None, pro
     )
 
 
-def with_classes(part: Indexed, classes: Mapping[str, str], parts: Sequence[Indexed]) -> Split:
+def with_classes(part: IndexedSplit, classes: Mapping[str, str], parts: Sequence[IndexedSplit]) -> Split:
     """The split under the dataset's labels. A class that it does not list borrows an id that it does not use."""
     ids = dict(zip(part.classes, part.split.category_ids, strict=True))
     taken = {str(each) for each in (*ids.values(), *(each for each, _ in part.split.other_categories))}
@@ -65,10 +67,12 @@ def with_classes(part: Indexed, classes: Mapping[str, str], parts: Sequence[Inde
                 ids[name] = category_id
                 taken.add(str(category_id))
     labels = {name: label for label, name in enumerate(classes)}
-    return part.split.relabelled([labels.get(name, LEFT_OUT) for name in part.classes], [ids[name] for name in classes])
+    return part.split.remap_labels(
+        [labels.get(name, EXCLUDED) for name in part.classes], [ids[name] for name in classes]
+    )
 
 
-def report_unshared(parts: Mapping[str, Indexed], classes: Mapping[str, str], problems: Problems) -> None:
+def report_unshared(parts: Mapping[str, IndexedSplit], classes: Mapping[str, str], problems: Problems) -> None:
     lacking: dict[str, list[str]] = {}
     listed = {split: set(part.classes) for split, part in parts.items()}
     for name in dict.fromkeys(name for part in parts.values() for name in part.classes):

@@ -9,7 +9,7 @@ import numpy as np
 
 Id = int | str
 
-LEFT_OUT, UNKNOWN = -1, -2
+EXCLUDED, UNKNOWN = -1, -2
 _WHOLE_NUMBER = re.compile(r"([+-]?\d{1,100})(?:\.0*)?")
 
 
@@ -28,13 +28,13 @@ def _loosely(value: Id | None) -> Id | None:
     return int(number[1]) if number else value.strip()
 
 
-def look_up(known: Iterable[tuple[Id, int]], wanted: Sequence[object]) -> np.ndarray:
+def lookup_ids(known: Iterable[tuple[Id, int]], wanted: Sequence[object]) -> np.ndarray:
     """The number that `known` gives each wanted id, or UNKNOWN. Failing an exact match, "3" and "03" match 3."""
     exact: dict[Any, int] = dict(known)
     try:
         found = np.fromiter(map(exact.get, wanted, repeat(UNKNOWN)), np.int64, len(wanted))
     except TypeError:  # a list or an object in the place of an id
-        return look_up(exact.items(), [as_id(each) for each in wanted])
+        return lookup_ids(exact.items(), [as_id(each) for each in wanted])
     if (found == UNKNOWN).any():
         loose: dict[Id | None, int] = {}
         for key, number in exact.items():

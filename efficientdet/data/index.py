@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from efficientdet.data.ids import LEFT_OUT, Id, look_up, unpack_id, unpack_text
-from efficientdet.data.images import read_image
+from efficientdet.data.array_store import ArrayStore, digest
+from efficientdet.data.ids import EXCLUDED, Id, lookup_ids, unpack_id, unpack_text
+from efficientdet.data.image_io import read_image
 from efficientdet.data.problems import Problem
-from efficientdet.data.store import Stored, digest
 
 SAME_BOX_TOLERANCE = 0.011  # pixels: results files round to two places
 
@@ -25,7 +25,7 @@ class Split:
     names: np.ndarray  # packed paths, from `root`
     ids: np.ndarray  # packed image ids
     sizes: np.ndarray  # images x 2 int32: width and height of what `read` returns; 0 if unknown without the images
-    unrotated: np.ndarray  # bool: labelled on the stored pixels, so EXIF is not applied
+    unrotated: np.ndarray  # bool: labeled on the stored pixels, so EXIF is not applied
     offsets: np.ndarray  # images + 1, int64
     boxes: np.ndarray  # boxes x 4 float64: xyxy in original pixels
     labels: np.ndarray  # int32, from 0
@@ -39,7 +39,7 @@ class Split:
     mended_owners: np.ndarray  # mended boxes x 3 int64: image, label, and whether the box repeats another
     mended_boxes: np.ndarray  # mended boxes x 2 x 4: as given and as kept (NaN when left out)
 
-    stored: Stored | None = field(default=None, repr=False)
+    stored: ArrayStore | None = field(default=None, repr=False)
 
     def __len__(self) -> int:
         return len(self.sizes)
@@ -62,7 +62,7 @@ class Split:
         kept = ~self.crowd[rows]
         return self.boxes[rows][kept].astype(np.float32), self.labels[rows][kept].astype(np.int64)
 
-    def box_images(self) -> np.ndarray:
+    def box_image_indices(self) -> np.ndarray:
         """The image that owns each box."""
         return np.repeat(np.arange(len(self)), np.diff(self.offsets))
 
@@ -70,14 +70,19 @@ class Split:
         """The boxes to train on, by label."""
         return np.bincount(self.labels[~self.crowd], minlength=len(self.category_ids))
 
-    def canvas_box_sizes(self, canvas: tuple[int, int]) -> np.ndarray:
+    def box_sizes_at(self, canvas: tuple[int, int]) -> np.ndarray:
         """The width and height of each box to train on, once its image is fitted to the canvas."""
-        scales = (np.array(canvas) / self.sizes).min(1)[self.box_images()]
+        scales = (np.array(canvas) / self.sizes).min(1)[self.box_image_indices()]
         return ((self.boxes[:, 2:] - self.boxes[:, :2]) * scales[:, None])[~self.crowd]
 
-    def image_counts(self) -> np.ndarray:
+    def mosaic_fraction(self, input_size: tuple[int, int]) -> float:
+        """Return the fraction of the boxes that usually stay whole in a mosaic of `input_size`, to one decimal."""
+        is_small = (self.box_sizes_at(input_size) / input_size < 0.4).all(1)
+        return round(float(is_small.mean()), 1) if len(is_small) else 0.0
+
+    def boxes_per_image(self) -> np.ndarray:
         """The boxes to train on, by image."""
-        return np.bincount(self.box_images()[~self.crowd], minlength=len(self))
+        return np.bincount(self.box_image_indices()[~self.crowd], minlength=len(self))
 
     def read(self, image: int, white_level: int | None, at_least: tuple[int, int] | None = None) -> np.ndarray:
         """uint8 RGB pixels, height x width x 3. With `at_least`, a JPEG may come smaller, but not below that size."""
@@ -89,14 +94,16 @@ class Split:
 
     def find_images(self, ids: Sequence[object]) -> np.ndarray:
         """The image of each id: LEFT_OUT for one that only the annotations have, and UNKNOWN for any other."""
-        left_out = [(unpack_id(each), LEFT_OUT) for each in self.left_out_ids.tolist()]
-        return look_up(left_out + [(unpack_id(each), image) for image, each in enumerate(self.ids.tolist())], ids)
+        left_out = [(unpack_id(each), EXCLUDED) for each in self.left_out_ids.tolist()]
+        return lookup_ids(left_out + [(unpack_id(each), image) for image, each in enumerate(self.ids.tolist())], ids)
 
     def find_labels(self, ids: Sequence[object]) -> np.ndarray:
         """The label of each category id, or LEFT_OUT or UNKNOWN as in `find_images`."""
-        return look_up([*self.other_categories, *((each, label) for label, each in enumerate(self.category_ids))], ids)
+        return lookup_ids(
+            [*self.other_categories, *((each, label) for label, each in enumerate(self.category_ids))], ids
+        )
 
-    def mend_results(
+    def sanitize_results(
         self, images: np.ndarray, labels: np.ndarray, boxes: np.ndarray, scores: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """Which detections to score, and their xyxy boxes. One that copies a mended annotation shares its fate."""
@@ -122,7 +129,7 @@ class Split:
 
     def subset(self, images: np.ndarray) -> "Split":
         """The images that a boolean mask chooses."""
-        rows, mended = images[self.box_images()], images[self.mended_owners[:, 0]]
+        rows, mended = images[self.box_image_indices()], images[self.mended_owners[:, 0]]
         owners = self.mended_owners[mended]
         owners[:, 0] = (np.cumsum(images) - 1)[owners[:, 0]]
         return replace(
@@ -133,17 +140,17 @@ class Split:
             mended_owners=owners, mended_boxes=self.mended_boxes[mended],
         )  # fmt: skip
 
-    def relabelled(self, labels: Sequence[int], category_ids: Sequence[Id]) -> "Split":
+    def remap_labels(self, labels: Sequence[int], category_ids: Sequence[Id]) -> "Split":
         """With `labels[old]` for each old label. The boxes of a class that becomes LEFT_OUT go."""
-        new = np.array([*labels, LEFT_OUT], np.int32)  # the last entry keeps LEFT_OUT as it is
+        new = np.array([*labels, EXCLUDED], np.int32)  # the last entry keeps LEFT_OUT as it is
         others = [(each, int(new[label])) for each, label in self.other_categories]
-        others += [(each, LEFT_OUT) for each, label in zip(self.category_ids, labels, strict=True) if label == LEFT_OUT]
+        others += [(each, EXCLUDED) for each, label in zip(self.category_ids, labels, strict=True) if label == EXCLUDED]
         split = replace(self, category_ids=tuple(category_ids), other_categories=tuple(others))
         if list(labels) == list(range(len(labels))):
             return split
-        rows, owners = new[self.labels] != LEFT_OUT, self.mended_owners.copy()
+        rows, owners = new[self.labels] != EXCLUDED, self.mended_owners.copy()
         owners[:, 1] = new[owners[:, 1]]
-        offsets = offsets_of(np.bincount(self.box_images()[rows], minlength=len(self)))
+        offsets = offsets_of(np.bincount(self.box_image_indices()[rows], minlength=len(self)))
         return replace(split._with_boxes(rows), labels=new[self.labels[rows]], offsets=offsets, mended_owners=owners)
 
     def _with_boxes(self, rows: np.ndarray) -> "Split":

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Literal
 
-from efficientdet.console import printable
+from efficientdet.common.console import printable
 
 MAX_RECORDS = 1000  # kept of each problem; its count covers them all
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -10,12 +10,13 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor, nn
 
-from efficientdet.config import values
+from efficientdet.config import parsers
+from efficientdet.config.recipes import NO_AUGMENTATION
 from efficientdet.config.settings import IMAGENET_MEAN, IMAGENET_STD
 
 Boxes = TypeVar("Boxes", np.ndarray, Tensor)
 
-LEAST_VISIBLE = 0.2  # of a cropped box's area, for it to stay an object
+MIN_VISIBILITY = 0.2  # of a cropped box's area, for it to stay an object
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,14 +37,14 @@ def fitted_size(size: Sequence[int], bounds: Sequence[float]) -> tuple[int, int]
     return max(1, round(size[0] * scale)), max(1, round(size[1] * scale))
 
 
-def resized(image: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+def resize_image(image: np.ndarray, size: tuple[int, int]) -> np.ndarray:
     """Pillow's bilinear filter, which a deployed model can reproduce without torch."""
     if image.shape[1::-1] == size:
         return image
     return np.asarray(Image.fromarray(image).resize(size, Image.Resampling.BILINEAR))
 
 
-def rescaled_boxes(boxes: np.ndarray, old: Sequence[int], new: Sequence[int]) -> np.ndarray:
+def rescale_boxes(boxes: np.ndarray, old: Sequence[int], new: Sequence[int]) -> np.ndarray:
     across, down = new[0] / old[0], new[1] / old[1]
     return (boxes.reshape(-1, 4) * (across, down, across, down)).astype(np.float32)
 
@@ -54,33 +55,33 @@ def _blank_canvas(size: tuple[int, int], mean: Sequence[float]) -> np.ndarray:
 
 
 class Resizer:
-    """Fits an image to the top left of a canvas of the mean colour, keeping its proportions."""
+    """Fits an image to the top left of a canvas of the mean color, keeping its proportions."""
 
     def __init__(self, size: int | tuple[int, int], mean: Sequence[float] = IMAGENET_MEAN) -> None:
-        self.size, self.mean = values.image_size(size), tuple(mean)
+        self.size, self.mean = parsers.image_size(size), tuple(mean)
 
     def __call__(self, sample: Sample) -> Sample:
         if sample.size == self.size:
             return sample
-        boxes = rescaled_boxes(sample.boxes, sample.size, fitted_size(sample.size, self.size))
+        boxes = rescale_boxes(sample.boxes, sample.size, fitted_size(sample.size, self.size))
         return replace(sample, image=self.on_canvas(sample.image), boxes=boxes)
 
     def on_canvas(self, image: np.ndarray) -> np.ndarray:
         width, height = fitted_size(image.shape[1::-1], self.size)
         canvas = _blank_canvas(self.size, self.mean)
-        canvas[:height, :width] = resized(image, (width, height))
+        canvas[:height, :width] = resize_image(image, (width, height))
         return canvas
 
     def to_original(self, boxes: Boxes, original_size: Sequence[int]) -> Boxes:
         """Boxes on the canvas, in the pixels of the (width, height) image that it was made from, and clipped to it."""
         size = [int(side) for side in original_size]
-        restored = rescaled_boxes(np.asarray(boxes), fitted_size(size, self.size), size)
+        restored = rescale_boxes(np.asarray(boxes), fitted_size(size, self.size), size)
         restored = restored.clip(0, np.array(size * 2, np.float32))
         return torch.from_numpy(restored) if isinstance(boxes, Tensor) else restored
 
 
 class Augmenter:
-    """Paints a randomly flipped, zoomed, cropped and recoloured view of an image on a canvas of `size`.
+    """Paints a randomly flipped, zoomed, cropped and recolored view of an image on a canvas of `size`.
 
     A zoom of 1 is the size that `Resizer` gives. A mosaic cuts the canvas in four, with an image in each part.
     """
@@ -90,7 +91,7 @@ class Augmenter:
         flip: float = 0.5, vertical_flip: float = 0.0, scale_jitter: tuple[float, float] = (0.7, 1.4),
         color_jitter: float = 0.0, mosaic: float = 0.0,
     ) -> None:  # fmt: skip
-        self.size, self.mean = values.image_size(size), tuple(mean)
+        self.size, self.mean = parsers.image_size(size), tuple(mean)
         self.flip, self.vertical_flip, self.scale_jitter = flip, vertical_flip, scale_jitter
         self.color_jitter, self.mosaic = color_jitter, mosaic
 
@@ -121,7 +122,7 @@ class Augmenter:
 
         pixels = _resampled(sample.image[rows, columns], (width, height), flips)
         if self.color_jitter:
-            pixels = _recoloured(pixels, *rng.uniform(1 - self.color_jitter, 1 + self.color_jitter, 3))
+            pixels = _recolored(pixels, *rng.uniform(1 - self.color_jitter, 1 + self.color_jitter, 3))
         canvas[y : y + height, x : x + width] = pixels
 
         scale = width / (columns.stop - columns.start), height / (rows.stop - rows.start)
@@ -130,8 +131,13 @@ class Augmenter:
             if flips[axis]:
                 corners[..., axis] = side - corners[:, ::-1, axis]
         visible = np.minimum(np.maximum(corners, 0), (width, height))
-        kept = _areas(visible) > LEAST_VISIBLE * _areas(corners)
+        kept = _areas(visible) > MIN_VISIBILITY * _areas(corners)
         return (visible[kept] + (x, y)).reshape(-1, 4).astype(np.float32), sample.labels[kept]
+
+
+def build_augmenter(params: dict[str, Any], size: tuple[int, int], mean: Sequence[float]) -> Augmenter | None:
+    """Return `Augmenter(size, mean, **params)`, or None if `params` turn every augmentation off."""
+    return None if params == NO_AUGMENTATION else Augmenter(size, mean, **params)
 
 
 def _random_span(side: int, length: float, in_mosaic: bool, rng: np.random.Generator) -> slice:
@@ -148,15 +154,15 @@ def _areas(corners: np.ndarray) -> np.ndarray:
 
 
 def _resampled(image: np.ndarray, size: tuple[int, int], flips: tuple[bool, bool]) -> np.ndarray:
-    """torch's uint8 filter is Pillow's, vectorised."""
+    """torch's uint8 filter is Pillow's, vectorized."""
     pixels = torch.from_numpy(np.array(image))[None].permute(0, 3, 1, 2)
     pixels = F.interpolate(pixels, size[::-1], mode="bilinear", antialias=True)
     result = (pixels.flip(3) if flips[0] else pixels)[0].permute(1, 2, 0).numpy()
     return result[::-1] if flips[1] else result
 
 
-def _recoloured(image: np.ndarray, brightness: float, contrast: float, saturation: float) -> np.ndarray:
-    """All three changes as one colour matrix."""
+def _recolored(image: np.ndarray, brightness: float, contrast: float, saturation: float) -> np.ndarray:
+    """All three changes as one color matrix."""
     luma = np.array([0.299, 0.587, 0.114])
     mixing = contrast * (saturation * np.eye(3) + (1 - saturation) * luma)
     lift = (1 - contrast) * float(image[::8, ::8].mean((0, 1)) @ luma)
@@ -177,7 +183,7 @@ class Normalizer(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         _, height, width, _ = images.shape
-        # Whole rows vectorise, where a last axis of three does not.
+        # Whole rows vectorize, where a last axis of three does not.
         scale, shift = (factor.to(images.device).repeat(width) for factor in (self.scale, self.shift))
         rows = torch.addcmul(shift, images.flatten(2).to(scale.dtype), scale)
         return rows.view(-1, height, width, 3).permute(0, 3, 1, 2)

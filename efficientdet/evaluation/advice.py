@@ -10,12 +10,12 @@ Metrics = dict[str, Any]
 NOTABLE_LOSS = 0.01
 FEW_BOXES = 30
 _REMEDIES = {
-    "class": "Boxes with the wrong class cost {points}{pair}. Check that these classes are labelled consistently, and "
+    "class": "Boxes with the wrong class cost {points}{pair}. Check that these classes are labeled consistently, and "
     "add examples that tell them apart.",
     "position": "Boxes that are too far off their object cost {points}. Check that the labels are drawn tightly and by "
     "one rule, then try a larger --image_size or more epochs.",
     "duplicate": "Second boxes on one object cost {points}. Try a lower --nms_threshold.",
-    "background": "Boxes where nothing is labelled cost {points}. Look at the worst images: if these are real objects, "
+    "background": "Boxes where nothing is labeled cost {points}. Look at the worst images: if these are real objects, "
     "the labels are incomplete; if not, train on more pictures of such backgrounds.",
     "missed": "Objects that get no box at all cost {points}. Add training examples like the ones missed in the worst "
     "images, or try a larger --image_size.",
@@ -25,7 +25,7 @@ _REMEDIES = {
 def advise(metrics: Metrics, most_objects: int) -> list[str]:
     """`most_objects` is the count in the fullest image."""
     if metrics["AP"] is None:
-        return ["This split has no labelled object, so AP is undefined. Score a split that has some."]
+        return ["This split has no labeled object, so AP is undefined. Score a split that has some."]
     if not metrics["detections"]:
         return ["There are no detections at all, so AP is 0. If training has only just begun, let it run for longer."]
     sentences = [_overview(metrics)]

@@ -8,11 +8,10 @@ import numpy as np
 
 from efficientdet.data.index import Split
 from efficientdet.evaluation.advice import Metrics, advise
-from efficientdet.evaluation.matching import Matches, match
-from efficientdet.evaluation.mistakes import KINDS, Mistakes
-from efficientdet.evaluation.official import official_curves
+from efficientdet.evaluation.coco_eval import pycocotools_curves
+from efficientdet.evaluation.error_analysis import ERROR_TYPES, ErrorAnalysis
+from efficientdet.evaluation.fast_coco_eval import Matches, best_operating_point, match
 from efficientdet.evaluation.results import Results
-from efficientdet.evaluation.scoring import best_operating_point
 
 WORST_IMAGES = 8
 
@@ -26,9 +25,9 @@ class Evaluation:
 
 
 def evaluate(split: Split, classes: Sequence[str], results: Results, max_detections: int) -> Evaluation:
-    curves = official_curves(split, len(classes), results, max_detections)
+    curves = pycocotools_curves(split, len(classes), results, max_detections)
     matches = match(split, len(classes), results, max_detections)
-    mistakes = Mistakes(split, matches)
+    mistakes = ErrorAnalysis(split, matches)
     best = _best_f1(matches, None)
     threshold = best["threshold"] if best else 0.0
     wrong, unfound = mistakes.by_image(threshold)
@@ -49,7 +48,8 @@ def evaluate(split: Split, classes: Sequence[str], results: Results, max_detecti
             for label, name in enumerate(classes)
         },
         "errors": {
-            kind: {"AP50_lost": mistakes.ap50_lost(kind), "count": mistakes.count(kind, threshold)} for kind in KINDS
+            kind: {"AP50_lost": mistakes.ap50_lost(kind), "count": mistakes.count(kind, threshold)}
+            for kind in ERROR_TYPES
         },
         "worst_images": [
             {"image_id": split.image_id(row), "wrong_boxes": int(wrong[row]), "objects_not_found": int(unfound[row])}
@@ -62,7 +62,7 @@ def evaluate(split: Split, classes: Sequence[str], results: Results, max_detecti
             if matches.objects[0, label]
         },
     }
-    most_objects = int(split.image_counts().max(initial=0))
+    most_objects = int(split.boxes_per_image().max(initial=0))
     return Evaluation(split, matches, worst, metrics | {"advice": advise(metrics, most_objects)})
 
 
@@ -71,5 +71,5 @@ def _best_f1(matches: Matches, label: int | None) -> dict[str, Any] | None:
     return best._asdict() if best else None
 
 
-def figure_text(value: float | None) -> str:
+def format_metric(value: float | None) -> str:
     return "-" if value is None else f"{value:.3f}"

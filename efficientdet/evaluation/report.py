@@ -7,12 +7,24 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from efficientdet.drawing import truth_beside_predictions
+from efficientdet.common.drawing import draw_gt_and_predictions
+from efficientdet.common.html import (
+    Html,
+    bar,
+    bullets,
+    gallery,
+    image_figure,
+    paragraph,
+    plot,
+    section,
+    table,
+    tag,
+    write_page,
+)
 from efficientdet.evaluation.advice import Metrics, confused_pairs
-from efficientdet.evaluation.metrics import Evaluation, figure_text
-from efficientdet.evaluation.mistakes import KINDS
-from efficientdet.evaluation.scoring import RECALL_POINTS, operating_points
-from efficientdet.pages import Html, bar, bullets, gallery, paragraph, picture, plot, section, table, tag, write_page
+from efficientdet.evaluation.error_analysis import ERROR_TYPES
+from efficientdet.evaluation.fast_coco_eval import RECALL_POINTS, operating_points
+from efficientdet.evaluation.metrics import Evaluation, format_metric
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -52,7 +64,7 @@ def _scores(metrics: Metrics) -> Html:
             "AP is average precision, from 0 to 1, over overlaps (IoU) from 0.5 to 0.95. AP50 asks only for an overlap "
             f"of 0.5. AR is average recall. The limit is {metrics['max_detections']:,} detections an image."
         ),
-        table(overall, [[figure_text(metrics[key]) for key in overall]], text_columns=0),
+        table(overall, [[format_metric(metrics[key]) for key in overall]], text_columns=0),
         table(["Object size", "AP", "AR"], ([size, *(_bar(metrics[k]) for k in keys)] for size, keys in sizes.items())),
     )
 
@@ -61,7 +73,12 @@ def _errors(metrics: Metrics) -> Html:
     errors = sorted(metrics["errors"].items(), key=lambda item: -item[1]["AP50_lost"])
     largest = errors[0][1]["AP50_lost"] or 1
     rows = (
-        [kind, KINDS[kind], bar(each["AP50_lost"] / largest, figure_text(each["AP50_lost"])), f"{each['count']:,}"]
+        [
+            kind,
+            ERROR_TYPES[kind],
+            bar(each["AP50_lost"] / largest, format_metric(each["AP50_lost"])),
+            f"{each['count']:,}",
+        ]
         for kind, each in errors
     )
     return section(
@@ -81,8 +98,8 @@ def _classes(metrics: Metrics) -> Html:
             name,
             f"{figures['boxes']:,}",
             _bar(figures["AP"]),
-            *(figure_text(figures[key]) for key in ("AP50", "APs", "APm", "APl")),
-            *(figure_text((figures["best_f1"] or {}).get(key)) for key in ("threshold", "f1", "precision", "recall")),
+            *(format_metric(figures[key]) for key in ("AP50", "APs", "APm", "APl")),
+            *(format_metric((figures["best_f1"] or {}).get(key)) for key in ("threshold", "f1", "precision", "recall")),
         ]
         for name, figures in _weakest_first(metrics, "AP")
     )
@@ -96,7 +113,7 @@ def _curves(evaluation: Evaluation) -> Html:
     if metrics["best_f1"] is None:
         return section("Precision and recall", paragraph("No detection matches an object, so there are no curves."))
     overall = [
-        plot(partial(_draw_precision, list(curves.values())), "At IoU 0.5: the mean, and each class in grey."),
+        plot(partial(_draw_precision, list(curves.values())), "At IoU 0.5: the mean, and each class in gray."),
         plot(partial(_draw_thresholds, evaluation), "All classes together. The dashed line marks the best F1."),
     ]
     each = (
@@ -142,8 +159,8 @@ def _confusion(metrics: Metrics) -> Html:
     def cell(row: int, column: int, total: int) -> Html:
         if not (count := matrix[row, column]):
             return Html("<td></td>")
-        colour = "46,160,90" if row == column else "224,70,60"
-        style = f"background:rgba({colour},{0.12 + 0.6 * count / total:.2f})"
+        color = "46,160,90" if row == column else "224,70,60"
+        style = f"background:rgba({color},{0.12 + 0.6 * count / total:.2f})"
         pair = " → ".join("background" if label < 0 else names[label] for label in (row, column))
         return tag("td", count, style=style, title=pair)
 
@@ -175,10 +192,10 @@ def _worst_images(evaluation: Evaluation, pictures: Pictures) -> Html:
             continue
         found = results[(results.images == row) & (results.scores >= metrics["confusion"]["threshold"])]
         found = found[np.argsort(-found.scores)]
-        both = truth_beside_predictions(
+        both = draw_gt_and_predictions(
             pixels, *split.objects(row), found.boxes, found.labels, found.scores, list(metrics["per_class"])
         )
-        drawn.append(picture(both, f"{name}. Wrong boxes: {wrong}. Objects not found: {unfound}."))
+        drawn.append(image_figure(both, f"{name}. Wrong boxes: {wrong}. Objects not found: {unfound}."))
     return section(
         "Worst images",
         paragraph("These have the most mistakes, some of which may be the labels'." if evaluation.worst else "None."),
@@ -188,4 +205,4 @@ def _worst_images(evaluation: Evaluation, pictures: Pictures) -> Html:
 
 
 def _bar(value: float | None) -> object:
-    return "-" if value is None else bar(value, figure_text(value))
+    return "-" if value is None else bar(value, format_metric(value))

@@ -10,13 +10,12 @@ import numpy as np
 import torch
 from PIL import Image
 
-from efficientdet.config import values
+from efficientdet.config import parsers
 from efficientdet.config.settings import DEFAULTS, OPTIONS
-from efficientdet.data.images import read_image, to_rgb, white_level_of
+from efficientdet.data.image_io import read_image, to_rgb, white_level_of
 from efficientdet.errors import InputError
-from efficientdet.inference.opening import ModelRequest
+from efficientdet.inference.backends import Backend, ModelLoader
 from efficientdet.inference.pipeline import Pipeline, default_threshold
-from efficientdet.inference.runners import Runner
 from efficientdet.weights.paths import model_file
 
 Picture = str | os.PathLike[str] | Image.Image | np.ndarray | torch.Tensor
@@ -41,16 +40,16 @@ class Detections:
 
     def draw(self) -> Image.Image:
         """A copy of the picture with the boxes, names and scores on it."""
-        from efficientdet.drawing import draw_boxes, scored_captions
+        from efficientdet.common.drawing import draw_boxes, format_captions
 
         pixels = _pixels(self._picture, self._white_level)
-        return draw_boxes(pixels, self.boxes, scored_captions(self.names, self.scores), self.labels)
+        return draw_boxes(pixels, self.boxes, format_captions(self.names, self.scores), self.labels)
 
 
 class Detector:
     """A trained model, as `efficientdet.load` returns it."""
 
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: Backend) -> None:
         self._runner = runner
         self.classes: tuple[str, ...] = runner.spec.classes
         self.threshold: float = default_threshold(runner)
@@ -81,8 +80,8 @@ class Detector:
         """
         pipeline = Pipeline(
             self._runner,
-            _checked("threshold", values.number(0, 1), self.threshold if threshold is None else threshold),
-            None if tile is None else _checked("tile", values.integer(values.MIN_IMAGE_SIDE), tile),
+            _checked("threshold", parsers.number(0, 1), self.threshold if threshold is None else threshold),
+            None if tile is None else _checked("tile", parsers.integer(parsers.MIN_IMAGE_SIDE), tile),
             _checked("batch_size", OPTIONS["batch_size"].parse, batch_size),
         )
         spec = self._runner.spec
@@ -124,11 +123,11 @@ def load(
     }  # fmt: skip
     if not isinstance(weights, str | os.PathLike):
         raise InputError(f"weights cannot be a {type(weights).__name__}: give a checkpoint's path, such as run.best.")
-    request, path = ModelRequest.of(project, flags), model_file(_checked("weights", values.path, os.fspath(weights)))
+    request, path = ModelLoader.of(project, flags), model_file(_checked("weights", parsers.path, os.fspath(weights)))
     return Detector(request.runner(path, request.checkpoint(path)))
 
 
-def _checked(name: str, parse: values.Parser, value: object) -> Any:
+def _checked(name: str, parse: parsers.Parser, value: object) -> Any:
     try:
         return parse(value)
     except ValueError as error:
@@ -171,7 +170,7 @@ def _as_bytes(array: np.ndarray, white_level: int | None) -> np.ndarray:
         white = 1
     else:
         raise InputError(
-            f"These pixels are {array.dtype}. Give uint8, uint16, or floats from 0 to 1 that are not normalised: "
+            f"These pixels are {array.dtype}. Give uint8, uint16, or floats from 0 to 1 that are not normalized: "
             "the model applies its own mean and std."
         )
     return (array.astype(np.float32) * (255 / white)).clip(0, 255).round().astype(np.uint8)

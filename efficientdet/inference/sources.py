@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from efficientdet.console import log, printable
-from efficientdet.data.images import IMAGE_SUFFIXES
+from efficientdet.common.console import log, printable
+from efficientdet.data.image_io import IMAGE_SUFFIXES
 from efficientdet.errors import InputError
 
 VIDEO_SUFFIXES = frozenset(".mp4 .m4v .mov .avi .mkv .webm .mpg .mpeg .mts .m2ts .ts .wmv .flv .3gp .ogv".split())  # noqa: SIM905

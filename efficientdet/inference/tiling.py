@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torchvision.ops import batched_nms
 
-from efficientdet.inference.runners import Found
+from efficientdet.inference.backends import ImageDetections
 
 OVERLAP = 0.25  # of a tile, at least. Any object smaller than this is whole in some tile.
 EDGE = 0.02  # of a tile: a box this close to a seam may have been cut by it
@@ -17,7 +17,7 @@ SAME_OBJECT_IOU = 0.5
 _OUTWARDS = np.array([-1, -1, 1, 1])  # the direction in which each side of an xyxy box grows
 
 
-def views(width: int, height: int, tile: int | None) -> np.ndarray:
+def tile_windows(width: int, height: int, tile: int | None) -> np.ndarray:
     """The xyxy windows to look at: the whole picture, and then its tiles if it is larger than one."""
     windows = [(0, 0, width, height)]
     if tile is not None and max(width, height) > tile:
@@ -26,7 +26,7 @@ def views(width: int, height: int, tile: int | None) -> np.ndarray:
     return np.array(windows)
 
 
-def merge(windows: np.ndarray, found: Sequence[Found], nms_threshold: float) -> Found:
+def merge_tiles(windows: np.ndarray, found: Sequence[ImageDetections], nms_threshold: float) -> ImageDetections:
     """`found` is in each window's own pixels; the result is in the picture's."""
     if len(windows) == 1:
         return found[0]
@@ -41,7 +41,7 @@ def merge(windows: np.ndarray, found: Sequence[Found], nms_threshold: float) -> 
     pieces = _Pieces(boxes, scores, labels, windows[view], cut, alive)
     for piece in sorted(np.flatnonzero(alive & cut.any(axis=1)).tolist(), key=lambda piece: -scores[piece]):
         pieces.complete(piece)
-    whole = Found(boxes.astype(np.float32), scores, labels).take(alive)
+    whole = ImageDetections(boxes.astype(np.float32), scores, labels).take(alive)
     # torchvision keeps classes apart by shifting their boxes, which on a large picture needs float64.
     exact = (torch.from_numpy(each) for each in (boxes[alive], scores[alive].astype(float), labels[alive]))
     return whole.take(batched_nms(*exact, nms_threshold).numpy())

@@ -14,9 +14,9 @@ import torch
 from filelock import FileLock
 from torch import Tensor
 
-from efficientdet.console import log
+from efficientdet.common.console import log
+from efficientdet.common.files import cache_folder
 from efficientdet.errors import InputError
-from efficientdet.files import cache_folder
 
 SOURCES = Path(__file__).parent
 _FLAGS = (
@@ -32,7 +32,7 @@ _FLAGS = (
 )
 
 
-def apply_to(x: Tensor) -> bool:
+def supports(x: Tensor) -> bool:
     """Whether a kernel can take this tensor. Tracers need torch's own operations."""
     return (
         not torch.compiler.is_compiling()
@@ -61,7 +61,7 @@ def call(name: str, like: Tensor, *arguments: Tensor | int | float | None) -> No
     getattr(_library(), name)(like.dtype == torch.bfloat16, torch.get_num_threads(), *converted)
 
 
-def pixels_last(x: Tensor) -> Tensor:
+def channels_last(x: Tensor) -> Tensor:
     return x.contiguous(memory_format=torch.channels_last)
 
 

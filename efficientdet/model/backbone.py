@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from efficientdet.errors import InputError
-from efficientdet.model.conversion import adopt_batch_layers, adopt_fast_layers
+from efficientdet.model.layers import convert_fast_layers, convert_sync_batchnorm
 from efficientdet.model.spec import ModelSpec
 
 STRIDES = (8, 16, 32)
@@ -50,8 +50,8 @@ class Backbone(nn.Module):
         self.places = [place_of[stride] for stride in STRIDES]
         self.channels: list[int] = [info.channels()[place] for place in self.places]
         self.channels_come_last = getattr(self.body, "output_fmt", None) == "NHWC"
-        adopt_batch_layers(self.body)
-        adopt_fast_layers(self.body)
+        convert_sync_batchnorm(self.body)
+        convert_fast_layers(self.body)
 
     def probe(self) -> Tensor:
         """A small input, for finding out how the layers are connected."""

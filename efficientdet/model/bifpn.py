@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from efficientdet import kernels
-from efficientdet.kernels.fusion import fuse_and_activate
+from efficientdet.kernels.bifpn_fusion import fuse_and_activate
+from efficientdet.model.batch_norm import BatchNorm
 from efficientdet.model.layers import depthwise3x3, same_padding
-from efficientdet.model.norm import BatchNorm
-from efficientdet.model.sizes import Size
+from efficientdet.model.sizes import ModelSize
 
 
 class Lateral(nn.Module):
@@ -53,7 +53,7 @@ class Node(nn.Module):
         if self.fusion is not None:
             weights = self.fusion.relu()
             weights = weights / (weights.sum() + 1e-4)
-        fused = fuse_and_activate(maps, weights) if kernels.apply_to(maps[0]) else _fuse_and_activate(maps, weights)
+        fused = fuse_and_activate(maps, weights) if kernels.supports(maps[0]) else _fuse_and_activate(maps, weights)
         return self.norm(self.pointwise(self.depthwise(fused)))
 
 
@@ -68,7 +68,7 @@ def _fuse_and_activate(maps: Sequence[Tensor], weights: Tensor | None) -> Tensor
 class Cell(nn.Module):
     """One pass down the pyramid and one back up. Both lists of nodes are in the order in which they run."""
 
-    def __init__(self, size: Size, pool: Pool) -> None:
+    def __init__(self, size: ModelSize, pool: Pool) -> None:
         super().__init__()
         self.pool = pool
         self.top_down = nn.ModuleList(Node(2, size.width, size.weighted_fusion) for _ in range(size.levels - 1))
@@ -88,7 +88,7 @@ class Cell(nn.Module):
 
 
 class BiFPN(nn.Module):
-    def __init__(self, channels: Sequence[int], size: Size, zero_pool_padding: bool) -> None:
+    def __init__(self, channels: Sequence[int], size: ModelSize, zero_pool_padding: bool) -> None:
         super().__init__()
         self.levels = size.levels
         self.pool = Pool(zero_pool_padding)

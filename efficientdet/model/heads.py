@@ -1,13 +1,16 @@
 """The class and box heads."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from efficientdet.model.anchors import Anchors, get_anchors
+from efficientdet.model.batch_norm import BatchNorm
 from efficientdet.model.layers import depthwise3x3
-from efficientdet.model.norm import BatchNorm
-from efficientdet.model.sizes import Size
+from efficientdet.model.sizes import ModelSize
+from efficientdet.model.spec import AnchorSpec
 
 CLASS_PRIOR_BIAS = -math.log(99)  # every anchor starts at a score of 0.01
 
@@ -15,7 +18,7 @@ CLASS_PRIOR_BIAS = -math.log(99)  # every anchor starts at a score of 0.01
 class SharedLayer(nn.Module):
     """One separable convolution for all levels, with a BatchNorm for each."""
 
-    def __init__(self, size: Size) -> None:
+    def __init__(self, size: ModelSize) -> None:
         super().__init__()
         self.depthwise = depthwise3x3(size.width)
         self.pointwise = nn.Conv2d(size.width, size.width, 1)
@@ -26,7 +29,7 @@ class SharedLayer(nn.Module):
 
 
 class Head(nn.Module):
-    def __init__(self, size: Size, anchors_per_cell: int, outputs: int, *, std: float, bias: float) -> None:
+    def __init__(self, size: ModelSize, anchors_per_cell: int, outputs: int, *, std: float, bias: float) -> None:
         """`std` and `bias` start the last layer, whose channel is anchor x `outputs` + output."""
         super().__init__()
         self.outputs = outputs
@@ -48,3 +51,15 @@ class Head(nn.Module):
         cells = torch.cat([self.depthwise(x).permute(0, 2, 3, 1).flatten(1, 2) for x in levels], 1)
         predicted = self.predict(cells.unsqueeze(1).permute(0, 3, 1, 2))
         return predicted.permute(0, 2, 3, 1).reshape(cells.shape[0], -1, self.outputs)
+
+
+class HeadOutputs(NamedTuple):
+    logits: Tensor  # images x anchors x classes
+    deltas: Tensor  # images x anchors x (ty, tx, th, tw)
+    anchor_spec: AnchorSpec
+    input_size: tuple[int, int]  # width, height
+    grids: tuple[tuple[int, int], ...]  # each level's columns and rows
+
+    @property
+    def anchors(self) -> Anchors:
+        return get_anchors(self.anchor_spec, self.input_size, self.grids, self.logits.device)

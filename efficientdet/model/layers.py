@@ -2,12 +2,14 @@
 
 import torch
 import torch.nn.functional as F
+from timm.layers import BatchNormAct2d, Conv2dSame, DropPath
 from timm.models._efficientnet_blocks import SqueezeExcite as TimmSqueezeExcite
 from torch import Tensor, nn
 
 from efficientdet import kernels
-from efficientdet.kernels.depthwise import depthwise_conv
-from efficientdet.kernels.gating import squeeze_excite
+from efficientdet.kernels.depthwise_conv import depthwise_conv
+from efficientdet.kernels.squeeze_excite import squeeze_excite
+from efficientdet.model.batch_norm import BatchNorm
 
 
 def same_padding(side: int, kernel: int, stride: int) -> tuple[int, int]:
@@ -46,7 +48,7 @@ class Conv(nn.Conv2d):
             and self.kernel_size in ((3, 3), (5, 5))
             and self.stride in ((1, 1), (2, 2))
             and self.dilation == (1, 1)
-            and kernels.apply_to(x)
+            and kernels.supports(x)
             and max(top, left) < self.kernel_size[0] <= min(x.shape[2] + top + bottom, x.shape[3] + left + right)
         )
 
@@ -57,7 +59,7 @@ def depthwise3x3(channels: int) -> Conv:
 
 class SqueezeExcite(TimmSqueezeExcite):
     def forward(self, x: Tensor) -> Tensor:
-        if kernels.apply_to(x):
+        if kernels.supports(x):
             return squeeze_excite(x, self.gate_of)
         if not self.training:
             return super().forward(x)
@@ -83,11 +85,45 @@ class StochasticDepth(nn.Module):
     def __init__(self, drop_prob: float) -> None:
         super().__init__()
         self.drop_prob = drop_prob
-        self.draws: Tensor | None = None  # one uniform number an image
+        self.random_values: Tensor | None = None  # one uniform number an image
 
     def forward(self, x: Tensor) -> Tensor:
         if not self.training:
             return x
-        draws = torch.rand(x.shape[0], device=x.device) if self.draws is None else self.draws
+        draws = torch.rand(x.shape[0], device=x.device) if self.random_values is None else self.random_values
         scale = (draws >= self.drop_prob) / (1 - self.drop_prob)
         return x * scale.to(x.dtype).view(-1, *[1] * (x.ndim - 1))
+
+
+def convert_sync_batchnorm(model: nn.Module) -> None:
+    """Take over the layers whose result depends on the rest of the batch: BatchNorm and stochastic depth."""
+    for name, child in model.named_children():
+        if isinstance(child, DropPath) and child.drop_prob and child.scale_by_keep:
+            setattr(model, name, StochasticDepth(child.drop_prob).train(child.training))
+        elif isinstance(child, nn.BatchNorm2d) and type(child) in (nn.BatchNorm2d, BatchNormAct2d):
+            setattr(model, name, _batch_norm(child))
+        else:
+            convert_sync_batchnorm(child)
+
+
+def _batch_norm(old: nn.BatchNorm2d) -> nn.BatchNorm2d:
+    if not (old.affine and old.track_running_stats) or old.momentum is None:
+        return old
+    act = None
+    if isinstance(old, BatchNormAct2d):
+        act = old.act if isinstance(old.drop, nn.Identity) else nn.Sequential(old.drop, old.act)
+    new = BatchNorm(old.num_features, act, old.eps, old.momentum).train(old.training)
+    for name, tensor in (*old.named_parameters(recurse=False), *old.named_buffers(recurse=False)):
+        setattr(new, name, tensor)
+    return new
+
+
+def convert_fast_layers(model: nn.Module) -> None:
+    """Give convolutions and squeeze-excite blocks the forward passes of their subclasses, which add no state."""
+    for module in model.modules():
+        if isinstance(module, nn.Conv2d) and type(module) in (nn.Conv2d, Conv2dSame):
+            if module.padding_mode == "zeros" and not isinstance(module.padding, str):
+                module.same = isinstance(module, Conv2dSame)  # type: ignore[assignment]
+                module.__class__ = Conv
+        elif type(module) is TimmSqueezeExcite:
+            module.__class__ = SqueezeExcite

@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from efficientdet import kernels
-from efficientdet.kernels.focal import background_loss_and_picks
+from efficientdet.kernels.focal_loss import background_loss_and_picks
 from efficientdet.model.anchors import decode_boxes, encode_boxes
-from efficientdet.model.assignment import Targets, match_by_threshold, match_nearest, take
-from efficientdet.model.network import Predictions
+from efficientdet.model.heads import HeadOutputs
+from efficientdet.model.matcher import Targets, batched_gather, match_by_threshold, match_topk
 
 
 @dataclass
@@ -38,7 +38,7 @@ class Criterion(nn.Module):
         """`class_counts` are the training set's boxes of each class."""
         super().__init__()
 
-    def assign(self, predictions: Predictions, boxes: Tensor, labels: Tensor) -> Targets:
+    def assign(self, predictions: HeadOutputs, boxes: Tensor, labels: Tensor) -> Targets:
         raise NotImplementedError
 
     def positive_losses(self, logits: Tensor, deltas: Tensor, targets: Targets) -> tuple[Tensor, Tensor]:
@@ -48,11 +48,11 @@ class Criterion(nn.Module):
     def forward(self, logits: Tensor, deltas: Tensor, targets: Targets) -> Losses:
         # Every logit is first scored as background, and the few positives are then put right: no one-hot targets.
         flat, wanted = logits.flatten(1), targets.places * logits.shape[2] + targets.labels
-        if kernels.apply_to(flat):
+        if kernels.supports(flat):
             background, picked = background_loss_and_picks(flat, wanted, self.gamma)
         else:
             background, picked = self._as_background(flat.float()).sum(), flat.gather(1, wanted).float()
-        as_object, box = self.positive_losses(picked, take(deltas, targets.places).float(), targets)
+        as_object, box = self.positive_losses(picked, batched_gather(deltas, targets.places).float(), targets)
         correction = as_object - self.background_weight * self._as_background(picked)
         classification = self.background_weight * background + (correction * targets.positive).sum()
         return Losses(classification, (box * targets.positive).sum(), targets.positive.sum(), targets.unmatched)
@@ -67,7 +67,7 @@ class PaperLoss(Criterion):
     alpha, gamma, background_weight = 0.25, 1.5, 0.75
     box_weight, huber_delta = 50.0, 0.1
 
-    def assign(self, predictions: Predictions, boxes: Tensor, labels: Tensor) -> Targets:
+    def assign(self, predictions: HeadOutputs, boxes: Tensor, labels: Tensor) -> Targets:
         return match_by_threshold(predictions.anchors, boxes, labels)
 
     def positive_losses(self, logits: Tensor, deltas: Tensor, targets: Targets) -> tuple[Tensor, Tensor]:
@@ -92,18 +92,18 @@ class QualityLoss(Criterion):
         boosts = (counts.max() / counts).sqrt().clamp(max=self.largest_boost)
         self.register_buffer("class_weights", boosts * counts.sum() / (boosts * counts).sum(), persistent=False)
 
-    def assign(self, predictions: Predictions, boxes: Tensor, labels: Tensor) -> Targets:
-        return match_nearest(predictions.anchors, boxes, labels, self.anchors_per_box)
+    def assign(self, predictions: HeadOutputs, boxes: Tensor, labels: Tensor) -> Targets:
+        return match_topk(predictions.anchors, boxes, labels, self.anchors_per_box)
 
     def positive_losses(self, logits: Tensor, deltas: Tensor, targets: Targets) -> tuple[Tensor, Tensor]:
-        iou, generalised = _paired_ious(decode_boxes(deltas, targets.anchors), targets.boxes)
+        iou, generalized = _paired_ious(decode_boxes(deltas, targets.anchors), targets.boxes)
         cross_entropy = F.softplus(logits) - logits * iou.detach() ** self.strictness
         weights = self.class_weights[targets.labels]
-        return weights * cross_entropy, weights * self.box_weight * (1 - generalised)
+        return weights * cross_entropy, weights * self.box_weight * (1 - generalized)
 
 
 def _paired_ious(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    """IoU and generalised IoU, pair by pair. torchvision's version indexes with a mask, which waits for the device."""
+    """IoU and generalized IoU, pair by pair. torchvision's version indexes with a mask, which waits for the device."""
 
     def area(sides: Tensor) -> Tensor:
         return sides[..., 0] * sides[..., 1]
@@ -116,4 +116,4 @@ def _paired_ious(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     return iou, iou - (hull - union) / hull
 
 
-CRITERIA: dict[str, type[Criterion]] = {"default": QualityLoss, "paper": PaperLoss}
+CRITERIA: dict[str, type[Criterion]] = {"quality": QualityLoss, "focal": PaperLoss}

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 
-class Size(NamedTuple):
+class ModelSize(NamedTuple):
     name: str
     backbone: str
     image_side: int
@@ -17,13 +17,13 @@ class Size(NamedTuple):
 
 
 SIZES = (
-    Size("D0", "tf_efficientnet_b0", 512, 64, 3, 3, 4.0, True, 5, 0.0),
-    Size("D1", "tf_efficientnet_b1", 640, 88, 4, 3, 4.0, True, 5, 0.2),
-    Size("D2", "tf_efficientnet_b2", 768, 112, 5, 3, 4.0, True, 5, 0.2),
-    Size("D3", "tf_efficientnet_b3", 896, 160, 6, 4, 4.0, True, 5, 0.2),
-    Size("D4", "tf_efficientnet_b4", 1024, 224, 7, 4, 4.0, True, 5, 0.2),
-    Size("D5", "tf_efficientnet_b5", 1280, 288, 7, 4, 4.0, True, 5, 0.2),
-    Size("D6", "tf_efficientnet_b6", 1280, 384, 8, 5, 4.0, False, 5, 0.2),
-    Size("D7", "tf_efficientnet_b6", 1536, 384, 8, 5, 5.0, False, 5, 0.2),
-    Size("D7x", "tf_efficientnet_b7", 1536, 384, 8, 5, 4.0, False, 6, 0.2),
+    ModelSize("D0", "tf_efficientnet_b0", 512, 64, 3, 3, 4.0, True, 5, 0.0),
+    ModelSize("D1", "tf_efficientnet_b1", 640, 88, 4, 3, 4.0, True, 5, 0.2),
+    ModelSize("D2", "tf_efficientnet_b2", 768, 112, 5, 3, 4.0, True, 5, 0.2),
+    ModelSize("D3", "tf_efficientnet_b3", 896, 160, 6, 4, 4.0, True, 5, 0.2),
+    ModelSize("D4", "tf_efficientnet_b4", 1024, 224, 7, 4, 4.0, True, 5, 0.2),
+    ModelSize("D5", "tf_efficientnet_b5", 1280, 288, 7, 4, 4.0, True, 5, 0.2),
+    ModelSize("D6", "tf_efficientnet_b6", 1280, 384, 8, 5, 4.0, False, 5, 0.2),
+    ModelSize("D7", "tf_efficientnet_b6", 1536, 384, 8, 5, 5.0, False, 5, 0.2),
+    ModelSize("D7x", "tf_efficientnet_b7", 1536, 384, 8, 5, 4.0, False, 6, 0.2),
 )

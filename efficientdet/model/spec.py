@@ -5,7 +5,9 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from efficientdet.config.settings import IMAGENET_MEAN, IMAGENET_STD, Settings
-from efficientdet.model.sizes import SIZES, Size
+from efficientdet.model.sizes import SIZES, ModelSize
+
+_SETTINGS_KEYS = ("backbone", "image_size", "mean", "std", "max_detections", "nms_threshold")
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ class ModelSpec:
     score_threshold: float | None = None  # the best in validation
 
     @property
-    def size(self) -> Size:
+    def size(self) -> ModelSize:
         return SIZES[self.compound_coef]
 
     @classmethod
@@ -58,12 +60,20 @@ class ModelSpec:
             compound_coef, size.backbone, (side, side), tuple(classes), tuple(ids), AnchorSpec(size.anchor_scale)
         )
 
-    def overridden_by(self, settings: Settings) -> "ModelSpec":
+    def with_overrides(self, settings: Settings) -> "ModelSpec":
         """With whatever the user has set, other than the size and the classes."""
         anchors = {"scale": settings.anchor_scale, "scales": settings.anchors_scales, "ratios": settings.anchors_ratios}
-        keys = ("backbone", "image_size", "mean", "std", "max_detections", "nms_threshold")
-        own = _given({key: getattr(settings, key) for key in keys})
+        own = _given({key: getattr(settings, key) for key in _SETTINGS_KEYS})
         return replace(self, anchors=replace(self.anchors, **_given(anchors)), **own)
+
+    def to_settings(self) -> dict[str, Any]:
+        """Return the values of the settings that describe this model."""
+        return {
+            **{key: getattr(self, key) for key in ("compound_coef", *_SETTINGS_KEYS)},
+            "anchor_scale": self.anchors.scale,
+            "anchors_scales": self.anchors.scales,
+            "anchors_ratios": self.anchors.ratios,
+        }
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)

@@ -1,1 +1,1 @@
-"""The training run: its assembly, its loop, its processes and its files."""
+"""Training. Start at `Trainer`, in trainer.py."""

@@ -1,6 +1,6 @@
-"""The ways into training, from Python and from the command line."""
+"""The public functions `train`, `create_model` and `save`, and the start of a run in one or several processes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -9,75 +9,124 @@ from typing import Any
 
 import torch.distributed as dist
 
+from efficientdet.common.console import log, setup_logging
+from efficientdet.config.project import TrainRequest
+from efficientdet.config.recipes import RECIPES
+from efficientdet.config.resolved_settings import resolve_settings
 from efficientdet.config.settings import Settings, parse_settings
-from efficientdet.console import log, show_messages
+from efficientdet.data.build import load_dataset
+from efficientdet.dataset_check.quick_checks import log_quick_checks
 from efficientdet.errors import InputError
+from efficientdet.model.efficientdet import ModelWithLoss
 from efficientdet.model.loss import CRITERIA
-from efficientdet.model.with_loss import ModelWithLoss
-from efficientdet.training import assembly, hardware
-from efficientdet.training.launcher import launch
-from efficientdet.training.loop import OnValidation
-from efficientdet.training.plan import Order, Plan, make_plan
+from efficientdet.training.diagnostics import explain_out_of_memory
+from efficientdet.training.hardware import device_name, num_processes, setup_device
+from efficientdet.training.logger import log_summary
+from efficientdet.training.parallel.comm import World, current_world, launched_world, log_on_main_only
+from efficientdet.training.parallel.launch import launch
+from efficientdet.training.resume import ResumePlan, dataset_fingerprints, plan_resume, prepare_start, state_if_finished
 from efficientdet.training.run_folder import Run
-from efficientdet.training.world import World, current_world, launched_world
+from efficientdet.training.trainer import Callback, Trainer
 from efficientdet.weights.checkpoint import Checkpoint, save_checkpoint
-from efficientdet.weights.starting_point import starting_point
+from efficientdet.weights.pretrained import build_network
 
 
-def train(project: str | Path | None = None, **settings: Any) -> Run:
-    """Train or resume. `project` is as for `-p`, and `settings` have the names of the flags."""
-    show_messages()
-    return carry_out(Order.of(project, settings))
+def train(project: str | Path | None = None, *, callbacks: Iterable[Callback] | None = None, **settings: Any) -> Run:
+    """Train a detector, or resume a run.
+
+    Args:
+        project: A YAML file or the name of a project, as for `-p`.
+        callbacks: Functions that are called with each new line of metrics.jsonl, as a dict, after it is saved. They
+            run once per line, in the calling process, also with several devices. Under torchrun or srun, only rank 0
+            calls them. An exception in a callback ends the run, which can be resumed.
+        **settings: Any setting of docs/settings.md, by the name of its flag.
+
+    Raises:
+        InputError: A file or a setting cannot be used.
+        TrainingError: The run failed. Its last good checkpoint is kept.
+        Interrupted: A signal stopped the run. It was saved first.
+    """
+    functions: Any = list(callbacks) if isinstance(callbacks, Iterable) else callbacks or []
+    if not (isinstance(functions, list) and all(map(callable, functions))):
+        raise InputError(f"callbacks must be a list of functions, not {callbacks!r:.80}.")
+    setup_logging()
+    return run_training(TrainRequest.load(project, settings), functions)
 
 
-def carry_out(order: Order, on_validation: OnValidation | None = None) -> Run:
-    """`on_validation` gets each line of metrics.jsonl once it is saved. It needs a run of one process."""
-    if launched_world() is not None:
-        joined_here = not dist.is_initialized()
-        run = _take_part(order, current_world(hardware.device_name(Settings(**order.everything))))
-        if joined_here:
+def run_training(request: TrainRequest, callbacks: Sequence[Callback] = ()) -> Run:
+    """Run `request` in this process, or start one process per device. `callbacks` are as for `train`."""
+    if launched_world() is not None:  # torchrun or srun has started the processes.
+        owns_process_group = not dist.is_initialized()
+        run = _distributed_worker(request, current_world(device_name(request.settings)), callbacks)
+        if owns_process_group:
             dist.destroy_process_group()
         return run
     with ExitStack() as stack:
-        plan = make_plan(order, stack)
-        if (count := hardware.process_count(plan.settings)) == 1:
-            return _train(order, plan, World(), stack, on_validation)
-    if plan.is_copy:  # the copy has been made, so the processes resume that
-        order = replace(order, everything=order.everything | {"resume": plan.folder})
-    return launch(count, hardware.device_name(plan.settings), partial(_take_part, order))
+        plan = plan_resume(request, stack)
+        if (count := num_processes(plan.settings)) == 1:
+            return _main_worker(request, plan, World(), stack, callbacks)
+    if plan.is_copy:  # The copy exists now, so the workers resume it.
+        request = replace(request, values=request.values | {"resume": plan.folder})
+    return launch(count, device_name(plan.settings), partial(_distributed_worker, request), callbacks=callbacks)
 
 
-def _take_part(order: Order, world: World) -> Run:
-    with hardware.quiet_unless_main(world), ExitStack() as stack:
-        return _train(order, world.from_main(lambda: make_plan(order, stack)), world, stack)
+def _distributed_worker(request: TrainRequest, world: World, callbacks: Sequence[Callback] = ()) -> Run:
+    with log_on_main_only(world), ExitStack() as stack:
+        plan = world.broadcast_from_main(lambda: plan_resume(request, stack))
+        return _main_worker(request, plan, world, stack, callbacks)
 
 
-def _train(order: Order, plan: Plan, world: World, stack: ExitStack, on_validation: OnValidation | None = None) -> Run:
-    for notice in plan.notices:
-        log.info("%s", notice)
-    return assembly.train(order, plan, world, stack, on_validation)
+def _main_worker(
+    request: TrainRequest, plan: ResumePlan, world: World, stack: ExitStack, callbacks: Sequence[Callback]
+) -> Run:
+    """What every rank does."""
+    if plan.notice:
+        log.info("%s", plan.notice)
+    if plan.folder and (state := state_if_finished(plan)):
+        return log_summary(0, plan.folder, None, state, plan.settings.es_patience)
+    index = load_dataset(plan.settings)
+    start = world.broadcast_from_main(lambda: prepare_start(plan, index))
+    if not all(same := world.all_gather(dataset_fingerprints(index) == start.fingerprints)):
+        raise InputError(
+            f"Rank {same.index(False)} has a different dataset than rank 0. Give each machine the same copy."
+        )
+    hardware = setup_device(plan.settings, world)
+    settings = resolve_settings(start.config, hardware, len(index.splits["train"]), request.start_time)
+    log_quick_checks(index, start.network.spec)
+    with explain_out_of_memory(settings):
+        return Trainer(settings, index, start, world, stack, plan, callbacks).train()
 
 
 def create_model(
     classes: Sequence[str], category_ids: Sequence[int | str] | None = None, **settings: Any
 ) -> ModelWithLoss:
-    """A network with its loss, for your own loop. `settings` are train's for the model, and `recipe` for the loss.
+    """Build a network with its loss, for your own training loop.
 
-    `model(images, boxes, labels)` gives the losses, and `model(images)` each image's detections.
+    `model(images, boxes, labels)` returns the losses, and `model(images)` returns each image's detections. `images` is
+    (N, 3, H, W) from `Normalizer`, `boxes` is (N, M, 4) xyxy in input pixels, and `labels` is (N, M), padded with -1.
+
+    Args:
+        classes: The name of each label.
+        category_ids: The dataset's id of each label. The default counts from 1.
+        **settings: The model settings of `train`, and `recipe`, which chooses the loss.
     """
-    chosen = Settings(**parse_settings(settings))
+    parsed = Settings(**parse_settings(settings))
     ids = tuple(range(1, len(classes) + 1) if category_ids is None else category_ids)
     if isinstance(classes, str) or not len(classes):
         raise InputError(f"classes must be a list of names, not {classes!r:.80}.")
     if len(ids) != len(classes):
         raise InputError(f"There are {len(classes)} classes but {len(ids)} category_ids. Give one for each.")
-    return ModelWithLoss(
-        starting_point(chosen, tuple(classes), ids).network, CRITERIA[chosen.recipe]([1] * len(classes))
-    )
+    network, _ = build_network(parsed, tuple(classes), ids)
+    return ModelWithLoss(network, CRITERIA[RECIPES[parsed.recipe].loss]([1] * len(classes)))
 
 
 def save(model: Any, path: str | Path) -> None:
-    """Write a model from `create_model`, wrapped or not, as a checkpoint for `load`, `eval`, `predict` and `export`."""
+    """Write a checkpoint for `load`, `eval`, `predict` and `export`.
+
+    Args:
+        model: A model from `create_model`. It may be wrapped in `CustomDataParallel`.
+        path: The file to write.
+    """
     try:
         save_checkpoint(Path(path), Checkpoint(model.network.spec, model.network.state_dict()))
     except OSError as error:

@@ -1,4 +1,4 @@
-"""Measuring the training step, the loader, and both together."""
+"""Measuring the throughput of the training step, of the data loader, and of both together."""
 
 import itertools
 import statistics
@@ -14,171 +14,181 @@ from typing import Any
 import numpy as np
 import torch
 
-from efficientdet import device as devices
+from efficientdet.common import device as devices
+from efficientdet.common.console import format_table, log
+from efficientdet.config.recipes import apply_recipe
+from efficientdet.config.resolved_settings import resolve_settings
 from efficientdet.config.settings import Settings
-from efficientdet.console import log, table
-from efficientdet.data.batches import Batch, collate, empty_batch
-from efficientdet.data.dataset import CocoDataset
-from efficientdet.data.loader import Loader
-from efficientdet.data.loading import open_dataset
-from efficientdet.data.presets import augmenter_for, mosaic_share
-from efficientdet.data.shapes import draw_shapes
-from efficientdet.data.transforms import Resizer, Sample
-from efficientdet.model.network import EfficientDet
+from efficientdet.data.build import load_dataset
+from efficientdet.data.collate import Batch, collate, empty_batch
+from efficientdet.data.dataloader import BatchRequest
+from efficientdet.data.synthetic import generate_shapes
+from efficientdet.data.transforms import Sample
+from efficientdet.model.efficientdet import EfficientDet
 from efficientdet.model.spec import ModelSpec
-from efficientdet.training import hardware, recipe
-from efficientdet.training.launcher import launch
-from efficientdet.training.parallel import Share, shares_of
-from efficientdet.training.preparation import freeze
-from efficientdet.training.schedule import Schedule
-from efficientdet.training.step import Stepper
-from efficientdet.training.world import World, current_world, launched_world
+from efficientdet.training.diagnostics import explain_out_of_memory
+from efficientdet.training.hardware import describe_hardware, device_name, num_processes, setup_device
+from efficientdet.training.parallel.comm import World, current_world, launched_world, log_on_main_only
+from efficientdet.training.parallel.data_parallel import shard_batch
+from efficientdet.training.parallel.launch import launch
+from efficientdet.training.resume import RunStart
+from efficientdet.training.trainer import MicroBatch, Trainer
 
-WARM_UP_STEPS = 2
-PARTS = ("step", "loader", "both")
-Passes = list[tuple[Share, Batch]]
+WARMUP_STEPS = 2
+PARTS = {"step": "Step alone", "loader": "Loader alone", "both": "Both together"}
+_LR = 1e-4
 
 
 @dataclass(frozen=True)
 class Workload:
+    """What is measured."""
+
     steps: int = 6
-    classes: int = 3
-    boxes: int = 2  # an image, in the synthetic batch
-    parts: tuple[str, ...] = PARTS
+    num_classes: int = 3  # unless the dataset has more
+    boxes_per_image: int = 2  # in the synthetic batch
+    parts: tuple[str, ...] = tuple(PARTS)
 
 
 def benchmark(settings: Settings, workload: Workload) -> dict[str, Any] | None:
-    """The first part's figures stand at the top. None in all processes but the main one."""
-    name = hardware.device_name(settings)
+    """Measure `workload` with `settings`, and return the document for `--json`. Other ranks than 0 return None.
+
+    The results of the first part are repeated at the top level of the document.
+    """
+    device = device_name(settings)
     with ExitStack() as stack:
-        if workload.parts != ("step",) and settings.data is None and settings.project_name is None:
+        step_only = workload.parts == ("step",)
+        if step_only or (settings.data is None and settings.project_name is None):
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            drawn = draw_shapes(scratch / "shapes", train=32, val=1, size=(640, 480))
-            settings = replace(settings, data=drawn, cache_dir=scratch)
+            data = generate_shapes(scratch / "shapes", train=1 if step_only else 32, val=1, size=(640, 480))
+            unset: dict[str, Any] = dict.fromkeys(["train_set", "val_set", "obj_list"])
+            settings = replace(settings, data=data, cache_dir=scratch, **unset)
         if launched_world() is not None:
-            world = current_world(name)
-            with hardware.quiet_unless_main(world):
-                figures = _measure(settings, workload, world)
+            with log_on_main_only(world := current_world(device)):
+                results = _measure(settings, workload, world)
             if not world.is_main:
                 return None
-        elif (count := hardware.process_count(settings)) == 1:
-            figures = _measure(settings, workload, World())
+        elif (count := num_processes(settings)) == 1:
+            results = _measure(settings, workload, World())
         else:
-            figures = launch(count, name, partial(_measure, settings, workload))
-            if "step" in figures:
-                one_share = replace(settings, batch_size=-(-settings.batch_size // count))
-                alone = launch(1, name, partial(_measure, one_share, replace(workload, parts=("step",))), sharing=count)
-                ideal = count * alone["step"]["images_per_second"]
-                figures["scaling_efficiency"] = figures["step"]["images_per_second"] / ideal
-    figures = {**figures[workload.parts[0]], **figures}
-    if "step" in figures and "loader" in figures:
-        figures["limited_by"] = min(("step", "loader"), key=lambda part: figures[part]["images_per_second"])
-        figures["advice"] = _advice(figures, settings)
-    return figures
+            results = launch(count, device, partial(_measure, settings, workload))
+            if "step" in results:
+                one_shard = replace(settings, batch_size=-(-settings.batch_size // count))
+                worker = partial(_measure, one_shard, replace(workload, parts=("step",)))
+                ideal = count * launch(1, device, worker, share_cores_with=count)["step"]["images_per_second"]
+                results["scaling_efficiency"] = results["step"]["images_per_second"] / ideal
+    if "step" in results and "loader" in results:
+        results |= find_bottleneck(results, settings)
+    return {**results[workload.parts[0]], **results}
 
 
-def _measure(settings: Settings, workload: Workload, world: World) -> dict[str, Any]:
-    device, settings = hardware.claim(settings, world)
-    index = None if workload.parts == ("step",) else open_dataset(settings)
-    classes = [str(label) for label in range(max(workload.classes, len(index.classes) if index else 0))]
-    spec = ModelSpec.standard(settings.compound_coef or 0, classes).overridden_by(settings)
-    split = index.splits["train"] if index else None
-    images, mosaic = (len(split), mosaic_share(split, spec.image_size)) if split else (1, 0.0)
-    settings = recipe.resolve(settings, images, "detector", mosaic=mosaic)
-    settings = replace(settings, num_epochs=10**6)  # so that the loader never runs dry
-    log.info("%s", hardware.describe(settings, device, world))
-    figures: dict[str, Any] = {"device": str(device), "devices": world.size, "precision": settings.precision}
-    with ExitStack() as stack:
-        stack.enter_context(hardware.memory_faults_explained(settings))
-        timed = partial(_timed, steps=workload.steps, images=settings.batch_size, device=device, world=world)
-        if workload.parts != ("loader",):
-            torch.manual_seed(settings.seed)
-            network = EfficientDet(spec).to(device)
-            freeze(network, settings, 0.1)
-            step = partial(Stepper(network, settings, device, world), step=0, lr=1e-4)
+def _measure(requested: Settings, workload: Workload, world: World) -> dict[str, Any]:
+    index = load_dataset(requested)
+    split = index.splits["train"]
+    labels = range(max(workload.num_classes, 0 if workload.parts == ("step",) else len(index.classes)))
+    index = replace(index, splits=index.splits | {"train": replace(split, category_ids=tuple(labels))})
+    spec = ModelSpec.standard(requested.compound_coef or 0, list(map(str, labels))).with_overrides(requested)
+    config = apply_recipe(requested, len(split), "detector", mosaic_fraction=split.mosaic_fraction(spec.image_size))
+    settings = resolve_settings(config, setup_device(requested, world), len(split))
+    log.info("%s", describe_hardware(settings, world))
+    results: dict[str, Any] = {"device": settings.device, "devices": world.size, "precision": settings.precision}
+    with explain_out_of_memory(settings), ExitStack() as stack:
+        torch.manual_seed(settings.seed)
+        network = EfficientDet(replace(spec, white_level=index.white_level))
+        trainer = Trainer(settings, index, RunStart(network, config), world, stack)
         if "step" in workload.parts:
-            shares = shares_of(settings.batch_size, world, settings.accumulate)
-            synthetic = [(s, _synthetic_batch(s.stop - s.start, spec, workload.boxes).to(device)) for s in shares]
-            figures["step"] = timed(lambda: step(synthetic))
-        if index is not None:
-            augmenter = augmenter_for(settings, index.splits["train"], spec.image_size, spec.mean)
-            dataset = CocoDataset(index, augmenter=augmenter, resizer=Resizer(spec.image_size, spec.mean))
-            figures["cache"] = dataset.pixels.keep(settings.cache, settings.cache_dir)
-            figures["mosaic"] = settings.mosaic
-            loaded = _endless(
-                dataset, stack.enter_context(Loader(dataset, device, settings.num_workers or 0)), settings, world
+            synthetic = [
+                (shard, _synthetic_batch(shard.stop - shard.start, spec, workload.boxes_per_image).to(trainer.device))
+                for shard in shard_batch(settings.batch_size, world, settings.accumulate)
+            ]
+            results["step"] = _time(
+                trainer, lambda: trainer.train_step(synthetic, _LR), workload.steps, statistics.median
             )
-            if "loader" in workload.parts:
-                # Enough batches that those which workers made in advance hardly count.
-                figures["loader"] = timed(
-                    lambda: next(loaded),
-                    steps=max(workload.steps, 20 + 10 * (settings.num_workers or 0)),
-                    typical=statistics.mean,
-                )
-            if "both" in workload.parts:
-                figures["both"] = timed(lambda: step(next(loaded)), typical=statistics.mean)
-    return figures
+        if workload.parts != ("step",):
+            results |= {"cache": trainer.cache_modes[0], "mosaic": settings.augmentation["mosaic"]}
+            batches = _endless_batches(trainer)
+        if "loader" in workload.parts:
+            steps = max(workload.steps, 20 + 10 * settings.num_workers)  # so that prefetched batches hardly count
+            results["loader"] = _time(trainer, lambda: next(batches), steps)
+        if "both" in workload.parts:
+            results["both"] = _time(trainer, lambda: trainer.train_step(next(batches), _LR), workload.steps)
+    return results
 
 
-def _synthetic_batch(images: int, spec: ModelSpec, boxes: int) -> Batch:
-    rng, (width, height) = np.random.default_rng(0), spec.image_size
+def _synthetic_batch(num_images: int, spec: ModelSpec, num_boxes: int) -> Batch:
+    rng = np.random.default_rng(0)
 
     def sample() -> Sample:
-        corners = rng.uniform(0, 0.75, (boxes, 2))
-        placed = np.hstack([corners, corners + rng.uniform(0.05, 0.25, (boxes, 2))]) * (width, height, width, height)
-        pixels = rng.integers(0, 256, (height, width, 3), np.uint8)
-        return Sample(pixels, placed, rng.integers(0, len(spec.classes), boxes))
+        corners = rng.uniform(0, 0.75, (num_boxes, 2))
+        boxes = np.hstack([corners, corners + rng.uniform(0.05, 0.25, (num_boxes, 2))]) * (spec.image_size * 2)
+        image = rng.integers(0, 256, (*spec.image_size[::-1], 3), np.uint8)
+        return Sample(image, boxes, rng.integers(0, len(spec.classes), num_boxes))
 
-    return collate([sample() for _ in range(images)]) if images else empty_batch(spec.image_size)
+    return collate([sample() for _ in range(num_images)]) if num_images else empty_batch(spec.image_size)
 
 
-def _endless(dataset: CocoDataset, loader: Loader, settings: Settings, world: World) -> Iterator[Passes]:
+def _endless_batches(trainer: Trainer) -> Iterator[list[MicroBatch]]:
     """Full batches only, whatever the size of the dataset."""
-    schedule = Schedule(settings, len(dataset) * settings.batch_size, world)
-    requests = (r._replace(indices=[i % len(dataset) for i in r.indices]) for r in schedule.requests(0, 0))
-    batches, shares = loader.batches(requests), shares_of(settings.batch_size, world, settings.accumulate)
-    return ([(share, next(batches)) for share in shares] for _ in itertools.count())
+    num_images = len(trainer.train_set)
+    sampler = replace(trainer.sampler, num_images=num_images * trainer.settings.batch_size)
+    shards = shard_batch(trainer.settings.batch_size, trainer.world, trainer.settings.accumulate)
+    batches = trainer.train_loader.batches(
+        BatchRequest([index % num_images for index in indices[shard.start : shard.stop]], epoch)
+        for epoch in itertools.count()
+        for indices, _ in sampler.batches(epoch)
+        for shard in shards
+    )
+    return ([(shard, next(batches)) for shard in shards] for _ in itertools.count())
 
 
-def _timed(
-    work: Callable[[], object], steps: int, images: int, device: torch.device, world: World,
-    typical: Callable[[list[float]], float] = statistics.median,
-) -> dict[str, float]:  # fmt: skip
-    """`jitter` is the standard deviation of a step's time, as a share of the typical time."""
-    seconds = []
-    for _ in range(WARM_UP_STEPS + steps):
-        began = time.perf_counter()
-        work()
-        devices.wait_for(device)
-        seconds.append(time.perf_counter() - began)
-    seconds = seconds[WARM_UP_STEPS:]
-    usual, peak = map(max, zip(*world.collect((typical(seconds), devices.peak_memory_mb(device))), strict=True))
-    return {"images_per_second": images / usual, "jitter": statistics.pstdev(seconds) / usual, "peak_memory_mb": peak}
+def _time(
+    trainer: Trainer, step: Callable[[], object], steps: int, average: Callable[[list[float]], float] = statistics.mean
+) -> dict[str, float]:
+    """The results of the slowest rank. `jitter` is the standard deviation of the step time, divided by its average."""
+    times = []
+    for _ in range(WARMUP_STEPS + steps):
+        start = time.perf_counter()
+        step()
+        devices.synchronize(trainer.device)
+        times.append(time.perf_counter() - start)
+    per_rank = trainer.world.all_gather((average(times[WARMUP_STEPS:]), devices.peak_memory_mb(trainer.device)))
+    seconds, peak_memory_mb = map(max, zip(*per_rank, strict=True))
+    return {
+        "images_per_second": trainer.settings.batch_size / seconds,
+        "jitter": statistics.pstdev(times[WARMUP_STEPS:]) / seconds,
+        "peak_memory_mb": peak_memory_mb,
+    }
 
 
-def _advice(figures: dict[str, Any], settings: Settings) -> str:
-    if figures["limited_by"] == "loader":
-        flags = ["--cache auto"] * (figures["cache"] == "none") + ["more --num_workers"]
-        flags += ["--mosaic 0"] * bool(figures["mosaic"])
-        return f"The loader limits this machine. What helps: {', '.join(flags)}."
-    flags = ["a smaller --image_size"]
-    if figures["device"] != "cpu":
-        flags[:0] = ["--compile"] * (not settings.compile) + ["a larger --batch_size"]
-    if settings.precision == "fp32":
-        flags.insert(0, "--precision auto")
-    if settings.low_memory:
-        flags.insert(0, "leaving out --low_memory")
-    return f"The step limits this machine. What helps: {', '.join(flags)}."
+def find_bottleneck(results: dict[str, Any], settings: Settings) -> dict[str, str]:
+    """Return which part of `results` is slower, as `limited_by`, and the changes to `settings` that would help."""
+    bottleneck = min(("step", "loader"), key=lambda part: results[part]["images_per_second"])
+    on_gpu = results["device"] != "cpu"
+    fixes = {
+        "loader": {
+            "--cache auto": results["cache"] == "none",
+            "more --num_workers": True,
+            "--mosaic 0": results["mosaic"],
+        },
+        "step": {
+            "leaving out --low_memory": settings.low_memory,
+            "--precision auto": settings.precision == "fp32",
+            "--compile": on_gpu and not settings.compile,
+            "a larger --batch_size": on_gpu,
+            "a smaller --image_size": True,
+        },
+    }
+    helpful = ", ".join(fix for fix, applies in fixes[bottleneck].items() if applies)
+    return {"limited_by": bottleneck, "advice": f"The {bottleneck} is the bottleneck. What helps: {helpful}."}
 
 
-def report(figures: dict[str, Any]) -> str:
-    titles = {"step": "Step alone", "loader": "Loader alone", "both": "Both together"}
+def format_results(results: dict[str, Any]) -> str:
+    """Return the `results` of `benchmark` as a table, with the advice."""
     rows = [
         (title, f"{each['images_per_second']:.1f}", f"{each['jitter']:.0%}", f"{each['peak_memory_mb']:.0f}")
-        for part, title in titles.items()
-        if (each := figures.get(part))
+        for part, title in PARTS.items()
+        if (each := results.get(part))
     ]
-    lines = [table([("", "images/s", "jitter", "peak MB"), *rows])]
-    if "scaling_efficiency" in figures:
-        lines.append(f"Scaling efficiency over {figures['devices']} devices: {figures['scaling_efficiency']:.0%}")
-    return "\n".join([*lines, *filter(None, [figures.get("advice")])])
+    lines = [format_table([("", "images/s", "jitter", "peak MB"), *rows])]
+    if "scaling_efficiency" in results:
+        lines.append(f"Scaling efficiency over {results['devices']} devices: {results['scaling_efficiency']:.0%}")
+    return "\n".join([*lines, *filter(None, [results.get("advice")])])

@@ -7,18 +7,18 @@ from typing import Any, BinaryIO, cast
 import torch
 from torch import Tensor
 
+from efficientdet.common.console import log
+from efficientdet.common.files import atomic_write
 from efficientdet.config.settings import DEFAULTS, Settings
-from efficientdet.console import log
-from efficientdet.data.loading import open_dataset
+from efficientdet.data.build import load_dataset
 from efficientdet.errors import InputError
-from efficientdet.files import replacing
-from efficientdet.model.network import EfficientDet
+from efficientdet.model.efficientdet import EfficientDet
 from efficientdet.model.spec import ModelSpec
-from efficientdet.weights.foreign import Foreign, convert, require_architecture
-from efficientdet.weights.layout import blank_network, layout, require_fit
-from efficientdet.weights.reading import damaged, read_contents
-from efficientdet.weights.slots import Categories, slot_names
-from efficientdet.weights.yaed import progress_in_name
+from efficientdet.weights.convert.class_names import Categories, infer_class_names
+from efficientdet.weights.convert.third_party import ThirdPartyCheckpoint, convert, require_architecture
+from efficientdet.weights.convert.yaed import parse_epoch_and_step
+from efficientdet.weights.safe_load import damaged_error, safe_load
+from efficientdet.weights.state_dict import check_state_dict, empty_network, expected_state_dict
 
 FORMAT_VERSION = 1
 
@@ -32,7 +32,7 @@ class Checkpoint:
     training: dict[str, Any] | None = None  # what resuming needs; only `last.pth` has it
 
     def network(self) -> EfficientDet:
-        network = blank_network(self.spec)
+        network = empty_network(self.spec)
         network.load_state_dict(self.model)
         return network
 
@@ -40,7 +40,7 @@ class Checkpoint:
 def save_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
     """Atomic and synced. Raises OSError when the disk refuses, and leaves the earlier file whole."""
     contents = {"format_version": FORMAT_VERSION, **vars(checkpoint), "spec": checkpoint.spec.to_dict()}
-    with replacing(path) as file:
+    with atomic_write(path) as file:
         watched = _WatchedFile(file)
         try:
             torch.save(_on_cpu(contents), cast(BinaryIO, watched))
@@ -80,8 +80,8 @@ def load_checkpoint(path: Path, settings: Settings | None = None) -> Checkpoint:
     return weights if isinstance(weights, Checkpoint) else _completed(path, weights, settings)
 
 
-def read_weights(path: Path, settings: Settings) -> Checkpoint | Foreign:
-    contents = read_contents(path)
+def read_weights(path: Path, settings: Settings) -> Checkpoint | ThirdPartyCheckpoint:
+    contents = safe_load(path)
     if not (isinstance(contents, dict) and "format_version" in contents):
         return convert(path, contents, settings)
     checkpoint = _own(path, contents)
@@ -99,28 +99,30 @@ def _own(path: Path, contents: dict[str, Any]) -> Checkpoint:
     kinds = {"format_version": int, "spec": dict, "model": dict, "step": int, "settings": dict, "training": dict | None}
     contents = {"settings": {}, "training": None, **contents}
     if wrong := [key for key, kind in kinds.items() if not isinstance(contents.get(key), cast(type, kind))]:
-        raise damaged(path, f"it has no usable {wrong[0]!r}")
+        raise damaged_error(path, f"it has no usable {wrong[0]!r}")
     try:
         spec = ModelSpec.from_dict(contents["spec"])
-        wanted = layout(spec)
+        wanted = expected_state_dict(spec)
     except InputError as error:
         raise InputError(f"{path}: {error} The file may need a newer timm.") from error
     except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
-        raise damaged(path, "its 'spec' describes no network") from error
+        raise damaged_error(path, "its 'spec' describes no network") from error
     model = {str(name): tensor for name, tensor in contents["model"].items() if isinstance(tensor, Tensor)}
-    require_fit(path, model, wanted, "the network that it describes", "Was it edited, or written with another timm?")
+    check_state_dict(
+        path, model, wanted, "the network that it describes", "Was it edited, or written with another timm?"
+    )
     return Checkpoint(spec, model, contents["step"], contents["settings"], contents["training"])
 
 
-def _completed(path: Path, foreign: Foreign, settings: Settings) -> Checkpoint:
-    spec = foreign.spec.overridden_by(settings)
+def _completed(path: Path, foreign: ThirdPartyCheckpoint, settings: Settings) -> Checkpoint:
+    spec = foreign.spec.with_overrides(settings)
     if spec.anchors.per_cell != foreign.anchors_per_cell:
         raise InputError(
             f"{path} was trained with {foreign.anchors_per_cell} anchors a cell, but anchors_scales and anchors_ratios "
             f"make {spec.anchors.per_cell}. The file does not hold its anchors: give -p the project that trained it."
         )
     ids = tuple(range(1, foreign.slots + 1))
-    classes = slot_names(foreign.slots, settings.obj_list, lambda: _dataset_categories(settings))
+    classes = infer_class_names(foreign.slots, settings.obj_list, lambda: _dataset_categories(settings))
     if classes is None:
         classes = tuple(f"class {each}" for each in ids)
         log.warning(
@@ -131,7 +133,7 @@ def _completed(path: Path, foreign: Foreign, settings: Settings) -> Checkpoint:
         "Loaded %s's %s from %s: %d classes, images of %dx%d.",
         foreign.project, spec.size.name, path, sum(map(bool, classes)), *spec.image_size,
     )  # fmt: skip
-    _, step = progress_in_name(path) or (0, 0)
+    _, step = parse_epoch_and_step(path) or (0, 0)
     return Checkpoint(replace(spec, classes=classes, category_ids=ids), foreign.model, step)
 
 
@@ -140,7 +142,7 @@ def _dataset_categories(settings: Settings) -> Categories:
     if (settings.data is None and settings.project_name is None) or not settings.data_folder.is_dir():
         return (), ()
     try:
-        index = open_dataset(replace(settings, obj_list=None), ("val",), with_images=False)
+        index = load_dataset(replace(settings, obj_list=None), ("val",), with_images=False)
     except InputError as error:
         log.info("The dataset cannot name the classes: %s", error)
         return (), ()

@@ -14,9 +14,9 @@ from typing import TypeVar
 
 from filelock import FileLock, Timeout
 
-from efficientdet.console import Progress, log
+from efficientdet.common.console import Progress, log
+from efficientdet.common.files import atomic_write, write_text
 from efficientdet.errors import InputError
-from efficientdet.files import replacing, write_text
 
 STALL_SECONDS = 30.0
 ATTEMPTS = 3  # at a download that breaks off
@@ -26,15 +26,15 @@ _CHUNK_BYTES = 2**20
 Answer = TypeVar("Answer")
 
 
-class Unavailable(InputError):
+class DownloadError(InputError):
     """Published weights that cannot be had now."""
 
 
-class _BrokeOff(Unavailable):
+class _BrokeOff(DownloadError):
     """A failure that another attempt may not meet."""
 
 
-def answer_within(seconds: float, ask: Callable[[], Answer]) -> Answer:
+def call_with_timeout(seconds: float, ask: Callable[[], Answer]) -> Answer:
     """A socket's timeout covers neither the name lookup nor the sum over a host's addresses. This covers both."""
     answer: Future[Answer] = Future()
 
@@ -71,16 +71,16 @@ def download(url: str, path: Path, sha256_start: str, answer_seconds: float) -> 
             if has_hash(path, sha256_start):
                 return
             if (failure := _text_of(last_failure)) not in (seen, ""):
-                raise Unavailable(failure.partition("\n")[2])
+                raise DownloadError(failure.partition("\n")[2])
             for stale in (path, last_failure, *_partial_files(path)):
                 stale.unlink(missing_ok=True)
             try:
                 _fetch_with_retries(url, path, sha256_start, answer_seconds)
-            except Unavailable as error:
+            except DownloadError as error:
                 write_text(last_failure, f"{time.time_ns()}\n{error}")
                 raise
     except OSError as error:
-        raise Unavailable(f"cannot use {path.parent}: {error.strerror}") from error
+        raise DownloadError(f"cannot use {path.parent}: {error.strerror}") from error
 
 
 def _turn_to_download(path: Path) -> AbstractContextManager[object]:
@@ -122,20 +122,20 @@ def _fetch_with_retries(url: str, path: Path, sha256_start: str, answer_seconds:
 
 def _fetch(url: str, path: Path, sha256_start: str, answer_seconds: float) -> None:
     try:
-        response = answer_within(answer_seconds, lambda: urllib.request.urlopen(url, timeout=STALL_SECONDS))
+        response = call_with_timeout(answer_seconds, lambda: urllib.request.urlopen(url, timeout=STALL_SECONDS))
     except urllib.error.HTTPError as error:
         error.close()
-        raise Unavailable(f"the server answered HTTP {error.code}") from error
+        raise DownloadError(f"the server answered HTTP {error.code}") from error
     except (OSError, HTTPException, ValueError) as error:
-        raise Unavailable(f"cannot reach the server: {getattr(error, 'reason', error)}") from error
+        raise DownloadError(f"cannot reach the server: {getattr(error, 'reason', error)}") from error
     length = response.headers.get("Content-Length", "")
     total, received, digest = int(length) if length.isdecimal() else None, 0, hashlib.sha256()
     log.info("Downloading %s to %s", url, path.parent)
-    with response, replacing(path) as file, Progress(path.name, total, "bytes") as progress:
+    with response, atomic_write(path) as file, Progress(path.name, total, "bytes") as progress:
         while chunk := _next_chunk(response.read1):
             received += len(chunk)
             if max(received, total or 0) > LARGEST_BYTES:
-                raise Unavailable(f"the server sends over {LARGEST_BYTES:,} bytes, so it is not the published file")
+                raise DownloadError(f"the server sends over {LARGEST_BYTES:,} bytes, so it is not the published file")
             file.write(chunk)
             digest.update(chunk)
             progress.advance(len(chunk))
@@ -143,13 +143,13 @@ def _fetch(url: str, path: Path, sha256_start: str, answer_seconds: float) -> No
             raise _BrokeOff(f"the download was cut off after {received:,} of {total:,} bytes")
         if not digest.hexdigest().startswith(sha256_start):
             found = digest.hexdigest()[: len(sha256_start)]
-            raise Unavailable(f"the download's SHA-256 hash starts with {found}, not {sha256_start}")
+            raise DownloadError(f"the download's SHA-256 hash starts with {found}, not {sha256_start}")
 
 
 def _next_chunk(read: Callable[[int], bytes]) -> bytes:
     try:
         return read(_CHUNK_BYTES)
     except TimeoutError as error:
-        raise Unavailable(f"the download stalled for {STALL_SECONDS:g} seconds") from error
+        raise DownloadError(f"the download stalled for {STALL_SECONDS:g} seconds") from error
     except (OSError, HTTPException) as error:
         raise _BrokeOff(f"the download was cut off: {error}") from error

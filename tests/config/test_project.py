@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from efficientdet.config.project import find_project, requested_settings, write_project
-from efficientdet.config.yaml_text import read_yaml
+from efficientdet.config.project import find_project, load_settings, write_project
+from efficientdet.config.yaml_loader import read_yaml
 from efficientdet.errors import InputError
 from tests.data.exports import write
 
@@ -44,7 +44,7 @@ SPELLINGS = {
 @pytest.mark.parametrize("spelling", SPELLINGS)
 def test_every_spelling_gives_the_same_settings(tmp_path, spelling):
     (file := tmp_path / "a.yml").write_bytes(SPELLINGS[spelling])
-    assert requested_settings(file, {}) == VALUES
+    assert load_settings(file, {}) == VALUES
 
 
 @pytest.mark.parametrize(
@@ -52,7 +52,7 @@ def test_every_spelling_gives_the_same_settings(tmp_path, spelling):
 )
 def test_windows_paths_are_relative_to_the_file(tmp_path, typed):
     file = write(tmp_path / "projects/a.yml", f"data: {typed}\n")
-    assert requested_settings(file, {}) == {"data": tmp_path / "projects/sets/new/table"}
+    assert load_settings(file, {}) == {"data": tmp_path / "projects/sets/new/table"}
 
 
 def test_a_drive_in_double_quotes_is_not_read_as_escapes(tmp_path):
@@ -86,7 +86,7 @@ def test_a_drive_in_double_quotes_is_not_read_as_escapes(tmp_path):
 )
 def test_a_slip_gets_its_file_its_place_and_its_mend(tmp_path, text, message):
     with pytest.raises(InputError, match=rf"a\.yml.*{message}"):
-        requested_settings(write(tmp_path / "a.yml", text), {})
+        load_settings(write(tmp_path / "a.yml", text), {})
 
 
 def test_aliases_merge_in_order_and_count_towards_the_depth(tmp_path):
@@ -97,9 +97,7 @@ def test_aliases_merge_in_order_and_count_towards_the_depth(tmp_path):
 
 
 def test_a_flag_beats_the_file(tmp_path):
-    found = requested_settings(
-        write(tmp_path / "cells.yaml", "lr: 1\nseed: 4\nnum_gpus: 4"), {"lr": "2", "device": "cpu"}
-    )
+    found = load_settings(write(tmp_path / "cells.yaml", "lr: 1\nseed: 4\nnum_gpus: 4"), {"lr": "2", "device": "cpu"})
     assert found == {"project_name": "cells", "lr": 2, "seed": 4, "device": "cpu"}
 
 
@@ -118,10 +116,10 @@ def test_written_settings_read_back_the_same(tmp_path):
     values = VALUES | {"data": tmp_path / "my: set", "image_size": (64, 96), "max_time": 5400.0, "es_min_delta": 1e-7}
     values["obj_list"] += ("a\tb", "c\xa0d", 'say "C:\\x"', "e, f")
     write_project(tmp_path / "config.yaml", values | {"output": tmp_path, "resume": True})
-    assert requested_settings(tmp_path / "config.yaml", {}) == values
+    assert load_settings(tmp_path / "config.yaml", {}) == values
 
 
 def test_a_line_can_be_added_to_a_written_project(tmp_path):
     write_project(file := tmp_path / "best.yaml", {"lr": 0.01, "batch_size": 4})
     file.write_text(file.read_text() + "seed: 3\n")
-    assert requested_settings(file, {}) == {"project_name": "best", "lr": 0.01, "batch_size": 4, "seed": 3}
+    assert load_settings(file, {}) == {"project_name": "best", "lr": 0.01, "batch_size": 4, "seed": 3}

@@ -1,4 +1,4 @@
-"""One small random dataset, and writers that export it as each labelling tool does."""
+"""One small random dataset, and writers that export it as each labeling tool does."""
 
 import json
 from dataclasses import dataclass, replace
@@ -10,7 +10,7 @@ import yaml
 from PIL import Image
 
 from efficientdet.config.settings import Settings
-from efficientdet.data.loading import open_dataset
+from efficientdet.data.build import load_dataset
 
 CLASSES = ("cat", "no", "010", "猫 & <b>")
 
@@ -287,7 +287,7 @@ UNSPLIT_LAYOUTS = {
 
 
 def opened(root, *needs, **settings):
-    return open_dataset(Settings(data=root, **settings), needs or ("train", "val"))
+    return load_dataset(Settings(data=root, **settings), needs or ("train", "val"))
 
 
 def expected(pictures):

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from pycocotools import mask as masks
 
-from efficientdet.data.loading import open_annotations
-from efficientdet.data.readers.outlines import outline_bounds
+from efficientdet.data.build import load_coco_annotations
+from efficientdet.data.formats.coco_segmentation import segmentation_to_box
 from efficientdet.errors import InputError
 from tests.data import exports as x
 from tests.support import cli
@@ -279,7 +279,12 @@ def test_a_masks_box_is_the_one_that_pycocotools_finds(seed):
     left, top, width, height = masks.toBbox(encoded)
     edges = np.flatnonzero(np.diff(mask.ravel("F"), prepend=0, append=2))
     for counts in (encoded["counts"].decode(), np.diff(edges, prepend=0).tolist()):
-        assert outline_bounds({"size": list(mask.shape), "counts": counts}) == [left, top, left + width, top + height]
+        assert segmentation_to_box({"size": list(mask.shape), "counts": counts}) == [
+            left,
+            top,
+            left + width,
+            top + height,
+        ]
 
 
 def boxes_as(form):
@@ -298,7 +303,7 @@ def text_changed(change):
 REFUSED = {
     "look like corners": boxes_as(lambda x, y, w, h, *_: [x, y, x + w, y + h]),
     "look like fractions": boxes_as(lambda x, y, w, h, across, down: [x / across, y / down, w / across, h / down]),
-    r"look like \[centre x": boxes_as(lambda x, y, w, h, across, down: [across * 0.75, y + h / 2, across * 0.5, h]),
+    r"look like \[center x": boxes_as(lambda x, y, w, h, across, down: [across * 0.75, y + h / 2, across * 0.5, h]),
     "no `categories`, and its annotations have no `category_id`": together(
         each("annotations", category_id=...), lambda d, _: d.pop("categories")
     ),
@@ -341,7 +346,7 @@ def test_close_ups_that_reach_the_edges_are_not_taken_for_corners(tmp_path):
 def test_annotations_open_without_images_or_sizes(tmp_path):
     document = x.coco_document(DATASET["val"])
     each("images", width=..., height=..., file_name=...)(document, "val")
-    val = open_annotations(x.write(tmp_path / "truth.json", json.dumps(document))).splits["val"]
+    val = load_coco_annotations(x.write(tmp_path / "truth.json", json.dumps(document))).splits["val"]
     assert val.boxes.tolist() == [list(box) for picture in DATASET["val"] for _, *box in picture.objects]
 
 

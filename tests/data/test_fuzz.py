@@ -9,14 +9,14 @@ from contextlib import suppress
 
 import numpy as np
 import pytest
+from tests.data.test_images import exif
 
-from efficientdet.checking.inspection import inspect_dataset
-from efficientdet.config.project import requested_settings
+from efficientdet.config.project import load_settings
 from efficientdet.config.settings import Settings, parse_settings
-from efficientdet.data.images import inspect_image, read_image
+from efficientdet.data.image_io import inspect_image, read_image
+from efficientdet.dataset_check.summary import check_dataset
 from efficientdet.errors import InputError
 from tests.data import exports as x
-from tests.data.test_images import exif
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "error::SyntaxWarning")
 
@@ -79,11 +79,11 @@ def test_readers(tmp_path, export, files, scrambled):
         original = file.read_bytes()
         x.write(file, scrambled(original.decode(), rng))
         with suppress(InputError):
-            inspection = inspect_dataset(Settings(data=tmp_path / "set", recipe="paper"))
+            inspection = check_dataset(Settings(data=tmp_path / "set", recipe="paper"))
             json.dumps(inspection.document(), allow_nan=False), inspection.text().encode()
             for split in inspection.index.splits.values():
                 boxes = split.boxes.astype(np.float32)
-                assert (boxes >= 0).all() and (boxes[:, 2:] <= split.sizes[split.box_images()]).all()
+                assert (boxes >= 0).all() and (boxes[:, 2:] <= split.sizes[split.box_image_indices()]).all()
                 assert (boxes[:, 2:] > boxes[:, :2]).all() and np.isfinite(split.areas).all()
                 assert set(split.labels) <= set(range(len(inspection.index.classes)))
             results += 1
@@ -115,7 +115,7 @@ def test_project_files(tmp_path):
     rng = random.Random(0)
     for _ in range(5 * ROUNDS):
         with suppress(InputError):
-            Settings(**requested_settings(x.write(tmp_path / "a.yml", scrambled_text(text, rng)), {}))
+            Settings(**load_settings(x.write(tmp_path / "a.yml", scrambled_text(text, rng)), {}))
 
 
 def test_anchor_arithmetic():

@@ -8,10 +8,11 @@ import pytest
 import torch
 from PIL import Image
 
-from efficientdet import Augmenter, CocoDataset, InputError, Resizer, machine
-from efficientdet.data import cache
+from efficientdet import Augmenter, CocoDataset, InputError, Resizer
+from efficientdet.common import system
+from efficientdet.data import image_cache
+from efficientdet.data.dataloader import BatchLoader, sequential_requests
 from efficientdet.data.index import Split
-from efficientdet.data.loader import Loader, in_order
 from tests.support import environment
 
 
@@ -25,18 +26,18 @@ def decoded(monkeypatch):
     """The images that are read from their files."""
     seen, read = [], Split.read
     monkeypatch.setattr(Split, "read", lambda split, image, *rest: seen.append(image) or read(split, image, *rest))
-    monkeypatch.setattr(cache, "SHARD_BYTES", 30_000)
+    monkeypatch.setattr(image_cache, "SHARD_BYTES", 30_000)
     return seen
 
 
 def kept(folder, mode, size=40):
     dataset = CocoDataset(folder, augmenter=Augmenter(size, mosaic=0.5), resizer=Resizer(size))
-    return dataset, dataset.pixels.keep(mode, folder.parent / "cache")
+    return dataset, dataset.image_cache.fill(mode, folder.parent / "cache")
 
 
 def everything(dataset, workers=0):
-    with Loader(dataset, torch.device("cpu"), workers) as loader:
-        return [batch.tensors() for batch in loader.batches(in_order(range(len(dataset)), 4))]
+    with BatchLoader(dataset, torch.device("cpu"), workers) as loader:
+        return [batch.tensors() for batch in loader.batches(sequential_requests(range(len(dataset)), 4))]
 
 
 @pytest.mark.parametrize("mode", ["ram", "disk"])
@@ -56,8 +57,8 @@ def test_the_mode_never_changes_the_result_and_decodes_once(folder, mode, decode
 
 
 def test_the_first_shrink_leaves_room_for_jitter_and_never_enlarges(folder):
-    assert kept(folder, "none", 40)[0].pixels[0].shape == (47, 56, 3)
-    assert kept(folder, "none", 400)[0].pixels[0].shape == (80, 96, 3)
+    assert kept(folder, "none", 40)[0].image_cache[0].shape == (47, 56, 3)
+    assert kept(folder, "none", 400)[0].image_cache[0].shape == (80, 96, 3)
 
 
 @pytest.mark.slow
@@ -81,16 +82,16 @@ def test_disk_rebuilds_only_the_shard_of_a_changed_image(folder, decoded):
     before = set((folder.parent / "cache").rglob("*.shard"))
     Image.new("RGB", (96, 80), (1, 2, 3)).save(folder / "train" / "0001.png")
     decoded.clear()
-    assert (kept(folder, "disk")[0].pixels[0] == (1, 2, 3)).all()
+    assert (kept(folder, "disk")[0].image_cache[0] == (1, 2, 3)).all()
     after = set((folder.parent / "cache").rglob("*.shard"))
     assert sorted(decoded) == [0, 1, 2, 3] and len(before) == len(after) == 4 and len(before & after) == 3
-    assert kept(folder, "disk", 32)[0].pixels[0].shape == (37, 45, 3)
+    assert kept(folder, "disk", 32)[0].image_cache[0].shape == (37, 45, 3)
 
 
 def test_a_run_outlives_the_loss_of_its_shards(folder):
     dataset, _ = kept(folder, "disk")
     shutil.rmtree(folder.parent / "cache")
-    assert np.array_equal(dataset.pixels[3], kept(folder, "none")[0].pixels[3])
+    assert np.array_equal(dataset.image_cache[3], kept(folder, "none")[0].image_cache[3])
 
 
 def test_an_interrupted_build_keeps_its_finished_shards(folder, decoded, monkeypatch):
@@ -107,7 +108,7 @@ def test_an_interrupted_build_keeps_its_finished_shards(folder, decoded, monkeyp
     decoded.clear()
     dataset, _ = kept(folder, "disk")
     assert min(decoded) == 8
-    assert np.array_equal(dataset.pixels[9], kept(folder, "none")[0].pixels[9])
+    assert np.array_equal(dataset.image_cache[9], kept(folder, "none")[0].image_cache[9])
 
 
 @pytest.mark.parametrize(("line", "place", "limit", "use"), [
@@ -121,9 +122,9 @@ def test_auto_respects_a_containers_limit(folder, tmp_path, monkeypatch, line, p
     (group / limit).write_text("1000000\n"), (group / use).write_text("950000\n")
     (tmp_path / "own").write_text(line + "\n")
     assert kept(folder, "auto", 50)[1] == "ram"
-    monkeypatch.setattr(machine, "CGROUP_ROOT", tmp_path / "cgroup")
-    monkeypatch.setattr(machine, "OWN_CGROUPS", tmp_path / "own")
-    assert machine.available_memory() == 50_000
+    monkeypatch.setattr(system, "CGROUP_ROOT", tmp_path / "cgroup")
+    monkeypatch.setattr(system, "OWN_CGROUPS", tmp_path / "own")
+    assert system.available_memory() == 50_000
     with pytest.raises(InputError, match="Use --cache disk"):
         kept(folder, "ram")
     assert kept(folder, "auto")[1] == "disk"

@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from efficientdet.config.settings import Settings
-from efficientdet.data.loading import open_annotations, open_dataset
+from efficientdet.data.build import load_coco_annotations, load_dataset
 from efficientdet.errors import InputError
 from tests.data import exports as x
 
@@ -33,7 +33,7 @@ def test_every_unsplit_layout_holds_out_the_same_fifth(tmp_path, seed):
         assert train | val == x.expected(dataset["train"] + dataset["val"])
         assert (len(train), len(val)) == (12, 3)
         assert len(x.records(index, "held_out")) == 3
-        scored = open_dataset(Settings(data=root), ["val"], with_images=False)
+        scored = load_dataset(Settings(data=root), ["val"], with_images=False)
         assert scored.splits["val"].ids.tolist() == index.splits["val"].ids.tolist()
         held_out.append(val)
     assert all(val == held_out[0] for val in held_out)
@@ -72,7 +72,7 @@ def test_augmented_copies_of_a_picture_are_held_out_together(tmp_path):
     assert (len(train), len(val), train & val) == (8, 2, set())
 
 
-def test_one_labelled_image_trains_with_a_warning(tmp_path):
+def test_one_labeled_image_trains_with_a_warning(tmp_path):
     index = x.opened(x.yaed(tmp_path, {"train": DATASET["train"][:1]}))
     assert [len(split) for split in index.splits.values()] == [1, 1]
     assert x.warnings_of(index) == {"no_validation"}
@@ -86,7 +86,7 @@ def test_the_test_split_is_never_validated_on(tmp_path):
 
 def test_a_test_folder_that_yolo_validates_on_is_not_the_test_split_too(tmp_path):
     x.yolo(tmp_path, x.renamed(DATASET, "train", "test"), val="images/test")
-    index = open_dataset(Settings(data=tmp_path), optional=["test"])
+    index = load_dataset(Settings(data=tmp_path), optional=["test"])
     assert list(index.splits) == ["train", "val"]
     assert x.contents(index, "val") == x.expected(DATASET["val"])
 
@@ -137,7 +137,7 @@ def test_what_archives_and_other_programs_leave_behind_is_ignored(tmp_path):
 def test_one_annotation_file_finds_the_images_near_it(tmp_path, layout):
     x.SPLIT_LAYOUTS[layout](tmp_path, DATASET)
     (file,) = (file for file in tmp_path.rglob("*.json") if "val" in str(file.relative_to(tmp_path)).lower())
-    index = open_annotations(file, with_images=True)
+    index = load_coco_annotations(file, with_images=True)
     assert x.contents(index, "val") == x.expected(DATASET["val"])
     assert index.splits["val"].path(0).is_file()
 

@@ -4,9 +4,9 @@ import subprocess
 import sys
 
 import pytest
+from tests.data.test_images import png_bytes
 
 from tests.data import exports as x
-from tests.data.test_images import png_bytes
 from tests.support import environment
 
 CAPPED = """

@@ -6,7 +6,7 @@ import math
 import pytest
 
 from efficientdet.config.settings import Settings
-from efficientdet.data.loading import open_dataset
+from efficientdet.data.build import load_dataset
 from tests.data import exports as x
 from tests.support import TINY_BACKBONE, cli
 
@@ -87,6 +87,6 @@ def test_every_command_leaves_a_small_read_only_dataset_as_it_was(tmp_path):
     assert state() == before
     assert trained.stdout.count("2 of the 12 images are held out") == 1
     assert "fewer than 10 boxes" in trained.stderr
-    held_out = open_dataset(Settings(data=root)).splits["val"]
+    held_out = load_dataset(Settings(data=root)).splits["val"]
     scored = json.loads((tmp_path / "eval/metrics.json").read_text())["per_class"]
     assert sum(each["boxes"] for each in scored.values()) == len(held_out.boxes)

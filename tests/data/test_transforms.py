@@ -3,14 +3,14 @@ import pytest
 import torch
 
 from efficientdet import Augmenter, CocoDataset, Normalizer, Resizer
-from efficientdet.data.batches import collate
+from efficientdet.data.collate import collate
 from efficientdet.data.transforms import Sample
 
 BLACK = (0, 0, 0)
 
 
 def painted(rng):
-    """A black picture with a rectangle in each colour channel: the channel is the label."""
+    """A black picture with a rectangle in each color channel: the channel is the label."""
     width, height = rng.integers(60, 400, 2)
     image, boxes = np.zeros((height, width, 3), np.uint8), []
     for channel in range(3):
@@ -49,7 +49,7 @@ def test_boxes_follow_their_pixels_through_the_augmenter(seed):
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_each_box_of_a_mosaic_is_filled_with_its_colour(seed):
+def test_each_box_of_a_mosaic_is_filled_with_its_color(seed):
     rng, drawn = np.random.default_rng(seed), []
     augmenter = Augmenter(256, BLACK, mosaic=1.0, scale_jitter=(0.5, 0.8))
     sample = augmenter(painted(rng), rng, lambda: drawn.append(1) or painted(rng))
@@ -63,7 +63,7 @@ def test_zooming_out_keeps_every_box_however_small():
     assert len(Augmenter(64, scale_jitter=(0.1, 1.0))(sample, np.random.default_rng(0)).boxes) == 1
 
 
-def test_the_canvas_has_the_mean_colour_and_normalises_to_nothing():
+def test_the_canvas_has_the_mean_color_and_normalizes_to_nothing():
     mean, std = (0.2, 0.4, 0.6), (0.5, 0.25, 0.1)
     canvas = Resizer((64, 32), mean).on_canvas(np.full((10, 10, 3), 255, np.uint8))
     result = Normalizer(mean, std)(torch.from_numpy(canvas)[None])

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 from PIL import Image
 
-from efficientdet.device import accelerator
+from efficientdet.common.device import accelerator
 from efficientdet.weights.checkpoint import load_checkpoint, save_checkpoint
 from tests.evaluation.scenes import TWELVE, by_pycocotools, metrics_of, write_json
 from tests.support import cli

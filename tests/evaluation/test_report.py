@@ -1,7 +1,7 @@
 import numpy as np
 from PIL import Image
 
-from efficientdet import pages
+from efficientdet.common import html
 from tests.browser import open_in_browser
 from tests.evaluation.scenes import detections, truth, write_json
 from tests.support import cli
@@ -31,8 +31,8 @@ def test_names_stay_text_and_the_page_fetches_nothing(tmp_path):
 
 
 def test_the_browser_would_refuse_and_report_markup_that_slipped_through(tmp_path):
-    slipped = pages.Html('<img src="x.png"><script>document.title = "ra" + "n"</script>')
-    pages.write_page(tmp_path / "page.html", "Title", slipped)
+    slipped = html.Html('<img src="x.png"><script>document.title = "ra" + "n"</script>')
+    html.write_page(tmp_path / "page.html", "Title", slipped)
     visit = open_in_browser(tmp_path / "page.html")
     assert "script" in visit.tags and visit.console
     assert visit.requests == ["/page.html"] and "Title" in visit.text and "ran" not in visit.text.split()

@@ -19,7 +19,7 @@ import yaml
 from PIL import Image
 
 import efficientdet
-from efficientdet.inference.runners import metadata
+from efficientdet.inference.backends import export_metadata
 from efficientdet.weights.checkpoint import load_checkpoint
 from tests.support import TINY_BACKBONE
 
@@ -100,7 +100,7 @@ def _todays_listing():
     stored = {file.name: torch.load(file, weights_only=True) for file in (run.best, run.last)}
     listing = {
         "texts": {name: (run.folder / name).read_text(encoding="utf-8") for name in ("config.yaml", "metrics.jsonl")},
-        "export": metadata(load_checkpoint(run.best).spec),
+        "export": export_metadata(load_checkpoint(run.best).spec),
         "checkpoints": without_tensors(stored),
     }
     write_run(listing, run.folder)

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import efficientdet
-from efficientdet.config.project import requested_settings
-from efficientdet.inference.runners import EXPORT_VERSION, metadata
+from efficientdet.config.project import load_settings
+from efficientdet.inference.backends import EXPORT_VERSION, export_metadata
 from efficientdet.weights.checkpoint import load_checkpoint
 from tests.formats.listings import PICTURE, best_detections, read_listing, without_tensors, write_dataset, write_run
 from tests.support import cli
@@ -61,7 +61,7 @@ def test_an_old_run_carries_on(old, tmp_path):
 
 
 def test_an_old_runs_settings_are_a_project(old):
-    assert requested_settings(old[1] / "config.yaml", {})["image_size"] == (64, 64)
+    assert load_settings(old[1] / "config.yaml", {})["image_size"] == (64, 64)
 
 
 def test_an_old_export_predicts(old, tmp_path):
@@ -76,7 +76,7 @@ def test_a_newer_export_is_refused(tmp_path):
 
 
 def layout(value, path=""):
-    """Keys and shapes, in order: the optimiser's state goes by each parameter's place."""
+    """Keys and shapes, in order: the optimizer's state goes by each parameter's place."""
     if not isinstance(value, dict) or path.rpartition("/")[2] in FREE_FORM:
         return [f"{path}: {value}" if str(value).startswith("torch.") or path.endswith("_version") else path]
     return [line for key, item in value.items() for line in layout(item, f"{path}/{key}")]
@@ -87,4 +87,4 @@ def test_what_is_written_today_has_a_listing(trained_run, tmp_path):
     newest = read_listing(LISTINGS[-1], tmp_path)
     for name, listed in newest["checkpoints"].items():
         assert layout(without_tensors(torch.load(trained_run.folder / name, weights_only=True))) == layout(listed)
-    assert layout(metadata(load_checkpoint(trained_run.best).spec)) == layout(newest["export"])
+    assert layout(export_metadata(load_checkpoint(trained_run.best).spec)) == layout(newest["export"])

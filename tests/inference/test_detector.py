@@ -9,7 +9,7 @@ from torchvision.ops import box_iou
 from torchvision.transforms.functional import pil_to_tensor, to_tensor
 
 import efficientdet
-from efficientdet.device import accelerator
+from efficientdet.common.device import accelerator
 from efficientdet.inference import pipeline
 from efficientdet.weights.checkpoint import load_checkpoint
 from tests.inference.media import save_turned, shape_pictures
@@ -57,7 +57,7 @@ def test_any_collection_is_several_pictures(detector, shapes):
 
 
 def test_an_iterator_may_refill_one_buffer(detector, shapes, monkeypatch):
-    monkeypatch.setattr(pipeline, "usual_worker_count", lambda device: 2)
+    monkeypatch.setattr(pipeline, "default_num_workers", lambda device: 2)
     pictures = [np.asarray(picture) for picture in shape_pictures(shapes, 8)]
 
     def camera():
@@ -104,7 +104,7 @@ def test_extreme_shapes(detector, size, tile):
         (np.zeros((0, 8, 3), np.uint8), {}, "shape"),
         (np.zeros(5, np.uint8), {}, "shape"),
         (np.full((8, 8, 3), 200.0), {}, "from 0 to 1"),
-        (torch.full((3, 8, 8), -2.0), {}, "not normalised"),
+        (torch.full((3, 8, 8), -2.0), {}, "not normalized"),
         (np.zeros((8, 8, 3), np.uint8), {"threshold": 50}, "threshold"),
         (np.zeros((8, 8, 3), np.uint8), {"tile": 0}, "tile"),
         (np.zeros((8, 8, 3), np.uint8), {"batch_size": 0}, "batch_size"),

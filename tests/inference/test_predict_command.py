@@ -11,7 +11,7 @@ from PIL import Image
 from pycocotools.coco import COCO
 
 from efficientdet import errors
-from efficientdet.inference import prediction
+from efficientdet.inference import predict as prediction
 from tests.inference.media import assert_same, predictions_in, save_turned, shape_pictures, write_video
 from tests.support import cli
 

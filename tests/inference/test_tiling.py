@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from efficientdet.inference.tiling import OVERLAP, Found, merge, views
+from efficientdet.inference.tiling import OVERLAP, Found, merge_tiles, tile_windows
 
 
 def sightings(windows, boxes, labels, random, overview=True):
@@ -28,7 +28,7 @@ def scattered(random, width, height, largest):
 
 @pytest.mark.parametrize("size", [(1000, 700), (201, 90), (90, 1234), (350, 350)])
 def test_tiles_cover_the_picture_and_overlap(size):
-    whole, *tiles = views(*size, 200)
+    whole, *tiles = tile_windows(*size, 200)
     assert whole.tolist() == [0, 0, *size]
     for axis, length in enumerate(size):
         spans = sorted({(tile[axis], tile[axis + 2]) for tile in tiles})
@@ -38,7 +38,7 @@ def test_tiles_cover_the_picture_and_overlap(size):
 
 
 def test_a_picture_that_fits_one_tile_is_looked_at_once():
-    assert views(200, 120, 200).tolist() == views(200, 120, None).tolist() == [[0, 0, 200, 120]]
+    assert tile_windows(200, 120, 200).tolist() == tile_windows(200, 120, None).tolist() == [[0, 0, 200, 120]]
 
 
 @pytest.mark.parametrize("overview", [True, False])
@@ -49,8 +49,8 @@ def test_every_object_comes_back_once_and_whole(largest, overview):
         width, height = random.integers(150, 900), random.integers(210, 900)
         boxes = scattered(random, width, height, largest)
         labels = random.integers(0, 2, len(boxes))
-        windows = views(width, height, 200)
-        merged = merge(windows, sightings(windows, boxes, labels, random, overview), 0.5)
+        windows = tile_windows(width, height, 200)
+        merged = merge_tiles(windows, sightings(windows, boxes, labels, random, overview), 0.5)
         assert len(merged.boxes) == len(boxes), seed
         distances = np.abs(boxes[:, None] - merged.boxes).max(axis=2)
         assert distances.min(axis=1).max() < 1, seed
@@ -59,11 +59,11 @@ def test_every_object_comes_back_once_and_whole(largest, overview):
 
 
 def test_pieces_of_different_classes_are_not_joined():
-    windows = views(350, 200, 200)
+    windows = tile_windows(350, 200, 200)
     nothing = Found(np.empty((0, 4), "f4"), np.empty(0, "f4"), np.empty(0, int))
     left = Found(np.array([[100, 50, 200, 90]], "f4"), np.array([0.9], "f4"), np.array([0]))
     right = Found(np.array([[0, 50, 100, 90]], "f4"), np.array([0.8], "f4"), np.array([1]))
-    assert merge(windows, [nothing, left, right], 0.5).boxes.tolist() == [[100, 50, 200, 90], [150, 50, 250, 90]]
+    assert merge_tiles(windows, [nothing, left, right], 0.5).boxes.tolist() == [[100, 50, 200, 90], [150, 50, 250, 90]]
     same = right._replace(labels=np.array([0]))
-    assert merge(windows, [nothing, left, same], 0.5).boxes.tolist() == [[100, 50, 250, 90]]
-    assert len(merge(windows, [nothing] * 3, 0.5).boxes) == 0
+    assert merge_tiles(windows, [nothing, left, same], 0.5).boxes.tolist() == [[100, 50, 250, 90]]
+    assert len(merge_tiles(windows, [nothing] * 3, 0.5).boxes) == 0

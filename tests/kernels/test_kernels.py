@@ -11,13 +11,12 @@ from timm.models._efficientnet_blocks import SqueezeExcite as TimmSqueezeExcite
 from torch import nn
 
 from efficientdet import kernels
+from efficientdet.model.batch_norm import BatchNorm
 from efficientdet.model.bifpn import Node
-from efficientdet.model.conversion import adopt_fast_layers
-from efficientdet.model.fused_block import fuse_blocks
-from efficientdet.model.layers import Conv, SqueezeExcite
+from efficientdet.model.efficientdet import ModelWithLoss
+from efficientdet.model.fuse import fuse_blocks
+from efficientdet.model.layers import Conv, SqueezeExcite, convert_fast_layers
 from efficientdet.model.loss import CRITERIA
-from efficientdet.model.norm import BatchNorm
-from efficientdet.model.with_loss import ModelWithLoss
 from tests.model.samples import gradient_of, lively_network, random_boxes, random_images, relative_error
 
 pytestmark = pytest.mark.skipif(platform.system() != "Linux" or not shutil.which("g++"), reason="needs Linux and g++")
@@ -50,7 +49,7 @@ def compare(module, shapes, dtype, offset=0.0):
     reference = copy.deepcopy(module).double()
     inputs = [(torch.randn(shape) + offset).to(dtype).requires_grad_() for shape in shapes]
     exact = [x.detach().double().requires_grad_() for x in inputs]
-    assert kernels.apply_to(inputs[0]) and not kernels.apply_to(exact[0])
+    assert kernels.supports(inputs[0]) and not kernels.supports(exact[0])
     found, expected = module(*inputs), reference(*exact)
     upstream = torch.randn(found.shape).to(dtype)
     found.backward(upstream), expected.backward(upstream.double())
@@ -99,7 +98,7 @@ def folded_block(inputs, outputs, kernel=3, stride=1, **options):
     for name, part in options.items():
         setattr(block, name, part)
     reference = copy.deepcopy(block).double()
-    adopt_fast_layers(block)
+    convert_fast_layers(block)
     fuse_blocks(block.requires_grad_(False))
     return block, reference
 
@@ -135,12 +134,12 @@ def test_fusion(sizes, weighted, dtype):
     compare(node, [(2, 24, *size) for size in sizes], dtype)
 
 
-@pytest.mark.parametrize("recipe", CRITERIA)
-def test_the_whole_model_with_its_loss(recipe, monkeypatch):
+@pytest.mark.parametrize("loss", CRITERIA)
+def test_the_whole_model_with_its_loss(loss, monkeypatch):
     results = []
     for switch in "10":
         monkeypatch.setenv("EFFICIENTDET_KERNELS", switch)
-        model = ModelWithLoss(lively_network(size=(200, 130)), CRITERIA[recipe]([30, 2, 9]))
+        model = ModelWithLoss(lively_network(size=(200, 130)), CRITERIA[loss]([30, 2, 9]))
         total = model(random_images(4, (200, 130)), *random_boxes([3, 0, 9, 1], (200, 130))).total
         total.backward()
         results.append((total, gradient_of(model)))
@@ -148,9 +147,9 @@ def test_the_whole_model_with_its_loss(recipe, monkeypatch):
     assert relative_error(results[0][1], results[1][1]) < 2e-3
 
 
-@pytest.mark.parametrize("recipe", CRITERIA)
-def test_focal_loss_over_the_whole_range_of_logits(recipe, dtype):
-    criterion = CRITERIA[recipe]([30, 2, 9])
+@pytest.mark.parametrize("loss", CRITERIA)
+def test_focal_loss_over_the_whole_range_of_logits(loss, dtype):
+    criterion = CRITERIA[loss]([30, 2, 9])
     logits = torch.linspace(-90, 90, 20003).to(dtype)[None].requires_grad_()
     exact = logits.detach().double().requires_grad_()
     found, _ = kernels.focal.background_loss_and_picks(logits, torch.tensor([[0]]), criterion.gamma)

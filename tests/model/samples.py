@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import torch
 
-from efficientdet.model.anchors import anchors_for
-from efficientdet.model.network import EfficientDet
+from efficientdet.model.anchors import get_anchors
+from efficientdet.model.efficientdet import EfficientDet
 from efficientdet.model.spec import AnchorSpec, ModelSpec
 from tests.support import TINY_BACKBONE
 
@@ -24,7 +24,7 @@ def lively_network(compound_coef=0, backbone=TINY_BACKBONE, size=(96, 64), class
 
 def grid_anchors(size, spec=STANDARD, levels=5):
     grids = tuple((-(-size[0] // 2**level), -(-size[1] // 2**level)) for level in range(3, 3 + levels))
-    return anchors_for(spec, size, grids, CPU)
+    return get_anchors(spec, size, grids, CPU)
 
 
 def random_boxes(counts, size, seed=0, classes=3):

@@ -11,8 +11,8 @@ from effdet.anchors import AnchorLabeler, Anchors
 from effdet.loss import DetectionLoss
 
 from efficientdet.model.anchors import encode_boxes
-from efficientdet.model.assignment import match_by_threshold
 from efficientdet.model.loss import PaperLoss
+from efficientdet.model.matcher import match_by_threshold
 from efficientdet.model.sizes import SIZES
 from efficientdet.model.spec import AnchorSpec
 from tests.model.samples import grid_anchors, random_boxes, relative_error
@@ -47,7 +47,7 @@ def their_anchors():
 
 @pytest.mark.parametrize("seed", range(4))
 def test_targets(seed, monkeypatch):
-    monkeypatch.setattr("efficientdet.model.assignment.PAIRS_IN_A_CHUNK", 100_000)
+    monkeypatch.setattr("efficientdet.model.matcher.MAX_PAIRS_PER_CHUNK", 100_000)
     boxes, labels = random_boxes([12, 0, 1, 40], SIZE, seed)
     ours = match_by_threshold(their_anchors(), boxes, labels)
     classes, deltas, positives = their_targets(boxes, labels)

@@ -4,7 +4,7 @@ from dataclasses import asdict
 from pathlib import Path
 from unittest import mock
 
-from efficientdet.config.project import requested_settings
+from efficientdet.config.project import load_settings
 from efficientdet.config.settings import Settings
 from tests.support import cli
 
@@ -29,7 +29,7 @@ def parse_yaml(text):
     """Write `text` to a project file in the working directory, and return the settings that it gives."""
     file = Path("project.yml")
     file.write_text(text, encoding="utf-8")
-    return plain(asdict(Settings(**requested_settings(file, {}))))
+    return plain(asdict(Settings(**load_settings(file, {}))))
 
 
 def parse_flags(command, *arguments):
@@ -39,4 +39,4 @@ def parse_flags(command, *arguments):
     assert outcome.returncode == 0, outcome.stderr
     values = vars(run.call_args.args[0])
     settings = {key: values[key] for key in default_settings() if key in values}
-    return plain(values | requested_settings(None, settings))
+    return plain(values | load_settings(None, settings))

@@ -5,17 +5,17 @@ from dataclasses import dataclass, replace
 from unittest import mock
 
 import torch
+from efficientdet.training.step import Stepper
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 from efficientdet import CustomDataParallel
 from efficientdet.config.settings import Settings
-from efficientdet.data.batches import Batch
+from efficientdet.data.collate import Batch
+from efficientdet.model.efficientdet import ModelWithLoss
 from efficientdet.model.loss import QualityLoss
-from efficientdet.model.with_loss import ModelWithLoss
-from efficientdet.training.parallel import shares_of
-from efficientdet.training.preparation import freeze
-from efficientdet.training.step import Stepper
+from efficientdet.training.model_setup import freeze
+from efficientdet.training.parallel.data_parallel import shard_batch
 from tests.model.samples import CPU, gradient_of, lively_network, random_boxes, random_images
 
 SIZE = (160, 136)
@@ -24,13 +24,13 @@ PLAIN_SGD = Settings(optim="sgd", weight_decay=0, backbone_lr_factor=1, clip_nor
 
 CASES = {
     "frozen": (SEVEN, {"freeze_bn": True}),
-    "synchronised": (SEVEN, {}),
-    "synchronised without kernels": (SEVEN, {}),
+    "synchronized": (SEVEN, {}),
+    "synchronized without kernels": (SEVEN, {}),
     "D1 with stochastic depth": (SEVEN, {"compound_coef": 1}),
     "the paper's loss": (SEVEN, {"recipe": "paper"}),
     "a share with no boxes": ([4, 2, 1, 3, 0, 0, 0], {}),
     "fewer images than processes": ([2], {"freeze_bn": True}),
-    "fewer images than processes, synchronised": ([2, 1], {}),
+    "fewer images than processes, synchronized": ([2, 1], {}),
     "accumulated": (SEVEN, {"freeze_bn": True, "accumulate": 3, "compound_coef": 1}),
     "low memory": (SEVEN, {"low_memory": True}),
 }
@@ -46,7 +46,7 @@ def prepared(world, counts, **changes):
     whole = images, *random_boxes(counts, SIZE)
     passes = [
         (share, Batch(*(t[share.start : share.stop] for t in whole), list(range(share.start, share.stop))))
-        for share in shares_of(len(counts), world, settings.accumulate)
+        for share in shard_batch(len(counts), world, settings.accumulate)
     ]
     return Stepper(network, settings, CPU, world, [30, 2, 9]), passes
 
@@ -63,7 +63,7 @@ def one_step(world, name, step=3, **overrides):
     with mock.patch.dict(os.environ, {"EFFICIENTDET_KERNELS": "0" if "without kernels" in name else "1"}):
         result = stepper(passes, step, 0.0)
     gradient = torch.cat(
-        [stepper.optimiser.state[p]["momentum_buffer"].flatten() for p in stepper.network.parameters()]
+        [stepper.optimizer.state[p]["momentum_buffer"].flatten() for p in stepper.network.parameters()]
     )
     statistics = torch.cat([b.flatten() for b in stepper.network.buffers() if b.is_floating_point()])
     return {"gradient": gradient, "statistics": statistics, "result": result, "exchanges": exchanges}
@@ -75,7 +75,7 @@ def poisoned_in_the_last_process(world):
     if world.rank == world.size - 1:
         stepper.normalizer.shift.fill_(torch.nan)
     skipped = stepper(passes, 0, 1.0).skipped
-    return world.collect(
+    return world.all_gather(
         (skipped, all(torch.equal(t, before[name]) for name, t in stepper.network.state_dict().items()))
     )
 
@@ -126,4 +126,4 @@ def everything(world):
 def fail_in_the_last_process(world):
     if world.rank == world.size - 1:
         raise ZeroDivisionError("the real cause")
-    world.collect(None)
+    world.all_gather(None)

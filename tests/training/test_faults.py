@@ -11,15 +11,15 @@ import time
 import psutil
 import pytest
 import torch
+from efficientdet.training.records import Records
 
 import efficientdet
 from efficientdet import TrainingError
+from efficientdet.common.process import GracefulStop
 from efficientdet.data.transforms import Normalizer
-from efficientdet.signals import StopRequest
-from efficientdet.training.api import carry_out
-from efficientdet.training.plan import Order
-from efficientdet.training.records import Records
-from efficientdet.training.world import World
+from efficientdet.training.api import run_training
+from efficientdet.training.parallel.comm import World
+from efficientdet.training.resume import TrainRequest
 from tests.support import COMMAND, cli, environment
 from tests.training.in_processes import SEVEN, prepared
 from tests.training.runs import TINY, all_end, assert_same_weights, metrics, start, stored, train, words
@@ -97,7 +97,7 @@ def test_a_second_ctrl_c_leaves_at_once_even_during_a_save(few_shapes, tmp_path,
 @posix
 def test_one_ctrl_c_that_arrives_twice_counts_once():
     before = signal.getsignal(signal.SIGINT)
-    with StopRequest() as stop:
+    with GracefulStop() as stop:
         signal.raise_signal(signal.SIGINT), signal.raise_signal(signal.SIGINT)
     assert stop.signal_number == signal.SIGINT and signal.getsignal(signal.SIGINT) is before
 
@@ -123,10 +123,10 @@ def test_a_disk_that_refuses_a_save_leaves_the_earlier_checkpoint_whole(few_shap
     import resource
 
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    order = Order.of(None, TINY | {"data": few_shapes, "output": tmp_path})
+    order = TrainRequest.of(None, TINY | {"data": few_shapes, "output": tmp_path})
     try:
         with pytest.raises(TrainingError, match=r"cannot be written.*earlier checkpoint is whole"):
-            carry_out(order, lambda _: resource.setrlimit(resource.RLIMIT_FSIZE, (1_000_000, limits[1])))
+            run_training(order, lambda _: resource.setrlimit(resource.RLIMIT_FSIZE, (1_000_000, limits[1])))
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert stored(tmp_path)["step"] == 4 and not list(tmp_path.glob(".*.partial"))

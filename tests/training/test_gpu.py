@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from efficientdet import device as devices
+from efficientdet.common import device as devices
 from tests.support import cli
 from tests.training.runs import metrics, stored, train
 

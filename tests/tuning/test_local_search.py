@@ -53,7 +53,7 @@ def story(few_shapes, trained_run, tmp_path_factory):
 
     with Watched(*words, cwd=home, RAY_ADDRESS="127.0.0.1:9") as told.killed:
         told.killed.until("trial-001  epoch 2/")
-        (trainer,) = told.killed.named("efficientdet.tuning.trainer")
+        (trainer,) = told.killed.named("efficientdet.tuning.trial_process")
         trainer.kill()
         told.killed.until("trial-001  carries on")
         told.killed.until("trial-001  epoch 4/")

@@ -4,7 +4,7 @@ import json
 import os
 import sys
 
-from efficientdet.tuning.cluster import NODE_OPTIONS, private_ray
+from efficientdet.tuning.ray_cluster import NODE_OPTIONS, private_ray
 
 if __name__ == "__main__":
     with private_ray(cpus=1) as address:

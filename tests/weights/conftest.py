@@ -5,7 +5,7 @@ import pytest
 import torch
 from huggingface_hub import constants
 
-from efficientdet.console import log
+from efficientdet.common.console import log
 from tests.weights.other_projects import effdet_network, yaed_weights
 from tests.weights.server import Server
 

@@ -9,13 +9,13 @@ from dataclasses import replace
 import pytest
 import torch
 
+from efficientdet.common.device import accelerator
 from efficientdet.config.settings import Settings
-from efficientdet.device import accelerator
 from efficientdet.errors import InputError
-from efficientdet.model.network import EfficientDet
+from efficientdet.model.efficientdet import EfficientDet
 from efficientdet.model.spec import AnchorSpec, ModelSpec
 from efficientdet.weights.checkpoint import FORMAT_VERSION, Checkpoint, load_checkpoint, save_checkpoint
-from efficientdet.weights.reading import read_contents
+from efficientdet.weights.safe_load import safe_load
 from tests.support import TINY_BACKBONE
 
 SPEC = replace(
@@ -51,7 +51,7 @@ def test_a_disk_that_cannot_sync_a_folder_still_takes_a_checkpoint(checkpoint, p
 
     monkeypatch.setattr(os, "fsync", fsync)
     save_checkpoint(path, replace(checkpoint, step=13))
-    assert read_contents(path)["step"] == 13
+    assert safe_load(path)["step"] == 13
 
 
 @pytest.mark.gpu
@@ -102,7 +102,7 @@ def test_no_flipped_bit_changes_what_is_read(tmp_path):
         for bit in {4, place % 8}:
             path.write_bytes(whole[:place] + bytes([whole[place] ^ 1 << bit]) + whole[place + 1 :])
             try:
-                torch.testing.assert_close(read_contents(path), contents, atol=0, rtol=0)
+                torch.testing.assert_close(safe_load(path), contents, atol=0, rtol=0)
             except InputError:
                 refused += 1
     assert refused

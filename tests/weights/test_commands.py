@@ -11,7 +11,7 @@ import torch
 import yaml
 
 from efficientdet.config.project import BUILT_IN
-from efficientdet.weights import coco
+from efficientdet.weights import pretrained
 from efficientdet.weights.checkpoint import load_checkpoint
 from tests.support import ROOT, TINY_BACKBONE, cli
 from tests.weights.other_projects import yaed_weights
@@ -105,7 +105,7 @@ def test_a_run_of_yaeds_is_scored_used_and_carried_on(yaed_folder):
 
 def test_fine_tuning_from_the_download(server, coco_file, few_shapes, tmp_path, monkeypatch):
     name = f"tf_efficientdet_d0_34-{hashlib.sha256(coco_file.read_bytes()).hexdigest()[:8]}.pth"
-    monkeypatch.setattr(coco, "FILES", [name])
+    monkeypatch.setattr(pretrained, "COCO_FILES", [name])
     train = ["train", "--data", few_shapes, "--image_size", 64, "--num_epochs", 1, "--cache_dir", tmp_path]
 
     refused = cli(*train, "--pretrained", "coco", "--output", tmp_path / "run")
@@ -140,7 +140,7 @@ def test_the_documented_check_of_the_released_weights(coco_network, few_shapes, 
     as_coco(few_shapes, tmp_path / "datasets/coco", ["val"], COCO_CATEGORIES)
     weights = coco_network.state_dict()
     sure_of_slot_12 = torch.where(torch.arange(810) % 90 == 12, 5.0, -50.0)
-    torch.save(weights | {"class_net.predict.conv_pw.bias": sure_of_slot_12}, coco.FILES[0])
+    torch.save(weights | {"class_net.predict.conv_pw.bias": sure_of_slot_12}, pretrained.COCO_FILES[0])
     (command,) = re.findall(r"^efficientdet eval -p coco .*", (ROOT / "docs/migrating.md").read_text(), re.MULTILINE)
     typed(f"{command} --image_size 128 --output scored")
     assert {each["category_id"] for each in json.loads((tmp_path / "scored/detections.json").read_text())} == {13}

@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from efficientdet import console
-from efficientdet.weights import coco, download
-from efficientdet.weights.download import Unavailable
+from efficientdet.common import console
+from efficientdet.weights import download, pretrained
+from efficientdet.weights.download import DownloadError
 from tests.support import environment
 
 BODY = random.Random(0).randbytes(300_000)
@@ -21,13 +21,13 @@ NAME = f"weights-{HASH}.pth"
 @pytest.fixture
 def cached(server, tmp_path, monkeypatch):
     """Where the file that the server publishes belongs."""
-    monkeypatch.setattr(coco, "FILES", [NAME])
+    monkeypatch.setattr(pretrained, "COCO_FILES", [NAME])
     server.files[NAME] = BODY
     return tmp_path / "weights" / NAME
 
 
 def fetch(cached, answer_seconds=60):
-    return coco.coco_weights(0, cached.parent.parent, answer_seconds)
+    return pretrained.download_coco_weights(0, cached.parent.parent, answer_seconds)
 
 
 def left_in_cache(cached):
@@ -61,7 +61,7 @@ def test_a_good_download_is_cached(server, cached):
 )
 def test_a_bad_download_leaves_nothing_and_the_next_one_works(server, cached, monkeypatch, faults, body, message):
     server.faults, server.files[NAME] = list(faults), body
-    with monkeypatch.context() as patch, pytest.raises(Unavailable, match=message) as refusal:
+    with monkeypatch.context() as patch, pytest.raises(DownloadError, match=message) as refusal:
         patch.setattr(download, "STALL_SECONDS", 1 if "stall" in faults else 60)
         patch.setattr(download, "LARGEST_BYTES", len(BODY))
         fetch(cached)
@@ -73,13 +73,13 @@ def test_a_bad_download_leaves_nothing_and_the_next_one_works(server, cached, mo
 
 def test_a_server_that_never_answers_is_given_up(server, cached):
     server.faults = ["silent"]
-    with pytest.raises(Unavailable, match=r"no answer in 0\.2 seconds"):
+    with pytest.raises(DownloadError, match=r"no answer in 0\.2 seconds"):
         fetch(cached, 0.2)
 
 
 def test_a_mirror_that_is_no_url_is_reported(cached, monkeypatch):
-    monkeypatch.setenv(coco.MIRROR_VARIABLE, "a folder")
-    with pytest.raises(Unavailable, match="unknown url type"):
+    monkeypatch.setenv(pretrained.MIRROR_VARIABLE, "a folder")
+    with pytest.raises(DownloadError, match="unknown url type"):
         fetch(cached)
 
 

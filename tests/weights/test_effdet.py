@@ -9,7 +9,7 @@ from timm.utils import CheckpointSaver, ModelEmaV2
 from efficientdet.config.settings import IMAGENET_MEAN, Settings
 from efficientdet.errors import InputError
 from efficientdet.weights.checkpoint import load_checkpoint
-from efficientdet.weights.coco import FILES, RELEASE_URL
+from efficientdet.weights.pretrained import COCO_FILES, RELEASE_URL
 from tests.weights.other_projects import effdet, effdet_network, effdet_skeleton, hollow, shapes_of
 
 NAMES = [*(f"tf_efficientdet_d{coef}" for coef in range(8)), "tf_efficientdet_d7x"]
@@ -81,9 +81,9 @@ def test_outputs_are_effdets_own_in_every_wrapping(tmp_path, coef, side):
 @pytest.mark.parametrize("coef", range(9))
 def test_the_published_layouts_load_under_their_published_names(tmp_path, coef):
     config = effdet.get_efficientdet_config(NAMES[coef])
-    assert config.url == f"{RELEASE_URL}/{FILES[coef]}"
-    torch.save(hollow(shapes_of(effdet_skeleton(NAMES[coef], 90, 256))), tmp_path / FILES[coef])
-    spec = load_checkpoint(tmp_path / FILES[coef]).spec
+    assert config.url == f"{RELEASE_URL}/{COCO_FILES[coef]}"
+    torch.save(hollow(shapes_of(effdet_skeleton(NAMES[coef], 90, 256))), tmp_path / COCO_FILES[coef])
+    spec = load_checkpoint(tmp_path / COCO_FILES[coef]).spec
     assert (spec.compound_coef, spec.classes[0], spec.zero_pool_padding) == (coef, "person", False)
     assert (spec.image_size, spec.anchors.scale) == (tuple(config.image_size), config.anchor_scale)
 
@@ -95,15 +95,15 @@ def test_the_recorded_model_tells_d7_from_d6(tmp_path):
 
 
 def test_preprocessing_follows_the_model_then_its_flags_then_the_user(coco_network, tmp_path):
-    def colours(name, settings=None, **flags):
+    def colors(name, settings=None, **flags):
         save_as_training_does(coco_network, tmp_path / "model.pth", name, **flags)
         spec = load_checkpoint(tmp_path / "model.pth", settings).spec
         return spec.mean, spec.std
 
     advprop = effdet.get_efficientdet_config("tf_efficientdet_d0_ap")
-    assert colours(NAMES[0], mean=None)[0] == IMAGENET_MEAN
-    assert colours(advprop.name) == (tuple(advprop.mean), tuple(advprop.std))
-    assert colours(advprop.name, Settings(std=(0.1, 0.2, 0.3)), mean=[0.4]) == ((0.4, 0.4, 0.4), (0.1, 0.2, 0.3))
+    assert colors(NAMES[0], mean=None)[0] == IMAGENET_MEAN
+    assert colors(advprop.name) == (tuple(advprop.mean), tuple(advprop.std))
+    assert colors(advprop.name, Settings(std=(0.1, 0.2, 0.3)), mean=[0.4]) == ((0.4, 0.4, 0.4), (0.1, 0.2, 0.3))
 
 
 def test_half_precision_without_counters_loads(coco_network, tmp_path):

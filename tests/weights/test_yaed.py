@@ -9,10 +9,10 @@ import pytest
 import torch
 
 from efficientdet.config.settings import Settings
-from efficientdet.data.shapes import draw_shapes
+from efficientdet.data.synthetic import generate_shapes
 from efficientdet.errors import InputError
 from efficientdet.weights.checkpoint import load_checkpoint, save_checkpoint
-from efficientdet.weights.yaed import newest_yaed_checkpoint, progress_in_name
+from efficientdet.weights.convert.yaed import newest_yaed_checkpoint, parse_epoch_and_step
 from tests.weights.other_projects import hollow, yaed_shapes
 
 
@@ -103,7 +103,7 @@ def test_ninety_slots_are_cocos_categories(yaed_coco_file, shared):
     assert named == {each["id"]: each["name"] for each in categories}
 
 
-def test_the_project_supplies_classes_anchors_and_colours(tmp_path):
+def test_the_project_supplies_classes_anchors_and_colors(tmp_path):
     path = saved(tmp_path / "birds.pth", hollow(yaed_shapes(0, 3, anchors=4)))
     project = Settings(
         obj_list=("owl", "", "wren"), anchors_scales=(0.5, 1.0), anchors_ratios=((1.0, 1.0), (2.0, 0.5)),
@@ -117,7 +117,7 @@ def test_the_project_supplies_classes_anchors_and_colours(tmp_path):
 
 
 def test_without_obj_list_names_come_from_the_dataset_or_are_numbers(tmp_path, said):
-    draw_shapes(tmp_path / "shapes", 2, 2)
+    generate_shapes(tmp_path / "shapes", 2, 2)
     categories = json.loads((tmp_path / "shapes/annotations/instances_val.json").read_text())["categories"]
     path = saved(tmp_path / "model.pth", hollow(yaed_shapes(0, len(categories))))
     named = load_checkpoint(path, Settings(data=tmp_path / "shapes")).spec.classes
@@ -152,5 +152,5 @@ def test_the_newest_file_has_the_highest_step(tmp_path):
         (tmp_path / f"efficientdet-{name}.pth").touch()
         os.utime(tmp_path / f"efficientdet-{name}.pth", (age, age))
     newest = newest_yaed_checkpoint(tmp_path)
-    assert (newest.name, progress_in_name(newest)) == ("efficientdet-d0_10_1000.pth", (10, 1000))
-    assert progress_in_name(Path("efficientdet-d0.pth")) is None
+    assert (newest.name, parse_epoch_and_step(newest)) == ("efficientdet-d0_10_1000.pth", (10, 1000))
+    assert parse_epoch_and_step(Path("efficientdet-d0.pth")) is None

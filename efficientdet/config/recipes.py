@@ -1,0 +1,160 @@
+"""The training recipes, which choose every hyperparameter that the user leaves open.
+
+docs/better-results.md gives the reasons for the values.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from efficientdet.config.settings import Settings
+
+# How much of the network is pretrained: all of it, the backbone, or nothing.
+Origin = Literal["detector", "imagenet", "none"]
+
+NO_AUGMENTATION = {"flip": 0.0, "vertical_flip": 0.0, "scale_jitter": (1.0, 1.0), "color_jitter": 0.0, "mosaic": 0.0}
+AUGMENTATION_PRESETS: dict[str, dict[str, Any]] = {
+    "none": NO_AUGMENTATION,
+    "light": NO_AUGMENTATION | {"flip": 0.5, "scale_jitter": (0.7, 1.4), "mosaic": 1.0},
+    "strong": NO_AUGMENTATION | {"flip": 0.5, "scale_jitter": (0.5, 1.6), "color_jitter": 0.3, "mosaic": 1.0},
+}
+CLOSE_MOSAIC_AT = 0.85  # The rest of a stage trains on whole images, like the ones that validation uses.
+_SHORT_RUN_STEPS = 600  # Longer runs get a lower learning rate.
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Everything that depends on `--recipe`."""
+
+    name: str
+    loss: str  # a key of model.loss.CRITERIA
+    lr_schedule: str  # a key of training.lr_scheduler.LR_DECAYS
+    optim: str
+    adam_beta2: float
+    augmentation: dict[str, Any]  # used when the user names no preset
+    coco_pretrained: bool  # whether `--pretrained auto` tries the COCO weights
+    identity_init: bool  # whether a new BiFPN and new heads start close to the identity function
+    clamp_fusion_weights: bool
+    autoanchor: bool
+    box_voting: bool
+    num_epochs: Callable[[int, Origin], int]  # from the number of training images
+    hyperparameters: Callable[[Settings, str, int, Origin, float], dict[str, Any]]
+    bn_momentum: Callable[[int, int, int], float]  # from the batch size, the training images and the epochs
+
+
+def _default_num_epochs(num_images: int, origin: Origin) -> int:
+    return round(min(max(1500 / math.sqrt(num_images), 12), 150)) * (2 if origin == "none" else 1)
+
+
+def _default_hyperparameters(
+    settings: Settings, optim: str, num_images: int, origin: Origin, epochs: float
+) -> dict[str, Any]:
+    steps_per_epoch = math.ceil(num_images / settings.batch_size)
+    steps = steps_per_epoch * epochs
+    base_lr = 8e-3 if optim == "adamw" else 4e-2
+    lr = base_lr * math.sqrt(min(settings.batch_size, 64) / 8) * min(1, _SHORT_RUN_STEPS / steps) ** 0.25
+    if origin == "detector":
+        lr /= 2 if settings.head_only else 4
+    return {
+        "lr": round_significant(lr),
+        "backbone_lr_factor": 0.25,  # At the full learning rate, EfficientNet's last stages become unstable.
+        "weight_decay": 0.05 if optim == "adamw" else 1e-4,
+        "warmup_epochs": round_significant(min(max(25, 0.05 * steps), steps / 3, 1000) / steps_per_epoch),
+        "ema_decay": round(min(1 - 1 / max(0.05 * steps, 1), 0.9998), 5),
+        "augment": "light",
+    }
+
+
+def _default_bn_momentum(batch_size: int, num_images: int, num_epochs: int) -> float:
+    """The running statistics average over at least 80 images, and over 1% of a long run."""
+    return min(max(batch_size / max(80, 0.01 * num_images * num_epochs), 0.01), 0.25)
+
+
+def _paper_hyperparameters(
+    settings: Settings, optim: str, num_images: int, origin: Origin, epochs: float
+) -> dict[str, Any]:
+    return {
+        "lr": (0.08 if optim == "sgd" else 2e-3) * settings.batch_size / 64,
+        "backbone_lr_factor": 1.0,
+        "weight_decay": 4e-5,
+        "warmup_epochs": min(1.0, epochs / 2),
+        "ema_decay": 0.9998,
+    }
+
+
+DEFAULT = Recipe(
+    name="default",
+    loss="quality",
+    lr_schedule="linear",
+    optim="adamw",
+    adam_beta2=0.97,  # Gradients shrink quickly in the first steps, and 0.999 would keep later updates too small.
+    augmentation=AUGMENTATION_PRESETS["light"],
+    coco_pretrained=True,
+    identity_init=True,
+    clamp_fusion_weights=True,
+    autoanchor=True,
+    box_voting=True,
+    num_epochs=_default_num_epochs,
+    hyperparameters=_default_hyperparameters,
+    bn_momentum=_default_bn_momentum,
+)
+PAPER = Recipe(
+    name="paper",
+    loss="focal",
+    lr_schedule="cosine",
+    optim="sgd",
+    adam_beta2=0.999,
+    augmentation=NO_AUGMENTATION | {"flip": 0.5, "scale_jitter": (0.1, 2.0)},
+    coco_pretrained=False,
+    identity_init=False,
+    clamp_fusion_weights=False,
+    autoanchor=False,
+    box_voting=False,
+    num_epochs=lambda num_images, origin: 300,
+    hyperparameters=_paper_hyperparameters,
+    bn_momentum=lambda batch_size, num_images, num_epochs: 0.01,
+)
+RECIPES = {recipe.name: recipe for recipe in (DEFAULT, PAPER)}
+
+
+def apply_recipe(
+    settings: Settings, num_images: int, origin: Origin, stage_start: float = 0.0, mosaic_fraction: float = 1.0
+) -> dict[str, Any]:
+    """Return the value of every setting, with the recipe's choice wherever the user made none.
+
+    Args:
+        settings: The settings that the user asked for.
+        num_images: The number of training images.
+        origin: How much of the network is pretrained.
+        stage_start: The epochs that were done before this stage.
+        mosaic_fraction: The fraction of the training boxes that are small enough for a mosaic.
+    """
+    recipe = RECIPES[settings.recipe]
+    optim = settings.optim or recipe.optim
+    num_epochs = settings.num_epochs or math.ceil(stage_start) + recipe.num_epochs(num_images, origin)
+    stage_epochs = max(num_epochs - stage_start, 1e-3)
+    chosen = {
+        "optim": optim,
+        "num_epochs": num_epochs,
+        "val_interval": max(1, int(stage_epochs) // 30),
+        "freeze_bn": False,
+        **recipe.hyperparameters(settings, optim, num_images, origin, stage_epochs),
+        **augmentation_params(settings, mosaic_fraction),
+    }
+    return {key: chosen.get(key) if value is None else value for key, value in vars(settings).items()}
+
+
+def augmentation_params(settings: Settings, mosaic_fraction: float = 1.0) -> dict[str, Any]:
+    """Return the keyword arguments of `Augmenter`: the user's values in `settings`, else the preset's.
+
+    The preset's mosaic probability is limited to `mosaic_fraction`.
+    """
+    preset = AUGMENTATION_PRESETS[settings.augment] if settings.augment else RECIPES[settings.recipe].augmentation
+    preset = preset | {"mosaic": min(preset["mosaic"], mosaic_fraction)}
+    return {key: value if getattr(settings, key) is None else getattr(settings, key) for key, value in preset.items()}
+
+
+def round_significant(value: float) -> float:
+    """Round `value` to three significant digits."""
+    return float(f"{value:.3g}")

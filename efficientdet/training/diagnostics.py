@@ -1,0 +1,130 @@
+"""Warnings and errors about a run that is going wrong, each with a next step."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from efficientdet.common.console import format_list, log
+from efficientdet.common.device import is_out_of_memory
+from efficientdet.config.resolved_settings import ResolvedSettings
+from efficientdet.data.dataloader import SHARED_MEMORY_ADVICE, is_out_of_shared_memory
+from efficientdet.data.index import Split
+from efficientdet.errors import DivergedError, TrainingError
+from efficientdet.training.train_state import StepResult, TrainState
+
+MAX_SKIPPED_IN_A_ROW = 10
+MAX_UNMATCHED_FRACTION = 0.1
+MAX_DATA_WAIT_FRACTION = 0.25
+MIN_TIMING_SECONDS = 30  # of training, before the time spent waiting for data means something
+
+
+@dataclass
+class Diagnostics:
+    """Watches the steps and the validations of a run. Each warning is shown once per run."""
+
+    settings: ResolvedSettings
+    state: TrainState
+    train_split: Split
+    _data_seconds: float = 0.0
+    _step_seconds: float = 0.0
+    _skipped_images: list[int] = field(default_factory=list)
+
+    def after_step(self, result: StepResult, indices: list[int], data_seconds: float, seconds: float) -> None:
+        """Check a step that `state` has counted, and raise DivergedError after too many skipped steps.
+
+        Args:
+            result: The result of the step.
+            indices: The dataset indices of the whole batch.
+            data_seconds: The time that the step waited for its batch.
+            seconds: The time of the whole step.
+        """
+        settings, state = self.settings, self.state
+        self._data_seconds += data_seconds if self._step_seconds else 0  # The first batch waits for workers to start.
+        self._step_seconds += seconds
+        if self._step_seconds > MIN_TIMING_SECONDS and self._data_seconds > MAX_DATA_WAIT_FRACTION * self._step_seconds:
+            self._warn_once(
+                "waiting",
+                f"Training waits for data {self._data_seconds / self._step_seconds:.0%} of the time. "
+                f"Raise --num_workers (now {settings.num_workers})"
+                + (", or use --cache auto." if settings.cache == "none" else ". `efficientdet benchmark` measures it.")
+                + (" A mosaic reads four images; --mosaic 0 turns it off." if settings.augmentation["mosaic"] else ""),
+            )
+        if not result.skipped:
+            self._skipped_images.clear()
+        elif not result.overflowed:
+            self._skipped_images += indices
+            if state.skipped_in_a_row == 1:
+                log.warning("Step %d was skipped: its loss or gradient is not finite.", state.step)
+            if state.skipped_in_a_row >= MAX_SKIPPED_IN_A_ROW:
+                raise self.divergence_error()
+
+    def after_validation(self, progress: float, num_detections: int) -> None:
+        """Check a validation that found `num_detections` boxes, at `progress` (0 to 1) through the stage."""
+        running = self.state.tally
+        if running.unmatched > MAX_UNMATCHED_FRACTION * running.boxes:
+            self._warn_once(
+                "unmatched",
+                f"{running.unmatched / running.boxes:.0%} of the boxes get no anchor, so the model cannot learn them: "
+                "they are too small or too close together. Raise --image_size. `efficientdet check` shows their sizes.",
+            )
+        if num_detections == 0:
+            self._warn_once(
+                "nothing", "The model detects nothing, so mAP is 0. If that lasts, restart with a lower --lr."
+            )
+        history = [line for line in self.state.history if None not in (line["train_loss"], line["val_loss"])]
+        if len(history) < 3:
+            return
+        best = max(history, key=lambda line: line["AP"])
+        loss_fell = history[-1]["train_loss"] < 0.9 * history[0]["train_loss"]
+        if progress >= 0.4 and loss_fell and max(line["AP50"] for line in history) < 0.02:
+            self._warn_once(
+                "no_ap",
+                "The loss falls, but mAP stays near 0. Run `efficientdet check --output DIR` to see if the boxes are "
+                "on their objects in both splits. If they are, use --pretrained weights, more epochs or a larger "
+                "--image_size.",
+            )
+        map_fell = all(line["AP"] < 0.92 * best["AP"] and line["epoch"] > best["epoch"] for line in history[-3:])
+        if map_fell and history[-1]["train_loss"] < best["train_loss"] and history[-1]["val_loss"] > best["val_loss"]:
+            fix = "Label more images" if self.settings.augment == "strong" else "Try --augment strong"
+            self._warn_once(
+                "overfitting",
+                f"The model is overfitting: validation mAP has fallen since epoch {best['epoch']}, while the training "
+                f"loss still falls. best.pth keeps that epoch. {fix}, or use early stopping with --es_patience.",
+            )
+
+    def divergence_error(self) -> DivergedError:
+        """Return the error for a run whose steps are all being skipped. It names the images of those steps."""
+        names = format_list(map(self.train_split.file_name, dict.fromkeys(self._skipped_images)))
+        precision = "" if self.settings.precision == "fp32" else f", {self.settings.precision} (try --precision fp32)"
+        return DivergedError(
+            f"The loss or gradient was not finite for {self.state.skipped_in_a_row} steps in a row, up to step "
+            f"{self.state.step}. First images: {names}. Likely causes: a learning rate that is too high (try "
+            f"--lr {self.settings.lr / 10:.2g}){precision}, or wrong boxes (try `efficientdet check`). "
+            "last.pth is the last good checkpoint."
+        )
+
+    def _warn_once(self, name: str, message: str) -> None:
+        if name not in self.state.hints_given:
+            self.state.hints_given.append(name)
+            log.warning("%s", message)
+
+
+@contextmanager
+def explain_out_of_memory(settings: ResolvedSettings) -> Iterator[None]:
+    """Turn an out-of-memory error into a TrainingError that names the flags which would help with these `settings`."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if is_out_of_shared_memory(error):
+            raise TrainingError(SHARED_MEMORY_ADVICE) from error
+        if str(error).startswith("DataLoader worker"):  # torch does not always know the cause.
+            raise TrainingError(
+                "A data loader worker died, probably because it ran out of memory or shared memory. "
+                "Lower --num_workers, or raise --shm-size in Docker, and add --resume."
+            ) from error
+        if not is_out_of_memory(error):
+            raise
+        flags = [f"--accumulate {2 * settings.accumulate}"] * (settings.accumulate < settings.batch_size)
+        flags += ["--low_memory"] * (not settings.low_memory)
+        fix = f"Add {' or '.join(flags)}, with --resume; or lower --image_size." if flags else "Lower --image_size."
+        raise TrainingError(f"The device ran out of memory. {fix}") from error

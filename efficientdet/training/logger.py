@@ -1,0 +1,230 @@
+"""What a run reports: TensorBoard events, console lines, the lines of metrics.jsonl and debug images."""
+
+import io
+import math
+import os
+import time
+import uuid
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from tensorboardX.event_file_writer import EventsWriter
+from tensorboardX.proto.event_pb2 import Event
+from tensorboardX.proto.summary_pb2 import Summary
+
+from efficientdet.common.console import format_command, log
+from efficientdet.common.files import make_folder
+from efficientdet.config.resolved_settings import ResolvedSettings
+from efficientdet.data.collate import Batch
+from efficientdet.data.dataset import CocoDataset
+from efficientdet.data.image_cache import format_bytes
+from efficientdet.data.transforms import Normalizer
+from efficientdet.errors import Interrupted
+from efficientdet.model.efficientdet import EfficientDet
+from efficientdet.model.postprocess import postprocess
+from efficientdet.training.hardware import describe_hardware
+from efficientdet.training.parallel.comm import World
+from efficientdet.training.run_folder import Run, explain_write_errors
+from efficientdet.training.train_state import StepResult, TrainState
+from efficientdet.training.validator import ValidationResult, draw_batch
+from efficientdet.weights.paths import BEST
+
+OUT_OF_TIME = -1  # the reason to stop at max_time; the other reasons are signal numbers
+_FLUSH_SECONDS = 5
+_LOG_EVERY_STEP_UNTIL = 2000
+_LOG_INTERVAL = 20  # in steps, after that
+
+
+class TensorBoardWriter:
+    """Writes event files that a resumed run can truncate to its checkpoint.
+
+    It uses tensorboardX's synchronous EventsWriter. With SummaryWriter's thread, we could not know what is on disk.
+
+    Args:
+        folder: The folder for the event files. Several runs may share it.
+        state: The `state_dict` of the resumed run's writer, or None for a new run.
+    """
+
+    def __init__(self, folder: Path, state: Mapping[str, Any] | None) -> None:
+        self.folder = make_folder(folder)
+        self._run_id = state["run"] if state else uuid.uuid4().hex[:8]
+        self._writer: EventsWriter | None = None
+        self._flushed_at = time.monotonic()
+        lengths = state["lengths"] if state else {}
+        with explain_write_errors(folder):
+            for file in self._files():
+                if file.name not in lengths:
+                    file.unlink()
+                elif file.stat().st_size > lengths[file.name]:
+                    os.truncate(file, lengths[file.name])
+
+    def log_step(self, state: TrainState, result: StepResult, lr: float, images_per_second: float) -> None:
+        """Log the `result`, `lr` and `images_per_second` of the step that `state` has just counted."""
+        if state.step > _LOG_EVERY_STEP_UNTIL and state.step % _LOG_INTERVAL and not result.skipped:
+            return
+        scalars = {"train/learning_rate": lr, "train/images_per_second": images_per_second}
+        if result.skipped:
+            scalars["train/skipped_steps"] = state.skipped_steps
+        else:
+            scalars |= {
+                "train/gradient_norm": result.gradient_norm,
+                "loss/total": result.class_loss + result.box_loss,
+                "loss/class": result.class_loss,
+                "loss/box": result.box_loss,
+            }
+        self._write_scalars(state.step, scalars)
+
+    def log_validation(self, step: int, validation: ValidationResult) -> None:
+        """Log the scores and the images of `validation` at `step`."""
+        scores = validation.scores
+        overall = {f"val/{name}": scores.summary[name] for name in ("AP", "AP50", "AP75", "APs", "APm", "APl", "AR100")}
+        per_class = {f"val_AP_by_class/{name}": metrics["AP"] for name, metrics in scores.per_class.items()}
+        self._write_scalars(step, {**overall, **per_class, "val/loss": validation.loss})
+        for number, image in enumerate(validation.images):
+            image.save(jpeg := io.BytesIO(), "JPEG", quality=90)
+            encoded = Summary.Image(
+                height=image.height, width=image.width, colorspace=3, encoded_image_string=jpeg.getvalue()
+            )
+            self._write(step, [Summary.Value(tag=f"val_pictures/{number}", image=encoded)])
+
+    def state_dict(self) -> dict[str, Any]:
+        """Flush, and return the length of each of this run's event files."""
+        self._flush()
+        return {"run": self._run_id, "lengths": {file.name: file.stat().st_size for file in self._files()}}
+
+    def close(self) -> None:
+        """Flush and close the event file."""
+        with explain_write_errors(self.folder):
+            if self._writer is not None:
+                self._writer.close()
+
+    def _files(self) -> list[Path]:
+        return sorted(self.folder.glob(f"events.out.tfevents.*.{self._run_id}"))
+
+    def _write_scalars(self, step: int, scalars: Mapping[str, float | None]) -> None:
+        self._write(step, [Summary.Value(tag=tag, simple_value=x) for tag, x in scalars.items() if x is not None])
+
+    def _write(self, step: int, values: list[Any]) -> None:
+        with explain_write_errors(self.folder):
+            if self._writer is None:  # tensorboardX cannot mistake an absolute path for a cloud URL.
+                suffix = f".{len(self._files()):04}.{self._run_id}"
+                self._writer = EventsWriter(str(self.folder.resolve() / "events"), suffix)
+            self._writer.write_event(Event(wall_time=time.time(), step=step, summary=Summary(value=values)))
+        if time.monotonic() - self._flushed_at > _FLUSH_SECONDS:
+            self._flush()
+
+    def _flush(self) -> None:
+        with explain_write_errors(self.folder):
+            if self._writer is not None:
+                self._writer.flush()
+        self._flushed_at = time.monotonic()
+
+
+def log_dataset(dataset_format: str, train_set: CocoDataset, val_set: CocoDataset, cache_modes: Sequence[str]) -> None:
+    """Print the `dataset_format`, the sizes of `train_set` and `val_set`, and the `cache_modes` of their images."""
+    cache_size = format_bytes(train_set.image_cache.nbytes + val_set.image_cache.nbytes)
+    log.info(
+        "%s",
+        f"Data: {dataset_format} format, {len(train_set.classes)} classes, {len(train_set):,} training images, "
+        f"{len(val_set):,} validation images; cache: {' and '.join(dict.fromkeys(cache_modes))} ({cache_size})",
+    )
+
+
+def log_setup(settings: ResolvedSettings, world: World, network: EfficientDet, num_images: int) -> None:
+    """Print the `network`, the recipe in `settings` for `num_images` training images, and the hardware of `world`."""
+    spec = network.spec
+    num_parameters = sum(parameter.numel() for parameter in network.parameters())
+    active = ", ".join(f"{key} {value}" for key, value in settings.augmentation.items() if value not in (0, (1, 1)))
+    frozen = ["backbone and BiFPN"] * settings.head_only + ["BatchNorm statistics"] * settings.freeze_bn
+    lines = [
+        f"Model: {spec.size.name} with {spec.backbone}, input size {spec.image_size[0]}x{spec.image_size[1]}, "
+        f"{num_parameters / 1e6:.1f} million parameters",
+        f"Recipe: {settings.recipe.name}, {settings.num_epochs} epochs of "
+        f"{math.ceil(num_images / settings.batch_size)} steps, batch size {settings.batch_size}",
+        f"  {settings.optim}, learning rate {settings.lr:g} (backbone x{settings.backbone_lr_factor:g}), "
+        f"warm-up {settings.warmup_epochs:g} epochs, weight decay {settings.weight_decay:g}, "
+        f"EMA decay {settings.ema_decay:g}, BatchNorm momentum {settings.bn_momentum:.2g}",
+        f"  augmentation {settings.augment}" + (f": {active}" if active else ""),
+        f"  frozen: {'; '.join(frozen)}" if frozen else "",
+        describe_hardware(settings, world),
+    ]
+    log.info("%s", "\n".join(filter(None, lines)))
+
+
+def metrics_line(state: TrainState, validation: ValidationResult) -> dict[str, Any]:
+    """Return the line of metrics.jsonl for `validation`, with the training averages that `state` holds."""
+    running, scores = state.tally, validation.scores
+    return {
+        "epoch": state.epoch,
+        "step": state.step,
+        "train_loss": running.loss / running.steps if running.steps else None,
+        "val_loss": validation.loss if math.isfinite(validation.loss) else None,
+        "AP": scores.summary["AP"] or 0.0,
+        "AP50": scores.summary["AP50"] or 0.0,
+        "precision": scores.precision,
+        "recall": scores.recall,
+        "images_per_second": running.images / running.seconds if running.seconds else None,
+        "seconds": state.seconds,
+        "skipped_steps": state.skipped_steps,
+    }
+
+
+def log_epoch(metrics: dict[str, Any], num_epochs: int, is_best: bool) -> None:
+    """Print `metrics`, a line of metrics.jsonl, for a run of `num_epochs`. `is_best` marks the best mAP so far."""
+
+    def text(key: str, format_spec: str = ".3f") -> str:
+        return "-" if metrics[key] is None else format(metrics[key], format_spec)
+
+    log.info(
+        "%s",
+        f"Epoch {metrics['epoch']:>{len(str(num_epochs))}}/{num_epochs}  loss {text('train_loss')}  "
+        f"val loss {text('val_loss')}  precision {text('precision')}  recall {text('recall')}  mAP50 {text('AP50')}  "
+        f"mAP50-95 {text('AP')}  {text('images_per_second', '.1f')} images/s" + "  (best)" * is_best,
+    )
+
+
+def log_summary(stop_reason: int, folder: Path, events_folder: Path | None, state: TrainState, patience: int) -> Run:
+    """Print how a run ended and what to do next, and return the run.
+
+    Args:
+        stop_reason: 0 for a finished run, else OUT_OF_TIME or a signal's number.
+        folder: The run folder.
+        events_folder: TensorBoard's folder, or None if the run had finished before this command.
+        state: The final state of the run.
+        patience: The setting `es_patience`.
+
+    Raises:
+        Interrupted: `stop_reason` is a signal.
+    """
+    if state.skipped_steps:
+        log.info("%d of %d steps were skipped for a non-finite loss or gradient.", state.skipped_steps, state.step)
+    if stop_reason:
+        advice = f"Saved at step {state.step}. To resume: {format_command('train', '--resume', folder)}"
+        if stop_reason != OUT_OF_TIME:
+            raise Interrupted(stop_reason, advice)
+        log.info("--max_time was reached. %s", advice)
+    else:
+        if events_folder and state.out_of_patience(patience):
+            log.info("Stopped early: mAP has not improved in %d validations.", patience)
+        log.info("Best mAP50-95 %.3f, at epoch %s. Best weights: %s", state.best_ap, state.best_epoch, folder / BEST)
+        if events_folder:
+            log.info("Curves and images: %s", format_command("--logdir", events_folder, program="tensorboard"))
+        log.info("Next: %s", format_command("eval", "-w", folder / BEST, "--output", folder / "eval"))
+    return Run(folder, not stop_reason, state.step, state.best_ap, state.history)
+
+
+@torch.no_grad()
+def save_debug_images(
+    folder: Path, batch: Batch, network: EfficientDet, normalizer: Normalizer, state: TrainState
+) -> None:
+    """Draw the ground truth of a training `batch` beside the detections of `network`, in `folder`/debug.
+
+    `normalizer` prepares the images, and `state` gives the step and the score threshold.
+    """
+    detections = postprocess(network(normalizer(batch.images)), network.spec)
+    images = draw_batch(batch.to("cpu"), detections, network.spec.classes, state.score_threshold)
+    with explain_write_errors(folder):
+        for number, image in enumerate(images):
+            image.save(make_folder(folder / "debug") / f"step{state.step:06}_{number}.jpg")

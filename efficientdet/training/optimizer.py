@@ -1,0 +1,100 @@
+"""The optimizer with its parameter groups, the fp16 loss scaler, and the EMA of the weights."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from efficientdet.common import device as devices
+from efficientdet.config.resolved_settings import ResolvedSettings
+from efficientdet.model.efficientdet import EfficientDet
+
+
+def build_optimizer(network: EfficientDet, settings: ResolvedSettings) -> torch.optim.Optimizer:
+    """Return the optimizer that `settings` name, for the trainable parameters of `network`.
+
+    Each parameter group has an `lr_factor`, which multiplies the scheduled learning rate. Weight decay applies only to
+    convolution and linear weights: not to biases, BatchNorm or the BiFPN's fusion weights.
+    """
+    groups: dict[tuple[bool, bool], list[Tensor]] = {}
+    for name, parameter in network.named_parameters():
+        if parameter.requires_grad:
+            groups.setdefault((name.startswith("backbone."), parameter.ndim > 1), []).append(parameter)
+    param_groups = [
+        {
+            "params": parameters,
+            "lr_factor": settings.backbone_lr_factor if in_backbone else 1.0,
+            "weight_decay": settings.weight_decay if decays else 0.0,
+        }
+        for (in_backbone, decays), parameters in groups.items()
+    ]
+    fused = devices.supports_fused_optimizer(torch.device(settings.device)) or None
+    if settings.optim == "sgd":
+        return torch.optim.SGD(param_groups, momentum=0.9, fused=fused)
+    return torch.optim.AdamW(param_groups, betas=(0.9, settings.recipe.adam_beta2), fused=fused)
+
+
+@torch.no_grad()
+def clamp_fusion_weights(fusion_weights: list[Tensor]) -> None:
+    """Keep the BiFPN's `fusion_weights` positive. Behind its ReLU, a negative one would never get a gradient again."""
+    if fusion_weights:
+        torch._foreach_clamp_min_(fusion_weights, 1e-3)
+
+
+class LossScaler:
+    """Dynamic loss scaling for fp16. torch's GradScaler would add a second device synchronization to each step."""
+
+    INIT_SCALE = 2.0**10
+    MIN_SCALE = 2.0**-10  # below 1, because the loss is a sum
+    GROWTH_INTERVAL = 1000
+
+    def __init__(self, enabled: bool) -> None:
+        self.enabled = enabled
+        self.scale = self.INIT_SCALE if enabled else 1.0
+        self.clean_steps = 0
+
+    def back_off(self) -> bool:
+        """Halve the scale after a non-finite gradient. Return False if the scale cannot be the cause."""
+        if not self.enabled or self.scale <= self.MIN_SCALE:
+            return False
+        self.scale /= 2
+        self.clean_steps = 0
+        return True
+
+    def update(self) -> None:
+        """Count a step without overflow, and double the scale after `GROWTH_INTERVAL` of them."""
+        self.clean_steps = (self.clean_steps + 1) % self.GROWTH_INTERVAL if self.enabled else 0
+        if self.enabled and self.clean_steps == 0:
+            self.scale *= 2
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the state that last.pth stores."""
+        return {"enabled": self.enabled, "scale": self.scale, "clean_steps": self.clean_steps}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore `state`, unless the precision has changed since it was saved."""
+        if self.enabled and state["enabled"]:
+            vars(self).update(state)
+
+
+class ModelEMA:
+    """An exponential moving average (EMA) of the weights and BatchNorm statistics of `network`.
+
+    The decay starts low and rises to `decay`, so that the random initial weights are soon forgotten.
+    """
+
+    def __init__(self, network: EfficientDet, decay: float) -> None:
+        self.network = copy.deepcopy(network).eval().requires_grad_(False)
+        self.decay = decay
+        self.updates = 0
+        self._ema_tensors, self._model_tensors = (
+            [tensor for tensor in each.state_dict().values() if tensor.is_floating_point()]
+            for each in (self.network, network)
+        )
+
+    def update(self) -> None:
+        """Move the average toward the current weights."""
+        self.updates += 1
+        decay = min(self.decay, self.updates / (self.updates + 9))
+        torch._foreach_lerp_(self._ema_tensors, self._model_tensors, 1 - decay)

@@ -1,0 +1,330 @@
+"""The Trainer: it builds every part of a run, and holds the training loop from `train` down to `optimizer.step()`."""
+
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, nullcontext
+from dataclasses import asdict, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from efficientdet.common import device as devices
+from efficientdet.common.console import Progress
+from efficientdet.common.process import STOP_SIGNALS, GracefulStop
+from efficientdet.config.recipes import CLOSE_MOSAIC_AT
+from efficientdet.config.resolved_settings import ResolvedSettings
+from efficientdet.data.collate import Batch, dummy_batch
+from efficientdet.data.dataloader import BatchLoader, BatchRequest
+from efficientdet.data.dataset import CocoDataset
+from efficientdet.data.index import DatasetIndex
+from efficientdet.data.sampler import BatchSampler
+from efficientdet.data.transforms import Normalizer, Resizer, build_augmenter
+from efficientdet.model.batch_norm import running_stats
+from efficientdet.model.efficientdet import ModelWithLoss
+from efficientdet.model.loss import CRITERIA
+from efficientdet.training import logger, model_setup
+from efficientdet.training.checkpointer import Checkpointer
+from efficientdet.training.diagnostics import Diagnostics
+from efficientdet.training.logger import OUT_OF_TIME, TensorBoardWriter
+from efficientdet.training.lr_scheduler import LRScheduler
+from efficientdet.training.optimizer import LossScaler, ModelEMA, build_optimizer, clamp_fusion_weights
+from efficientdet.training.parallel.comm import World
+from efficientdet.training.parallel.data_parallel import CustomDataParallel, Shard, shard_batch
+from efficientdet.training.resume import ResumePlan, RunStart
+from efficientdet.training.run_folder import Run, create_run_folder
+from efficientdet.training.train_state import RunningMetrics, StepResult
+from efficientdet.training.validator import Validator
+
+Callback = Callable[[dict[str, Any]], object]
+MicroBatch = tuple[Shard, Batch]  # this rank's part of one forward and backward pass
+
+_STOP_REASONS = (*STOP_SIGNALS, OUT_OF_TIME)
+
+
+class Trainer:
+    """Trains a detector on one device. With several devices, every rank has a Trainer, and DDP connects them.
+
+    Args:
+        settings: The settings of the run.
+        index: The dataset, with a `train` and a `val` split.
+        start: The network to train, and the position in the run.
+        world: This process's rank among all processes.
+        stack: Closing it stops the loader workers, closes the TensorBoard file and unlocks the run folder.
+        plan: The run to create or resume. With None, nothing is written and only `train_step` can be used.
+        callbacks: Rank 0 calls each of them with each new line of metrics.jsonl.
+    """
+
+    writer: TensorBoardWriter | None = None  # Only rank 0 writes files.
+    checkpointer: Checkpointer | None = None
+
+    def __init__(
+        self,
+        settings: ResolvedSettings,
+        index: DatasetIndex,
+        start: RunStart,
+        world: World,
+        stack: ExitStack,
+        plan: ResumePlan | None = None,
+        callbacks: Sequence[Callback] = (),
+    ) -> None:
+        self.settings = settings
+        self.world = world
+        self.state = start.state
+        self.callbacks = callbacks if world.is_main else ()
+        self.device = torch.device(settings.device)
+        self.stop = GracefulStop()
+        spec = start.network.spec
+
+        # Data. Images stay uint8 until the normalizer converts them on the device.
+        index = replace(index, white_level=spec.white_level)
+        augmenter = build_augmenter(settings.augmentation, spec.image_size, spec.mean)
+        resizer = Resizer(spec.image_size, spec.mean)
+        self.normalizer = Normalizer(spec.mean, spec.std).to(self.device)
+        self.train_set = CocoDataset(index, "train", augmenter=augmenter, resizer=resizer, seed=settings.seed)
+        self.val_set = CocoDataset(index, "val", resizer=resizer)
+        self.cache_modes = [
+            s.image_cache.fill(settings.cache, settings.cache_dir) for s in (self.train_set, self.val_set)
+        ]
+        world.all_gather(None)  # Wait here for other machines' caches. In the first step, DDP would time out.
+        self.sampler = BatchSampler(len(self.train_set), settings.batch_size, settings.seed)
+        self.train_loader = stack.enter_context(BatchLoader(self.train_set, self.device, settings.num_workers))
+        val_loader = stack.enter_context(BatchLoader(self.val_set, self.device, settings.num_workers))
+
+        # Model. The loss is inside the wrapper, so each device reduces its own outputs to a few numbers.
+        self.network = start.network.to(self.device)
+        model_setup.freeze(self.network, settings)
+        if plan and not plan.checkpoint:
+            model_setup.calibrate_frozen_batch_norms(self.network, self.train_set, self.normalizer, settings)
+        criterion = CRITERIA[settings.recipe.loss](self.train_set.split.class_counts().tolist())
+        with_loss = ModelWithLoss(self.network, criterion)
+        self.model = CustomDataParallel(with_loss, self.device, sync_bn=settings.sync_bn, seed=settings.seed).train()
+        self.ema = ModelEMA(self.network, settings.ema_decay)
+        model_setup.apply_memory_and_compile_settings(with_loss, settings, world.size)
+        self._bn_stats = running_stats(self.network)
+        self._bn_stats_backup = [buffer.clone() for buffer in self._bn_stats]
+
+        # Optimization.
+        self.optimizer = build_optimizer(self.network, settings)
+        self.lr_scheduler = LRScheduler(settings, self.state.stage_start)
+        self.scaler = LossScaler(enabled=settings.precision == "fp16")
+        self._parameters = [parameter for parameter in self.network.parameters() if parameter.requires_grad]
+        clamps = settings.recipe.clamp_fusion_weights and not settings.head_only
+        self._fusion_weights = self.network.bifpn.fusion_weights() if clamps else []
+
+        # Validation and output.
+        self.validator = Validator(self.val_set, val_loader, criterion, settings, world)
+        self.diagnostics = Diagnostics(settings, self.state, self.train_set.split)
+        if plan is None:
+            return
+        logger.log_dataset(index.layout, self.train_set, self.val_set, self.cache_modes)
+        logger.log_setup(settings, world, self.network, len(self.train_set))
+        if plan.checkpoint:
+            self.load_state_dict(plan.saved, plan.checkpoint.model, plan.new_stage)
+        self.folder = plan.folder or world.broadcast_from_main(lambda: create_run_folder(plan.settings, stack))
+        if world.is_main:
+            self.checkpointer = Checkpointer(self.folder, plan, start, len(self.train_set))
+            writer = TensorBoardWriter(self.checkpointer.events_folder, plan.saved.get("board"))
+            self.writer = stack.enter_context(closing(writer))
+
+    def train(self) -> Run:
+        """Train until the last epoch, early stopping or `max_time`, and return the run.
+
+        Raises:
+            Interrupted: A signal stopped the run. It was saved first.
+            TrainingError: The run diverged, or its files could not be written.
+        """
+        settings, state = self.settings, self.state
+        num_images = len(self.train_set)
+        images_done = state.epoch * num_images + min(state.images_used, num_images)
+        stop_reason = 0
+        with self.stop, Progress("Training", settings.num_epochs * num_images, done=images_done) as progress:
+            self.save_checkpoint()
+            batches = self.train_loader.batches(self._batch_requests(state.epoch, state.images_used))
+            while not stop_reason and not state.is_finished(settings.num_epochs, settings.es_patience):
+                stop_reason = self.train_epoch(batches, progress) or self.finish_epoch()
+            if stop_reason:
+                self.save_checkpoint()
+            self.world.all_gather(None)  # No rank exits before rank 0 has saved.
+        events_folder = self.writer.folder if self.writer else self.folder
+        return logger.log_summary(stop_reason, self.folder, events_folder, state, settings.es_patience)
+
+    def train_epoch(self, batches: Iterator[Batch], progress: Progress) -> int:
+        """Train on the rest of the current epoch, and return the reason to stop the run, or 0.
+
+        Args:
+            batches: This rank's micro-batches, in the order of `_batch_requests`.
+            progress: The progress bar of the run.
+        """
+        settings, state = self.settings, self.state
+        for indices, epochs_done in self.sampler.batches(state.epoch, state.images_used):
+            step_start = time.perf_counter()
+            shards = shard_batch(len(indices), self.world, settings.accumulate)
+            micro_batches = [(shard, next(batches)) for shard in shards]
+            data_seconds = time.perf_counter() - step_start
+            lr = self.lr_scheduler.get_lr(epochs_done)
+            result = self.train_step(micro_batches, lr)
+            seconds = time.perf_counter() - step_start
+
+            state.record_step(result, len(indices), seconds)
+            if self.writer:
+                self.writer.log_step(state, result, lr, len(indices) / seconds)
+            self.diagnostics.after_step(result, indices, data_seconds, seconds)
+            if settings.debug and self.world.is_main and state.images_used == len(indices):
+                logger.save_debug_images(self.folder, micro_batches[0][1], self.ema.network, self.normalizer, state)
+            loss = state.tally.loss / max(state.tally.steps, 1)
+            progress.advance(len(indices), f"epoch {state.epoch + 1}/{settings.num_epochs}, loss {loss:.3f}")
+            if result.stop_reason:
+                return result.stop_reason
+            due_by_steps = settings.save_interval and state.step % settings.save_interval == 0
+            if (due_by_steps or time.monotonic() - self._saved_at > settings.save_time) and not state.skipped_in_a_row:
+                self.save_checkpoint()
+        return 0
+
+    def train_step(self, micro_batches: Sequence[MicroBatch], lr: float) -> StepResult:
+        """Update the weights once, with one synchronization between the host and the device.
+
+        If the loss or the gradient is not finite, every rank skips the update.
+
+        Args:
+            micro_batches: This rank's part of the batch, on the device. More than one means gradient accumulation.
+            lr: The learning rate, before each parameter group's `lr_factor`.
+        """
+        torch._foreach_copy_(self._bn_stats_backup, self._bn_stats)
+        # The loss is normalized by the positive anchors of the whole batch, which are known only after the backward
+        # pass. Until then, this estimate keeps the gradients in a safe range.
+        loss_scale = self.scaler.scale / (100 * self.settings.batch_size)
+        sums = self.forward_backward(micro_batches, loss_scale)
+        gradients = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
+
+        # The stop flags are reduced with the loss sums, so the ranks agree to stop without more communication.
+        totals = self.world.all_reduce(torch.cat([sums, self._stop_flags()]))
+        values = torch.cat([torch.nn.utils.get_total_norm(gradients)[None], totals]).tolist()
+        scaled_norm, class_sum, box_sum, positives, unmatched, boxes, *stop_flags = values
+        unscale = self.world.size / (loss_scale * (positives + 1))  # DDP averages over ranks, and we want the sum.
+        gradient_norm = scaled_norm * unscale
+
+        loss_is_finite = math.isfinite(class_sum + box_sum)
+        if skipped := not (loss_is_finite and math.isfinite(gradient_norm)):
+            torch._foreach_copy_(self._bn_stats, self._bn_stats_backup)
+        else:
+            clip_factor = min(1.0, self.settings.clip_norm / (gradient_norm + 1e-6))
+            torch._foreach_mul_(gradients, unscale * clip_factor)
+            for group in self.optimizer.param_groups:
+                group["lr"] = lr * group["lr_factor"]
+            self.optimizer.step()
+            clamp_fusion_weights(self._fusion_weights)
+            self.ema.update()
+            self.scaler.update()
+        self.optimizer.zero_grad()
+        return StepResult(
+            class_loss=class_sum / (positives + 1),
+            box_loss=box_sum / (positives + 1),
+            gradient_norm=gradient_norm,
+            boxes=int(boxes),
+            unmatched=int(unmatched),
+            skipped=skipped,
+            overflowed=skipped and loss_is_finite and self.scaler.back_off(),
+            stop_reason=next((reason for reason, flag in zip(_STOP_REASONS, stop_flags, strict=True) if flag), 0),
+        )
+
+    def forward_backward(self, micro_batches: Sequence[MicroBatch], loss_scale: float) -> Tensor:
+        """Accumulate the gradient of `loss_scale` times the summed loss of `micro_batches`, averaged over ranks.
+
+        Returns:
+            (5,) float32, this rank's sums of: class loss, box loss, positive anchors, unmatched boxes and boxes.
+        """
+        sums = []
+        for number, (shard, batch) in enumerate(micro_batches, 1):
+            # A rank that has no image must still take part in DDP's communication.
+            images, boxes, labels = (batch if len(batch) else dummy_batch(batch)).tensors()
+            with self.model.no_sync() if number < len(micro_batches) else nullcontext():
+                with devices.autocast(self.device, self.settings.precision):
+                    losses = self.model.forward_shard(shard, self.state.step, self.normalizer(images), boxes, labels)
+                ((losses.classification + losses.box) * loss_scale).backward()
+            parts = losses.classification, losses.box, losses.positives, losses.unmatched, (labels >= 0).sum()
+            sums.append(torch.stack([part.detach().float() for part in parts]))
+        return torch.stack(sums).sum(0)
+
+    def finish_epoch(self) -> int:
+        """Validate and save if that is due, and return the reason to stop the run, or 0."""
+        settings, state = self.settings, self.state
+        is_last = state.epoch + 1 == settings.num_epochs
+        if is_last and state.skipped_in_a_row and not state.tally.steps:  # a short run that skipped every step
+            raise self.diagnostics.divergence_error()
+        if (state.epoch + 1) % settings.val_interval and not is_last:
+            state.next_epoch()
+            return 0
+        validation = self.validator.validate(self.ema.network, lambda: bool(self.stop.signal_number))
+        if validation is None:  # A signal interrupted it. The resumed run starts with this validation.
+            return max(self.world.all_gather(self.stop.signal_number))
+
+        state.next_epoch()
+        metrics = logger.metrics_line(state, validation)
+        state.history.append(metrics)
+        state.score_threshold = validation.scores.threshold
+        is_best = state.record_score(metrics["AP"], settings.es_min_delta)
+        logger.log_epoch(metrics, settings.num_epochs, is_best)
+        self.diagnostics.after_validation(self.lr_scheduler.progress(state.epoch), validation.num_detections)
+        state.tally = RunningMetrics()
+        if self.writer and self.checkpointer:
+            self.writer.log_validation(state.step, validation)
+            self.checkpointer.save_validation(self.ema.network, is_best)
+        if state.is_finished(settings.num_epochs, settings.es_patience) or not state.skipped_in_a_row:
+            self.save_checkpoint()
+        for callback in self.callbacks:
+            callback(dict(metrics))
+        return 0
+
+    def save_checkpoint(self) -> None:
+        """Write last.pth."""
+        if self.checkpointer:
+            self.checkpointer.save_last(self.ema.network, self.state_dict())
+        self._saved_at = time.monotonic()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return what resuming needs, apart from the EMA weights. The keys are part of the checkpoint format."""
+        return {
+            "state": asdict(self.state),
+            "stepper": {
+                "weights": self.network.state_dict(),
+                "optimiser": self.optimizer.state_dict()["state"],
+                "scaler": self.scaler.state_dict(),
+                "average_updates": self.ema.updates,
+                "random": devices.get_rng_state(self.device),
+            },
+            "board": self.writer.state_dict() if self.writer else None,
+        }
+
+    def load_state_dict(self, state_dict: dict[str, Any], ema_weights: dict[str, Tensor], new_stage: bool) -> None:
+        """Restore the model, the optimizer and the random state. `state` and `board` are read by their constructors.
+
+        Args:
+            state_dict: The result of `state_dict`.
+            ema_weights: The state dict of the EMA network.
+            new_stage: Whether the optimizer and the EMA's warm-up start again.
+        """
+        saved = state_dict["stepper"]
+        self.network.load_state_dict(saved["weights"])
+        self.ema.network.load_state_dict(ema_weights)
+        self.scaler.load_state_dict(saved["scaler"])
+        devices.set_rng_state(self.device, saved["random"])
+        if not new_stage:
+            self.ema.updates = saved["average_updates"]
+            # The parameter groups are not restored, because options such as `fused` depend on the current device.
+            self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": saved["optimiser"]})
+
+    def _batch_requests(self, first_epoch: int, images_used: int) -> Iterator[BatchRequest]:
+        """This rank's micro-batches for the rest of the run, so that the workers prefetch across epochs."""
+        for epoch in range(first_epoch, self.settings.num_epochs):
+            for indices, epochs_done in self.sampler.batches(epoch, images_used if epoch == first_epoch else 0):
+                mosaic = self.lr_scheduler.progress(epochs_done) < CLOSE_MOSAIC_AT
+                for shard in shard_batch(len(indices), self.world, self.settings.accumulate):
+                    yield BatchRequest(indices[shard.start : shard.stop], epoch, mosaic)
+
+    def _stop_flags(self) -> Tensor:
+        """(len(_STOP_REASONS),) float32 on the device, with a 1 at this rank's reason to stop, if it has one."""
+        own_reason = self.stop.signal_number or (OUT_OF_TIME if time.time() > self.settings.deadline else 0)
+        flags = torch.tensor([reason == own_reason for reason in _STOP_REASONS], dtype=torch.float32)
+        return flags.to(self.device, non_blocking=devices.supports_pin_memory(self.device))

@@ -1,0 +1,199 @@
+"""Validation during training. The ranks divide the images between them, and each image is scored once."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from efficientdet.common import device as devices
+from efficientdet.common.console import Progress, log
+from efficientdet.common.drawing import draw_gt_and_predictions
+from efficientdet.config.resolved_settings import ResolvedSettings
+from efficientdet.data.collate import Batch
+from efficientdet.data.dataloader import BatchLoader, sequential_requests
+from efficientdet.data.dataset import CocoDataset
+from efficientdet.data.transforms import Normalizer, Resizer
+from efficientdet.evaluation.fast_coco_eval import CocoScores, compute_coco_scores
+from efficientdet.evaluation.results import Results
+from efficientdet.inference.pipeline import DEFAULT_THRESHOLD
+from efficientdet.model.anchors import decode_boxes
+from efficientdet.model.batch_norm import running_stats
+from efficientdet.model.efficientdet import EfficientDet, compute_losses
+from efficientdet.model.fuse import fuse_for_inference
+from efficientdet.model.loss import Criterion
+from efficientdet.model.postprocess import postprocess, topk_candidates
+from efficientdet.training.parallel.comm import World
+
+NUM_LOGGED_IMAGES = 4
+# The RMS error that rounding may cause in each output is its tolerance here, plus 10% of its standard deviation.
+_TOLERANCES = {"logits": 0.05, "box offsets": 0.02, "boxes": 0.01, "best scores": 0.02}
+
+BatchDetections = list[dict[str, Tensor]]  # as `postprocess` returns them
+
+
+class ValidationMode(NamedTuple):
+    """The device and the precision that validation runs in."""
+
+    device: torch.device
+    precision: str
+
+    def __str__(self) -> str:
+        return f"{self.precision} on {self.device}"
+
+
+REFERENCE = ValidationMode(devices.CPU, "fp32")
+
+
+class ValidationResult(NamedTuple):
+    """The result of a validation over all ranks."""
+
+    scores: CocoScores
+    loss: float
+    num_detections: int
+    images: list[Image.Image]  # for TensorBoard, on rank 0
+
+
+@dataclass
+class Validator:
+    """Computes the mAP and the loss of a network on `dataset`, whose batches come from `loader`."""
+
+    dataset: CocoDataset
+    loader: BatchLoader
+    criterion: Criterion
+    settings: ResolvedSettings
+    world: World
+    _mode: ValidationMode | None = None  # chosen in the first validation
+
+    def validate(self, network: EfficientDet, should_stop: Callable[[], bool]) -> ValidationResult | None:
+        """Score `network`. Every rank returns None if `should_stop()` becomes true on any of them."""
+        self.world.broadcast_tensors(running_stats(network))
+        self._mode = self._mode or self._choose_mode(network)
+        local, samples = self._run_inference(network, self._mode, should_stop)
+        parts = [part for part in self.world.all_gather(local) if part is not None]
+        if len(parts) < self.world.size:
+            return None
+        results = Results.concatenate([part[0] for part in parts])
+        loss, positives = np.sum([part[1] for part in parts], axis=0)
+        spec = network.spec
+        scores = self.world.broadcast_from_main(
+            lambda: compute_coco_scores(self.dataset.split, spec.classes, results, spec.max_detections)
+        )
+        images = [image for sample in samples for image in draw_batch(*sample, spec.classes, scores.threshold)]
+        return ValidationResult(scores, float(loss / (positives + 1)), len(results), images[:NUM_LOGGED_IMAGES])
+
+    def _choose_mode(self, network: EfficientDet) -> ValidationMode:
+        images = self.dataset.collate([self.dataset[index] for index in range(min(2, len(self.dataset)))]).images
+        wanted = ValidationMode(torch.device(self.settings.device), self.settings.val_precision)
+        mode, warning = choose_validation_mode(wanted, partial(network_outputs, network, images))
+        for message in dict.fromkeys(filter(None, self.world.all_gather(warning))):
+            log.warning("%s", message)
+        return mode
+
+    @torch.no_grad()
+    def _run_inference(
+        self, network: EfficientDet, mode: ValidationMode, should_stop: Callable[[], bool]
+    ) -> tuple[tuple[Results, np.ndarray] | None, list[tuple[Batch, BatchDetections]]]:
+        """This rank's detections with its sums of (loss, positive anchors), and the first batches for drawing."""
+        spec = network.spec
+        fused = fuse_for_inference(network).to(mode.device)
+        normalizer = Normalizer(spec.mean, spec.std).to(mode.device)
+        resizer = Resizer(spec.image_size, spec.mean)
+        indices = range(len(self.dataset))[self.world.rank :: self.world.size]
+        batch_size = math.ceil(self.settings.batch_size / (self.world.size * self.settings.accumulate))
+        sums = torch.zeros(2, device=mode.device)
+        results = []
+        samples: list[tuple[Batch, BatchDetections]] = []
+        with Progress("Validating", len(indices)) as progress:
+            for batch in self.loader.batches(sequential_requests(indices, batch_size)):
+                if should_stop():
+                    return None, []
+                images, boxes, labels = batch.to(mode.device).tensors()
+                with devices.autocast(*mode):
+                    outputs = fused(normalizer(images))
+                losses = compute_losses(self.criterion, outputs, boxes, labels)
+                sums += torch.stack([losses.classification + losses.box, losses.positives.float()])
+                detections = postprocess(outputs, spec)
+                if self.world.is_main and len(samples) * batch_size < NUM_LOGGED_IMAGES:
+                    samples.append((batch.to("cpu"), detections))
+                in_original_pixels = [
+                    each | {"boxes": resizer.to_original(each["boxes"], size)}
+                    for each, size in zip(detections, self.dataset.split.sizes[batch.indices], strict=True)
+                ]
+                results.append(Results.from_images(batch.indices, in_original_pixels))
+                progress.advance(len(batch))
+        return (Results.concatenate(results), sums.cpu().numpy()), samples
+
+
+def choose_validation_mode(
+    wanted: ValidationMode, outputs: Callable[[ValidationMode], dict[str, Tensor]]
+) -> tuple[ValidationMode, str | None]:
+    """Find a mode that agrees with fp32 on the CPU. Some drivers train correctly but give wrong results in inference.
+
+    Args:
+        wanted: The mode to try first. The fallbacks are fp32 on the same device, and then the CPU.
+        outputs: Runs the network in a mode, like `network_outputs`.
+
+    Returns:
+        The mode, and a warning if it is not `wanted`.
+    """
+    if wanted == REFERENCE:
+        return wanted, None
+    expected = outputs(REFERENCE)
+    failures = []
+    for mode in dict.fromkeys([wanted, ValidationMode(wanted.device, "fp32"), REFERENCE]):
+        if mode == REFERENCE or not (name := _first_mismatch(outputs(mode), expected)):
+            break
+        failures.append(f"{mode} gives different {name}")
+    return mode, f"Compared with fp32 on the CPU, {' and '.join(failures)}. Validating in {mode}." if failures else None
+
+
+def _first_mismatch(actual: dict[str, Tensor], expected: dict[str, Tensor]) -> str | None:
+    for name, values in expected.items():
+        error = (actual[name] - values).square().mean().sqrt()
+        if values.isfinite().all() and not error <= _TOLERANCES[name] + 0.1 * values.std():
+            return name
+    return None
+
+
+@torch.no_grad()
+def network_outputs(network: EfficientDet, images: Tensor, mode: ValidationMode) -> dict[str, Tensor]:
+    """Run `network` on `images` (N, H, W, 3) uint8 in `mode`, and return everything computed there as CPU float32."""
+    spec = network.spec
+    fused = fuse_for_inference(network).to(mode.device)
+    with devices.autocast(*mode):
+        outputs = fused(Normalizer(spec.mean, spec.std)(images.to(mode.device)))
+    anchors = outputs.anchors.boxes
+    anchor_sizes = (anchors[:, 2:] - anchors[:, :2]).repeat(1, 2)
+    tensors = (
+        outputs.logits,
+        outputs.deltas,
+        (decode_boxes(outputs.deltas, anchors) - anchors) / anchor_sizes,
+        topk_candidates(outputs, spec)[1][:, : spec.max_detections],
+    )
+    return {name: tensor.float().cpu() for name, tensor in zip(_TOLERANCES, tensors, strict=True)}
+
+
+def draw_batch(
+    batch: Batch, detections: BatchDetections, classes: tuple[str, ...], threshold: float | None
+) -> list[Image.Image]:
+    """Draw the ground truth beside the detections, for the first images of a batch.
+
+    Args:
+        batch: A batch on the CPU. Labels of -1 are padding.
+        detections: For each image, `boxes` (K, 4) xyxy in input pixels, `scores` (K,) and `labels` (K,).
+        classes: The name of each label.
+        threshold: The lowest score that is drawn, or None for the default.
+    """
+    drawn = []
+    for image, gt_boxes, gt_labels, each in list(zip(*batch.tensors(), detections, strict=True))[:NUM_LOGGED_IMAGES]:
+        keep = each["scores"] >= (threshold or DEFAULT_THRESHOLD)
+        boxes, labels, scores = (each[key][keep].numpy() for key in ("boxes", "labels", "scores"))
+        ground_truth = gt_boxes[gt_labels >= 0].numpy(), gt_labels[gt_labels >= 0].numpy()
+        drawn.append(draw_gt_and_predictions(image.numpy(), *ground_truth, boxes, labels, scores, classes))
+    return drawn

@@ -1,0 +1,1 @@
+"""Converting other projects' checkpoints (effdet, YAED) to our tensor names."""

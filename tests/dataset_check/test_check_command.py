@@ -1,0 +1,128 @@
+import json
+import shutil
+from collections import Counter
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from efficientdet.dataset_check import duplicates
+from efficientdet.dataset_check.quick_checks import left_right_classes
+from tests.browser import open_in_browser
+from tests.data import exports as x
+from tests.support import cli
+
+DATASET = x.random_dataset()
+
+
+def check(root, *words, status=0):
+    outcome = cli("check", "--data", root, *words, "--json")
+    assert outcome.returncode == status, outcome.stderr
+    return json.loads(outcome.stdout)
+
+
+def records(document, kind):
+    return [record for each in document["problems"] if each["kind"] == kind for record in each["records"]]
+
+
+def kinds(document):
+    return {each["kind"] for each in document["problems"]}
+
+
+def squares(side, count=12):
+    pictures = [x.Picture(f"{n}.png", (256, 128), [("cat", 100, 9, 100 + side, 9 + side)], n) for n in range(count + 2)]
+    return {"train": pictures[2:], "val": pictures[:2]}
+
+
+def test_the_document_counts_every_split_under_its_usual_name(tmp_path):
+    dataset = DATASET | {"test": x.random_dataset(1)["val"]}
+    x.yaed(tmp_path, dict(zip(("training", "validation", "testing"), dataset.values(), strict=True)))
+    document = check(tmp_path)
+    assert document["classes"] == list(x.CLASSES)
+    assert list(document["splits"]) == list(dataset)
+    for name, pictures in dataset.items():
+        boxes = [np.divide(box, picture.size * 2) for picture in pictures for _, *box in picture.objects]
+        assert document["splits"][name] == {
+            "images": len(pictures),
+            "boxes": len(boxes),
+            "per_class": Counter(each[0] for picture in pictures for each in picture.objects),
+            "mean_box": pytest.approx(np.mean(boxes, 0)),
+        }
+
+
+def test_a_set_that_cannot_be_trained_on_exits_2_and_still_gives_a_document(tmp_path):
+    x.write(x.yaed(tmp_path, DATASET) / "annotations/instances_val.json", '{"images": [')
+    (problem,) = check(tmp_path, status=2)["problems"]
+    assert problem["severity"] == "error"
+    assert "instances_val.json, line 1, column 13: the JSON is cut off" in problem["message"]
+
+
+def test_an_unusable_test_split_does_not_stop_training(tmp_path):
+    shutil.rmtree(x.yaed(tmp_path, DATASET | {"test": x.random_dataset(1)["train"]}) / "test")
+    document = check(tmp_path)
+    assert list(document["splits"]) == ["train", "val"]
+    assert "unusable_split" in kinds(document)
+
+
+def test_a_sound_dataset_has_no_problem(tmp_path):
+    x.yaed(tmp_path, squares(40), classes=["cat"])
+    assert "No problem was found" in cli("check", "--data", tmp_path).stdout
+    document = check(tmp_path, "--image_size", "384x384")
+    assert (document["box_sizes"]["median"], document["anchors"]["coverage"]) == (60, 1)
+
+
+def test_rare_and_missing_classes_are_named(tmp_path):
+    dataset = squares(40)
+    dataset["train"][0].objects.append(("no", 5, 5, 50, 50))
+    dataset["val"][0].objects.append(("010", 5, 5, 50, 50))
+    document = check(x.yaed(tmp_path, dataset, classes=x.CLASSES[:3]))
+    assert records(document, "rare_class") == ["no has 1"]
+    assert records(document, "missing_class") == ["010", "no"]
+
+
+def test_small_boxes_get_fitted_anchors_or_a_warning(tmp_path):
+    x.yaed(tmp_path, squares(5), classes=["cat"])
+    fitted = check(tmp_path)
+    assert (fitted["anchors"]["coverage"], fitted["problems"]) == (1, [])
+    assert fitted["anchors"]["scale"] < 2
+    for own in (("--anchor_scale", 4), ("--recipe", "paper")):
+        assert kinds(check(tmp_path, *own)) == {"anchor_coverage"}
+    (problem,) = check(tmp_path, "--image_size", 128)["problems"]
+    assert problem["mend"] == "Train with --image_size 320x320."
+
+
+def test_a_picture_in_both_splits_is_found_under_any_name_size_or_format(tmp_path):
+    x.yaed(tmp_path, squares(40), classes=["cat"])
+    shutil.copy(tmp_path / "val/0.png", tmp_path / "train/5.png")
+    with Image.open(tmp_path / "val/1.png") as image:
+        image.resize((512, 256)).save(tmp_path / "train/9.png", "JPEG", quality=70)
+    assert records(check(tmp_path), "same_picture") == ["val/0.png and train/5.png", "val/1.png and train/9.png"]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(duplicates, "MAX_IMAGES_COMPARED", 5)
+        assert records(check(tmp_path), "same_picture") == ["val/0.png and train/5.png"]
+
+
+def test_a_file_that_both_splits_list_is_reported_once(tmp_path):
+    dataset = squares(40)
+    x.write_coco(tmp_path, dataset | {"val": dataset["train"][:1]}, "{}.json", "images", classes=["cat"])
+    assert records(check(tmp_path), "same_picture") == ["images/2.png"]
+
+
+def test_left_and_right_are_noticed_in_class_names():
+    assert left_right_classes(["leftHand", "rightHand", "Turn_LEFT", "turn right", "left foot", "bright", "bleft"]) == [
+        "leftHand", "rightHand", "Turn_LEFT", "turn right",
+    ]  # fmt: skip
+
+
+def test_the_report_stands_alone_and_keeps_names_as_text(tmp_path):
+    names = ("<script>alert(1)</script>", "$\\frac{$", "../../up", "猫\x1b[2J")
+    x.yaed(tmp_path / "set", x.random_dataset(classes=names), classes=names)
+    outcome = cli("check", "--data", tmp_path / "set", "--image_size", 128, "--output", tmp_path / "out")
+    assert outcome.returncode == 0 and "\x1b" not in outcome.stdout
+    assert [path.name for path in (tmp_path / "out").iterdir()] == ["report.html"]
+    visit = open_in_browser(tmp_path / "out/report.html")
+    assert all(name in visit.text for name in (*names[:3], "Pictures of train, augmented"))
+    assert (visit.requests, visit.console, "script" in visit.tags) == (["/report.html"], [], False)
+    assert Counter(address.split(";")[0] for address in visit.addresses) == {
+        "data:image/svg+xml": 4, "data:image/jpeg": 6 + 4 + 6, "data:,": 1,
+    }  # fmt: skip

@@ -1,0 +1,102 @@
+"""The same training on 1, 2 and 3 real gloo processes."""
+
+import functools
+
+import pytest
+import torch
+from timm.layers import BatchNormAct2d
+from torch import nn
+
+from efficientdet import CustomDataParallel, TrainingError
+from efficientdet.training.parallel.comm import World, launched_world, master_address
+from efficientdet.training.parallel.data_parallel import shard_batch
+from efficientdet.training.parallel.launch import launch
+from tests.model.samples import relative_error
+from tests.training import in_processes
+from tests.training.in_processes import CASES, one_step, own_loops
+
+ROUNDING = 1e-3  # of a gradient's norm, after some fifty BatchNorms in fp32; a lost image is over 1e-1
+
+
+@pytest.fixture(scope="module", params=[2, 3])
+def shared_out(request):
+    return launch(request.param, "cpu", in_processes.everything) | {"processes": request.param}
+
+
+@functools.cache
+def alone(name):
+    return one_step(World(), name, accumulate=1, low_memory=False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CASES)
+def test_the_gradient_is_the_whole_batchs(shared_out, name):
+    found, expected = shared_out[name], alone(name)
+    assert relative_error(found["gradient"], expected["gradient"]) < ROUNDING
+    assert relative_error(found["statistics"], expected["statistics"]) < 1e-5
+    assert found["result"].class_loss == pytest.approx(expected["result"].class_loss, rel=1e-5)
+    assert found["result"].boxes == sum(CASES[name][0])
+    assert sorted(found["exchanges"]) == list(range(max(found["exchanges"]) + 1)), "each bucket travels once a step"
+
+
+def test_accumulating_on_one_process_gives_the_same_gradient():
+    assert relative_error(one_step(World(), "accumulated")["gradient"], alone("accumulated")["gradient"]) < ROUNDING
+
+
+def test_stochastic_depth_is_at_work_and_follows_the_step():
+    name = "D1 with stochastic depth"
+    assert relative_error(one_step(World(), name, step=4)["gradient"], alone(name)["gradient"]) > 0.1
+
+
+@pytest.mark.slow
+def test_nan_in_one_process_skips_the_step_in_all_and_leaves_them_clean(shared_out):
+    assert shared_out["poisoned"] == [(True, True)] * shared_out["processes"]
+
+
+@pytest.mark.slow
+def test_peoples_own_loops_see_one_whole_batch(shared_out):
+    found, expected = shared_out["own"], own_loops(World())
+    for count, values in expected["echo"].items():
+        assert found["echo"][count] == (*values[:2], pytest.approx(values[2]), *values[3:])
+    assert expected["echo"][2][3:6] == ("hello", [("image 0", [0, 0]), ("image 1", [4, 6])], ["factor"])
+    assert relative_error(found["gradient"], expected["gradient"]) < ROUNDING
+    torch.testing.assert_close(found["scores"], expected["scores"])
+
+
+@pytest.mark.slow
+def test_the_error_of_the_process_that_failed_is_the_one_reported():
+    with pytest.raises(TrainingError, match=r"(?s)Process 1 failed.*the real cause"):
+        launch(2, "cpu", in_processes.fail_in_the_last_process)
+
+
+def test_wrapping_keeps_the_activation_inside_timms_batch_norm():
+    model, x = nn.Sequential(BatchNormAct2d(4, act_layer=nn.SiLU)), torch.randn(3, 4, 5, 5)
+    expected = model(x)
+    torch.testing.assert_close(CustomDataParallel(model, "cpu")(x), expected)
+
+
+@pytest.mark.parametrize("passes", [1, 2, 5])
+@pytest.mark.parametrize("processes", [1, 2, 3, 8])
+def test_shares_drop_nothing_repeat_nothing_and_are_even(processes, passes):
+    for images in range(1, 30):
+        shares = [shard_batch(images, World(rank, processes), passes) for rank in range(processes)]
+        assert sorted(i for own in shares for share in own for i in range(share.start, share.stop)) == list(
+            range(images)
+        )
+        for one_pass in zip(*shares, strict=True):
+            sizes = [share.stop - share.start for share in one_pass]
+            assert max(sizes) - min(sizes) <= 1 and sizes[0] > 0 and sum(sizes) == one_pass[0].total
+
+
+def test_slurm_tasks_find_their_places_and_each_other():
+    script = {"SLURM_NTASKS": "8", "SLURM_PROCID": "0", "SLURM_LOCALID": "0", "SLURM_JOB_ID": "7"}
+    assert launched_world(script) is None
+    task = script | {
+        "SLURM_STEP_NUM_TASKS": "8",
+        "SLURM_STEP_NUM_NODES": "2",
+        "SLURM_PROCID": "5",
+        "SLURM_LOCALID": "1",
+    }
+    assert launched_world(task) == World(5, 8, 1, 4)
+    for nodes, first in (("gpu[007-009,012],b1", "gpu007"), ("a1,b[2-3]", "a1"), ("r[1-2]n[03,05]", "r1n03")):
+        assert master_address(task | {"SLURM_STEP_NODELIST": nodes}) == (first, "10112")
