@@ -1,26 +1,43 @@
 """Work that the tests run in real gloo processes, and in one process for comparison."""
 
+import functools
 import os
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from unittest import mock
 
 import torch
-from efficientdet.training.step import Stepper
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 from efficientdet import CustomDataParallel
+from efficientdet.common.files import default_cache_dir
+from efficientdet.config.recipes import apply_recipe
+from efficientdet.config.resolved_settings import resolve_settings
 from efficientdet.config.settings import Settings
+from efficientdet.data.build import load_dataset
 from efficientdet.data.collate import Batch
+from efficientdet.data.synthetic import generate_shapes
 from efficientdet.model.efficientdet import ModelWithLoss
 from efficientdet.model.loss import QualityLoss
-from efficientdet.training.model_setup import freeze
+from efficientdet.training.hardware import setup_device
+from efficientdet.training.parallel.comm import World
 from efficientdet.training.parallel.data_parallel import shard_batch
-from tests.model.samples import CPU, gradient_of, lively_network, random_boxes, random_images
+from efficientdet.training.resume import RunStart
+from efficientdet.training.trainer import Trainer
+from tests.model.samples import gradient_of, lively_network, random_boxes, random_images
 
 SIZE = (160, 136)
 SEVEN = [3, 0, 1, 12, 2, 5, 1]
-PLAIN_SGD = Settings(optim="sgd", weight_decay=0, backbone_lr_factor=1, clip_norm=1e9, precision="fp32", batch_size=7)
+PLAIN_SGD = {
+    "optim": "sgd",
+    "weight_decay": 0,
+    "backbone_lr_factor": 1,
+    "clip_norm": 1e9,
+    "precision": "fp32",
+    "batch_size": 7,
+}
+ONE_PROCESS = World()
 
 CASES = {
     "frozen": (SEVEN, {"freeze_bn": True}),
@@ -28,7 +45,7 @@ CASES = {
     "synchronized without kernels": (SEVEN, {}),
     "D1 with stochastic depth": (SEVEN, {"compound_coef": 1}),
     "the paper's loss": (SEVEN, {"recipe": "paper"}),
-    "a share with no boxes": ([4, 2, 1, 3, 0, 0, 0], {}),
+    "a shard with no boxes": ([4, 2, 1, 3, 0, 0, 0], {}),
     "fewer images than processes": ([2], {"freeze_bn": True}),
     "fewer images than processes, synchronized": ([2, 1], {}),
     "accumulated": (SEVEN, {"freeze_bn": True, "accumulate": 3, "compound_coef": 1}),
@@ -36,48 +53,58 @@ CASES = {
 }
 
 
-def prepared(world, counts, **changes):
-    settings = replace(PLAIN_SGD, **changes)
-    network = lively_network(1, None, SIZE) if settings.compound_coef else lively_network(size=SIZE)
-    freeze(network, settings, 0.1)
-    images = torch.randint(
-        256, (len(counts), *SIZE[::-1], 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(1)
-    )
-    whole = images, *random_boxes(counts, SIZE)
-    passes = [
-        (share, Batch(*(t[share.start : share.stop] for t in whole), list(range(share.start, share.stop))))
-        for share in shard_batch(len(counts), world, settings.accumulate)
+def resolved(num_images=10, origin="none", world=ONE_PROCESS, **settings):
+    """The ResolvedSettings of a run on the CPU."""
+    requested = Settings(**{"device": "cpu", "num_workers": 0} | settings)
+    return resolve_settings(apply_recipe(requested, num_images, origin), setup_device(requested, world), num_images)
+
+
+@functools.cache
+def tiny_index():
+    """A Trainer needs a dataset, although these tests give it their own batches."""
+    return load_dataset(Settings(data=generate_shapes(default_cache_dir() / "tiny", train=4, val=1, size=(64, 48))))
+
+
+def trainer_and_batch(world, box_counts, **changes):
+    """A Trainer that writes nothing, and this rank's micro-batches of a batch with these numbers of boxes."""
+    settings = resolved(world=world, cache="none", **PLAIN_SGD | changes)
+    network = lively_network(1, None, SIZE) if changes.get("compound_coef") else lively_network(size=SIZE)
+    trainer = Trainer(settings, tiny_index(), RunStart(network, {}), world, ExitStack())
+    generator = torch.Generator().manual_seed(1)
+    images = torch.randint(256, (len(box_counts), *SIZE[::-1], 3), dtype=torch.uint8, generator=generator)
+    tensors = images, *random_boxes(box_counts, SIZE)
+    micro_batches = [
+        (shard, Batch(*(t[shard.start : shard.stop] for t in tensors), list(range(shard.start, shard.stop))))
+        for shard in shard_batch(len(box_counts), world, settings.accumulate)
     ]
-    return Stepper(network, settings, CPU, world, [30, 2, 9]), passes
+    return trainer, micro_batches
 
 
 def one_step(world, name, step=3, **overrides):
     """After SGD's first step, its momentum is the gradient that was applied."""
-    counts, changes = CASES[name]
-    stepper, passes = prepared(world, counts, **changes | overrides)
-    exchanges = []
+    box_counts, changes = CASES[name]
+    trainer, micro_batches = trainer_and_batch(world, box_counts, **changes | overrides)
+    trainer.state.step = step
+    buckets = []
     if world.size > 1:
-        stepper.model._ddp[0].register_comm_hook(
-            None, lambda _, bucket: exchanges.append(bucket.index()) or allreduce_hook(None, bucket)
+        trainer.model._ddp[0].register_comm_hook(
+            None, lambda _, bucket: buckets.append(bucket.index()) or allreduce_hook(None, bucket)
         )
     with mock.patch.dict(os.environ, {"EFFICIENTDET_KERNELS": "0" if "without kernels" in name else "1"}):
-        result = stepper(passes, step, 0.0)
-    gradient = torch.cat(
-        [stepper.optimizer.state[p]["momentum_buffer"].flatten() for p in stepper.network.parameters()]
-    )
-    statistics = torch.cat([b.flatten() for b in stepper.network.buffers() if b.is_floating_point()])
-    return {"gradient": gradient, "statistics": statistics, "result": result, "exchanges": exchanges}
+        result = trainer.train_step(micro_batches, 0.0)
+    momenta = [trainer.optimizer.state[p]["momentum_buffer"].flatten() for p in trainer.network.parameters()]
+    statistics = torch.cat([b.flatten() for b in trainer.network.buffers() if b.is_floating_point()])
+    return {"gradient": torch.cat(momenta), "statistics": statistics, "result": result, "buckets": buckets}
 
 
-def poisoned_in_the_last_process(world):
-    stepper, passes = prepared(world, SEVEN, sync_bn=False)
-    before = {name: tensor.clone() for name, tensor in stepper.network.state_dict().items()}
+def nan_on_the_last_rank(world):
+    trainer, micro_batches = trainer_and_batch(world, SEVEN, sync_bn=False)
+    before = {name: tensor.clone() for name, tensor in trainer.network.state_dict().items()}
     if world.rank == world.size - 1:
-        stepper.normalizer.shift.fill_(torch.nan)
-    skipped = stepper(passes, 0, 1.0).skipped
-    return world.all_gather(
-        (skipped, all(torch.equal(t, before[name]) for name, t in stepper.network.state_dict().items()))
-    )
+        trainer.normalizer.shift.fill_(torch.nan)
+    skipped = trainer.train_step(micro_batches, 1.0).skipped
+    unchanged = all(torch.equal(tensor, before[name]) for name, tensor in trainer.network.state_dict().items())
+    return world.all_gather((skipped, unchanged))
 
 
 @dataclass(frozen=True)
@@ -120,10 +147,10 @@ def own_loops(world):
 
 def everything(world):
     steps = {name: one_step(world, name) for name in CASES}
-    return steps | {"poisoned": poisoned_in_the_last_process(world), "own": own_loops(world)}
+    return steps | {"nan": nan_on_the_last_rank(world), "own": own_loops(world)}
 
 
-def fail_in_the_last_process(world):
+def fail_on_the_last_rank(world):
     if world.rank == world.size - 1:
         raise ZeroDivisionError("the real cause")
     world.all_gather(None)

@@ -35,9 +35,13 @@ def start(data, output, **settings):
     """A process that is well into an endless run."""
     command = [*COMMAND, "train", *words(data, output, **{"num_epochs": 10_000, "val_interval": 1, **settings})]
     process = subprocess.Popen(
-        command, env=environment(OMP_NUM_THREADS="1"), stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True,
+        command,
+        env=environment(OMP_NUM_THREADS="1"),
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.PIPE,
+        text=True,
         start_new_session=True,
-    )  # fmt: skip
+    )
     wait_until(lambda: (output / "best.pth").exists() or process.poll() is not None)
     assert process.poll() is None, process.stderr.read()
     return process

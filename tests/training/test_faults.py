@@ -11,17 +11,15 @@ import time
 import psutil
 import pytest
 import torch
-from efficientdet.training.records import Records
 
 import efficientdet
 from efficientdet import TrainingError
 from efficientdet.common.process import GracefulStop
 from efficientdet.data.transforms import Normalizer
-from efficientdet.training.api import run_training
 from efficientdet.training.parallel.comm import World
-from efficientdet.training.resume import TrainRequest
+from efficientdet.training.trainer import Trainer
 from tests.support import COMMAND, cli, environment
-from tests.training.in_processes import SEVEN, prepared
+from tests.training.in_processes import SEVEN, trainer_and_batch
 from tests.training.runs import TINY, all_end, assert_same_weights, metrics, start, stored, train, words
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals and limits")
@@ -29,7 +27,8 @@ posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals and l
 
 def at_calls(monkeypatch, calls, change):
     """Let `change` alter the network's input at these calls, which count from 1."""
-    forward, count = Normalizer.forward, iter(range(1, 10**6))
+    forward = Normalizer.forward
+    count = iter(range(1, 10**6))
     monkeypatch.setattr(
         Normalizer, "forward", lambda self, x: change(forward(self, x)) if next(count) in calls else forward(self, x)
     )
@@ -38,7 +37,7 @@ def at_calls(monkeypatch, calls, change):
 @posix
 @pytest.mark.parametrize(("name", "call", "step"), [("SIGINT", 2, 2), ("SIGUSR1", 3, 3), ("SIGTERM", 5, 4)])
 def test_a_signal_finishes_the_step_and_saves(few_shapes, tmp_path, monkeypatch, name, call, step):
-    """The fifth call is in the first validation, which the resumed run then makes whole."""
+    """The fifth call is in the first validation, which the resumed run repeats."""
     number = getattr(signal, name)
     with monkeypatch.context() as patch:
         at_calls(patch, [call], lambda images: signal.raise_signal(number) or images)
@@ -54,28 +53,28 @@ def test_a_signal_finishes_the_step_and_saves(few_shapes, tmp_path, monkeypatch,
 def test_a_signal_to_every_process_and_worker_still_saves_and_a_live_folder_is_not_shared(few_shapes, tmp_path):
     process = start(few_shapes, tmp_path, devices=2, num_workers=1)
     try:
-        family = psutil.Process(process.pid).children(recursive=True)
+        descendants = psutil.Process(process.pid).children(recursive=True)
         refused = train(few_shapes, tmp_path, resume=True, status=2)
     finally:
         for each in (process, *psutil.Process(process.pid).children(recursive=True)):  # as Slurm does
             each.terminate()
     errors = process.communicate(timeout=120)[1]
-    assert "in use by a run that is still going" in refused.stderr
+    assert "in use by a running process" in refused.stderr
     assert process.returncode == 143 and "Traceback" not in errors
     assert f"Saved at step {stored(tmp_path)['step']}." in errors
-    assert len(family) >= 6
-    all_end(family)
+    assert len(descendants) >= 6
+    all_end(descendants)
 
 
 @posix
 @pytest.mark.slow
 def test_when_one_process_dies_the_rest_end_and_leave_no_orphans(few_shapes, tmp_path):
     process = start(few_shapes, tmp_path, devices=2, num_workers=1)
-    family = psutil.Process(process.pid).children(recursive=True)
+    descendants = psutil.Process(process.pid).children(recursive=True)
     next(each for each in psutil.Process(process.pid).children() if each.cmdline()[-1] == "1").kill()
     errors = process.communicate(timeout=60)[1]
-    assert process.returncode == 1 and "Process 1 was killed by SIGKILL" in errors
-    all_end(family)
+    assert process.returncode == 1 and "Rank 1 was killed by SIGKILL" in errors
+    all_end(descendants)
 
 
 @posix
@@ -112,21 +111,27 @@ def test_a_log_that_cannot_be_written_does_not_end_the_run(few_shapes, tmp_path,
 
 
 def test_saves_happen_by_the_clock(few_shapes, tmp_path, monkeypatch):
-    steps, save = [], Records.save
-    monkeypatch.setattr(Records, "save", lambda records: save(records) or steps.append(stored(tmp_path)["step"]))
+    steps = []
+    save = Trainer.save_checkpoint
+    monkeypatch.setattr(
+        Trainer, "save_checkpoint", lambda trainer: save(trainer) or steps.append(stored(tmp_path)["step"])
+    )
     train(few_shapes, tmp_path, num_epochs=1, save_time="0.0001s")
     assert set(steps) == {0, 1, 2, 3, 4}
 
 
 @posix
-def test_a_disk_that_refuses_a_save_leaves_the_earlier_checkpoint_whole(few_shapes, tmp_path):
+def test_a_disk_that_refuses_a_save_leaves_the_previous_checkpoint_intact(few_shapes, tmp_path):
     import resource
 
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    order = TrainRequest.of(None, TINY | {"data": few_shapes, "output": tmp_path})
+
+    def limit_file_size(metrics):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1_000_000, limits[1]))
+
     try:
-        with pytest.raises(TrainingError, match=r"cannot be written.*earlier checkpoint is whole"):
-            run_training(order, lambda _: resource.setrlimit(resource.RLIMIT_FSIZE, (1_000_000, limits[1])))
+        with pytest.raises(TrainingError, match=r"cannot be written.*previous checkpoint is intact"):
+            efficientdet.train(data=few_shapes, output=tmp_path, callbacks=[limit_file_size], **TINY)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert stored(tmp_path)["step"] == 4 and not list(tmp_path.glob(".*.partial"))
@@ -136,7 +141,7 @@ def test_a_disk_that_refuses_a_save_leaves_the_earlier_checkpoint_whole(few_shap
 
 @posix
 @pytest.mark.slow
-def test_a_kill_during_a_save_leaves_the_earlier_checkpoint_whole(few_shapes, tmp_path):
+def test_a_kill_during_a_save_leaves_the_previous_checkpoint_intact(few_shapes, tmp_path):
     process = start(few_shapes, tmp_path, save_interval=1)
     while True:
         while not list(tmp_path.glob(".last.pth.*.partial")):
@@ -159,7 +164,7 @@ def test_a_step_that_is_not_finite_is_skipped_and_counted(few_shapes, tmp_path, 
     assert all(tensor.isfinite().all() for tensor in stored(tmp_path)["training"]["stepper"]["weights"].values())
 
 
-def test_a_run_of_them_stops_training_with_the_last_good_checkpoint(few_shapes, tmp_path, monkeypatch):
+def test_ten_skipped_steps_stop_training_with_the_last_good_checkpoint(few_shapes, tmp_path, monkeypatch):
     at_calls(monkeypatch, range(4, 1000), lambda images: images * torch.inf)
     done = train(few_shapes, tmp_path, num_epochs=20, save_interval=1, status=1)
     assert all(text in done.stderr for text in ("10 steps in a row", ".png", "--lr"))
@@ -167,12 +172,12 @@ def test_a_run_of_them_stops_training_with_the_last_good_checkpoint(few_shapes, 
 
 
 def test_fp16_overflows_lower_the_scale_and_are_not_a_fault():
-    stepper, passes = prepared(World(), SEVEN[:2], precision="fp16")
-    stepper.scaler.scale = 2.0**40
-    result = stepper(passes, 0, 0.1)
-    assert result.skipped and result.overflowed and stepper.scaler.scale == 2.0**39
-    stepper.scaler.scale = 1.0
-    assert not stepper(passes, 0, 0.1).skipped
+    trainer, micro_batches = trainer_and_batch(World(), SEVEN[:2], precision="fp16")
+    trainer.scaler.scale = 2.0**40
+    result = trainer.train_step(micro_batches, 0.1)
+    assert result.skipped and result.overflowed and trainer.scaler.scale == 2.0**39
+    trainer.scaler.scale = 1.0
+    assert not trainer.train_step(micro_batches, 0.1).skipped
 
 
 def test_running_out_of_device_memory_names_the_flags(few_shapes, tmp_path, monkeypatch):

@@ -1,46 +1,89 @@
-"""The fused updates against plain ones."""
+"""The parameter groups, the EMA and the loss scaler, tested by their effects."""
 
 import copy
 
 import pytest
 import torch
+from torch import nn
 
-from efficientdet import create_model
-from efficientdet.common import device as devices
-from efficientdet.config.settings import Settings
-from efficientdet.training.optimizer import ModelEMA, build_optimizer
-from tests.support import TINY_BACKBONE
+from efficientdet.training.optimizer import LossScaler, ModelEMA, build_optimizer
+from efficientdet.training.parallel.comm import World
+from tests.model.samples import lively_network
+from tests.training.in_processes import resolved, trainer_and_batch
 
 
-@pytest.fixture
-def network():
-    torch.manual_seed(0)
-    made = create_model(["cat"], backbone=TINY_BACKBONE, pretrained="none", image_size=64)
-    return made.to(memory_format=torch.channels_last)
+def changed_parameters(network, before):
+    return {name for name, parameter in network.named_parameters() if not torch.equal(parameter, before[name])}
 
 
 @pytest.mark.parametrize("optim", ["adamw", "sgd"])
-def test_the_fused_optimizer_steps_as_the_plain_one(network, monkeypatch, optim):
-    settings, twin = Settings(optim=optim, backbone_lr_factor=0.25, weight_decay=0.05), copy.deepcopy(network)
-    fused = build_optimizer(network, settings, devices.CPU)
-    monkeypatch.setattr(devices, "supports_fused_optimizer", lambda _: False)
-    plain = build_optimizer(twin, settings, devices.CPU)
-    assert fused.defaults["fused"] and not plain.defaults["fused"]
-    for _ in range(3):
-        for one, other in zip(network.parameters(), twin.parameters(), strict=True):
-            one.grad = torch.randn_like(one)
-            other.grad = one.grad.clone()
-        fused.step()
-        plain.step()
-    torch.testing.assert_close(network.state_dict(), twin.state_dict())
+def test_weight_decay_shrinks_convolution_weights_and_nothing_else(optim):
+    network = lively_network()
+    for parameter in network.parameters():
+        parameter.data.fill_(1.0)
+        parameter.grad = torch.zeros_like(parameter)
+    before = copy.deepcopy(network.state_dict())
+    build_optimizer(network, resolved(optim=optim, weight_decay=0.5)).step()
+    convolutions = {f"{name}.weight" for name, module in network.named_modules() if isinstance(module, nn.Conv2d)}
+    assert changed_parameters(network, before) == convolutions
 
 
-def test_the_average_covers_weights_and_statistics_with_a_memory_that_grows(network):
-    live = {name: value for name, value in network.state_dict().items() if value.is_floating_point()}
-    average, expected = ModelEMA(network, 0.2), copy.deepcopy(live)
-    for decay in (1 / 10, 2 / 11, 0.2, 0.2):
-        for name, value in live.items():
-            expected[name] = decay * expected[name] + (1 - decay) * value.normal_()
-        average.update()
-    found = average.network.state_dict()
-    torch.testing.assert_close({name: found[name] for name in live}, expected)
+def test_the_backbone_moves_by_its_fraction_of_the_learning_rate():
+    updates = []
+    for factor in (1.0, 0.25):
+        trainer, micro_batches = trainer_and_batch(World(), [2, 1], backbone_lr_factor=factor)
+        before = copy.deepcopy(trainer.network.state_dict())
+        trainer.train_step(micro_batches, 0.1)
+        updates.append({name: tensor - before[name] for name, tensor in trainer.network.named_parameters()})
+    for part, ratio in (("backbone", 0.25), ("bifpn", 1), ("class_head", 1), ("box_head", 1)):
+        full, reduced = (
+            torch.cat([x.flatten() for name, x in each.items() if name.startswith(part)]) for each in updates
+        )
+        assert (reduced.norm() / full.norm()).item() == pytest.approx(ratio, rel=1e-3)
+
+
+def test_each_trainable_parameter_is_in_exactly_one_group():
+    network = lively_network()
+    network.bifpn.requires_grad_(False)
+    grouped = [id(p) for group in build_optimizer(network, resolved()).param_groups for p in group["params"]]
+    assert sorted(grouped) == sorted(id(p) for p in network.parameters() if p.requires_grad)
+
+
+def tiny_model_with_ema(decay):
+    model = nn.Sequential(nn.Conv2d(8, 8, 3), nn.BatchNorm2d(8))
+    return model, ModelEMA(model, decay)
+
+
+def floats(model):
+    return [tensor for tensor in model.state_dict().values() if tensor.is_floating_point()]
+
+
+def test_the_ema_soon_forgets_the_initial_weights_and_statistics_whatever_its_decay():
+    model, ema = tiny_model_with_ema(0.9998)
+    for tensor in floats(model):
+        tensor.fill_(5.0)
+    for _ in range(10):
+        ema.update()
+    assert all((tensor - 5).abs().max() < 1e-3 for tensor in floats(ema.network))
+
+
+@pytest.mark.parametrize(("decay", "lowest", "highest"), [(0.0, 0.9, 1.1), (0.99, 0.02, 0.15)])
+def test_the_ema_smooths_noise_unless_its_decay_is_zero(decay, lowest, highest):
+    torch.manual_seed(0)
+    model, ema = tiny_model_with_ema(decay)
+    for _ in range(1000):
+        model[0].weight.data.normal_()
+        ema.update()
+    assert lowest < ema.network[0].weight.std() < highest
+
+
+def test_the_loss_scale_settles_just_below_overflow():
+    scaler = LossScaler(enabled=True)
+    limit = 3 * scaler.scale
+    overflows = 0
+    for _ in range(5 * LossScaler.GROWTH_INTERVAL + 500):
+        if scaler.scale > limit:
+            overflows += scaler.back_off()
+        else:
+            scaler.update()
+    assert limit / 2 < scaler.scale <= limit and 0 < overflows <= 5

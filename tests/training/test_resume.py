@@ -9,12 +9,12 @@ import torch
 from tests.support import ROOT, cli, environment
 from tests.training.runs import assert_same_weights, curves, metrics, stored, train
 
-A_MOMENT = "0.001s"  # of --max_time: one step
+ONE_STEP = "0.001s"  # as a value of --max_time
 
 
 @pytest.fixture(scope="module")
-def unbroken(few_shapes, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("unbroken")
+def uninterrupted(few_shapes, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("uninterrupted")
     train(few_shapes, folder)
     return folder
 
@@ -36,33 +36,33 @@ def test_a_run_that_is_killed_at_random_ends_bit_identical(devices):
     assert result["kills"] >= 1 and max(result["resumed_at"]) > 0 and all(result["identical"].values())
 
 
-def test_max_time_stops_at_any_step_and_a_moved_folder_carries_on(few_shapes, unbroken, tmp_path):
-    assert "starts fresh" in train(few_shapes, tmp_path / "0", resume=True, max_time=A_MOMENT).stdout
+def test_max_time_stops_at_any_step_and_a_moved_folder_continues(few_shapes, uninterrupted, tmp_path):
+    assert "a new run starts" in train(few_shapes, tmp_path / "0", resume=True, max_time=ONE_STEP).stdout
     for step in range(1, 5):  # the fourth ends an epoch, and leaves its validation to the next start
         assert stored(tmp_path / str(step - 1))["step"] == step
-        resume((tmp_path / str(step - 1)).rename(tmp_path / str(step)), "--max_time", A_MOMENT)
+        resume((tmp_path / str(step - 1)).rename(tmp_path / str(step)), "--max_time", ONE_STEP)
     resume(tmp_path / "4" / "last.pth", "-n", 1)
-    assert_same_weights(tmp_path / "4", unbroken)
-    assert curves(tmp_path / "4")["loss/total"] == curves(unbroken)["loss/total"]
+    assert_same_weights(tmp_path / "4", uninterrupted)
+    assert curves(tmp_path / "4")["loss/total"] == curves(uninterrupted)["loss/total"]
     assert [line["train_loss"] for line in metrics(tmp_path / "4")] == [
-        line["train_loss"] for line in metrics(unbroken)
+        line["train_loss"] for line in metrics(uninterrupted)
     ]
 
 
 @pytest.mark.slow
-def test_another_number_of_devices_carries_on_the_same_training(few_shapes, tmp_path):
+def test_another_number_of_devices_continues_the_same_training(few_shapes, tmp_path):
     settings = {"precision": "fp32", "optim": "sgd", "lr": 1e-3, "num_epochs": 1, "freeze_bn": True}
-    train(few_shapes, tmp_path / "one", **settings), train(few_shapes, tmp_path / "two", **settings, max_time=A_MOMENT)
+    train(few_shapes, tmp_path / "one", **settings), train(few_shapes, tmp_path / "two", **settings, max_time=ONE_STEP)
     resume(tmp_path / "two", "--devices", 2)
     torch.testing.assert_close(
         stored(tmp_path / "two")["model"], stored(tmp_path / "one")["model"], rtol=1e-3, atol=1e-4
     )
 
 
-def test_a_finished_run_says_so_and_changes_nothing(few_shapes, unbroken):
-    before = (unbroken / "last.pth").read_bytes()
-    assert "has finished its 2 epochs" in train(few_shapes, unbroken, resume=True).stdout
-    assert (unbroken / "last.pth").read_bytes() == before
+def test_a_finished_run_says_so_and_changes_nothing(few_shapes, uninterrupted):
+    before = (uninterrupted / "last.pth").read_bytes()
+    assert "has finished its 2 epochs" in train(few_shapes, uninterrupted, resume=True).stdout
+    assert (uninterrupted / "last.pth").read_bytes() == before
 
 
 def test_an_early_stop_is_remembered(few_shapes, tmp_path):
@@ -84,56 +84,57 @@ def test_a_changed_stage_keeps_the_folder_and_the_steps_and_warms_up_again(few_s
 def test_an_old_line_of_the_project_does_not_undo_a_flag_but_an_edited_one_counts(few_shapes, tmp_path):
     project = tmp_path / "project.yml"
     project.write_text("num_epochs: 50\nimage_size: 128\nlr: 0.002\n")
-    train(few_shapes, tmp_path / "run", project=project, max_time=A_MOMENT)
-    again = "-p", project, "--output", tmp_path / "run", "--max_time", A_MOMENT
+    train(few_shapes, tmp_path / "run", project=project, max_time=ONE_STEP)
+    again = "-p", project, "--output", tmp_path / "run", "--max_time", ONE_STEP
     assert "new stage" not in resume(*again).stdout
     project.write_text("num_epochs: 50\nimage_size: 128\nlr: 0.003\n")
     assert "A new stage begins: lr 0.002 -> 0.003." in resume(*again).stdout
 
 
 def test_a_stage_that_follows_an_unvalidated_last_epoch_gets_epochs_of_its_own(few_shapes, tmp_path):
-    train(few_shapes, tmp_path, num_epochs=1, batch_size=14, max_time=A_MOMENT)
-    resume(tmp_path, "--lr", 0.001, "--max_time", A_MOMENT)
+    train(few_shapes, tmp_path, num_epochs=1, batch_size=14, max_time=ONE_STEP)
+    resume(tmp_path, "--lr", 0.001, "--max_time", ONE_STEP)
     assert stored(tmp_path)["step"] == 2
 
 
 def test_a_run_cannot_be_cut_short_before_it_has_best_weights(few_shapes, tmp_path):
     for _ in range(2):  # each does one step, and the second closes the first epoch
-        train(few_shapes, tmp_path, num_epochs=9, val_interval=9, batch_size=14, max_time=A_MOMENT, resume=True)
+        train(few_shapes, tmp_path, num_epochs=9, val_interval=9, batch_size=14, max_time=ONE_STEP, resume=True)
     done = train(few_shapes, tmp_path, num_epochs=1, batch_size=14, resume=True, status=2)
     assert "has not been validated yet. Give --num_epochs 2" in done.stderr
 
 
-def test_resuming_into_another_folder_copies_the_run(unbroken, tmp_path):
-    before = (unbroken / "last.pth").read_bytes()
-    resume(unbroken, "--output", tmp_path, "--num_epochs", 3, "--lr", 1e-9)
+def test_resuming_into_another_folder_copies_the_run(uninterrupted, tmp_path):
+    before = (uninterrupted / "last.pth").read_bytes()
+    resume(uninterrupted, "--output", tmp_path, "--num_epochs", 3, "--lr", 1e-9)
     assert len(metrics(tmp_path)) == 3 and len(curves(tmp_path)["loss/total"]) == 12 and stored(tmp_path, "best.pth")
-    assert (unbroken / "last.pth").read_bytes() == before
+    assert (uninterrupted / "last.pth").read_bytes() == before
 
 
-def test_a_change_of_architecture_is_refused(unbroken):
+def test_a_change_of_architecture_is_refused(uninterrupted):
     assert (
-        "cannot change these: image_size [64, 64] -> [96, 96]" in resume(unbroken, "--image_size", 96, status=2).stderr
+        "cannot change these: image_size [64, 64] -> [96, 96]"
+        in resume(uninterrupted, "--image_size", 96, status=2).stderr
     )
 
 
 def test_moved_data_is_accepted_and_changed_data_is_reported(few_shapes, tmp_path):
-    train(shutil.copytree(few_shapes, tmp_path / "here"), tmp_path / "run", max_time=A_MOMENT)
+    train(shutil.copytree(few_shapes, tmp_path / "here"), tmp_path / "run", max_time=ONE_STEP)
     data = (tmp_path / "here").rename(tmp_path / "there")
-    assert "has changed" not in resume(tmp_path / "run", "--data", data, "--max_time", A_MOMENT).stderr
+    assert "has changed" not in resume(tmp_path / "run", "--data", data, "--max_time", ONE_STEP).stderr
     file = data / "annotations" / "instances_train.json"
     coco = json.loads(file.read_text())
     file.write_text(json.dumps(coco | {"annotations": coco["annotations"][1:]}))
-    assert "training data has changed" in resume(tmp_path / "run", "--max_time", A_MOMENT).stderr
+    assert "training data has changed" in resume(tmp_path / "run", "--max_time", ONE_STEP).stderr
     for file in (data / "annotations").iterdir():
         file.write_text(file.read_text().replace("circle", "disc"))
     assert "classes have changed" in resume(tmp_path / "run", status=2).stderr
 
 
-def test_damaged_newer_and_weights_only_checkpoints_are_refused(unbroken, tmp_path):
-    last = shutil.copytree(unbroken, tmp_path / "run") / "last.pth"
+def test_damaged_newer_and_weights_only_checkpoints_are_refused(uninterrupted, tmp_path):
+    last = shutil.copytree(uninterrupted, tmp_path / "run") / "last.pth"
     assert "weights only" in resume(last.with_name("best.pth"), status=2).stderr
-    torch.save(stored(unbroken) | {"format_version": 99}, last)
+    torch.save(stored(uninterrupted) | {"format_version": 99}, last)
     assert "newer" in resume(last, status=2).stderr
-    last.write_bytes((unbroken / "last.pth").read_bytes()[:-5000])
+    last.write_bytes((uninterrupted / "last.pth").read_bytes()[:-5000])
     assert "damaged" in resume(last, status=2).stderr

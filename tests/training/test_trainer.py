@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 
 import pytest
@@ -9,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import efficientdet
 from efficientdet.training.parallel.comm import World
 from tests.support import cli
-from tests.training.in_processes import SEVEN, prepared
+from tests.training.in_processes import SEVEN, trainer_and_batch
 from tests.training.runs import TINY, assert_same_weights, curves, metrics, stored, train
 
 
@@ -27,7 +28,15 @@ def test_a_run_learns_and_its_folder_explains_it(trained_run):
     )
 
 
-def test_tensorboard_has_every_curve_and_pictures(trained_run):
+def test_the_epoch_line_shows_what_eval_reports(trained_run, shapes, tmp_path):
+    done = train(shapes, tmp_path, load_weights=trained_run.best, image_size=96, num_epochs=1, batch_size=32)
+    shown = re.search(r"precision (\S+)  recall (\S+)  mAP50 (\S+)  mAP50-95 (\S+)", done.stdout).groups()
+    scores = json.loads(cli("eval", "-w", tmp_path / "last.pth", "--json").stdout)
+    expected = scores["best_f1"]["precision"], scores["best_f1"]["recall"], scores["AP50"], scores["AP"]
+    assert min(expected) > 0.1 and list(map(float, shown)) == pytest.approx(expected, abs=1e-3)
+
+
+def test_tensorboard_has_every_curve_and_images(trained_run):
     found = curves(trained_run.folder)
     for tag in (
         "loss/total",
@@ -46,7 +55,7 @@ def test_tensorboard_has_every_curve_and_pictures(trained_run):
 
 def test_the_seed_fixes_the_run_and_its_config_repeats_it(few_shapes, tmp_path):
     done = train(few_shapes, tmp_path / "first", augment="strong", debug=True)
-    assert "Best AP" in done.stdout and " eval -w " in done.stdout and "\r" not in done.stdout + done.stderr
+    assert "Best mAP50-95" in done.stdout and " eval -w " in done.stdout and "\r" not in done.stdout + done.stderr
     assert len(list((tmp_path / "first" / "debug").iterdir())) == 8
     config = yaml.safe_load((tmp_path / "first" / "config.yaml").read_text())
     assert config["data"] == str(few_shapes) and not {"output", "resume"} & config.keys()
@@ -67,10 +76,8 @@ def test_head_only_changes_the_heads_alone(shapes, trained_run, tmp_path):
 
 
 def test_frozen_batch_norms_that_are_new_get_statistics_first(few_shapes, tmp_path):
-    (
-        train(few_shapes, tmp_path / "one", freeze_bn=True, num_epochs=1),
-        train(few_shapes, tmp_path / "two", freeze_bn=True),
-    )
+    train(few_shapes, tmp_path / "one", freeze_bn=True, num_epochs=1)
+    train(few_shapes, tmp_path / "two", freeze_bn=True)
     one, two = (stored(tmp_path / run)["model"]["bifpn.laterals.0.norm.running_var"] for run in ("one", "two"))
     assert torch.equal(one, two) and not one.eq(1).any()
 
@@ -96,7 +103,7 @@ def test_a_new_run_never_overwrites_an_old_one(few_shapes, tmp_path):
 @pytest.mark.parametrize(("flags", "message"), [
     (["--data", "nowhere"], "nowhere: there is no such folder"), ([], "No dataset was named"),
     (["--data", "broken"], "instances_train.json"), (["-p", "typo.yml"], "Did you mean 'batch_size'"),
-    (["--batch_size", "0"], "batch_size cannot be '0'"), (["--batch", "4"], "unknown flag --batch"),
+    (["--batch_size", "0"], "batch_size cannot be '0'"), (["--batch_siz", "4"], "unknown flag --batch_siz"),
     (["--data", "broken", "--resume", "gone"], "gone does not exist"),
     (["--data", "broken", "-w", "last"], "no checkpoint"),
     (["--data", "broken", "--device", "cuda:99"], "cuda"),
@@ -112,13 +119,14 @@ def test_bad_input_gets_one_message_before_any_model(flags, message, few_shapes,
     assert not (tmp_path / "logs").exists()
 
 
-def test_more_gpus_than_there_are_is_said(few_shapes, tmp_path):
+def test_more_gpus_than_there_are_gives_a_warning(few_shapes, tmp_path):
     assert "num_gpus is 64, but this machine has 0" in train(few_shapes, tmp_path, num_gpus=64, num_epochs=1).stderr
 
 
 def test_a_step_reads_from_the_device_once(monkeypatch):
-    stepper, passes = prepared(World(), SEVEN, accumulate=2, optim="adamw", ema_decay=0.9)
-    reads, tolist = [], torch.Tensor.tolist
+    trainer, micro_batches = trainer_and_batch(World(), SEVEN, accumulate=2, optim="adamw", ema_decay=0.9)
+    reads = []
+    tolist = torch.Tensor.tolist
 
     class Watch(TorchDispatchMode):
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):
@@ -128,7 +136,7 @@ def test_a_step_reads_from_the_device_once(monkeypatch):
 
     monkeypatch.setattr(torch.Tensor, "tolist", lambda tensor: reads.append("tolist") or tolist(tensor))
     with Watch():
-        stepper(passes, 0, 1e-3)
+        trainer.train_step(micro_batches, 1e-3)
     assert reads == ["tolist"]
 
 
@@ -136,3 +144,26 @@ def test_a_step_reads_from_the_device_once(monkeypatch):
 def test_create_model_refuses_classes_that_make_no_sense(classes, ids):
     with pytest.raises(efficientdet.InputError, match="classes"):
         efficientdet.create_model(classes, ids, pretrained="none")
+
+
+def test_a_fusion_weight_that_falls_below_zero_gets_a_gradient_again():
+    trainer, micro_batches = trainer_and_batch(World(), [2, 1])
+    weights = trainer.network.bifpn.fusion_weights()[0]
+    weights.data[1] = -0.01
+    trainer.train_step(micro_batches, 0.0)
+    trainer.forward_backward(micro_batches, 1.0)
+    assert weights.grad[1] != 0
+
+
+def test_mosaic_is_turned_off_near_the_end_of_a_run(few_shapes, tmp_path, monkeypatch):
+    mosaic_by_epoch = {}
+    sample = efficientdet.CocoDataset.sample
+
+    def record(dataset, index, epoch, mosaic=True):
+        if dataset.augmenter:
+            mosaic_by_epoch[epoch] = mosaic
+        return sample(dataset, index, epoch, mosaic)
+
+    monkeypatch.setattr(efficientdet.CocoDataset, "sample", record)
+    train(few_shapes, tmp_path, num_epochs=10, val_interval=10, batch_size=14, num_workers=0)
+    assert mosaic_by_epoch[0] and mosaic_by_epoch[5] and not mosaic_by_epoch[9]

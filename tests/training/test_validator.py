@@ -44,8 +44,8 @@ def test_a_device_that_is_wrong_in_every_precision_gives_way_to_the_cpu(trained_
         with FaultyDriver(operation, damage, torch.float32):
             return network_outputs(network, images, REFERENCE)
 
-    mode, notice = choose_validation_mode(ValidationMode(GPU, "fp16"), outputs)
-    assert mode == REFERENCE and f"fp32 on cuda:0 gives other {what}" in notice
+    mode, warning = choose_validation_mode(ValidationMode(GPU, "fp16"), outputs)
+    assert mode == REFERENCE and f"fp32 on cuda:0 gives different {what}" in warning
     healthy = ValidationMode(REFERENCE.device, "bf16")
     assert choose_validation_mode(healthy, lambda mode: network_outputs(network, images, mode)) == (healthy, None)
 
@@ -61,6 +61,6 @@ def test_a_run_says_so_and_logs_the_true_ap(trained_run, shapes, tmp_path):
             num_epochs=1,
             batch_size=32,
         )
-    assert "bf16 on cpu gives other logits. Validating in fp32 on cpu." in done.stderr
+    assert "bf16 on cpu gives different logits. Validating in fp32 on cpu." in done.stderr
     true_ap = json.loads(cli("eval", "-w", tmp_path / "last.pth", "--json").stdout)["AP"]
     assert true_ap > 0.1 and metrics(tmp_path)[0]["AP"] == pytest.approx(true_ap, abs=1e-4)

@@ -19,54 +19,57 @@ ROUNDING = 1e-3  # of a gradient's norm, after some fifty BatchNorms in fp32; a 
 
 
 @pytest.fixture(scope="module", params=[2, 3])
-def shared_out(request):
+def distributed(request):
     return launch(request.param, "cpu", in_processes.everything) | {"processes": request.param}
 
 
 @functools.cache
-def alone(name):
+def single_process(name):
     return one_step(World(), name, accumulate=1, low_memory=False)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
-def test_the_gradient_is_the_whole_batchs(shared_out, name):
-    found, expected = shared_out[name], alone(name)
-    assert relative_error(found["gradient"], expected["gradient"]) < ROUNDING
-    assert relative_error(found["statistics"], expected["statistics"]) < 1e-5
-    assert found["result"].class_loss == pytest.approx(expected["result"].class_loss, rel=1e-5)
-    assert found["result"].boxes == sum(CASES[name][0])
-    assert sorted(found["exchanges"]) == list(range(max(found["exchanges"]) + 1)), "each bucket travels once a step"
+def test_the_gradient_is_that_of_the_whole_batch(distributed, name):
+    actual, expected = distributed[name], single_process(name)
+    assert relative_error(actual["gradient"], expected["gradient"]) < ROUNDING
+    assert relative_error(actual["statistics"], expected["statistics"]) < 1e-5
+    assert actual["result"].class_loss == pytest.approx(expected["result"].class_loss, rel=1e-5)
+    assert actual["result"].boxes == sum(CASES[name][0])
+    assert sorted(actual["buckets"]) == list(range(max(actual["buckets"]) + 1)), "each bucket is reduced once per step"
 
 
 def test_accumulating_on_one_process_gives_the_same_gradient():
-    assert relative_error(one_step(World(), "accumulated")["gradient"], alone("accumulated")["gradient"]) < ROUNDING
+    assert (
+        relative_error(one_step(World(), "accumulated")["gradient"], single_process("accumulated")["gradient"])
+        < ROUNDING
+    )
 
 
-def test_stochastic_depth_is_at_work_and_follows_the_step():
+def test_stochastic_depth_is_active_and_depends_on_the_step():
     name = "D1 with stochastic depth"
-    assert relative_error(one_step(World(), name, step=4)["gradient"], alone(name)["gradient"]) > 0.1
+    assert relative_error(one_step(World(), name, step=4)["gradient"], single_process(name)["gradient"]) > 0.1
 
 
 @pytest.mark.slow
-def test_nan_in_one_process_skips_the_step_in_all_and_leaves_them_clean(shared_out):
-    assert shared_out["poisoned"] == [(True, True)] * shared_out["processes"]
+def test_nan_in_one_process_skips_the_step_in_all_and_leaves_them_clean(distributed):
+    assert distributed["nan"] == [(True, True)] * distributed["processes"]
 
 
 @pytest.mark.slow
-def test_peoples_own_loops_see_one_whole_batch(shared_out):
-    found, expected = shared_out["own"], own_loops(World())
+def test_a_custom_loop_sees_one_whole_batch(distributed):
+    actual, expected = distributed["own"], own_loops(World())
     for count, values in expected["echo"].items():
-        assert found["echo"][count] == (*values[:2], pytest.approx(values[2]), *values[3:])
+        assert actual["echo"][count] == (*values[:2], pytest.approx(values[2]), *values[3:])
     assert expected["echo"][2][3:6] == ("hello", [("image 0", [0, 0]), ("image 1", [4, 6])], ["factor"])
-    assert relative_error(found["gradient"], expected["gradient"]) < ROUNDING
-    torch.testing.assert_close(found["scores"], expected["scores"])
+    assert relative_error(actual["gradient"], expected["gradient"]) < ROUNDING
+    torch.testing.assert_close(actual["scores"], expected["scores"])
 
 
 @pytest.mark.slow
 def test_the_error_of_the_process_that_failed_is_the_one_reported():
-    with pytest.raises(TrainingError, match=r"(?s)Process 1 failed.*the real cause"):
-        launch(2, "cpu", in_processes.fail_in_the_last_process)
+    with pytest.raises(TrainingError, match=r"(?s)Rank 1 failed.*the real cause"):
+        launch(2, "cpu", in_processes.fail_on_the_last_rank)
 
 
 def test_wrapping_keeps_the_activation_inside_timms_batch_norm():
@@ -75,20 +78,20 @@ def test_wrapping_keeps_the_activation_inside_timms_batch_norm():
     torch.testing.assert_close(CustomDataParallel(model, "cpu")(x), expected)
 
 
-@pytest.mark.parametrize("passes", [1, 2, 5])
+@pytest.mark.parametrize("accumulate", [1, 2, 5])
 @pytest.mark.parametrize("processes", [1, 2, 3, 8])
-def test_shares_drop_nothing_repeat_nothing_and_are_even(processes, passes):
+def test_shards_drop_nothing_repeat_nothing_and_are_even(processes, accumulate):
     for images in range(1, 30):
-        shares = [shard_batch(images, World(rank, processes), passes) for rank in range(processes)]
-        assert sorted(i for own in shares for share in own for i in range(share.start, share.stop)) == list(
+        shards = [shard_batch(images, World(rank, processes), accumulate) for rank in range(processes)]
+        assert sorted(i for own in shards for shard in own for i in range(shard.start, shard.stop)) == list(
             range(images)
         )
-        for one_pass in zip(*shares, strict=True):
-            sizes = [share.stop - share.start for share in one_pass]
-            assert max(sizes) - min(sizes) <= 1 and sizes[0] > 0 and sum(sizes) == one_pass[0].total
+        for micro_batch in zip(*shards, strict=True):
+            sizes = [shard.stop - shard.start for shard in micro_batch]
+            assert max(sizes) - min(sizes) <= 1 and sizes[0] > 0 and sum(sizes) == micro_batch[0].total
 
 
-def test_slurm_tasks_find_their_places_and_each_other():
+def test_slurm_tasks_find_their_ranks_and_the_master_address():
     script = {"SLURM_NTASKS": "8", "SLURM_PROCID": "0", "SLURM_LOCALID": "0", "SLURM_JOB_ID": "7"}
     assert launched_world(script) is None
     task = script | {

@@ -1,0 +1,71 @@
+import json
+import shutil
+import time
+from types import SimpleNamespace
+
+import pytest
+
+from efficientdet import CocoDataset
+from efficientdet.training import diagnostics, trainer
+from efficientdet.training.train_state import RunningMetrics, TrainState
+from tests.training.in_processes import resolved
+from tests.training.runs import stored, train
+
+
+@pytest.fixture
+def warnings_for(monkeypatch):
+    """The warnings after validations with these mAPs and validation losses, while the training loss falls."""
+
+    def check(maps, val_losses, running=None, num_detections=1):
+        history = [
+            {"epoch": epoch, "AP": ap, "AP50": ap, "train_loss": 1 / epoch, "val_loss": loss}
+            for epoch, (ap, loss) in enumerate(zip(maps, val_losses, strict=True), 1)
+        ]
+        messages = []
+        monkeypatch.setattr(diagnostics.log, "warning", lambda template, *values: messages.append(template % values))
+        state = TrainState(history=history, tally=running or RunningMetrics())
+        diagnostics.Diagnostics(resolved(), state, None).after_validation(0.5, num_detections)
+        return dict(zip(state.hints_given, messages, strict=True))
+
+    return check
+
+
+def test_each_problem_gets_a_next_step_and_a_healthy_run_gets_no_warning(warnings_for):
+    assert warnings_for([0.0, 0.2, 0.4, 0.39, 0.41], [5, 4, 3, 3.1, 3]) == {}
+    assert "efficientdet check" in warnings_for([0.0, 0.001, 0.0], [3, 2, 1])["no_ap"]
+    assert "--augment strong" in warnings_for([0.2, 0.5, 0.44, 0.43, 0.4], [3, 2, 2.2, 2.4, 2.6])["overfitting"]
+    assert "--image_size" in warnings_for([], [], RunningMetrics(boxes=100, unmatched=30))["unmatched"]
+    assert "--lr" in warnings_for([], [], num_detections=0)["nothing"]
+
+
+@pytest.mark.parametrize(("step_seconds", "num_warnings"), [(10, 1), (100, 0)])
+def test_waiting_for_data_is_reported_once_and_before_the_epoch_ends(
+    few_shapes, tmp_path, monkeypatch, step_seconds, num_warnings
+):
+    clock = SimpleNamespace(now=0, perf_counter=lambda: clock.now, monotonic=time.monotonic, time=time.time)
+
+    def taking(seconds, function):
+        def slow(*args):
+            clock.now += seconds
+            return function(*args)
+
+        return slow
+
+    monkeypatch.setattr(trainer, "time", clock)
+    monkeypatch.setattr(CocoDataset, "sample", taking(5, CocoDataset.sample))
+    monkeypatch.setattr(trainer.Trainer, "train_step", taking(step_seconds, trainer.Trainer.train_step))
+    output = train(few_shapes, tmp_path, num_epochs=1, num_workers=0, json=True).stderr
+    before_validation = output.partition("Epoch 1/1")[0]
+    assert output.count("Training waits for data") == before_validation.count("--num_workers (now 0)") == num_warnings
+
+
+def test_a_run_warns_of_many_tiny_boxes_and_of_left_and_right_classes(few_shapes, tmp_path):
+    data = shutil.copytree(few_shapes, tmp_path / "data")
+    for file in (data / "annotations").iterdir():
+        coco = json.loads(file.read_text().replace("circle", "left hand").replace("square", "right hand"))
+        tiny = [{"image_id": 1, "category_id": 1, "bbox": [n % 20, n // 20, 1, 1]} for n in range(150)]
+        file.write_text(json.dumps(coco | {"annotations": coco["annotations"] + tiny}))
+    done = train(data, tmp_path / "run")
+    assert done.stderr.count("get no anchor") == 1 and "--flip 0" in done.stderr and "too small" in done.stderr
+    spec = stored(tmp_path / "run")["spec"]
+    assert "Anchors fitted" in done.stdout and spec["anchors"]["scale"] < 4 and spec["max_detections"] == 300
