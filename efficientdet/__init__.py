@@ -32,8 +32,8 @@ __all__ = [
     "train",
 ]
 
-# Imported on first use, so that `--help` does not wait for torch.
-_HOMES = {
+# The module that defines each name. It is imported on first use, so that `--help` does not wait for torch.
+_LAZY_IMPORTS = {
     "Augmenter": "data.transforms",
     "CocoDataset": "data.dataset",
     "CustomDataParallel": "training.parallel",
@@ -50,9 +50,9 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _LAZY_IMPORTS:
         raise AttributeError(f"module 'efficientdet' has no attribute {name!r}")
-    return getattr(import_module(f"efficientdet.{_HOMES[name]}"), name)
+    return getattr(import_module(f"efficientdet.{_LAZY_IMPORTS[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -1,6 +1,6 @@
-import sys
+"""The entry point of `python -m efficientdet`."""
 
 from efficientdet.cli import main
 
 if __name__ == "__main__":
-    sys.exit(main())
+    raise SystemExit(main())

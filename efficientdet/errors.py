@@ -1,45 +1,55 @@
-"""The errors that the library raises. The command line turns them into one message and an exit status."""
+"""The exceptions that the library raises. The command line turns each into one message and an exit status."""
 
 import signal
 from importlib.util import find_spec
 
 
 class EfficientDetError(Exception):
-    """A failure whose message says all that a user needs (exit status 1)."""
+    """The base class of the library's errors. The message is complete without a traceback (exit status 1)."""
 
 
 class InputError(EfficientDetError):
-    """A file, setting or installation that cannot be used. The message names the cause and the mend (exit status 2)."""
+    """A file, setting or installation cannot be used. The message names the cause and the fix (exit status 2)."""
 
 
 class TrainingError(EfficientDetError):
-    """A run that cannot go on. Its last good checkpoint is kept."""
+    """A training run cannot continue. Its last good checkpoint is kept."""
 
 
 class DivergedError(TrainingError):
-    """The loss is not finite, and would not be after a resume either."""
+    """The loss is NaN or infinite, and resuming the run would not change that."""
 
 
 class ProcessLostError(TrainingError):
-    """One of a run's processes died without a word. Its arguments are what happened, and what to do."""
+    """A process of the run died without reporting an error. The two arguments are what happened and what to do."""
 
     def __str__(self) -> str:
         return " ".join(self.args)
 
 
 class Interrupted(EfficientDetError):
-    """A signal stopped the work, which was saved first (exit status 128 plus the signal's number)."""
+    """A signal stopped the work, which was saved first (exit status 128 + `signal_number`).
+
+    `advice` tells the user how to continue.
+    """
 
     def __init__(self, signal_number: int, advice: str = "") -> None:
         super().__init__(signal_number, advice)
-        self.signal_number, self.advice = signal_number, advice
+        self.signal_number = signal_number
+        self.advice = advice
 
     def __str__(self) -> str:
         return f"Stopped by {signal.Signals(self.signal_number).name}. {self.advice}".strip()
 
 
 def require_extra(extra: str, purpose: str, *modules: str) -> None:
-    """Name the install command when an optional dependency is missing."""
+    """Raise an InputError with the install command if an optional dependency is missing.
+
+    Args:
+        extra: The name of the extra in pyproject.toml.
+        purpose: The feature that needs it. The message starts with this text.
+        *modules: The modules that must be installed.
+    """
     if missing := [module for module in modules if find_spec(module) is None]:
         raise InputError(
             f"{purpose} needs the '{extra}' extra ({', '.join(missing)} not found). "

@@ -1,4 +1,4 @@
-"""What users read while a command runs: notices, progress and tables."""
+"""Console output: the logger, progress bars, and the formatting of lists, tables and commands."""
 
 import logging
 import os
@@ -16,58 +16,70 @@ from tqdm import tqdm
 
 log = logging.getLogger("efficientdet")
 
-SECONDS_BETWEEN_PLAIN_LINES = 15
-
-
-class _Console(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        warns = record.levelno >= logging.WARNING
-        stream = sys.stderr if warns else sys.stdout
-        print_line(("Warning: " if warns else "") + record.getMessage(), stream)
+SECONDS_BETWEEN_PLAIN_LINES = 15  # between progress lines, when standard error is not a terminal
 
 
 def print_line(text: str, stream: TextIO) -> None:
-    """Print a line. A run must still reach its next save when its log cannot be written, as when Ctrl-C ends `tee`."""
+    """Print `text` to `stream` without disturbing a progress bar.
+
+    A write error is not raised, because a run must still reach its next save, for example after Ctrl-C has ended `tee`.
+    """
     try:
         tqdm.write(text, file=stream)
         stream.flush()
     except OSError as error:
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
         if stream is not sys.stderr:
-            print_line(f"Warning: standard output cannot be written ({error.strerror}), so it is dropped.", sys.stderr)
+            print_line(f"Warning: standard output cannot be written ({error.strerror}) and is discarded.", sys.stderr)
 
 
 def setup_logging() -> None:
-    """Print the library's notices, unless the program has given its logger a handler of its own."""
+    """Print the library's log messages, unless the program has added its own handler to the `efficientdet` logger."""
     if not log.handlers:
-        log.addHandler(_Console())
+        log.addHandler(_ConsoleHandler())
         log.propagate = False
         if log.level == logging.NOTSET:
             log.setLevel(logging.INFO)
 
 
 class Progress:
-    """A bar on a terminal, and an occasional plain line elsewhere. Silent when notices are."""
+    """A progress bar on a terminal, and an occasional log line elsewhere. It is silent if INFO logging is off.
+
+    Args:
+        title: The text in front of the bar.
+        total: The number of items, or None if it is unknown.
+        unit: What is counted, in the plural.
+        done: The number of items that are already done.
+    """
 
     def __init__(self, title: str, total: int | None, unit: str = "images", done: int = 0) -> None:
-        self._title, self._total, self._unit = title, total, unit
+        self._title = title
+        self._total = total
+        self._unit = unit
         self._done = self._done_at_start = done
-        self._began = self._last_line = time.monotonic()
+        self._start_time = self._last_log_time = time.monotonic()
         self._bar = None
         if log.isEnabledFor(logging.INFO) and sys.stderr.isatty():
             self._bar = tqdm(
-                desc=title, total=total, initial=done, unit=f" {unit}", unit_scale=unit == "bytes",
-                leave=False, dynamic_ncols=True, smoothing=0.05,
-            )  # fmt: skip
+                desc=title,
+                total=total,
+                initial=done,
+                unit=f" {unit}",
+                unit_scale=unit == "bytes",
+                leave=False,
+                dynamic_ncols=True,
+                smoothing=0.05,
+            )
 
     def advance(self, count: int = 1, note: str = "") -> None:
+        """Record that `count` more items are done, and show `note` after the bar."""
         self._done += count
         if self._bar is not None:
             self._bar.set_postfix_str(note, refresh=False)
             self._bar.update(count)
-        elif (now := time.monotonic()) - self._last_line >= SECONDS_BETWEEN_PLAIN_LINES:
-            self._last_line = now
-            rate = (self._done - self._done_at_start) / (now - self._began)
+        elif (now := time.monotonic()) - self._last_log_time >= SECONDS_BETWEEN_PLAIN_LINES:
+            self._last_log_time = now
+            rate = (self._done - self._done_at_start) / (now - self._start_time)
             parts = [f"{self._done:,}" + (f"/{self._total:,}" if self._total else ""), f"{rate:,.1f} {self._unit}/s"]
             if self._total and rate:
                 parts.append(f"{tqdm.format_interval((self._total - self._done) / rate)} left")
@@ -82,40 +94,50 @@ class Progress:
 
 
 def printable(text: str) -> str:
-    """Users' text with control characters spelled out, so that it cannot steer a terminal."""
+    """Return `text` with control characters escaped, so that names from users' files cannot control the terminal."""
     return "".join(repr(c)[1:-1] if unicodedata.category(c) in ("Cc", "Cs") else c for c in text)
 
 
-def format_list(texts: Iterable[str], most: int = 8) -> str:
-    """The first few for a message, and how many more there are."""
-    every = list(texts)
-    more = f" and {len(every) - most:,} more" if len(every) > most else ""
-    return printable(", ".join(every[:most])) + more
-
-
-def _columns(text: str) -> int:
-    return sum(0 if unicodedata.combining(c) else 2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in text)
+def format_list(texts: Iterable[str], max_items: int = 8) -> str:
+    """Join the first `max_items` of `texts` with commas, and say how many more there are."""
+    items = list(texts)
+    suffix = f" and {len(items) - max_items:,} more" if len(items) > max_items else ""
+    return printable(", ".join(items[:max_items])) + suffix
 
 
 def format_table(rows: Sequence[Sequence[object]]) -> str:
-    """Aligned columns: the first to the left, the rest to the right."""
+    """Format `rows` as a text table. The first column is left-aligned, and the others are right-aligned."""
     cells = [[printable(str(cell)) for cell in row] for row in rows]
-    widths = [max(map(_columns, column)) for column in zip(*cells, strict=True)]
+    widths = [max(map(_display_width, column)) for column in zip(*cells, strict=True)]
     lines = []
     for first, *rest in cells:
-        padded = [" " * (width - _columns(cell)) + cell for cell, width in zip(rest, widths[1:], strict=True)]
-        lines.append("  ".join([first + " " * (widths[0] - _columns(first)), *padded]).rstrip())
+        padded = [" " * (width - _display_width(cell)) + cell for cell, width in zip(rest, widths[1:], strict=True)]
+        lines.append("  ".join([first + " " * (widths[0] - _display_width(first)), *padded]).rstrip())
     return "\n".join(lines)
 
 
-def format_command(*words: object, program: str = "efficientdet") -> str:
-    """A command of this environment that can be pasted into the user's shell, whether or not it is activated."""
+def format_command(*args: object, program: str = "efficientdet") -> str:
+    """Format `program` with `args` for pasting into a shell. It works even if the virtual environment is not active."""
     python = Path(sys.executable)
-    installed = shutil.which(program, path=python.parent)
-    start = [installed] if installed else [str(python), "-m", program]
-    if installed and installed == shutil.which(program):
-        start = [program]
-    elif Path(start[0]).parent.parent.is_relative_to(Path.cwd()):
-        start[0] = str(Path(start[0]).relative_to(Path.cwd()))
-    texts = [*start, *map(str, words)]
-    return subprocess.list2cmdline(texts) if os.name == "nt" else shlex.join(texts)
+    executable = shutil.which(program, path=python.parent)
+    prefix = [executable] if executable else [str(python), "-m", program]
+    if executable and executable == shutil.which(program):
+        prefix = [program]
+    elif Path(prefix[0]).parent.parent.is_relative_to(Path.cwd()):
+        prefix[0] = str(Path(prefix[0]).relative_to(Path.cwd()))
+    argv = [*prefix, *map(str, args)]
+    return subprocess.list2cmdline(argv) if os.name == "nt" else shlex.join(argv)
+
+
+class _ConsoleHandler(logging.Handler):
+    """Sends warnings and errors to standard error, and other messages to standard output."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        is_warning = record.levelno >= logging.WARNING
+        stream = sys.stderr if is_warning else sys.stdout
+        print_line(("Warning: " if is_warning else "") + record.getMessage(), stream)
+
+
+def _display_width(text: str) -> int:
+    """The terminal columns that `text` takes: two for a wide character, and none for a combining one."""
+    return sum(0 if unicodedata.combining(c) else 2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in text)

@@ -1,4 +1,4 @@
-"""Everything that depends on the kind of device. No other module names CUDA."""
+"""Everything that depends on the device type. No other module calls `torch.cuda`."""
 
 import sys
 from collections.abc import Iterable, Iterator
@@ -10,40 +10,54 @@ import torch
 
 from efficientdet.errors import InputError
 
-PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+AUTOCAST_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 CPU = torch.device("cpu")
 
 
+class Movable(Protocol):
+    """A batch that `prefetch_to_device` can move."""
+
+    def to(self, device: torch.device) -> Any:
+        """Return the batch on `device`."""
+
+    def tensors(self) -> Iterable[torch.Tensor]:
+        """Return every tensor of the batch."""
+
+
+BatchT = TypeVar("BatchT", bound=Movable)
+
+
 def accelerator() -> str | None:
-    """The kind of accelerator that this machine can use. ROCm goes by `cuda`."""
-    found = torch.accelerator.current_accelerator(check_available=True)
-    return found.type if found else None
+    """Return the type of this machine's accelerator, such as `cuda` or `mps`, or None. ROCm is also `cuda`."""
+    device = torch.accelerator.current_accelerator(check_available=True)
+    return device.type if device else None
 
 
 def accelerator_count() -> int:
+    """Return the number of GPUs or other accelerators in this machine."""
     return torch.accelerator.device_count() if accelerator() else 0
 
 
 def choose_device(name: str = "auto", local_rank: int = 0) -> torch.device:
-    """The device of this machine's `local_rank`-th process, counting from the one that `name` gives."""
-    kind, _, first = name.partition(":")
-    if kind == "auto":
-        kind = accelerator() or "cpu"
-    if kind == "cpu":
+    """Return the device of the process `local_rank`. Local rank 0 gets `name`, such as `auto` or `cuda:1`."""
+    device_type, _, first_index = name.partition(":")
+    if device_type == "auto":
+        device_type = accelerator() or "cpu"
+    if device_type == "cpu":
         return CPU
-    if kind != accelerator():
-        usable = " or ".join(filter(None, [accelerator(), "cpu"]))
+    if device_type != accelerator():
+        available = " or ".join(filter(None, [accelerator(), "cpu"]))
         raise InputError(
-            f"Device {name!r} is not available to this torch ({torch.__version__}). Use --device {usable}."
+            f"Device {name!r} is not available in this build of torch ({torch.__version__}). Use --device {available}."
         )
-    index = int(first or 0) + local_rank
+    index = int(first_index or 0) + local_rank
     if index >= accelerator_count():
-        raise InputError(f"There is no {kind}:{index}: this machine has {accelerator_count()}. Lower --devices.")
-    return torch.device(kind, index)
+        raise InputError(f"There is no {device_type}:{index}: this machine has {accelerator_count()}. Lower --devices.")
+    return torch.device(device_type, index)
 
 
 def set_device(device: torch.device) -> None:
-    """Make `device` this process's own, for training on batches of one shape."""
+    """Make `device` the current device of this process, and tune cuDNN for batches of a fixed shape."""
     if device.type == "cuda":
         torch.cuda.set_device(device)
         torch.backends.cudnn.benchmark = True
@@ -52,52 +66,63 @@ def set_device(device: torch.device) -> None:
 
 
 def describe(device: torch.device) -> str:
+    """Return the name of `device` for messages, with the GPU model or the number of CPU threads."""
     if device.type == "cpu":
         return f"CPU, {torch.get_num_threads()} threads"
     return f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else str(device)
 
 
 def fastest_precision(device: torch.device, cpu_kernels: bool) -> str:
+    """Return the fastest safe precision on `device`. `cpu_kernels` says whether our CPU kernels are available."""
     if device.type == "cuda":
         if torch.cuda.is_bf16_supported(including_emulation=False):
             return "bf16"
         return "fp16" if torch.cuda.get_device_capability(device) >= (7, 0) else "fp32"
-    # torch's own depthwise convolutions lose in bf16 what its products gain.
+    # Without our CPU kernels, bf16 slows the depthwise convolutions as much as it speeds up the matrix products.
     return "bf16" if device.type == "cpu" and cpu_kernels and torch.cpu._is_avx512_bf16_supported() else "fp32"
 
 
 def autocast(device: torch.device, precision: str) -> AbstractContextManager[Any]:
-    return nullcontext() if precision == "fp32" else torch.autocast(device.type, PRECISIONS[precision])
+    """Return the context for mixed precision on `device`. It does nothing if `precision` is `fp32`."""
+    return nullcontext() if precision == "fp32" else torch.autocast(device.type, AUTOCAST_DTYPES[precision])
 
 
 def distributed_backend(device: torch.device) -> str:
+    """Return the `torch.distributed` backend for `device`."""
     return "cpu:gloo,cuda:nccl" if device.type == "cuda" and torch.distributed.is_nccl_available() else "gloo"
 
 
 def supports_fused_optimizer(device: torch.device) -> bool:
+    """Return whether optimizers accept `fused=True` on `device`."""
     return device.type in ("cpu", "cuda")
 
 
 def supports_cuda_graphs(device: torch.device) -> bool:
+    """Return whether `torch.compile` can use CUDA graphs on `device`."""
     return device.type == "cuda"
 
 
 def supports_pin_memory(device: torch.device) -> bool:
+    """Return whether pinned memory speeds up copies to `device`."""
     return device.type not in ("cpu", "mps")
 
 
 def synchronize(device: torch.device) -> None:
+    """Wait until all queued work on `device` has finished."""
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    words = ("out of memory", "can't allocate memory", "not enough memory")
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(w in str(error).lower() for w in words)
+    """Return whether `error` reports a lack of memory, on any device."""
+    phrases = ("out of memory", "can't allocate memory", "not enough memory")
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
+        phrase in str(error).lower() for phrase in phrases
+    )
 
 
 def peak_memory_mb(device: torch.device) -> float:
-    """The most that this process has held: on a CUDA device its tensors, elsewhere its resident memory."""
+    """Return this process's peak memory in MiB: allocated tensors if `device` is CUDA, else resident memory."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device) / 2**20
     if sys.platform == "win32":
@@ -108,36 +133,29 @@ def peak_memory_mb(device: torch.device) -> float:
 
 
 def get_rng_state(device: torch.device) -> dict[str, torch.Tensor]:
-    own = {} if device.type == "cpu" else {device.type: torch.get_device_module(device).get_rng_state(device)}
-    return {"cpu": torch.get_rng_state(), **own}
+    """Return the random number generator states of the CPU and of `device`, as uint8 tensors by device type."""
+    device_state = {} if device.type == "cpu" else {device.type: torch.get_device_module(device).get_rng_state(device)}
+    return {"cpu": torch.get_rng_state(), **device_state}
 
 
 def set_rng_state(device: torch.device, state: dict[str, torch.Tensor]) -> None:
+    """Restore a `state` from `get_rng_state`. It may come from another type of device than `device`."""
     torch.set_rng_state(state["cpu"])
     if device.type != "cpu" and device.type in state:
         torch.get_device_module(device).set_rng_state(state[device.type], device)
 
 
-class Movable(Protocol):
-    def to(self, device: torch.device) -> Any: ...
-
-    def tensors(self) -> Iterable[torch.Tensor]: ...
-
-
-M = TypeVar("M", bound=Movable)
-
-
-def prefetch_to_device(device: torch.device, batches: Iterable[M]) -> Iterator[M]:
-    """Each batch on the device. On CUDA the copy has a stream of its own, and so overlaps the work that is queued."""
+def prefetch_to_device(device: torch.device, batches: Iterable[BatchT]) -> Iterator[BatchT]:
+    """Yield each of `batches` on `device`. On CUDA, the copy has its own stream, so it overlaps with computation."""
     if device.type != "cuda":
         yield from (batch.to(device) for batch in batches)
         return
-    copying = torch.cuda.Stream(device)
+    copy_stream = torch.cuda.Stream(device)
     for batch in batches:
-        with torch.cuda.stream(copying):
+        with torch.cuda.stream(copy_stream):
             moved = batch.to(device)
-        computing = torch.cuda.current_stream(device)
-        computing.wait_stream(copying)
+        compute_stream = torch.cuda.current_stream(device)
+        compute_stream.wait_stream(copy_stream)
         for tensor in moved.tensors():
-            tensor.record_stream(computing)
+            tensor.record_stream(compute_stream)
         yield moved

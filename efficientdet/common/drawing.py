@@ -1,4 +1,4 @@
-"""Boxes and captions drawn on pictures."""
+"""Drawing boxes and captions on images."""
 
 import colorsys
 from collections.abc import Sequence
@@ -14,131 +14,155 @@ from efficientdet.common.console import log, printable
 
 Color = tuple[int, int, int]
 
-LONGEST_CAPTION = 40
-PANEL_SIDE = 640  # of each half of a comparison
+MAX_NAME_LENGTH = 40  # Longer class names are truncated in captions.
+PANEL_SIDE = 640  # the longer side of each half of a side-by-side image
 DEFAULT_FONT = Path(matplotlib.get_data_path()) / "fonts" / "ttf" / "DejaVuSans.ttf"
+_PANEL_GAP = 8
+_TITLE_WIDTH, _TITLE_HEIGHT = 104, 22
+_LUMA_WEIGHTS = (0.299, 0.587, 0.114)
 
 
 def class_color(label: int) -> Color:
-    """Steps of the golden angle keep neighboring labels far apart in hue."""
+    """Return the RGB color of the class `label`. Steps of the golden angle keep neighboring labels far apart in hue."""
     hue = (0.58 + label * 0.381966) % 1
     red, green, blue = colorsys.hsv_to_rgb(hue, (0.9, 0.65)[label // 8 % 2], (1.0, 0.75)[label // 16 % 2])
     return round(red * 255), round(green * 255), round(blue * 255)
 
 
 def format_captions(names: Sequence[str], scores: ArrayLike) -> list[str]:
-    return [f"{_shortened(name)} {score:.2f}" for name, score in zip(names, np.asarray(scores).tolist(), strict=True)]
+    """Return a caption such as `cat 0.93` for each of N class `names` and their (N,) `scores`."""
+    return [f"{_truncate(name)} {score:.2f}" for name, score in zip(names, np.asarray(scores).tolist(), strict=True)]
 
 
 def draw_boxes(pixels: np.ndarray, boxes: ArrayLike, captions: Sequence[str], labels: ArrayLike) -> Image.Image:
-    """A copy of the uint8 RGB `pixels` with xyxy boxes on it. Of captions that would collide, the first is shown."""
-    picture = Image.fromarray(np.ascontiguousarray(pixels)).copy()
-    pen = ImageDraw.Draw(picture)
-    side = (picture.width * picture.height) ** 0.5
-    corners = np.asarray(boxes, dtype=float).reshape(-1, 4).clip(0, [picture.width - 1, picture.height - 1] * 2)
+    """Return a copy of an image with boxes drawn on it.
+
+    Args:
+        pixels: (H, W, 3) uint8 RGB.
+        boxes: (N, 4) xyxy in pixels of the image.
+        captions: The text for each box, or "" for none. Where captions would overlap, the first one is drawn.
+        labels: (N,) integer class labels, which choose the colors.
+    """
+    image = Image.fromarray(np.ascontiguousarray(pixels)).copy()
+    draw = ImageDraw.Draw(image)
+    mean_side = (image.width * image.height) ** 0.5
+    clipped_boxes = np.asarray(boxes, dtype=float).reshape(-1, 4).clip(0, [image.width - 1, image.height - 1] * 2)
     colors = [class_color(label) for label in np.asarray(labels).tolist()]
-    for (left, top, right, bottom), color in zip(corners[::-1], colors[::-1], strict=True):
-        thickness = max(1, round(min(side / 300, (right - left) / 6, (bottom - top) / 6)))
-        pen.rectangle((left, top, max(left, right), max(top, bottom)), outline=color, width=thickness)
-    used = np.empty((0, 4))
-    for box, caption, color in zip(corners, captions, colors, strict=True):
+    for (left, top, right, bottom), color in zip(clipped_boxes[::-1], colors[::-1], strict=True):
+        thickness = max(1, round(min(mean_side / 300, (right - left) / 6, (bottom - top) / 6)))
+        draw.rectangle((left, top, max(left, right), max(top, bottom)), outline=color, width=thickness)
+    occupied = np.empty((0, 4))
+    for box, caption, color in zip(clipped_boxes, captions, colors, strict=True):
         if not caption:
             continue
-        text = _shortened(caption, LONGEST_CAPTION + 5)
-        font = _font(text, round(np.clip(max(box[2:] - box[:2]) / 5, max(9, side / 100), max(10, side / 42))))
-        if (place := _free_place(box, (font.getlength(text) + 4, font.size * 1.3), picture.size, used)) is not None:
-            used = np.vstack([used, place])
-            _write(pen, place, text, font, color)
-    return picture
+        text = _truncate(caption, MAX_NAME_LENGTH + len(" 0.00"))
+        font_size = np.clip(max(box[2:] - box[:2]) / 5, max(9, mean_side / 100), max(10, mean_side / 42))
+        font = _font(text, round(font_size))
+        text_box = _find_caption_box(box, (font.getlength(text) + 4, font.size * 1.3), image.size, occupied)
+        if text_box is not None:
+            occupied = np.vstack([occupied, text_box])
+            text_color = "black" if np.dot(color, _LUMA_WEIGHTS) > 140 else "white"
+            draw.rectangle(text_box.tolist(), fill=color)
+            draw.text((text_box[0] + 2, (text_box[1] + text_box[3]) / 2), text, text_color, font, anchor="lm")
+    return image
 
 
 def draw_gt_and_predictions(
-    pixels: np.ndarray, truth_boxes: ArrayLike, truth_labels: ArrayLike,
-    boxes: ArrayLike, labels: ArrayLike, scores: ArrayLike, classes: Sequence[str],
-) -> Image.Image:  # fmt: skip
-    """The truth on the left and the predictions on the right, at one readable size whatever the picture's own."""
+    pixels: np.ndarray,
+    gt_boxes: ArrayLike,
+    gt_labels: ArrayLike,
+    boxes: ArrayLike,
+    labels: ArrayLike,
+    scores: ArrayLike,
+    classes: Sequence[str],
+) -> Image.Image:
+    """Return two copies of an image, each resized to `PANEL_SIDE`: ground truth on the left, predictions on the right.
+
+    Args:
+        pixels: (H, W, 3) uint8 RGB.
+        gt_boxes: (M, 4) ground-truth boxes, xyxy in pixels of the image, without padding.
+        gt_labels: (M,) indices into `classes`.
+        boxes: (N, 4) predicted boxes, in the same format.
+        labels: (N,) indices into `classes`.
+        scores: (N,) confidence scores.
+        classes: The name of each label.
+    """
     height, width = pixels.shape[:2]
-    size = tuple(max(1, round(side * PANEL_SIDE / max(width, height))) for side in (width, height))
-    fitted = np.asarray(Image.fromarray(np.ascontiguousarray(pixels)).resize((size[0], size[1])))
-    scale = np.tile(np.divide(size, (width, height)), 2)
-    truth_names, names = ([classes[label] for label in np.asarray(each).tolist()] for each in (truth_labels, labels))
+    new_width, new_height = (max(1, round(side * PANEL_SIDE / max(width, height))) for side in (width, height))
+    resized = np.asarray(Image.fromarray(np.ascontiguousarray(pixels)).resize((new_width, new_height)))
+    scale = np.array([new_width / width, new_height / height] * 2)
+    gt_names = [classes[label] for label in np.asarray(gt_labels).tolist()]
+    captions = format_captions([classes[label] for label in np.asarray(labels).tolist()], scores)
     panels = {
-        "Truth": draw_boxes(fitted, np.reshape(np.asarray(truth_boxes), (-1, 4)) * scale, truth_names, truth_labels),
-        "Predicted": draw_boxes(
-            fitted, np.reshape(np.asarray(boxes), (-1, 4)) * scale, format_captions(names, scores), labels
-        ),
+        "Ground truth": draw_boxes(resized, np.asarray(gt_boxes).reshape(-1, 4) * scale, gt_names, gt_labels),
+        "Predictions": draw_boxes(resized, np.asarray(boxes).reshape(-1, 4) * scale, captions, labels),
     }
-    title_height, step = 22, max(size[0], 80) + 8
-    both = Image.new("RGB", (2 * step - 8, size[1] + title_height), "white")
-    for place, (title, panel) in enumerate(panels.items()):
-        both.paste(panel, (place * step, title_height))
-        ImageDraw.Draw(both).text((place * step + 2, 2), title, "black", _font(title, 15))
-    return both
+    stride = max(new_width, _TITLE_WIDTH) + _PANEL_GAP
+    combined = Image.new("RGB", (2 * stride - _PANEL_GAP, new_height + _TITLE_HEIGHT), "white")
+    for column, (title, panel) in enumerate(panels.items()):
+        combined.paste(panel, (column * stride, _TITLE_HEIGHT))
+        ImageDraw.Draw(combined).text((column * stride + 2, 2), title, "black", _font(title, 15))
+    return combined
 
 
-def _shortened(text: str, limit: int = LONGEST_CAPTION) -> str:
+def _truncate(text: str, max_length: int = MAX_NAME_LENGTH) -> str:
     text = printable(text)
-    return text if len(text) <= limit else text[: limit - 1] + "…"
+    return text if len(text) <= max_length else text[: max_length - 1] + "…"
 
 
-def _free_place(
-    box: np.ndarray, size: tuple[float, float], bounds: tuple[int, int], used: np.ndarray
+def _find_caption_box(
+    box: np.ndarray, text_size: tuple[float, float], image_size: tuple[int, int], occupied: np.ndarray
 ) -> np.ndarray | None:
-    """Room for a caption above the box, else just inside it, else below it."""
-    width, height = size
-    left = max(0, min(box[0], bounds[0] - width))
+    """Find free space for a caption: above `box`, else just inside it, else below it."""
+    width, height = text_size
+    left = max(0, min(box[0], image_size[0] - width))
     for top in (box[1] - height, box[1], box[3]):
-        place = np.array([left, top, left + width, top + height])
-        collides = ((used[:, :2] < place[2:]) & (used[:, 2:] > place[:2])).all(axis=1).any()
-        if top >= 0 and place[3] <= bounds[1] and not collides:
-            return place
+        candidate = np.array([left, top, left + width, top + height])
+        overlaps = ((occupied[:, :2] < candidate[2:]) & (occupied[:, 2:] > candidate[:2])).all(axis=1).any()
+        if top >= 0 and candidate[3] <= image_size[1] and not overlaps:
+            return candidate
     return None
 
 
-def _write(pen: ImageDraw.ImageDraw, place: np.ndarray, text: str, font: ImageFont.FreeTypeFont, on: Color) -> None:
-    ink = "black" if np.dot(on, (0.299, 0.587, 0.114)) > 140 else "white"
-    pen.rectangle(place.tolist(), fill=on)
-    pen.text((place[0] + 2, (place[1] + place[3]) / 2), text, ink, font, anchor="lm")
-
-
 def _font(text: str, size: int) -> ImageFont.FreeTypeFont:
-    return _sized_font(_font_file(frozenset(ord(letter) for letter in text if not letter.isascii())), size)
+    return _load_font(_find_font_file(frozenset(ord(char) for char in text if not char.isascii())), size)
 
 
 @lru_cache(maxsize=128)
-def _sized_font(file: str, size: int) -> ImageFont.FreeTypeFont:
+def _load_font(file: str, size: int) -> ImageFont.FreeTypeFont:
     return ImageFont.truetype(file, size)
 
 
 @cache
-def _font_file(letters: frozenset[int]) -> str:
-    """The usual font, or the installed one that has most of these letters and of the digits in a score."""
-    if not letters:
+def _find_font_file(code_points: frozenset[int]) -> str:
+    """The default font, or the installed font that covers the most of these characters and the digits of a score."""
+    if not code_points:
         return str(DEFAULT_FONT)
-    from matplotlib.font_manager import findSystemFonts  # slow to import, and most names never need it
+    from matplotlib.font_manager import findSystemFonts  # It is slow to import, and ASCII names do not need it.
 
-    wanted = letters | set(map(ord, "0123456789."))
-    best, fewest = str(DEFAULT_FONT), len(wanted) + 1
+    required = code_points | set(map(ord, "0123456789."))
+    best = str(DEFAULT_FONT)
+    min_missing = len(required) + 1
     for file in [best, *sorted(findSystemFonts(), key=lambda file: ("Regular" not in file, file))]:
-        if (missing := _count_missing(file, wanted)) < fewest:
-            best, fewest = file, missing
-        if fewest == 0:
+        if (missing := _count_missing(file, required)) < min_missing:
+            best, min_missing = file, missing
+        if min_missing == 0:
             return best
-    _warn_of_missing_font()
+    _warn_missing_font()
     return best
 
 
-def _count_missing(file: str, letters: frozenset[int]) -> int:
+def _count_missing(file: str, code_points: frozenset[int]) -> int:
     from matplotlib.ft2font import FT2Font
 
     try:
-        _sized_font(file, 12)
+        _load_font(file, 12)
         font = FT2Font(file)
-    except (OSError, RuntimeError):  # a bitmap font, or a damaged one, has nothing to offer
-        return len(letters)
-    return sum(font.get_char_index(letter) == 0 for letter in letters)
+    except (OSError, RuntimeError):  # A bitmap font or a damaged font cannot be used.
+        return len(code_points)
+    return sum(font.get_char_index(code_point) == 0 for code_point in code_points)
 
 
-@cache
-def _warn_of_missing_font() -> None:
-    log.warning("No installed font has every letter of the class names, so pictures lack some. Noto Sans has most.")
+@cache  # Warn only once.
+def _warn_missing_font() -> None:
+    log.warning("No installed font can draw every character of the class names. Install Noto Sans, which has most.")

@@ -1,7 +1,7 @@
-"""Reading text however it was saved, and writing files whole or not at all."""
+"""Reading text in any Unicode encoding, writing files atomically, and finding the cache folder."""
 
-import codecs
 import errno
+import json
 import os
 import uuid
 from collections.abc import Iterator
@@ -11,17 +11,13 @@ from typing import BinaryIO
 
 from efficientdet.errors import InputError
 
-_BYTE_ORDER_MARKS = (  # UTF-32's marks begin with UTF-16's, so they come first
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
-
 
 def read_text(path: Path, max_bytes: int | None = None) -> str:
-    """The text of a UTF-8, UTF-16 or UTF-32 file, with or without a byte order mark."""
+    """Return the text of `path`: UTF-8, UTF-16 or UTF-32, with or without a byte order mark (BOM).
+
+    Raises:
+        InputError: The file cannot be read or decoded, or is larger than `max_bytes`.
+    """
     try:
         with path.open("rb") as file:
             raw = file.read(-1 if max_bytes is None else max_bytes + 1)
@@ -29,19 +25,16 @@ def read_text(path: Path, max_bytes: int | None = None) -> str:
         raise InputError(f"{path}: cannot be read ({error.strerror}).") from error
     if max_bytes is not None and len(raw) > max_bytes:
         raise InputError(f"{path}: larger than the limit of {max_bytes:,} bytes. Is it the right file?")
-    encoding = next((name for mark, name in _BYTE_ORDER_MARKS if raw.startswith(mark)), "utf-8")
-    if encoding == "utf-8" and b"\0" in raw[:2]:
-        encoding = "utf-16-be" if raw[0] == 0 else "utf-16-le"
     try:
-        return raw.decode(encoding)
+        return raw.decode(json.detect_encoding(raw))
     except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, line {line}: not {encoding.upper()} text. Save it as UTF-8.") from error
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}, line {line}: not {error.encoding.upper()} text. Save it as UTF-8.") from error
 
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` once it is complete and on disk. A failure leaves `path` as it was."""
+    """Yield a temporary file that replaces `path` once it is fully on disk. A failure leaves `path` unchanged."""
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         with partial.open("wb") as file:
@@ -51,24 +44,13 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
-    if os.name == "posix":  # the new name is durable only once its folder is synced
+    if os.name == "posix":  # The rename survives a power failure only after the folder is synced.
         _sync_folder(path.parent)
-
-
-def _sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some network and shared folders cannot be synced
-            raise
-    finally:
-        os.close(descriptor)
 
 
 @contextmanager
 def report_write_errors(path: Path) -> Iterator[None]:
-    """Turns a failure to write a command's --output into one message."""
+    """Turn an OSError inside the `with` block into an InputError about `path`, which comes from `--output`."""
     try:
         yield
     except OSError as error:
@@ -76,17 +58,19 @@ def report_write_errors(path: Path) -> Iterator[None]:
 
 
 def write_text(path: Path, text: str) -> None:
+    """Write `text` to `path` atomically, as UTF-8."""
     with atomic_write(path) as file:
         file.write(text.encode("utf-8", "backslashreplace"))
 
 
 def remove_partial_files(folder: Path) -> None:
-    """Clear what a kill left of `atomic_write`. The caller must be the folder's only writer."""
+    """Delete the files that a killed `atomic_write` left in `folder`. No other process may be writing there."""
     for partial in folder.glob(".*.partial"):
         partial.unlink()
 
 
 def make_folder(folder: Path) -> Path:
+    """Create `folder` and its parents if necessary, and return it. Raise InputError if that fails."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -103,3 +87,14 @@ def default_cache_dir() -> Path:
 def cache_folder(cache_dir: Path | None, kind: str) -> Path:
     """Create and return the subfolder `kind` of `cache_dir`, or of the default cache folder."""
     return make_folder((cache_dir or default_cache_dir()) / kind)
+
+
+def _sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some network file systems cannot sync a folder.
+            raise
+    finally:
+        os.close(descriptor)

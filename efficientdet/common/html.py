@@ -1,4 +1,4 @@
-"""Self-contained HTML pages. Whatever is not `Html` is escaped, so users' text stays text."""
+"""Building self-contained HTML reports. Every value that is not `Html` is escaped, so users' text is never markup."""
 
 import base64
 import html
@@ -17,10 +17,10 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 MAX_IMAGE_SIDE = 1400
-# The browser itself refuses scripts and every request, whatever the page holds.
-_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+# This makes the browser block all scripts and network requests, whatever the page contains.
+_CONTENT_SECURITY_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _PLOT_STYLE = {
-    "svg.fonttype": "none",  # the browser sets the text, so any script works
+    "svg.fonttype": "none",  # The browser renders the text, so any language works.
     "svg.hashsalt": "efficientdet",
     "text.parse_math": False,
     "font.family": "sans-serif",
@@ -32,80 +32,94 @@ _PLOT_STYLE = {
 
 
 class Html(str):
-    """Markup that is safe to put in a page as it is."""
+    """Markup that is safe to put in a page without escaping."""
 
 
 def escape(content: object) -> Html:
+    """Return `content` as escaped text, unless it is already `Html`."""
     return content if isinstance(content, Html) else Html(html.escape(printable(str(content))))
 
 
 def tag(name: str, *children: object, **attributes: object) -> Html:
-    """An element. Write `class_` for `class`; an attribute that is None is left out."""
-    given = {key.rstrip("_"): value for key, value in attributes.items() if value is not None}
-    opening = "".join([name, *(f' {key}="{escape(str(value))}"' for key, value in given.items())])
+    """Return the element `name` with `children` and the `attributes` that are not None. `class_` means `class`."""
+    present = {key.rstrip("_"): value for key, value in attributes.items() if value is not None}
+    opening = "".join([name, *(f' {key}="{escape(str(value))}"' for key, value in present.items())])
     return Html(f"<{opening}>{''.join(map(escape, children))}</{name}>")
 
 
 def section(title: str, *children: object) -> Html:
+    """Return a section with the heading `title`, followed by `children`."""
     return tag("section", tag("h2", title), *children)
 
 
 def paragraph(*children: object) -> Html:
+    """Return a paragraph that contains `children`."""
     return tag("p", *children)
 
 
 def bullets(items: Iterable[object]) -> Html:
+    """Return a bulleted list of `items`."""
     return tag("ul", *(tag("li", item) for item in items))
 
 
 def table(header: Sequence[object], rows: Iterable[Sequence[object]], text_columns: int = 1) -> Html:
-    """The first `text_columns` are set to the left, and the rest, being numbers, to the right."""
+    """Return a table of `header` and `rows`. The first `text_columns` align left, and the others align right."""
 
-    def line(kind: str, cells: Sequence[object]) -> Html:
-        return tag("tr", *(tag(kind, c, class_="text" if n < text_columns else None) for n, c in enumerate(cells)))
+    def table_row(cell_tag: str, cells: Sequence[object]) -> Html:
+        return tag(
+            "tr", *(tag(cell_tag, cell, class_="text" if i < text_columns else None) for i, cell in enumerate(cells))
+        )
 
-    body = tag("tbody", *(line("td", row) for row in rows))
-    return tag("div", tag("table", tag("thead", line("th", header)), body), class_="scroll")
+    body = tag("tbody", *(table_row("td", row) for row in rows))
+    return tag("div", tag("table", tag("thead", table_row("th", header)), body), class_="scroll")
 
 
-def bar(share: float, text: object) -> Html:
-    """A number with a bar behind it, for a table's cell. `share` is from 0 to 1."""
-    return tag("span", text, class_="bar", style=f"--share:{min(max(share, 0), 1):.1%}")
+def bar(fraction: float, text: object) -> Html:
+    """Return `text` for a table cell, in front of a bar that fills `fraction` (0 to 1) of its width."""
+    return tag("span", text, class_="bar", style=f"--fraction:{min(max(fraction, 0), 1):.1%}")
 
 
 def image_figure(image: Image.Image, caption: object) -> Html:
-    small = image.convert("RGB")
-    small.thumbnail((MAX_IMAGE_SIDE, MAX_IMAGE_SIDE))
-    encoded = io.BytesIO()
-    small.save(encoded, "JPEG", quality=80, subsampling=0)
-    return _figure("image/jpeg", encoded.getvalue(), caption)
+    """Return a figure with `image`, embedded as a JPEG of at most `MAX_IMAGE_SIDE` pixels, and its `caption`."""
+    thumbnail = image.convert("RGB")
+    thumbnail.thumbnail((MAX_IMAGE_SIDE, MAX_IMAGE_SIDE))
+    buffer = io.BytesIO()
+    thumbnail.save(buffer, "JPEG", quality=80, subsampling=0)
+    return _figure("image/jpeg", buffer.getvalue(), caption)
 
 
 def plot(draw: Callable[["Axes"], object], caption: object, size: tuple[float, float] = (5.0, 3.4)) -> Html:
-    """What `draw` puts on a pair of matplotlib axes. `size` is in inches."""
+    """Return a figure with an embedded matplotlib plot.
+
+    Args:
+        draw: A function that draws on the axes that it receives.
+        caption: The text below the plot.
+        size: The width and height in inches.
+    """
     import matplotlib.style
     from matplotlib.figure import Figure
 
-    encoded = io.BytesIO()
+    buffer = io.BytesIO()
     with matplotlib.style.context(["default", _PLOT_STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not support")
         figure = Figure(size, layout="constrained")
         draw(figure.subplots())
-        figure.savefig(encoded, format="svg", metadata={"Date": None, "Creator": None})
-    return _figure("image/svg+xml", encoded.getvalue(), caption)
+        figure.savefig(buffer, format="svg", metadata={"Date": None, "Creator": None})
+    return _figure("image/svg+xml", buffer.getvalue(), caption)
 
 
-def gallery(figures: Iterable[Html], least_width: int = 420) -> Html:
-    """Figures side by side, as many as fit at `least_width` pixels each."""
-    return tag("div", *figures, class_="gallery", style=f"--least:{least_width}px")
+def gallery(figures: Iterable[Html], min_width: int = 420) -> Html:
+    """Return a grid of `figures`, with as many columns of at least `min_width` pixels as fit."""
+    return tag("div", *figures, class_="gallery", style=f"--min-width:{min_width}px")
 
 
 def write_page(path: Path, title: str, *body: object) -> None:
+    """Write a complete page to `path`, with the heading `title` followed by the elements of `body`."""
     style = Path(__file__).with_name("page.css").read_text(encoding="utf-8")
     write_text(
         path,
         f'<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8">\n'
-        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">\n'
+        f'<meta http-equiv="Content-Security-Policy" content="{_CONTENT_SECURITY_POLICY}">\n'
         f'<meta name="viewport" content="width=device-width, initial-scale=1"><link rel="icon" href="data:,">\n'
         f"{tag('title', title)}<style>{style}</style></head>\n{tag('body', tag('h1', title), *body)}</html>\n",
     )

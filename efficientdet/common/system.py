@@ -1,4 +1,4 @@
-"""What this process may really use, a container's limits included."""
+"""The memory and CPU cores that this process can use within its container's limits, and malloc tuning."""
 
 import ctypes
 import math
@@ -11,54 +11,59 @@ import psutil
 
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
-
-
-def _groups(controller: str) -> Iterator[Path]:
-    """The folders whose limits bind this process, under cgroups version 1 or 2."""
-    for line in OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.exists() else ():
-        _, controllers, own = line.split(":", 2)
-        if not controllers or controller in controllers.split(","):
-            relative = Path(own.lstrip("/"))
-            yield from (CGROUP_ROOT / controllers / part for part in (relative, *relative.parents))
-
-
-def _words(file: Path) -> list[str]:
-    return file.read_text().split() if os.access(file, os.R_OK) else []
+# Parameters of mallopt, from glibc's malloc.h.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_MAX = -4
 
 
 def available_memory() -> int:
-    """Bytes."""
+    """Return the number of bytes that this process can still allocate."""
     available = psutil.virtual_memory().available
-    for group in _groups("memory"):
-        for limit_file, use_file in (
+    for cgroup in _cgroup_folders("memory"):
+        for limit_file, usage_file in (
             ("memory.max", "memory.current"),
             ("memory.limit_in_bytes", "memory.usage_in_bytes"),
         ):
-            limit, used, stat = _words(group / limit_file), _words(group / use_file), _words(group / "memory.stat")
+            limit = _read_fields(cgroup / limit_file)
+            used = _read_fields(cgroup / usage_file)
             if limit and used and limit[0].isdigit():
+                stat = _read_fields(cgroup / "memory.stat")
                 reclaimable = int(dict(zip(stat[::2], stat[1::2], strict=True)).get("inactive_file", 0))
                 available = min(available, int(limit[0]) - int(used[0]) + reclaimable)
     return max(available, 0)
 
 
 def usable_cores() -> int:
+    """Return the number of CPU cores that this process can use, given its CPU affinity and its cgroup quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    for group in _groups("cpu"):
-        quota = _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
+    for cgroup in _cgroup_folders("cpu"):
+        # Version 2 has the quota and the period in one file, and version 1 has them in two.
+        files = ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
+        quota = [field for name in files for field in _read_fields(cgroup / name)]
         if len(quota) == 2 and quota[0].isdigit():
             cores = min(cores, math.ceil(int(quota[0]) / int(quota[1])))
     return cores
 
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
-
-
 def tune_malloc() -> None:
-    """Stop glibc from handing each large tensor back to the kernel: the page faults cost half of a CPU step.
+    """Stop glibc from returning each large tensor to the kernel. The page faults would take half of a step on a CPU.
 
-    This affects the whole process, so only our own commands and processes call it, never an import.
+    This affects the whole process, so only our own commands and processes call it. Importing the library does not.
     """
     if platform.system() == "Linux" and platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, -1)  # never trim
+
+
+def _cgroup_folders(controller: str) -> Iterator[Path]:
+    """Yield the folders whose limits apply to this process, for cgroups version 1 or 2."""
+    for line in OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.exists() else ():
+        _, controllers, cgroup_path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            relative = Path(cgroup_path.lstrip("/"))
+            yield from (CGROUP_ROOT / controllers / part for part in (relative, *relative.parents))
+
+
+def _read_fields(file: Path) -> list[str]:
+    return file.read_text().split() if os.access(file, os.R_OK) else []

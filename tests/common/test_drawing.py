@@ -22,20 +22,21 @@ def test_eighty_classes_have_eighty_colors():
     assert len(set(map(class_color, range(80)))) == 80
 
 
-def test_lines_and_captions_grow_with_the_picture():
-    def inked_share(side):
+def test_lines_and_captions_grow_with_the_image():
+    def drawn_fraction(side):
         return (
             np.asarray(draw_boxes(black(side, side), [np.array([1, 1, 3, 3]) * side / 4], ["cell"], [0])).any(2).mean()
         )
 
-    assert inked_share(3000) == pytest.approx(inked_share(600), rel=0.3)
+    assert drawn_fraction(3000) == pytest.approx(drawn_fraction(600), rel=0.3)
 
 
 @pytest.mark.parametrize("size", [(1, 1), (3, 900), (900, 3), (64, 64)])
-def test_odd_pictures_boxes_and_names_are_drawn(size):
-    boxes, names = [[-5, -5, 1e9, 1e9], [2, 2, 2, 2], [9, 9, 1, 1]], ["a\nb\0", "x" * 5000, "\udcff"]
-    both = draw_gt_and_predictions(black(*size), boxes, [0, 1, 2], boxes, [0, 1, 2], [0.9, 0.8, 0.7], names)
-    assert max(both.size) >= PANEL_SIDE
+def test_unusual_images_boxes_and_names_are_drawn(size):
+    boxes = [[-5, -5, 1e9, 1e9], [2, 2, 2, 2], [9, 9, 1, 1]]
+    names = ["a\nb\0", "x" * 5000, "\udcff"]
+    image = draw_gt_and_predictions(black(*size), boxes, [0, 1, 2], boxes, [0, 1, 2], [0.9, 0.8, 0.7], names)
+    assert max(image.size) >= PANEL_SIDE
 
 
 def test_names_in_other_scripts_are_not_identical_empty_squares():

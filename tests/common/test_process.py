@@ -5,11 +5,11 @@ from efficientdet.common.process import python_module_command, pythonpath_env
 
 
 def test_a_child_ignores_modules_in_the_working_folder(tmp_path):
-    """YAED's checkout has a folder of our name."""
+    """A checkout of YAED also has a folder named `efficientdet`."""
     (tmp_path / "efficientdet").mkdir()
     for name in ("efficientdet/__init__.py", "efficientdet/config.py", "dataclasses.py"):
         (tmp_path / name).write_text("raise SystemExit('shadowed')")
     printed = subprocess.check_output(
         python_module_command("efficientdet", "--help"), cwd=tmp_path, env=os.environ | pythonpath_env(), text=True
     )
-    assert printed.startswith("usage: efficientdet VERB")
+    assert printed.startswith("usage: efficientdet COMMAND")
