@@ -2,21 +2,21 @@
 #   efficientdet check -p NAME
 #   efficientdet train -p NAME
 #   efficientdet eval -p NAME --output report
-# Only `data` is needed. Whatever is left out is chosen from the dataset and the machine, and a flag beats this file.
-# Every flag of `efficientdet train --help` is also a key here.
+# Only `data` is required. Other settings are chosen from the dataset and the machine. A flag overrides this file.
+# Every setting in docs/settings.md is a valid key here, and so are aliases such as `epochs`, `batch` and `imgsz`.
 
-data: ../datasets/custom # relative to this file; the layout, the splits and the classes are found from the folder
+data: ../datasets/custom # relative to this file; the format, the splits and the classes are detected automatically
 
 # The data
 # project_name: custom # runs go to logs/<project_name>/; by default, the dataset folder's name
 # train_set: train # needed only when the splits have unusual names
-# val_set: val # with no validation split, a share of the training images is held out
+# val_set: val # without a validation split, a fraction of the training images is held out
 # obj_list: [circle, square] # train these classes only
 
 # The model
 # compound_coef: 0 # 0 to 7 are D0 to D7, and 8 is D7x: larger is slower and more accurate
-# image_size: 640x480 # raise it for small objects, and match your images' proportions to waste no padding
-# pretrained: auto # COCO weights if they can be had, else ImageNet's
+# image_size: 640x480 # the input size; raise it for small objects, and match your aspect ratio to avoid padding
+# pretrained: auto # COCO weights if they are available, else ImageNet weights
 
 # Anchors are fitted to your boxes, unless you set one of these
 # anchor_scale: 4
@@ -26,9 +26,9 @@ data: ../datasets/custom # relative to this file; the layout, the splits and the
 # Training
 # num_epochs: 50
 # batch_size: 8 # over all devices
-# es_patience: 10 # stop after this many validations without a better AP
+# es_patience: 10 # early stopping: stop after this many validations without a better mAP
 
 # Augmentation
 # augment: light # none, light or strong
-# flip: 0 # for classes that a mirror changes, such as letters or left and right
-# vertical_flip: 0.5 # for images with no "up", such as aerial or microscope ones
+# flip: 0 # turn it off if mirroring changes the class, as with letters or left and right
+# vertical_flip: 0.5 # for images without a fixed orientation, such as aerial or microscope images

@@ -1,6 +1,7 @@
-"""The command line. Each verb is a module with `add_arguments(parser)` and `run(args)`, and imports torch in `run`.
+"""The command line. Each command is a module with `add_arguments(parser)` and `run(args)`.
 
-`run` prints for people, and returns what `--json` prints for programs.
+`run` prints the text for people, and returns the document that `--json` prints for programs. A command imports torch
+only inside `run`, so that `--help` is fast.
 """
 
 import contextlib
@@ -17,18 +18,18 @@ from efficientdet.common.system import tune_malloc
 from efficientdet.errors import EfficientDetError, InputError, Interrupted
 
 COMMANDS = {
-    "train": "train a detector, or carry a run on",
-    "eval": "score a checkpoint or a results file",
-    "check": "inspect a dataset before spending hours on it",
-    "predict": "detect in images, folders and video",
-    "export": "write a deployable model",
+    "train": "train a detector, or resume a run",
+    "eval": "compute the mAP of a checkpoint or a results file",
+    "check": "find problems in a dataset before training",
+    "predict": "detect objects in images, folders and videos",
+    "export": "export a model to ONNX or torch.export",
     "benchmark": "measure throughput and memory on this hardware",
     "tune": "search for hyperparameters",
 }
 
 
 class InputErrorWithJson(InputError):
-    """Bad input that still has a document for `--json`."""
+    """An InputError for which `--json` still prints a `document`."""
 
     def __init__(self, message: str, document: object) -> None:
         super().__init__(message)
@@ -36,8 +37,9 @@ class InputErrorWithJson(InputError):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command in `argv`, which defaults to `sys.argv[1:]`, and return the exit status."""
     for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):  # a class name in any script must not crash a narrow console
+        if isinstance(stream, io.TextIOWrapper):  # The console's encoding may lack characters of a class name.
             stream.reconfigure(errors="backslashreplace")
     setup_logging()
     try:
@@ -45,33 +47,33 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print_line("Stopped by SIGINT.", sys.stderr)
         return 128 + signal.SIGINT
-    except Interrupted as stop:
-        print_line(str(stop), sys.stderr)
-        return 128 + stop.signal_number
+    except Interrupted as error:
+        print_line(str(error), sys.stderr)
+        return 128 + error.signal_number
     except EfficientDetError as error:
         print_line(f"Error: {error}", sys.stderr)
         return 2 if isinstance(error, InputError) else 1
     return 0
 
 
-def _dispatch(words: list[str]) -> None:
-    if not words or words[0] in ("-h", "--help"):
-        verbs = "\n".join(f"  {verb:<11}{job}" for verb, job in COMMANDS.items())
-        print(f"usage: efficientdet VERB [options]\n\n{verbs}\n\n`efficientdet VERB --help` lists a verb's options.")
-    elif words[0] == "--version":
+def _dispatch(argv: list[str]) -> None:
+    if not argv or argv[0] in ("-h", "--help"):
+        table = "\n".join(f"  {command:<11}{summary}" for command, summary in COMMANDS.items())
+        print(f"usage: efficientdet COMMAND [options]\n\n{table}\n\n`efficientdet COMMAND --help` lists its options.")
+    elif argv[0] == "--version":
         print(metadata.version("efficientdet"))
-    elif words[0] in COMMANDS:
-        _run_verb(words[0], words[1:])
+    elif argv[0] in COMMANDS:
+        _run_command(argv[0], argv[1:])
     else:
-        raise InputError(f"unknown command {words[0]!r}. Choose from {', '.join(COMMANDS)}.")
+        raise InputError(f"unknown command {argv[0]!r}. Choose from {', '.join(COMMANDS)}.")
 
 
-def _run_verb(verb: str, words: list[str]) -> None:
-    module = import_module(f"efficientdet.cli.{verb}")
-    parser = Parser(verb, module.__doc__)
+def _run_command(command: str, argv: list[str]) -> None:
+    module = import_module(f"efficientdet.cli.{command}")
+    parser = Parser(command, module.__doc__)
     module.add_arguments(parser)
-    parser.add_switch("Output", "--json", "Print one JSON document, and everything else to standard error.")
-    args = parser.parse(words)
+    parser.add_switch("Output", "--json", "Print one JSON document. All other output goes to standard error.")
+    args = parser.parse(argv)
     tune_malloc()
     if not args.json:
         module.run(args)
@@ -79,8 +81,8 @@ def _run_verb(verb: str, words: list[str]) -> None:
     try:
         with contextlib.redirect_stdout(sys.stderr):
             document = module.run(args)
-    except InputErrorWithJson as refusal:
-        print(json.dumps(refusal.document, indent=2))
+    except InputErrorWithJson as error:
+        print(json.dumps(error.document, indent=2))
         raise
-    if document is not None:  # of many processes, one has the document
+    if document is not None:  # With several processes, only rank 0 has a document.
         print(json.dumps(document, indent=2))

@@ -1,4 +1,4 @@
-"""Measure the training step, the loader and both together. It needs no dataset and no download."""
+"""Measure the throughput of the training step, the data loader, and both together. No dataset or download is needed."""
 
 import argparse
 from typing import Any
@@ -10,6 +10,7 @@ from efficientdet.config.settings import OPTIONS, Settings
 
 
 def add_arguments(parser: Parser) -> None:
+    """Add the flags of `benchmark` to `parser`."""
     parser.add_project()
     parser.add_settings(
         [*DATA_SETTINGS, "num_workers", "cache", "compound_coef", "backbone", "image_size", "pretrained"]
@@ -17,24 +18,32 @@ def add_arguments(parser: Parser) -> None:
     parser.add_settings(["recipe", "batch_size", "optim", "head_only", "freeze_bn", "seed", "augment", "mosaic"])
     parser.add_settings(key for key, option in OPTIONS.items() if option.group == "Hardware")
     group = parser.group("Workload")
-    group.add_argument("--only", choices=["step", "loader", "both"], help="Measure one part. (default: all three)")
-    for flag, least, default, meaning in (
-        ("--steps", 1, 6, "Steps to time."),
-        ("--classes", 1, 3, "Classes, unless the dataset has more."),
-        ("--boxes", 0, 2, "Boxes an image, for the step alone."),
+    group.add_argument(
+        "--only", choices=["step", "loader", "both"], help="Measure only this part. (default: all three)"
+    )
+    for flag, minimum, default, help in (
+        ("--steps", 1, 6, "The number of steps to time."),
+        ("--classes", 1, 3, "The number of classes, unless the dataset has more."),
+        ("--boxes", 0, 2, "Boxes per image, when the training step is measured alone."),
     ):
-        kind = argument_type(parsers.integer(least, 100_000))
-        group.add_argument(flag, type=kind, default=default, metavar="N", help=f"{meaning} (default: {default})")
+        group.add_argument(
+            flag,
+            type=argument_type(parsers.integer(minimum, 100_000)),
+            default=default,
+            metavar="N",
+            help=f"{help} (default: {default})",
+        )
 
 
 def run(args: argparse.Namespace) -> dict[str, Any] | None:
+    """Run the benchmark that `args` describes. Return the `--json` document on rank 0, and None on other ranks."""
     settings = Settings(**requested_settings(args))
 
     from efficientdet.training.benchmark import PARTS, Workload, benchmark, format_results
 
-    figures = benchmark(
+    results = benchmark(
         settings, Workload(args.steps, args.classes, args.boxes, (args.only,) if args.only else tuple(PARTS))
     )
-    if figures is not None:
-        log.info("%s", format_results(figures))
-    return figures
+    if results is not None:
+        log.info("%s", format_results(results))
+    return results

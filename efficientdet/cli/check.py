@@ -1,4 +1,4 @@
-"""Inspect a dataset: its layout, counts, box sizes and problems. Exit 0 if it can be trained on, and 2 if not."""
+"""Check a dataset's format, counts, box sizes and problems. The exit status is 0 if it can be trained on, else 2."""
 
 import argparse
 from typing import Any
@@ -15,29 +15,33 @@ _MODEL_SETTINGS = ("compound_coef", "image_size", "anchor_scale", "anchors_scale
 
 
 def add_arguments(parser: Parser) -> None:
+    """Add the flags of `check` to `parser`."""
     parser.add_project()
     augmentation = (key for key, option in OPTIONS.items() if option.group == "Augmentation")
     parser.add_settings([*DATA_SETTINGS, *_MODEL_SETTINGS, *augmentation])
     parser.group("Output").add_argument(
-        "--output", metavar="DIR", type=argument_type(parsers.path),
-        help="Write report.html there, with plots and with pictures, plain and augmented.",
-    )  # fmt: skip
+        "--output",
+        metavar="DIR",
+        type=argument_type(parsers.path),
+        help="Write report.html to this folder, with plots and with sample images before and after augmentation.",
+    )
 
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
+    """Check the dataset that `args` names, print the summary, and return the `--json` document."""
     from efficientdet.dataset_check.summary import check_dataset, error_json
 
     try:
         settings = Settings(**requested_settings(args, but=["output"]))
-        inspection = check_dataset(settings)
+        summary = check_dataset(settings)
     except InputError as error:
         raise InputErrorWithJson(str(error), error_json(str(error))) from error
-    print(inspection.text())
+    print(summary.text())
     if args.output is not None:
         from efficientdet.dataset_check.report import write_report
 
-        page = make_folder(args.output) / "report.html"
-        with report_write_errors(page):
-            write_report(page, inspection, settings)
-        print(f"\nThe report is {printable(str(page))}")
-    return inspection.document()
+        report_path = make_folder(args.output) / "report.html"
+        with report_write_errors(report_path):
+            write_report(report_path, summary, settings)
+        print(f"\nThe report is {printable(str(report_path))}")
+    return summary.document()

@@ -1,89 +1,130 @@
-"""Command-line flags, made from the settings."""
+"""The argument parser that every command uses. It builds flags from the table of settings."""
 
 import argparse
 import difflib
 from collections.abc import Iterable, Sequence
+from functools import cache
 from typing import Any, NoReturn
 
+from efficientdet.common.console import log, printable
 from efficientdet.config import parsers
-from efficientdet.config.generate_docs import default_text
 from efficientdet.config.project import load_settings
-from efficientdet.config.settings import OPTIONS
+from efficientdet.config.settings import OPTIONS, aliases_of, describe_default, parse_settings
 from efficientdet.errors import InputError
 
 DATA_SETTINGS = ("data", "project_name", "data_path", "train_set", "val_set", "test_set", "obj_list", "cache_dir")
+# What to say when a command does not have one of these flags, which users know from other tools.
+_FLAG_HINTS = {
+    "--conf": "only `predict` has a confidence threshold, because mAP is computed over all confidence scores, and an "
+    "exported model returns the scores for you to filter",
+    "--half": "it selects fp16 in train, tune, benchmark, eval and predict; `check` runs no model, and `export` always "
+    "writes fp32",
+}
 
 
 class Parser(argparse.ArgumentParser):
-    """Takes `_` or `-` in flags, never abbreviates them, and fails with one message."""
+    """The parser for one call of `command`, whose help starts with `description`.
 
-    def __init__(self, verb: str, description: str | None) -> None:
+    It accepts `_` and `-` in flags, does not accept abbreviations, and raises InputError instead of exiting.
+    """
+
+    def __init__(self, command: str, description: str | None) -> None:
         super().__init__(
-            f"efficientdet {verb}", "%(prog)s [options]", description, allow_abbrev=False,
+            prog=f"efficientdet {command}",
+            usage="%(prog)s [options]",
+            description=description,
+            allow_abbrev=False,
             formatter_class=lambda prog: argparse.HelpFormatter(prog, max_help_position=34),
-        )  # fmt: skip
-        self._groups: dict[str, argparse._ArgumentGroup] = {}
+        )
+        self.register("action", None, _StoreLast)  # the action of every flag that does not name another
+        self.last_given: dict[str, tuple[str | None, Any]] = {}  # the last flag and value for each destination
+        self.group = cache(self.add_argument_group)  # `group(title)` is the section of the help with that title.
         self._switches: set[str] = set()
 
     def error(self, message: str) -> NoReturn:
+        """Raise argparse's `message` as an InputError."""
         raise InputError(f"{message}. See `{self.prog} --help`.")
 
-    def group(self, title: str) -> argparse._ArgumentGroup:
-        if title not in self._groups:
-            self._groups[title] = self.add_argument_group(title)
-        return self._groups[title]
+    def add_switch(self, group: str, flag: str, help: str, default: Any = False, **kwargs: Any) -> None:
+        """Add a boolean flag. It takes True or False, and means True without a value.
 
-    def add_switch(self, group: str, flag: str, help: str, default: Any = False) -> None:
-        """A boolean flag, which stands bare or takes True or False."""
+        Args:
+            group: The title of its section in the help.
+            flag: The flag, with its dashes.
+            help: The help text.
+            default: The value when the flag is not given.
+            **kwargs: Other arguments of `add_argument`.
+        """
         self._switches.add(flag)
-        self.group(group).add_argument(
-            flag, nargs="?", type=argument_type(parsers.boolean), default=default, metavar="BOOL", help=help
-        )
+        kwargs = {"type": argument_type(parsers.boolean)} | kwargs
+        self.group(group).add_argument(flag, nargs="?", default=default, metavar="BOOL", help=help, **kwargs)
 
     def add_project(self, purpose: str = "The project") -> None:
+        """Add `-p` and `--project`. The help text starts with `purpose`."""
         self.group("Data").add_argument(
-            "-p", "--project", metavar="NAME|FILE",
-            help=f"{purpose}: a YAML file, or the name of one in projects/ or configs/, or shapes or coco.",
-        )  # fmt: skip
+            "-p",
+            "--project",
+            metavar="NAME|FILE",
+            help=f"{purpose}: a YAML file, the name of one in projects/ or configs/, or the built-in shapes or coco.",
+        )
 
     def add_settings(self, keys: Iterable[str]) -> None:
+        """Add the flags of the settings `keys`, with the help text from the table of settings."""
         for key in keys:
-            self.add_setting(key, OPTIONS[key].group, f"{OPTIONS[key].help} (default: {default_text(key)})")
+            self.add_setting(key, OPTIONS[key].group, f"{OPTIONS[key].help} (default: {describe_default(key)})")
 
     def add_setting(self, key: str, group: str, help: str) -> None:
-        """For a verb that describes a setting in its own words."""
-        option, help = OPTIONS[key], help.replace("%", "%%")
+        """Add the flag of the setting `key` and its aliases to the section `group`, with a custom `help` text.
+
+        A setting that is not given is absent from the parsed arguments, so that the project file can supply it.
+        """
+        option = OPTIONS[key]
+        help = help.replace("%", "%%")
         if option.parse is parsers.boolean:
             self.add_switch(group, f"--{key}", help, argparse.SUPPRESS)
         elif option.parse is not parsers.mapping:
-            optional: dict[str, Any] = {"nargs": "?", "const": True} if key == "resume" else {}
+            flags = filter(None, [option.short, *(f"--{name}" for name in (key, *aliases_of(key)))])
+            kwargs: dict[str, Any] = {"nargs": "?", "const": True} if key == "resume" else {}
             self.group(group).add_argument(
-                *filter(None, [option.short, f"--{key}"]), default=argparse.SUPPRESS, metavar=option.metavar,
-                help=help, **optional,
-            )  # fmt: skip
+                *flags, default=argparse.SUPPRESS, metavar=option.metavar, help=help, **kwargs
+            )
+        if key == "precision":
+            self.add_switch(
+                group,
+                "--half",
+                "Half precision: the same as --precision fp16. False is the same as --precision fp32.",
+                argparse.SUPPRESS,
+                dest=key,
+                type=argument_type(lambda text: "fp16" if parsers.boolean(text) else "fp32"),
+            )
 
-    def parse(self, words: Sequence[str]) -> argparse.Namespace:
-        spelled = list(words)
-        for place, word in enumerate(words):
-            if word == "--":
+    def parse(self, argv: Sequence[str]) -> argparse.Namespace:
+        """Parse `argv`, the arguments after the command. Flags and positional arguments may come in any order."""
+        normalized = list(argv)
+        for i, argument in enumerate(argv):
+            if argument == "--":
                 break
-            if word.startswith("--"):
-                name, equals, value = word[2:].partition("=")
+            if argument.startswith("--"):
+                name, equals, value = argument[2:].partition("=")
                 flag = "--" + name.replace("-", "_")
-                self._require_known(flag)
-                following = words[place + 1].lower() if place + 1 < len(words) else ""
-                bare = flag in self._switches and not equals and following not in parsers.BOOLEAN_WORDS
-                spelled[place] = f"{flag}=True" if bare else flag + equals + value
-        return self.parse_intermixed_args(spelled)
+                self._check_known(flag)
+                next_argument = argv[i + 1].lower() if i + 1 < len(argv) else ""
+                # A switch without a value must not consume the positional argument that follows it.
+                is_bare = flag in self._switches and not equals and next_argument not in parsers.BOOLEAN_WORDS
+                normalized[i] = f"{flag}=True" if is_bare else flag + equals + value
+        return self.parse_intermixed_args(normalized)
 
-    def _require_known(self, flag: str) -> None:
+    def _check_known(self, flag: str) -> None:
         if flag not in self._option_string_actions:
-            nearest = difflib.get_close_matches(flag, self._option_string_actions, 1)
-            self.error(f"unknown flag {flag}" + (f" (did you mean {nearest[0]}?)" if nearest else ""))
+            # The dashes are left out of the comparison, because they make any two short names look similar.
+            names = [known[2:] for known in self._option_string_actions if known.startswith("--")]
+            matches = difflib.get_close_matches(flag[2:], names, n=1)
+            hint = _FLAG_HINTS.get(flag, f"did you mean --{matches[0]}?" if matches else "")
+            self.error(f"unknown flag {flag}" + (f" ({hint})" if hint else ""))
 
 
 def argument_type(parse: parsers.Parser) -> parsers.Parser:
-    """One of the settings' parsers, for a flag that is not a setting."""
+    """Wrap `parse`, a function from `config.parsers`, for the `type` argument of a flag that is not a setting."""
 
     def convert(text: str) -> Any:
         try:
@@ -95,10 +136,29 @@ def argument_type(parse: parsers.Parser) -> parsers.Parser:
 
 
 def flag_settings(args: argparse.Namespace, *, but: Iterable[str] = ()) -> dict[str, Any]:
-    """The flags that are settings, as they were typed. `but` names flags that mean something else for this verb."""
+    """Return the settings in `args`, as unparsed text. `but` names flags that mean something else in this command."""
     return {key: value for key, value in vars(args).items() if key in OPTIONS and key not in but}
 
 
 def requested_settings(args: argparse.Namespace, *, but: Iterable[str] = ()) -> dict[str, Any]:
-    """The parsed settings of the flags and the project."""
+    """Return the parsed settings of the flags in `args` and of the project file. `but` is as in `flag_settings`."""
     return load_settings(args.project, flag_settings(args, but=but))
+
+
+class _StoreLast(argparse.Action):
+    """Stores the value of a flag, with a warning if it replaces a different value."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, value: Any, flag: str | None = None) -> None:
+        previous_flag, previous = parser.last_given.get(self.dest, (flag, value))
+        if previous != value and self._parse(previous) != self._parse(value):
+            both = printable(f"{previous} from {previous_flag}, then {value} from {flag}")
+            log.warning("%s is given twice: %s. The last value is used.", self.dest, both)
+        parser.last_given[self.dest] = (flag, value)
+        setattr(namespace, self.dest, value)
+
+    def _parse(self, value: Any) -> Any:
+        """Settings are still text here, and `1e-3` must equal `0.001`."""
+        try:
+            return parse_settings({self.dest: value})
+        except InputError:  # The flag is not a setting, or the value is invalid. The command reports that later.
+            return value

@@ -1,4 +1,4 @@
-"""Train a detector, or carry a run on. Every flag is also a key of the project's YAML."""
+"""Train a detector, or resume a run. Every setting is also a key of the project's YAML file."""
 
 import argparse
 from typing import Any
@@ -9,11 +9,13 @@ from efficientdet.config.settings import OPTIONS
 
 
 def add_arguments(parser: Parser) -> None:
+    """Add the flags of `train` to `parser`."""
     parser.add_project()
     parser.add_settings(OPTIONS)
 
 
 def run(args: argparse.Namespace) -> dict[str, Any] | None:
+    """Train as the flags in `args` ask. Return the `--json` document on rank 0, and None on other ranks."""
     request = TrainRequest.load(args.project, flag_settings(args))  # Report mistakes before torch's slow import.
     settings = request.settings
     if not (settings.resume or str(settings.load_weights) == "last"):  # A resumed run knows its dataset.

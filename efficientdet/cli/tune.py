@@ -1,7 +1,7 @@
-"""Search for the settings with the best validation AP. Each trial is an ordinary run, and the first has the defaults.
+"""Search for the hyperparameters with the best validation mAP. Each trial is a normal run; the first uses the defaults.
 
-A `search:` block in the project's YAML says what to vary; a flag fixes its setting. --output, --resume and --max_time
-apply to the whole search.
+A `search:` block in the project's YAML file defines the search space. A setting that is given as a flag is not
+searched. --output, --resume and --max_time apply to the whole search.
 """
 
 import argparse
@@ -25,31 +25,49 @@ from efficientdet.tuning.search_space import parse_space
 
 
 def add_arguments(parser: Parser) -> None:
-    def add(flag: str, parse: parsers.Parser, metavar: str, help: str, default: object) -> None:
-        help = f"{help} (default: {default})"
-        parser.group("Search").add_argument(flag, type=argument_type(parse), metavar=metavar, help=help)
+    """Add the flags of `tune` to `parser`."""
 
-    add("--trials", parsers.integer(1, MAX_TRIALS), "N", "Runs to try, counting those before a resume.", DEFAULT_TRIALS)
-    add("--address", address, "HOST:PORT", "The Ray cluster to join.", "a private Ray on this machine")
+    def add(flag: str, parse: parsers.Parser, metavar: str, help: str, default: object) -> None:
+        parser.group("Search").add_argument(
+            flag, type=argument_type(parse), metavar=metavar, help=f"{help} (default: {default})"
+        )
+
     add(
-        "--cpus_per_trial", parsers.integer(1, 1024), "N", "Cores for one trial.",
-        f"its GPUs' share of a node, else up to {MAX_DEFAULT_CPUS}",
-    )  # fmt: skip
-    add("--gpus_per_trial", gpu_count, "N", "GPUs for one trial; 0.5 puts two on each.", "1 if there are any")
-    add("--max_concurrent", parsers.integer(1, MAX_TRIALS), "N", "The most trials at a time.", "as many as fit")
+        "--trials",
+        parsers.integer(1, MAX_TRIALS),
+        "N",
+        "The number of trials, including those before a resume.",
+        DEFAULT_TRIALS,
+    )
+    add("--address", address, "HOST:PORT", "The Ray cluster to join.", "a private Ray instance on this machine")
+    add(
+        "--cpus_per_trial",
+        parsers.integer(1, 1024),
+        "N",
+        "CPU cores per trial.",
+        f"in proportion to its GPUs on the node; without GPUs, up to {MAX_DEFAULT_CPUS}",
+    )
+    add("--gpus_per_trial", gpu_count, "N", "GPUs per trial. 0.5 runs two trials on each GPU.", "1 if there are any")
+    add(
+        "--max_concurrent",
+        parsers.integer(1, MAX_TRIALS),
+        "N",
+        "The maximum number of trials that run at the same time.",
+        "as many as fit",
+    )
     parser.add_project()
     parser.add_settings(OPTIONS)
 
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
-    # Ray alone lacks what Tune imports.
+    # Ray Tune imports pandas and pyarrow, which a plain install of Ray does not include.
+    """Run the search that `args` describes, and return the `--json` document."""
     require_extra("tune", "tune", "ray", "optuna", "pandas", "pyarrow")
-    # A slip is reported before the seconds that torch and Ray take to load.
+    # Report mistakes before the slow imports of torch and Ray.
     request = TrainRequest.load(args.project, flag_settings(args))
     if (block := request.values.get("search")) is not None:
         parse_space(block, str(find_project(args.project)))
 
     from efficientdet.tuning.search import search
 
-    options = SearchOptions(**{each.name: getattr(args, each.name) for each in fields(SearchOptions)})
-    return search(request, options)
+    return search(request, SearchOptions(**{field.name: getattr(args, field.name) for field in fields(SearchOptions)}))

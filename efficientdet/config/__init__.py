@@ -1,1 +1,1 @@
-"""Typed settings. Flags, YAML keys and the reference page all come from them. Nothing here imports torch."""
+"""Typed settings, which define the flags, the YAML keys and docs/settings.md. This package does not import torch."""

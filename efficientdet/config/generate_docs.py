@@ -1,39 +1,45 @@
-"""The reference page of settings. `python -m efficientdet.config.reference > docs/settings.md` writes it."""
+"""Generates the reference of settings: `python -m efficientdet.config.generate_docs > docs/settings.md`."""
 
 from itertools import groupby
 
-from efficientdet.config.settings import DEFAULTS, OPTIONS
+from efficientdet.config.settings import OPTIONS, aliases_of, describe_default
 
 _INTRODUCTION = """\
 # Settings
 
-<!-- Generated: python -m efficientdet.config.reference > docs/settings.md -->
+<!-- Generated: python -m efficientdet.config.generate_docs > docs/settings.md -->
 
-Each setting is a flag of `train` (`--batch_size 16` or `--batch-size 16`), a key of the project's YAML
-(`batch_size: 16`) and an argument of `efficientdet.train`. A flag beats the YAML, which beats the default. A boolean
-flag stands bare or takes `True` or `False`. [better-results.md](better-results.md) has the rules behind `auto`.
+Each setting is a flag of `train` (`--batch_size 16` or `--batch-size 16`), a key of the project's YAML file
+(`batch_size: 16`) and an argument of `efficientdet.train`. A flag overrides the YAML file, which overrides the default.
+A boolean flag takes `True` or `False`, and means `True` without a value. [better-results.md](better-results.md)
+explains how `auto` values are chosen.
 
-`-p NAME` finds `NAME.yml` or `NAME.yaml` in `projects/`, then `configs/`, then among the built-in projects (`shapes`,
-`coco`). `-p FILE` takes a path. `--data DIR` needs no YAML.
+An alias, such as `epochs` for `num_epochs`, works in all three places and in the `search:` block. Saved files always
+use the main name. The flag `--half` means `--precision fp16`, and `--half False` means `--precision fp32`.
 
-The last column says what a new value does to a run that is resumed: it is *free* to change, it starts a new *stage*
-([training.md](training.md#stages)), or it is *fixed* and needs a new run.
+If a flag is given twice with different values, the last value is used, with a warning. In one YAML file or one Python
+call, two different values for a setting are an error.
+
+`-p NAME` looks for `NAME.yml` or `NAME.yaml` in `projects/`, then in `configs/`, then among the built-in projects
+(`shapes`, `coco`). `-p FILE` takes a path. With `--data DIR`, no YAML file is needed.
+
+The last column says what happens if you change the setting when you resume a run:
+
+- *free*: the run continues with the new value.
+- *stage*: the run starts a new [stage](training.md#stages).
+- *fixed*: the setting cannot change. Start a new run instead.
 """
 
 
-def default_text(key: str) -> str:
-    default = getattr(DEFAULTS, key)
-    return OPTIONS[key].unset if default is None else f"{default:g}" if isinstance(default, float) else str(default)
-
-
 def settings_page() -> str:
+    """Return the text of docs/settings.md."""
     lines = [_INTRODUCTION]
     for group, keys in groupby(OPTIONS, lambda key: OPTIONS[key].group):
         lines += [f"## {group}\n", "| Setting | Value | Default | Meaning | On resume |", "|---|---|---|---|---|"]
         for key in keys:
             option = OPTIONS[key]
-            name = f"`{key}`" + (f", `{option.short}`" if option.short else "")
-            cells = (name, f"`{option.metavar}`", default_text(key), option.help, option.change)
+            names = ", ".join(f"`{name}`" for name in (key, *aliases_of(key), option.short) if name)
+            cells = (names, f"`{option.metavar}`", describe_default(key), option.help, option.change)
             lines.append("| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |")
         lines.append("")
     return "\n".join(lines)

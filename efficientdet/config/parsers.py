@@ -1,4 +1,8 @@
-"""Parsers for settings. Each takes typed text or a Python value, and raises ValueError with the mend."""
+"""Parsers for the values of settings.
+
+A parser takes text from a flag or a YAML file, or a Python value. It returns the parsed value, or raises a ValueError
+that says what was expected.
+"""
 
 import ast
 import math
@@ -24,48 +28,54 @@ BOOLEAN_WORDS = {
 }
 MIN_IMAGE_SIDE, MAX_IMAGE_SIDE = 32, 8192
 MAX_ANCHOR_FACTORS = 16
+MAX_EXPRESSION_LENGTH = 2000
+MAX_EXPRESSION_DEPTH = 32
+
+_BINARY_OPERATORS: dict[type, Callable[[float, float], float]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.Pow: math.pow,  # Floats overflow immediately. Integers would try to compute 9 ** 9 ** 9.
+}
+_EXPECTED_ARITHMETIC = "expected numbers, lists and the operators + - * / **"
 
 
 def text(value: Any) -> str:
+    """Parse `value` as a string that is not blank."""
     if isinstance(value, list | tuple | dict) or not str(value).strip():
         raise ValueError("expected a name")
     return str(value)
 
 
 def boolean(value: Any) -> bool:
+    """Parse `value` as one of `BOOLEAN_WORDS`, in upper or lower case."""
     word = str(value).strip().lower()
     if word not in BOOLEAN_WORDS:
         raise ValueError("expected True or False")
     return BOOLEAN_WORDS[word]
 
 
-def _finite(value: Any, expected: str) -> float:
-    try:
-        result = float(str(value))
-    except ValueError:
-        raise ValueError(expected) from None
-    if not math.isfinite(result):
-        raise ValueError(expected)
-    return result
-
-
 def integer(low: int, high: int = 2**32 - 1) -> Parser:
+    """Return a parser for integers from `low` to `high`, inclusive."""
+
     def parse(value: Any) -> int:
-        expected = f"expected a whole number from {low} to {high}"
-        result = _finite(value, expected)
-        if result != int(result) or not low <= result <= high:
-            raise ValueError(expected)
+        result = _to_float(value)
+        if not (result.is_integer() and low <= result <= high):
+            raise ValueError(f"expected an integer from {low} to {high}")
         return int(result)
 
     return parse
 
 
 def number(low: float, high: float = math.inf, *, above: bool = False) -> Parser:
+    """Return a parser for finite floats from `low` to `high`, inclusive. With `above`, `low` itself is excluded."""
+
     def parse(value: Any) -> float:
         expected = f"expected a number {'above' if above else 'of at least'} {low:g}"
         expected += f" and at most {high:g}" if high < math.inf else ""
-        result = _finite(value, expected)
-        if not low <= result <= high or (above and result == low):
+        result = _to_float(value)
+        if not (math.isfinite(result) and low <= result <= high) or (above and result == low):
             raise ValueError(expected)
         return result
 
@@ -73,6 +83,8 @@ def number(low: float, high: float = math.inf, *, above: bool = False) -> Parser
 
 
 def choice(*options: str) -> Parser:
+    """Return a parser that accepts one of the lowercase `options`, in upper or lower case."""
+
     def parse(value: Any) -> str:
         word = str(value).strip().lower()
         if word not in options:
@@ -83,64 +95,63 @@ def choice(*options: str) -> Parser:
 
 
 def path(value: Any) -> Path:
-    typed = text(value)
-    if any(ord(character) < 32 for character in typed):
-        raise ValueError("a path cannot hold control characters; in YAML, put a Windows path in single quotes")
-    if os.sep == "/" and "\\" in typed and not os.path.lexists(typed):
-        typed = typed.replace("\\", "/")
-    return Path(os.path.expanduser(typed))  # noqa: PTH111  (Path.expanduser raises on an unknown user)
+    """Parse `value` as a path. `~` is expanded, and Windows backslashes work on every system."""
+    string = text(value)
+    if any(ord(character) < 32 for character in string):
+        raise ValueError("a path cannot contain control characters; in YAML, put a Windows path in single quotes")
+    if os.sep == "/" and "\\" in string and not os.path.lexists(string):
+        string = string.replace("\\", "/")
+    return Path(os.path.expanduser(string))  # noqa: PTH111  (Path.expanduser raises on an unknown user)
 
 
-def run_or_switch(value: Any) -> Path | bool:
-    """`--resume` stands alone or names a run."""
+def path_or_boolean(value: Any) -> Path | bool:
+    """Parse `value` as True, False or a path, as `--resume` needs."""
     return boolean(value) if isinstance(value, bool | str) and str(value).lower() in ("true", "false") else path(value)
 
 
 def device(value: Any) -> str:
+    """Parse `value` as a torch device name, `auto`, or the index of a GPU."""
     word = str(value).strip().lower()
-    if word.isdecimal():  # YAED names a GPU by its number
+    if word.isdecimal():  # YAED selects a GPU by its index.
         return f"cuda:{word}"
     if not re.fullmatch(r"[a-z]+(:\d+)?", word):
-        raise ValueError("expected auto, cpu, cuda, cuda:1, mps or another of torch's device names")
+        raise ValueError("expected auto, cpu, cuda, cuda:1, mps or another torch device name")
     return word
 
 
 def image_size(value: Any) -> tuple[int, int]:
-    """Width and height."""
-    sides = list(value) if isinstance(value, list | tuple) else re.split("[x×]", str(value).lower())
-    expected = f"expected N or WxH, with sides from {MIN_IMAGE_SIDE} to {MAX_IMAGE_SIDE}"
-    if len(sides) not in (1, 2):
-        raise ValueError(expected)
-    side = integer(MIN_IMAGE_SIDE, MAX_IMAGE_SIDE)
-    try:
-        return side(sides[0]), side(sides[-1])
-    except ValueError:
-        raise ValueError(expected) from None
+    """Parse `value`, which is `N`, `WxH` or a list, into (width, height)."""
+    parts = value if isinstance(value, list | tuple) else re.split("[x×]", str(value).lower())
+    sides = [_to_float(part) for part in parts]
+    if len(sides) not in (1, 2) or not all(
+        side.is_integer() and MIN_IMAGE_SIDE <= side <= MAX_IMAGE_SIDE for side in sides
+    ):
+        raise ValueError(f"expected N or WxH, with sides from {MIN_IMAGE_SIDE} to {MAX_IMAGE_SIDE}")
+    return int(sides[0]), int(sides[-1])
 
 
 def duration(value: Any) -> float:
-    """Seconds, from `90`, `45s`, `1h30m`, `2d` or `HH:MM:SS`."""
-    typed = str(value).lower().replace(" ", "")
+    """Parse `value`, such as `90`, `45s`, `1h30m`, `2d` or `HH:MM:SS`, into seconds."""
+    string = str(value).lower().replace(" ", "")
     part = r"(\d+(?:\.\d+)?)([dhms])"
-    if clock := re.fullmatch(r"(\d+):(\d\d):(\d\d)", typed):
-        typed = "{}h{}m{}s".format(*clock.groups())
-    elif typed[-1:].isdigit() and not re.search("[dhms]", typed):
-        typed += "s"
-    if not re.fullmatch(f"(?:{part})+", typed):
+    if match := re.fullmatch(r"(\d+):(\d\d):(\d\d)", string):
+        string = "{}h{}m{}s".format(*match.groups())
+    elif string[-1:].isdigit() and not re.search("[dhms]", string):
+        string += "s"
+    if not re.fullmatch(f"(?:{part})+", string):
         raise ValueError("expected a duration such as 90s, 45m or 1h30m")
-    units = {"d": 86400, "h": 3600, "m": 60, "s": 1}
-    return number(0, above=True)(sum(float(count) * units[unit] for count, unit in re.findall(part, typed)))
+    seconds_per_unit = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+    return number(0, above=True)(sum(float(count) * seconds_per_unit[unit] for count, unit in re.findall(part, string)))
 
 
-def _listed(value: Any) -> list[Any]:
-    found = _evaluate_arithmetic(value)
-    return found if isinstance(found, list) else [found]
+def color(*, positive: bool) -> Parser:
+    """Return a parser for (red, green, blue), each from 0 to 1. With `positive`, 0 is excluded."""
 
-
-def color(*, above: bool) -> Parser:
     def parse(value: Any) -> tuple[float, ...]:
-        channels = _listed(value)
-        if len(channels) != 3 or not all(isinstance(c, float) and 0 <= c <= 1 and (c or not above) for c in channels):
+        channels = _parse_list(value)
+        if len(channels) != 3 or not all(
+            isinstance(c, float) and 0 <= c <= 1 and (c or not positive) for c in channels
+        ):
             raise ValueError("expected three numbers (red, green, blue) on a scale of 0 to 1")
         return tuple(channels)
 
@@ -148,66 +159,71 @@ def color(*, above: bool) -> Parser:
 
 
 def scale_range(value: Any) -> tuple[float, float]:
-    ends = [number(0.05, 8)(end) for end in _listed(value)]
-    if len(ends) != 2 or ends[0] > ends[1]:
-        raise ValueError("expected [smallest, largest], such as [0.7, 1.4]")
-    return ends[0], ends[1]
+    """Parse `value` as the (min, max) of a random scale factor."""
+    bounds = [number(0.05, 8)(bound) for bound in _parse_list(value)]
+    if len(bounds) != 2 or bounds[0] > bounds[1]:
+        raise ValueError("expected [min, max], such as [0.7, 1.4]")
+    return bounds[0], bounds[1]
 
 
 def anchor_scales(value: Any) -> tuple[float, ...]:
-    scales = _listed(value)
+    """Parse `value` as a list of anchor scales. It may contain arithmetic, such as `2 ** (1 / 3)`."""
+    scales = _parse_list(value)
     if not 1 <= len(scales) <= MAX_ANCHOR_FACTORS:
         raise ValueError(f"expected a list of 1 to {MAX_ANCHOR_FACTORS} numbers")
     return tuple(map(number(0.001, 1000), scales))
 
 
 def anchor_ratios(value: Any) -> tuple[tuple[float, ...], ...]:
-    pairs = _listed(value)
+    """Parse `value` as a list of (width, height) factors. It may contain arithmetic."""
+    pairs = _parse_list(value)
     if not 1 <= len(pairs) <= MAX_ANCHOR_FACTORS or not all(isinstance(p, list) and len(p) == 2 for p in pairs):
         raise ValueError(f"expected a list of 1 to {MAX_ANCHOR_FACTORS} (width, height) pairs")
     return tuple(tuple(map(number(0.001, 1000), pair)) for pair in pairs)
 
 
 def names(value: Any) -> tuple[str, ...]:
-    listed = [name.strip() for name in value.split(",")] if isinstance(value, str) else value
-    if not isinstance(listed, list | tuple) or any(isinstance(name, list | tuple | dict) for name in listed):
+    """Parse `value`, a list or comma-separated text, as class names. A name may be empty, but not all of them."""
+    items = [name.strip() for name in value.split(",")] if isinstance(value, str) else value
+    if not isinstance(items, list | tuple) or any(isinstance(name, list | tuple | dict) for name in items):
         raise ValueError("expected a list of class names")
-    result = tuple("" if name is None else str(name) for name in listed)
+    result = tuple("" if name is None else str(name) for name in items)
     if not any(result):
         raise ValueError("expected at least one class name")
     return result
 
 
 def mapping(value: Any) -> dict[str, Any]:
+    """Check that `value` is a YAML mapping. Its contents are not parsed."""
     if not isinstance(value, dict):
         raise ValueError("expected a block of keys and values")
     return value
 
 
-MAX_EXPRESSION_LENGTH = 2000
-MAX_EXPRESSION_DEPTH = 32
+def _to_float(value: Any) -> float:
+    """Return NaN if `value` is not a number. NaN fails every range check."""
+    try:
+        return float(str(value))
+    except ValueError:
+        return math.nan
 
-_BINARY: dict[type, Callable[[float, float], float]] = {
-    ast.Add: operator.add,
-    ast.Sub: operator.sub,
-    ast.Mult: operator.mul,
-    ast.Div: operator.truediv,
-    ast.Pow: math.pow,  # floats overflow at once, where integers would compute 9 ** 9 ** 9
-}
-_EXPECTED = "expected numbers, lists and the operators + - * / **"
+
+def _parse_list(value: Any) -> list[Any]:
+    result = _evaluate_arithmetic(value)
+    return result if isinstance(result, list) else [result]
 
 
 def _evaluate_arithmetic(value: Any) -> Any:
-    """A float or nested lists of floats, from text such as `[2 ** (1 / 3), (1.4, 0.7)]` or from a list of such."""
+    """Evaluate text such as `[2 ** (1 / 3), (1.4, 0.7)]`, or a list of such texts, to a float or nested lists."""
     source = " ".join(_as_text(value).split())
     if len(source) > MAX_EXPRESSION_LENGTH:
         raise ValueError(f"longer than the limit of {MAX_EXPRESSION_LENGTH} characters")
     try:
         with warnings.catch_warnings():
-            warnings.simplefilter("error")  # the parser would print its doubts about `1if`
+            warnings.simplefilter("error")  # Otherwise, text such as `1if` would print a SyntaxWarning.
             tree = ast.parse(source, mode="eval")
     except (SyntaxError, ValueError, RecursionError, MemoryError):
-        raise ValueError(_EXPECTED) from None
+        raise ValueError(_EXPECTED_ARITHMETIC) from None
     try:
         return _evaluate_node(tree.body, 0)
     except OverflowError:
@@ -217,7 +233,7 @@ def _evaluate_arithmetic(value: Any) -> Any:
 
 
 def _as_text(value: Any) -> str:
-    """YAML cuts an unquoted `[(1, 1), (1.4, 0.7)]` at every comma. Joined again, it is what was typed."""
+    """YAML splits an unquoted `[(1, 1), (1.4, 0.7)]` at every comma. Joining the parts restores the original text."""
     return f"[{', '.join(map(_as_text, value))}]" if isinstance(value, list | tuple) else str(value)
 
 
@@ -230,17 +246,17 @@ def _evaluate_node(node: ast.expr, depth: int) -> Any:
         return float(node.value)
     if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.UAdd | ast.USub):
         return _evaluate_number(node.operand, depth) * (-1 if isinstance(node.op, ast.USub) else 1)
-    if isinstance(node, ast.BinOp) and type(node.op) in _BINARY:
+    if isinstance(node, ast.BinOp) and type(node.op) in _BINARY_OPERATORS:
         left, right = _evaluate_number(node.left, depth), _evaluate_number(node.right, depth)
         try:
-            return _BINARY[type(node.op)](left, right)
+            return _BINARY_OPERATORS[type(node.op)](left, right)
         except ValueError:
             raise ValueError(f"{left:g} ** {right:g} is not a real number") from None
-    raise ValueError(_EXPECTED)
+    raise ValueError(_EXPECTED_ARITHMETIC)
 
 
 def _evaluate_number(node: ast.expr, depth: int) -> float:
     result = _evaluate_node(node, depth + 1)
     if not isinstance(result, float):
-        raise ValueError(_EXPECTED)
+        raise ValueError(_EXPECTED_ARITHMETIC)
     return result

@@ -1,4 +1,4 @@
-"""Finding, reading and writing project files."""
+"""Finding, reading and writing project files (YAML), and merging them with flags."""
 
 import os
 import time
@@ -16,32 +16,33 @@ from efficientdet.config.yaml_loader import read_yaml
 from efficientdet.errors import InputError
 
 BUILT_IN = Path(__file__).parent / "projects"
-SEARCHED = (Path("projects"), Path("configs"), BUILT_IN)
+SEARCH_FOLDERS = (Path("projects"), Path("configs"), BUILT_IN)
 
 
 def find_project(project: str | Path) -> Path:
+    """Return the YAML file of `project`, which is a path or the name of a file in `SEARCH_FOLDERS`."""
     try:
-        typed = parsers.path(project)
+        path = parsers.path(project)
     except ValueError as error:
         raise InputError(f"The project cannot be {str(project)!r}: {error}.") from None
-    named = [folder / f"{typed}{suffix}" for folder in SEARCHED for suffix in (".yml", ".yaml", "")]
-    if file := next(filter(os.path.isfile, [typed, *named]), None):
+    candidates = [folder / f"{path}{suffix}" for folder in SEARCH_FOLDERS for suffix in (".yml", ".yaml", "")]
+    if file := next(filter(os.path.isfile, [path, *candidates]), None):
         return file
-    if os.path.isdir(typed):  # noqa: PTH112  (Path.is_dir raises on a long name)
+    if os.path.isdir(path):  # noqa: PTH112  (Path.is_dir raises on a long name)
         raise InputError(f"{project} is a folder, not a project file. For a dataset, use --data.")
-    known = sorted({file.stem for folder in SEARCHED for file in folder.glob("*.y*ml")})
+    known = sorted({file.stem for folder in SEARCH_FOLDERS for file in folder.glob("*.y*ml")})
     raise InputError(
-        f"No project {str(project)!r}: it is not a file, and is not in projects/ or configs/. "
+        f"No project {str(project)!r} was found: it is not a file, and is not in projects/ or configs/. "
         f"Known projects: {', '.join(known)}."
     )
 
 
 @dataclass(frozen=True)
 class TrainRequest:
-    """What the user asked of `train` or `tune`. The project file is read once, and this is sent to every rank."""
+    """The settings that the user gave to `train` or `tune`. The project file is read once, and every rank gets this."""
 
-    values: dict[str, Any]  # the parsed flags over the parsed project file
-    flag_keys: frozenset[str]  # the settings that flags gave
+    values: dict[str, Any]  # the parsed settings; flags override the project file
+    flag_keys: frozenset[str]  # the names of the settings that came from flags
     project_values: dict[str, Any]  # the project file alone, serialized
     start_time: float = field(default_factory=time.time)
 
@@ -54,13 +55,23 @@ class TrainRequest:
 
     @property
     def settings(self) -> Settings:
-        """The values, with the defaults of the other settings."""
+        """The given values, with defaults for the other settings."""
         return Settings(**self.values)
 
 
 def load_settings(project: str | Path | None, flags: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the parsed `flags` over the settings of the `project`. `Settings(**these)` adds the defaults."""
+    """Return the parsed settings of `project`, overridden by `flags`. `Settings(**result)` adds the defaults."""
     return TrainRequest.load(project, flags).values
+
+
+def write_project(file: Path, settings: Mapping[str, Any]) -> None:
+    """Write `settings` to `file`, as a project file that `-p` accepts from any working directory."""
+    serialized = serialize_settings({key: value for key, value in settings.items() if key not in ("output", "resume")})
+    # None keeps each list on one line. If there is no list or dict, it would put the whole file in braces.
+    flow_style = None if any(isinstance(value, list | dict) for value in serialized.values()) else False
+    write_text(
+        file, yaml.safe_dump(serialized, sort_keys=False, allow_unicode=True, default_flow_style=flow_style, width=120)
+    )
 
 
 def _read_project(project: str | Path | None) -> dict[str, Any]:
@@ -74,16 +85,6 @@ def _read_project(project: str | Path | None) -> dict[str, Any]:
 
 
 def _merge(from_file: dict[str, Any], from_flags: dict[str, Any]) -> dict[str, Any]:
-    """A flag that chooses devices also replaces the file's other way of choosing them."""
+    """Flags override the file. A flag that selects devices also overrides the file's other keys for selecting them."""
     replaced = {"num_gpus": bool(from_flags.keys() & {"device", "devices"}), "devices": "num_gpus" in from_flags}
     return {key: value for key, value in from_file.items() if not replaced.get(key)} | from_flags
-
-
-def write_project(file: Path, settings: Mapping[str, Any]) -> None:
-    """A project file that `-p` accepts from any folder."""
-    plain = serialize_settings(settings)
-    for key in ("output", "resume"):
-        plain.pop(key, None)
-    # Lists stay on one line. With none among the values, that style would put the whole file in braces.
-    style = None if any(isinstance(value, list | dict) for value in plain.values()) else False
-    write_text(file, yaml.safe_dump(plain, sort_keys=False, allow_unicode=True, default_flow_style=style, width=120))

@@ -1,4 +1,4 @@
-"""Every setting of a run, with its default, its parser and its help."""
+"""The table of all settings, with their defaults, parsers, help texts and aliases."""
 
 import difflib
 from collections.abc import Mapping
@@ -6,151 +6,232 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
 
-from efficientdet.config import parsers as v
+from efficientdet.config import parsers
 from efficientdet.errors import InputError
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
-# What a new value means for a run that is resumed:
-# "free" leaves the run as it is, "stage" starts a new stage of it, and "fixed" needs a new run.
+# Other names for settings, accepted in flags, YAML files and Python. Saved files use the canonical name, on the right.
+ALIASES = {
+    "epochs": "num_epochs",
+    "batch": "batch_size",
+    "imgsz": "image_size",
+    "patience": "es_patience",
+    "weights": "load_weights",
+    "iou": "nms_threshold",
+}
+# What to say about keys that users know from other tools, but that are not settings.
+_KEY_HINTS = {
+    "half": "Set precision to fp16 instead.",
+    "conf": "Only prediction has a confidence threshold: use `efficientdet predict --conf`.",
+}
+
+# What happens when a resumed run gets a new value:
+# "free" continues the run, "stage" starts a new stage of it, and "fixed" is an error that asks for a new run.
 Change = Literal["free", "stage", "fixed"]
 
 
 @dataclass(frozen=True)
 class Option:
-    group: str
-    parse: v.Parser
+    """How one setting is parsed and documented."""
+
+    group: str  # its section in the help
+    parse: parsers.Parser
     metavar: str
     help: str
     change: Change
-    short: str | None
-    unset: str  # what None means, for the help
+    short: str | None  # the short flag, such as "-c"
+    unset: str  # what the value None means, for the help
 
 
-def _group(name: str, usual: Change) -> Any:
+def _group(name: str, default_change: Change) -> Any:
+    """Return a function that declares the fields of the group `name`. A tuple as `parse` lists the choices."""
+
     def option(
-        default: Any, parse: v.Parser | tuple[str, ...], metavar: str, help: str,
-        *, short: str | None = None, unset: str = "auto", change: Change = usual,
-    ) -> Any:  # fmt: skip
+        default: Any,
+        parse: parsers.Parser | tuple[str, ...],
+        metavar: str,
+        help: str,
+        *,
+        short: str | None = None,
+        unset: str = "auto",
+        change: Change = default_change,
+    ) -> Any:
         if isinstance(parse, tuple):
             metavar = "|".join(parse)
-            parse = v.choice(*parse)
+            parse = parsers.choice(*parse)
         return field(default=default, metadata={"option": Option(name, parse, metavar, help, change, short, unset)})
 
     return option
 
 
-_data, _model = _group("Data", "free"), _group("Model", "fixed")
-_training, _augment = _group("Training", "stage"), _group("Augmentation", "stage")
-_hardware, _run = _group("Hardware", "free"), _group("Run", "free")
+_data = _group("Data", "free")
+_model = _group("Model", "fixed")
+_training = _group("Training", "stage")
+_augment = _group("Augmentation", "stage")
+_hardware = _group("Hardware", "free")
+_run = _group("Run", "free")
 
 
 # fmt: off
 @dataclass(frozen=True)
 class Settings:
-    """Parsed values. None leaves the choice to the data, the machine or the recipe."""
+    """The parsed settings, as the user requested them. None means: choose from the data, the machine or the recipe."""
 
     data: Path | None = _data(
-        None, v.path, "DIR", "The dataset's folder. In a YAML, relative to that file.", unset="data_path/project_name")
+        None, parsers.path, "DIR", "The dataset folder. In a YAML file, the path is relative to that file.",
+        unset="data_path/project_name")
     project_name: str | None = _data(
-        None, v.text, "NAME", "Names the dataset in data_path and the runs in saved_path.", unset="the folder's name")
-    data_path: Path = _data(Path("datasets"), v.path, "DIR", "The folder that holds datasets.")
-    train_set: str | None = _data(None, v.text, "NAME", "The split to train on.")
-    val_set: str | None = _data(None, v.text, "NAME", "The split to validate on.")
-    test_set: str | None = _data(None, v.text, "NAME", "The split that `eval --split test` scores.")
+        None, parsers.text, "NAME", "The name of the dataset folder in data_path, and of the runs' folder in "
+        "saved_path.", unset="the dataset folder's name")
+    data_path: Path = _data(Path("datasets"), parsers.path, "DIR", "The folder that contains the datasets.")
+    train_set: str | None = _data(None, parsers.text, "NAME", "The name of the training split.")
+    val_set: str | None = _data(None, parsers.text, "NAME", "The name of the validation split.")
+    test_set: str | None = _data(None, parsers.text, "NAME", "The name of the test split, for `eval --split test`.")
     obj_list: tuple[str, ...] | None = _data(
-        None, v.names, "A,B", "The classes to train, by name.", unset="all", change="fixed")
-    num_workers: int | None = _data(None, v.integer(0, 256), "N", "Loader processes for each device.", short="-n")
-    cache: str = _data("auto", ("auto", "ram", "disk", "none"), "", "Where decoded images are kept.")
+        None, parsers.names, "A,B", "The names of the classes to train on.", unset="all", change="fixed")
+    num_workers: int | None = _data(
+        None, parsers.integer(0, 256), "N", "The number of data loader worker processes per device.", short="-n")
+    cache: str = _data("auto", ("auto", "ram", "disk", "none"), "", "Where to cache decoded images.")
     cache_dir: Path | None = _data(
-        None, v.path, "DIR", "For indexes, decoded images and downloads.", unset="~/.cache/efficientdet")
+        None, parsers.path, "DIR", "The folder for dataset indexes, decoded images and downloaded weights.",
+        unset="~/.cache/efficientdet")
 
     compound_coef: int | None = _model(
-        None, v.integer(0, 8), "N", "The size: 0 to 7 are D0 to D7, and 8 is D7x.", short="-c",
-        unset="the checkpoint's, else 0")
+        None, parsers.integer(0, 8), "N", "The model size: 0 to 7 are D0 to D7, and 8 is D7x.", short="-c",
+        unset="from the checkpoint, else 0")
     backbone: str | None = _model(
-        None, v.text, "NAME", "A timm model with features at strides 8, 16 and 32.", unset="the size's EfficientNet")
+        None, parsers.text, "NAME", "The name of a timm model that has feature maps at strides 8, 16 and 32.",
+        unset="the EfficientNet of the model size")
     image_size: tuple[int, int] | None = _model(
-        None, v.image_size, "N|WxH", "The canvas that images are fitted to.", unset="the size's own")
+        None, parsers.image_size, "N|WxH", "The input size (resolution) in pixels. Images are letterboxed: resized to "
+        "fit, then padded.", unset="from the model size")
     pretrained: str = _model(
-        "auto", ("auto", "coco", "imagenet", "none"), "", "Starting weights. auto takes the first that can be had.")
+        "auto", ("auto", "coco", "imagenet", "none"), "", "The pretrained weights to start from. auto uses the first "
+        "of these that is available, and none trains from scratch.")
     load_weights: Path | None = _model(
-        None, v.path, "FILE|last", "Start from this checkpoint (ours, YAED's or effdet's). `last` carries on the "
-        "newest run.", short="-w", unset="none", change="free")
+        None, parsers.path, "FILE|last", "Fine-tune from this checkpoint of this project, YAED or effdet. `last` "
+        "resumes the newest run.", short="-w", unset="none", change="free")
     mean: tuple[float, ...] | None = _model(
-        None, v.color(above=False), "R,G,B", "Subtracted from pixels, on a scale of 0 to 1.", unset="the backbone's")
+        None, parsers.color(positive=False), "R,G,B", "The mean for input normalization, on a scale of 0 to 1.",
+        unset="from the backbone")
     std: tuple[float, ...] | None = _model(
-        None, v.color(above=True), "R,G,B", "Divides pixels, on a scale of 0 to 1.", unset="the backbone's")
+        None, parsers.color(positive=True), "R,G,B", "The standard deviation for input normalization, on a scale of 0 "
+        "to 1.", unset="from the backbone")
     anchor_scale: float | None = _model(
-        None, v.number(0.01, 64), "X", "The side of the smallest anchor, in strides.", unset="fitted to the data")
+        None, parsers.number(0.01, 64), "X", "The base anchor size, as a multiple of the feature map's stride.",
+        unset="fitted to the data")
     anchors_scales: tuple[float, ...] | None = _model(
-        None, v.anchor_scales, "LIST", "Multiples of anchor_scale at each cell.", unset="fitted to the data")
+        None, parsers.anchor_scales, "LIST", "The anchor sizes at each location, as multiples of anchor_scale.",
+        unset="fitted to the data")
     anchors_ratios: tuple[tuple[float, float], ...] | None = _model(
-        None, v.anchor_ratios, "LIST", "(width, height) factors at each cell.", unset="fitted to the data")
+        None, parsers.anchor_ratios, "LIST", "The anchor aspect ratios at each location, as (width, height) factors.",
+        unset="fitted to the data")
     max_detections: int | None = _model(
-        None, v.integer(1, 100_000), "N", "Detections kept for an image.", unset="100, or more for crowded data",
-        change="free")
+        None, parsers.integer(1, 100_000), "N", "The maximum number of detections per image.",
+        unset="100, or more for crowded images", change="free")
     nms_threshold: float | None = _model(
-        None, v.number(0, 1), "IOU", "Boxes of one class that overlap by more are merged.",
-        unset="the checkpoint's; 0.6 in a new run, or 0.5 by the paper's recipe", change="free")
+        None, parsers.number(0, 1), "IOU", "The NMS IoU threshold. Non-maximum suppression keeps one of the boxes of "
+        "a class that overlap by more than this.",
+        unset="from the checkpoint; 0.6 in a new run, or 0.5 with the paper recipe", change="free")
 
     recipe: str = _training(
-        "default", ("default", "paper"), "", "The fine-tuning recipe, or the paper's.", change="fixed")
-    num_epochs: int | None = _training(None, v.integer(1), "N", "Passes over the data, counting every stage.")
-    batch_size: int = _training(8, v.integer(1, 65536), "N", "Images in a step, over all devices.")
+        "default", ("default", "paper"), "", "The training recipe, which chooses the loss and the hyperparameters. "
+        "default is for fine-tuning, and paper follows the EfficientDet paper.", change="fixed")
+    num_epochs: int | None = _training(None, parsers.integer(1), "N", "The total number of epochs, over all stages.")
+    batch_size: int = _training(
+        8, parsers.integer(1, 65536), "N", "The global batch size: images per optimizer step, over all devices.")
     optim: str | None = _training(None, ("adamw", "sgd"), "", "The optimizer.")
-    lr: float | None = _training(None, v.number(0, above=True), "X", "The peak learning rate.")
-    backbone_lr_factor: float | None = _training(None, v.number(0), "X", "The backbone's share of lr.")
-    weight_decay: float | None = _training(None, v.number(0), "X", "On convolution kernels only.")
-    warmup_epochs: float | None = _training(None, v.number(0), "X", "The length of the learning rate's rise.")
-    ema_decay: float | None = _training(None, v.number(0, 1), "X", "Of the averaged weights; 0 turns them off.")
-    clip_norm: float = _training(10.0, v.number(0, above=True), "X", "The largest gradient norm.")
-    head_only: bool = _training(False, v.boolean, "BOOL", "Freeze the backbone and the BiFPN.")
-    freeze_bn: bool | None = _training(None, v.boolean, "BOOL", "Keep pretrained BatchNorm statistics.")
-    seed: int = _training(0, v.integer(0), "N", "Fixes new weights, data order and augmentation.", change="fixed")
-    val_interval: int | None = _training(None, v.integer(1), "EPOCHS", "Between validations.", change="free")
+    lr: float | None = _training(None, parsers.number(0, above=True), "X", "The peak learning rate, after warmup.")
+    backbone_lr_factor: float | None = _training(
+        None, parsers.number(0), "X", "The learning rate of the backbone, as a multiple of lr.")
+    weight_decay: float | None = _training(
+        None, parsers.number(0), "X", "The weight decay. It applies only to convolution weights.")
+    warmup_epochs: float | None = _training(
+        None, parsers.number(0), "X", "The length of the learning rate warmup, in epochs.")
+    ema_decay: float | None = _training(
+        None, parsers.number(0, 1), "X", "The decay of the exponential moving average (EMA) of the weights. 0 turns "
+        "EMA off.")
+    clip_norm: float = _training(
+        10.0, parsers.number(0, above=True), "X", "The maximum gradient norm, for gradient clipping.")
+    head_only: bool = _training(
+        False, parsers.boolean, "BOOL", "Freeze the backbone and the BiFPN, and train only the heads.")
+    freeze_bn: bool | None = _training(None, parsers.boolean, "BOOL", "Freeze the pretrained BatchNorm statistics.")
+    seed: int = _training(
+        0, parsers.integer(0), "N", "The random seed for weight initialization, data order and augmentation.",
+        change="fixed")
+    val_interval: int | None = _training(
+        None, parsers.integer(1), "EPOCHS", "The number of epochs between validations.", change="free")
     es_patience: int = _training(
-        0, v.integer(0), "N", "Stop after N validations without a better AP; 0 never stops.", change="free")
-    es_min_delta: float = _training(0.0, v.number(0, 1), "AP", "The least gain that counts as better.", change="free")
+        0, parsers.integer(0), "N", "Early stopping: stop after N validations without a better mAP50-95. 0 turns it "
+        "off.", change="free")
+    es_min_delta: float = _training(
+        0.0, parsers.number(0, 1), "X", "Early stopping: the minimum increase in mAP50-95 that counts as better.",
+        change="free")
 
-    augment: str | None = _augment(None, ("none", "light", "strong"), "", "A preset for the settings below.")
-    flip: float | None = _augment(None, v.number(0, 1), "P", "The chance of a left-right flip.", unset="by preset")
+    augment: str | None = _augment(
+        None, ("none", "light", "strong"), "", "The data augmentation preset. The other augmentation settings "
+        "override it.")
+    flip: float | None = _augment(
+        None, parsers.number(0, 1), "P", "The probability of a horizontal flip.", unset="from the preset")
     vertical_flip: float | None = _augment(
-        None, v.number(0, 1), "P", "The chance of a top-bottom flip.", unset="by preset")
+        None, parsers.number(0, 1), "P", "The probability of a vertical flip.", unset="from the preset")
     scale_jitter: tuple[float, float] | None = _augment(
-        None, v.scale_range, "LOW,HIGH", "The range of random zoom; what overflows is cropped.", unset="by preset")
+        None, parsers.scale_range, "LOW,HIGH", "The range of the random scale factor. An image that becomes larger "
+        "than the input size is cropped.", unset="from the preset")
     color_jitter: float | None = _augment(
-        None, v.number(0, 1), "X", "The largest change of brightness, contrast and saturation.", unset="by preset")
+        None, parsers.number(0, 1), "X", "The maximum random change of brightness, contrast and saturation.",
+        unset="from the preset")
     mosaic: float | None = _augment(
-        None, v.number(0, 1), "P", "The chance of four images in one. Off near the end of a run.", unset="by preset")
+        None, parsers.number(0, 1), "P", "The probability of mosaic augmentation, which combines four images. It is "
+        "turned off near the end of training.", unset="from the preset")
 
-    device: str = _hardware("auto", v.device, "NAME", "auto, cpu, cuda, cuda:1, mps, ...")
-    devices: int | None = _hardware(None, v.integer(1, 1024), "N", "Processes to start, one a device.", unset="1")
+    device: str = _hardware("auto", parsers.device, "NAME", "The torch device, such as cpu, cuda, cuda:1 or mps.")
+    devices: int | None = _hardware(
+        None, parsers.integer(1, 1024), "N", "The number of devices for multi-GPU training with "
+        "DistributedDataParallel (DDP). Each device gets one process.", unset="1")
     num_gpus: int | None = _hardware(
-        None, v.integer(0, 1024), "N", "As devices, but at most the GPUs that there are; 0 is the CPU.", unset="none")
-    precision: str = _hardware("auto", ("auto", "fp32", "bf16", "fp16"), "", "auto is the fastest that is safe.")
-    accumulate: int = _hardware(1, v.integer(1, 65536), "N", "Cut each batch into N passes, to save memory.")
+        None, parsers.integer(0, 1024), "N", "Like devices, but limited to the GPUs that the machine has. 0 selects "
+        "the CPU.", unset="none")
+    precision: str = _hardware(
+        "auto", ("auto", "fp32", "bf16", "fp16"), "", "bf16 and fp16 use automatic mixed precision (AMP). auto selects "
+        "the fastest precision that is safe on the device.")
+    accumulate: int = _hardware(
+        1, parsers.integer(1, 65536), "N", "Gradient accumulation: split each batch into N micro-batches to save "
+        "memory. The batch size stays the same.")
     sync_bn: bool | None = _hardware(
-        None, v.boolean, "BOOL", "BatchNorm over all devices.", unset="when a device has fewer than 8 images")
-    low_memory: bool = _hardware(False, v.boolean, "BOOL", "Recompute activations instead of keeping them.")
-    compile: bool = _hardware(False, v.boolean, "BOOL", "Use torch.compile.")
+        None, parsers.boolean, "BOOL", "SyncBatchNorm: compute BatchNorm statistics over all devices.",
+        unset="when a device has fewer than 8 images")
+    low_memory: bool = _hardware(
+        False, parsers.boolean, "BOOL", "Activation checkpointing (gradient checkpointing): recompute activations in "
+        "the backward pass to save memory.")
+    compile: bool = _hardware(False, parsers.boolean, "BOOL", "Compile the model with torch.compile.")
 
-    output: Path | None = _run(None, v.path, "DIR", "The run folder.", unset="a new one in saved_path/project_name")
+    output: Path | None = _run(
+        None, parsers.path, "DIR", "The run folder, for checkpoints and logs.",
+        unset="a new folder in saved_path/project_name")
     resume: Path | bool = _run(
-        False, v.run_or_switch, "RUN", "Carry a run on. Alone: the one in output, else the project's newest, else a "
-        "new one.")
-    saved_path: Path = _run(Path("logs"), v.path, "DIR", "The folder that holds runs.")
-    log_path: Path | None = _run(None, v.path, "DIR", "For TensorBoard's events.", unset="the run folder")
-    save_interval: int | None = _run(None, v.integer(1), "STEPS", "Also save last.pth this often.", unset="none")
-    save_time: float = _run(120.0, v.duration, "DURATION", "The most training time between saves, in seconds or as 5m.")
-    max_time: float | None = _run(None, v.duration, "DURATION", "Save and exit after, say, 3h.", unset="none")
-    debug: bool = _run(False, v.boolean, "BOOL", "Write pictures of training batches with predictions.")
+        False, parsers.path_or_boolean, "RUN", "Resume this run. Without a value, resume the run in output, or else "
+        "the project's newest run. If there is none, start a new run.")
+    saved_path: Path = _run(Path("logs"), parsers.path, "DIR", "The folder that contains the runs.")
+    log_path: Path | None = _run(None, parsers.path, "DIR", "The folder for TensorBoard logs.", unset="the run folder")
+    save_interval: int | None = _run(
+        None, parsers.integer(1), "STEPS", "Also save the checkpoint last.pth every this many steps.", unset="none")
+    save_time: float = _run(
+        120.0, parsers.duration, "DURATION", "The maximum training time between checkpoints, in seconds or with a "
+        "unit, such as 5m.")
+    max_time: float | None = _run(
+        None, parsers.duration, "DURATION", "A time limit, such as 3h. When it is reached, save a checkpoint and exit.",
+        unset="none")
+    debug: bool = _run(False, parsers.boolean, "BOOL", "Save images of training batches with their predictions.")
     search: dict[str, Any] | None = _run(
-        None, v.mapping, "BLOCK", "The space that `tune` searches (YAML only).", unset="a small one")
+        None, parsers.mapping, "BLOCK", "The hyperparameter search space of `tune` (YAML only).",
+        unset="a small space around the defaults")
     # fmt: on
 
     @property
     def data_folder(self) -> Path:
+        """The dataset folder. Raises InputError if the settings name no dataset."""
         if self.data is not None:
             return self.data
         if self.project_name is None:
@@ -159,49 +240,82 @@ class Settings:
 
     @property
     def runs_folder(self) -> Path:
-        """Where this project's runs are. The name is users' text, so it cannot lead out of `saved_path`."""
+        """The folder of this project's runs. The name is sanitized, so that it cannot point outside `saved_path`."""
         name = self.project_name or self.data_folder.resolve().name
         return self.saved_path / (Path(name.replace("\\", "/")).name.strip(". ") or "project")
 
 
-OPTIONS: dict[str, Option] = {each.name: each.metadata["option"] for each in fields(Settings)}
+OPTIONS: dict[str, Option] = {setting.name: setting.metadata["option"] for setting in fields(Settings)}
 DEFAULTS = Settings()
 
 
+def canonical_key(typed_key: object) -> str:
+    """Return the name of the setting that `typed_key` means: hyphens become underscores, and an alias is resolved.
+
+    An unknown key is not an error here. `parse_settings` reports it.
+    """
+    key = str(typed_key).strip().replace("-", "_")
+    return ALIASES.get(key, key)
+
+
+def aliases_of(key: str) -> list[str]:
+    """Return the aliases of the setting `key`."""
+    return [alias for alias, canonical in ALIASES.items() if canonical == key]
+
+
+def describe_default(key: str) -> str:
+    """Return the default of the setting `key`, as the help shows it."""
+    default = getattr(DEFAULTS, key)
+    return OPTIONS[key].unset if default is None else f"{default:g}" if isinstance(default, float) else str(default)
+
+
 def parse_settings(raw: Mapping[str, Any], source: str = "") -> dict[str, Any]:
-    """The parsed value of each setting that `raw` gives. `source` names the file, for messages."""
-    parsed = {}
-    for typed_key, value in raw.items():
-        key = str(typed_key).strip().replace("-", "_")
-        where = f"{source}: " if source else ""
+    """Parse the values in `raw`, and return them by canonical name. Unset values, such as None, are left out.
+
+    Args:
+        raw: Text or Python values, by any spelling of a setting's name.
+        source: The file that they come from, for messages.
+
+    Raises:
+        InputError: A key is unknown, a value is invalid, or two spellings of a key have different values.
+    """
+    prefix = f"{source}: " if source else ""
+    parsed: dict[str, Any] = {}
+    for typed_key, raw_value in raw.items():
+        key = canonical_key(typed_key)
         if key not in OPTIONS:
-            nearest = difflib.get_close_matches(key.lower(), OPTIONS, 1, 0.5)
-            mend = f"Did you mean '{nearest[0]}'?" if nearest else "`efficientdet train --help` lists the settings."
-            raise InputError(f"{where}unknown setting {key!r}. {mend}")
-        if key in parsed:
-            raise InputError(f"{where}{key} is given twice. Keep one.")
-        if _is_unset(key, value):
+            matches = difflib.get_close_matches(key.lower(), [*OPTIONS, *ALIASES], n=1, cutoff=0.5)
+            hint = f"Did you mean '{matches[0]}'?" if matches else "`efficientdet train --help` lists the settings."
+            raise InputError(f"{prefix}unknown setting {key!r}. {_KEY_HINTS.get(key, hint)}")
+        if _is_unset(key, raw_value):
             continue
         try:
-            parsed[key] = OPTIONS[key].parse(value)
+            value = OPTIONS[key].parse(raw_value)
         except ValueError as error:
-            raise InputError(f"{where}{key} cannot be {repr(value)[:80]}: {error}.") from None
+            raise InputError(f"{prefix}{typed_key} cannot be {raw_value!r:.80}: {error}.") from None
+        if parsed.setdefault(key, value) != value:
+            spellings = " and ".join(str(name) for name in raw if canonical_key(name) == key)
+            raise InputError(f"{prefix}{key} is given twice with different values, as {spellings}. Keep one.")
     return parsed
+
+
+def serialize_settings(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Convert `values` to plain types for YAML and checkpoints. `parse_settings` reads them back.
+
+    Paths become absolute, and None is left out.
+    """
+
+    def serialize(value: Any) -> Any:
+        if isinstance(value, Path):
+            return str(value.resolve())
+        return [serialize(item) for item in value] if isinstance(value, tuple) else value
+
+    return {key: serialize(value) for key, value in values.items() if value is not None}
 
 
 def _is_unset(key: str, value: Any) -> bool:
     if value is None or (isinstance(value, str) and value.strip().lower() in ("", "~", "null")):
         return True
-    chosen_for_the_user = getattr(DEFAULTS, key) is None and OPTIONS[key].parse not in (v.text, v.path, v.names)
-    return chosen_for_the_user and isinstance(value, str) and value == "auto"
-
-
-def serialize_settings(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Settings as YAML and checkpoints hold them, in a form that `parse_settings` reads back. Paths become absolute."""
-
-    def plain(value: Any) -> Any:
-        if isinstance(value, Path):
-            return str(value.resolve())
-        return [plain(item) for item in value] if isinstance(value, tuple) else value
-
-    return {key: plain(value) for key, value in values.items() if value is not None}
+    # "auto" is also a valid name or path, so it does not unset those settings.
+    is_free_text = OPTIONS[key].parse in (parsers.text, parsers.path, parsers.names)
+    return getattr(DEFAULTS, key) is None and not is_free_text and isinstance(value, str) and value == "auto"

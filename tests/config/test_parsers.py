@@ -7,7 +7,7 @@ from efficientdet.errors import InputError
 
 
 @pytest.mark.parametrize(
-    ("key", "typed", "value"),
+    ("key", "raw", "value"),
     [
         ("batch_size", "010", 10), ("batch_size", "1e2", 100), ("batch_size", 8.0, 8), ("lr", "1E-3", 0.001),
         ("head_only", "Off", False), ("head_only", True, True), ("optim", " SGD", "sgd"),
@@ -22,29 +22,29 @@ from efficientdet.errors import InputError
         ("anchors_ratios", [("1/2", 2)], ((0.5, 2),)),
     ],
 )  # fmt: skip
-def test_typed_values(key, typed, value):
-    assert parse_settings({key: typed}) == {key: value}
+def test_valid_values_are_parsed(key, raw, value):
+    assert parse_settings({key: raw}) == {key: value}
 
 
 @pytest.mark.parametrize(
-    ("key", "typed", "mend"),
+    ("key", "raw", "hint"),
     [
-        ("batch_size", "0", "from 1 to"), ("batch_size", "2.5", "whole number"), ("batch_size", True, "whole number"),
+        ("batch_size", "0", "from 1 to"), ("batch_size", "2.5", "an integer"), ("batch_size", True, "an integer"),
         ("lr", "0", "above 0"), ("lr", "nan", "a number"), ("lr", "1e999", "a number"),
         ("head_only", "maybe", "True or"),
         ("optim", "adam", "one of adamw, sgd"), ("image_size", "8", "WxH"), ("image_size", "64x64x3", "WxH"),
         ("max_time", "1h30", "such as"), ("max_time", "0s", "above 0"), ("device", "cuda:x", "cuda:1"),
         ("data", ["a"], "a name"), ("obj_list", [["a"]], "list of class"), ("obj_list", ",", "at least one"),
-        ("std", "1, 1, 0", "three numbers"), ("scale_jitter", "2, 1", "smallest, largest"), ("search", "lr", "a block"),
+        ("std", "1, 1, 0", "three numbers"), ("scale_jitter", "2, 1", "min, max"), ("search", "lr", "a block"),
         ("anchors_scales", "[1 / 0]", "divides by zero"), ("anchors_scales", "[(-8) ** 0.5]", "not a real number"),
         ("anchors_scales", "[1] * 9", "expected numbers"), ("anchors_scales", "[2 ^ 1]", "operators"),
         ("anchors_scales", "[True]", "expected numbers"), ("anchors_scales", "[]", "1 to 16"),
         ("anchors_ratios", "[0.5, 1, 2]", "pairs"),
     ],
 )  # fmt: skip
-def test_bad_values_name_the_key_and_the_mend(key, typed, mend):
-    with pytest.raises(InputError, match=f"^{key} cannot be .*{mend}"):
-        parse_settings({key: typed})
+def test_bad_values_name_the_key_and_the_fix(key, raw, hint):
+    with pytest.raises(InputError, match=f"^{key} cannot be .*{hint}"):
+        parse_settings({key: raw})
 
 
 def test_arithmetic_never_runs_code(tmp_path):
@@ -55,8 +55,8 @@ def test_arithmetic_never_runs_code(tmp_path):
 
 def test_every_default_survives_being_written_and_parsed(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    plain = serialize_settings({key: getattr(DEFAULTS, key) for key in OPTIONS})
-    assert serialize_settings(parse_settings({key: str(value) for key, value in plain.items()})) == plain
+    serialized = serialize_settings({key: getattr(DEFAULTS, key) for key in OPTIONS})
+    assert serialize_settings(parse_settings({key: str(value) for key, value in serialized.items()})) == serialized
 
 
 @pytest.mark.parametrize("name", ["../../up", "..\\up", "/up", ".."])

@@ -1,4 +1,4 @@
-"""Project files as people type them."""
+"""Project files, in the ways that people write them."""
 
 from pathlib import Path
 
@@ -20,10 +20,15 @@ anchors_ratios: '[(1.0, 1.0), (1.4, 0.7)]'
 obj_list: [no, on, 1, 010, '', null, 1.50, 猫]
 """
 VALUES = {
-    "project_name": "2024", "num_gpus": 0, "lr": 0.001, "head_only": True, "mean": (0.485, 0.456, 0.406),
-    "anchors_scales": (1.0, 2**0.5), "anchors_ratios": ((1.0, 1.0), (1.4, 0.7)),
+    "project_name": "2024",
+    "num_gpus": 0,
+    "lr": 0.001,
+    "head_only": True,
+    "mean": (0.485, 0.456, 0.406),
+    "anchors_scales": (1.0, 2**0.5),
+    "anchors_ratios": ((1.0, 1.0), (1.4, 0.7)),
     "obj_list": ("no", "on", "1", "010", "", "null", "1.50", "猫"),
-}  # fmt: skip
+}
 SPELLINGS = {
     "plain": TEXT.encode(),
     "a BOM and CRLF": TEXT.replace("\n", "\r\n").encode("utf-8-sig"),
@@ -35,7 +40,7 @@ SPELLINGS = {
     "hyphens in keys": TEXT.replace("head_only", "head-only").encode(),
     "unquoted arithmetic": TEXT.replace("'[", "[").replace("]'", "]").encode(),
     "nested lists": TEXT.replace("'[(1.0, 1.0), (1.4, 0.7)]'", "\n  - [1, 1]\n  - [1.4, 0.7]").encode(),
-    "a key repeated alike": (TEXT + "lr: 1e-3\n").encode(),
+    "a key repeated with the same value": (TEXT + "lr: 1e-3\n").encode(),
     "merged": (TEXT + "<<: {lr: 5, num_gpus: 3}\n").encode(),
     "empty values": (TEXT + "val_set:\nseed: ~\noptim: auto\n").encode(),
 }
@@ -48,10 +53,10 @@ def test_every_spelling_gives_the_same_settings(tmp_path, spelling):
 
 
 @pytest.mark.parametrize(
-    "typed", ["sets\\new\\table", "'sets\\new\\table'", '".\\sets\\new\\table\\"', '"sets\\\\new\\\\table"']
+    "text", ["sets\\new\\table", "'sets\\new\\table'", '".\\sets\\new\\table\\"', '"sets\\\\new\\\\table"']
 )
-def test_windows_paths_are_relative_to_the_file(tmp_path, typed):
-    file = write(tmp_path / "projects/a.yml", f"data: {typed}\n")
+def test_windows_paths_are_relative_to_the_file(tmp_path, text):
+    file = write(tmp_path / "projects/a.yml", f"data: {text}\n")
     assert load_settings(file, {}) == {"data": tmp_path / "projects/sets/new/table"}
 
 
@@ -72,11 +77,12 @@ def test_a_drive_in_double_quotes_is_not_read_as_escapes(tmp_path):
         ('data: "sets\\cells"', "line 1 .*single quotes"),
         ('data: "sets\\new"', "data cannot be .*single quotes"),
         ("obj_list: [*star]", "put it in quotes"),
-        ("lr: !!python/object/apply:os.getcwd []", "the tag .* is not read"),
+        ("lr: !!python/object/apply:os.getcwd []", "the tag .* is not supported"),
         ("lr: 1\n---\nlr: 2\n", "more than one document"),
         ("lr: 1\nseed: \x07\n", "line 2: a control character"),
         ("? [a]\n: 1\n", "a key must be a plain name"),
         ("search: &a {x: *a}", "refers to nothing"),
+        ("<<: lr", "line 1: `<<` can only merge mappings"),
         ("- lr\n", "expected lines of `key: value`"),
         ("", "expected lines of `key: value`"),
         ("num_epoch: 3", "unknown setting 'num_epoch'. Did you mean 'num_epochs'"),
@@ -84,7 +90,7 @@ def test_a_drive_in_double_quotes_is_not_read_as_escapes(tmp_path):
         ("mean: [123.7, 116.3, 103.5]", "on a scale of 0 to 1"),
     ],
 )
-def test_a_slip_gets_its_file_its_place_and_its_mend(tmp_path, text, message):
+def test_a_mistake_is_reported_with_its_file_line_and_fix(tmp_path, text, message):
     with pytest.raises(InputError, match=rf"a\.yml.*{message}"):
         load_settings(write(tmp_path / "a.yml", text), {})
 
@@ -96,16 +102,27 @@ def test_aliases_merge_in_order_and_count_towards_the_depth(tmp_path):
         read_yaml(write(tmp_path / "a.yml", f"a: &a {'[' * 15}{']' * 15}\nb: {'[' * 15}*a{']' * 15}"))
 
 
-def test_a_flag_beats_the_file(tmp_path):
-    found = load_settings(write(tmp_path / "cells.yaml", "lr: 1\nseed: 4\nnum_gpus: 4"), {"lr": "2", "device": "cpu"})
-    assert found == {"project_name": "cells", "lr": 2, "seed": 4, "device": "cpu"}
+def test_an_anchor_can_be_redefined(tmp_path):
+    assert read_yaml(write(tmp_path / "a.yml", "a: &x 1\nb: &x 2\nc: *x"))["c"] == "2"
+
+
+def test_aliases_cannot_multiply_a_long_text(tmp_path):
+    with pytest.raises(InputError, match="line 2: more than the limit of 50,000 values"):
+        read_yaml(write(tmp_path / "a.yml", f"a: &a {'x' * 100_000}\nb: [{'*a, ' * 60}]"))
+
+
+def test_a_flag_overrides_the_file(tmp_path):
+    settings = load_settings(
+        write(tmp_path / "cells.yaml", "lr: 1\nseed: 4\nnum_gpus: 4"), {"lr": "2", "device": "cpu"}
+    )
+    assert settings == {"project_name": "cells", "lr": 2, "seed": 4, "device": "cpu"}
 
 
 def test_projects_are_found_in_order(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert find_project("shapes").parent.parent.name == "config"
-    for place in ("configs/shapes.yml", "projects/shapes.yaml"):
-        assert find_project("shapes") != write(Path(place), "lr: 1") == find_project("shapes")
+    for path in ("configs/shapes.yml", "projects/shapes.yaml"):
+        assert find_project("shapes") != write(Path(path), "lr: 1") == find_project("shapes")
     assert find_project("shapes.yaml") == find_project("projects\\shapes.yaml") == Path("projects/shapes.yaml")
     for name, message in (("shape", "Known projects: .*shapes"), ("x" * 500, "Known"), ("configs", "use --data")):
         with pytest.raises(InputError, match=message):

@@ -1,4 +1,4 @@
-# The demo: drawn shapes, learned from scratch with no download. The dataset is drawn on first use.
+# The demo: synthetic shapes, trained from scratch with no download. The dataset is generated on first use.
 project_name: shapes
 pretrained: none
 image_size: 192x160
