@@ -12,25 +12,33 @@ from typing import NamedTuple
 
 import pytest
 
-QUIET = [
-    "--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking",
-    "--disable-component-update", "--disable-sync", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+CHROMIUM_FLAGS = [
+    "--headless",
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
     "--enable-logging=stderr",
-]  # fmt: skip
+]
 
 
-class Visit(NamedTuple):
+class LoadedPage(NamedTuple):
     text: str  # all the text of the document that the browser built
     tags: set[str]
     addresses: list[str]  # every src and href
-    requests: list[str]  # the paths that it asked the page's server for
-    console: list[str]  # where the browser reports whatever the page's policy made it refuse
+    requests: list[str]  # the paths that the browser requested from the server
+    console: list[str]  # the console log, which reports what the content security policy blocked
 
 
-class _Document(HTMLParser):
+class _DocumentParser(HTMLParser):
     def __init__(self):
         super().__init__()
-        self.text, self.tags, self.addresses = "", set(), []
+        self.text = ""
+        self.tags = set()
+        self.addresses = []
 
     def handle_starttag(self, tag, attributes):
         self.tags.add(tag)
@@ -57,13 +65,17 @@ def open_in_browser(page):
         threading.Thread(target=server.serve_forever, daemon=True).start()
         address = f"http://127.0.0.1:{server.server_port}/{page.name}"
         try:
-            done = subprocess.run(
-                [browser, *QUIET, *as_root, f"--user-data-dir={profile}", "--dump-dom", address],
-                capture_output=True, encoding="utf-8", errors="replace", timeout=120, check=True,
-            )  # fmt: skip
+            result = subprocess.run(
+                [browser, *CHROMIUM_FLAGS, *as_root, f"--user-data-dir={profile}", "--dump-dom", address],
+                capture_output=True,
+                encoding="utf-8",
+                errors="replace",
+                timeout=120,
+                check=True,
+            )
         finally:
             server.shutdown()
-    document = _Document()
-    document.feed(done.stdout)
-    console = [line for line in done.stderr.splitlines() if ":CONSOLE" in line]
-    return Visit(document.text, document.tags, document.addresses, requests, console)
+    document = _DocumentParser()
+    document.feed(result.stdout)
+    console = [line for line in result.stderr.splitlines() if ":CONSOLE" in line]
+    return LoadedPage(document.text, document.tags, document.addresses, requests, console)

@@ -43,9 +43,14 @@ def trained_run(shapes, tmp_path_factory):
     from tests.support import TINY_BACKBONE
 
     return efficientdet.train(
-        data=shapes, backbone=TINY_BACKBONE, pretrained="none", image_size=96, num_epochs=10, val_interval=2,
+        data=shapes,
+        backbone=TINY_BACKBONE,
+        pretrained="none",
+        image_size=96,
+        num_epochs=10,
+        val_interval=2,
         output=tmp_path_factory.mktemp("trained") / "run",
-    )  # fmt: skip
+    )
 
 
 @pytest.fixture(scope="session")
@@ -60,6 +65,6 @@ def exported_onnx(trained_run, tmp_path_factory):
     from tests.support import cli
 
     path = tmp_path_factory.mktemp("export") / "model.onnx"
-    outcome = cli("export", "-w", trained_run.best, "--format", "onnx", "--output", path)
-    assert outcome.returncode == 0 and "agrees" in outcome.stdout, outcome.stderr
+    result = cli("export", "-w", trained_run.best, "--format", "onnx", "--output", path)
+    assert result.returncode == 0 and "agrees" in result.stdout, result.stderr
     return path

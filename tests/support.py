@@ -1,4 +1,4 @@
-"""Ways to run the product as a user does."""
+"""Helpers that run the command line as a user does."""
 
 import contextlib
 import io
@@ -16,27 +16,28 @@ COMMAND = [sys.executable, "-m", "efficientdet"]
 TINY_BACKBONE = "test_efficientnet"
 
 
-class Outcome(NamedTuple):
+class CommandResult(NamedTuple):
     returncode: int
     stdout: str
     stderr: str
 
 
 def environment(**extra):
+    """Return the environment for a child process that imports this checkout, with the variables in `extra`."""
     return {**os.environ, "PYTHONPATH": str(ROOT), **extra}
 
 
-def cli(*words):
-    """Run a command in this process, which spares the seconds that importing torch takes."""
-    out, err = io.StringIO(), io.StringIO()
-    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
-        status = main([str(word) for word in words])
-    return Outcome(status, out.getvalue(), err.getvalue())
+def cli(*args):
+    """Run the command `args` in this process, which avoids importing torch again."""
+    stdout, stderr = io.StringIO(), io.StringIO()
+    with contextlib.redirect_stdout(stdout), contextlib.redirect_stderr(stderr):
+        status = main([str(arg) for arg in args])
+    return CommandResult(status, stdout.getvalue(), stderr.getvalue())
 
 
-def cli_process(*words, cwd=None, timeout=600, **env):
-    """Run a command in a process of its own."""
-    done = subprocess.run(
-        [*COMMAND, *map(str, words)], cwd=cwd, env=environment(**env), capture_output=True, text=True, timeout=timeout
+def cli_process(*args, cwd=None, timeout=600, **env):
+    """Run the command `args` in a new process, with the extra environment variables `env`."""
+    result = subprocess.run(
+        [*COMMAND, *map(str, args)], cwd=cwd, env=environment(**env), capture_output=True, text=True, timeout=timeout
     )
-    return Outcome(done.returncode, done.stdout, done.stderr)
+    return CommandResult(result.returncode, result.stdout, result.stderr)

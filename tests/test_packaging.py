@@ -1,4 +1,4 @@
-"""The package as users install it, away from the checkout."""
+"""The package as users install it, outside the checkout."""
 
 import shutil
 import subprocess
@@ -12,13 +12,13 @@ from tests.training.runs import words
 
 
 def run(*command, **options):
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
+    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
 
 
 @pytest.mark.slow
-def test_a_built_wheel_holds_one_name_and_trains(few_shapes, tmp_path, monkeypatch):
+def test_a_built_wheel_has_one_top_level_package_and_trains(few_shapes, tmp_path, monkeypatch):
     source = shutil.copytree(
         ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "logs", "datasets", "build", "*.egg-info")
     )
@@ -34,4 +34,4 @@ def test_a_built_wheel_holds_one_name_and_trains(few_shapes, tmp_path, monkeypat
     monkeypatch.setenv("PYTHONPATH", str(site))
     monkeypatch.chdir(tmp_path)
     assert str(site) in run(sys.executable, "-c", "import efficientdet; print(efficientdet.__file__)")
-    assert "Best AP" in run(site / "bin" / "efficientdet", "train", "-p", "shapes", *words(few_shapes, num_epochs=1))
+    assert "Best mAP" in run(site / "bin" / "efficientdet", "train", "-p", "shapes", *words(few_shapes, num_epochs=1))

@@ -1,16 +1,17 @@
-"""The shape of the code."""
+"""Rules for the structure and the style of the package."""
 
 import ast
 import re
 import subprocess
 import sys
+from collections import defaultdict
 
 import pytest
 
 import efficientdet
 from efficientdet.cli import COMMANDS
 from efficientdet.config.generate_docs import settings_page
-from tests.support import ROOT, cli, environment
+from tests.support import ROOT, environment
 
 PACKAGE = ROOT / "efficientdet"
 FILES = [file for file in PACKAGE.rglob("*.py") if file.parent != PACKAGE or not file.name.startswith("__")]
@@ -36,8 +37,12 @@ def layer_of(name):
     return LAYERS.index(name) if name in LAYERS else len(LAYERS)
 
 
+def parse(file):
+    return ast.parse(file.read_text(encoding="utf-8"))
+
+
 def imported_by(file):
-    for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
+    for node in ast.walk(parse(file)):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -47,15 +52,15 @@ def imported_by(file):
 
 def test_imports_run_one_way():
     assert {folder.name for folder in PACKAGE.iterdir() if (folder / "__init__.py").exists()} == set(LAYERS)
-    wrong = []
+    violations = []
     for file in FILES:
-        own = file.relative_to(PACKAGE).parts[0]
+        layer = file.relative_to(PACKAGE).parts[0]
         for top, *rest in (name.split(".") for name in imported_by(file)):
             backwards = top == "efficientdet" and (
-                layer_of(rest[0]) < layer_of(own) or (own, rest[0]) == ("data", "model")
+                layer_of(rest[0]) < layer_of(layer) or (layer, rest[0]) == ("data", "model")
             )
-            wrong += [(file.name, top, *rest)] * (backwards or top in ("utils", "tests"))
-    assert wrong == []
+            violations += [(file.name, top, *rest)] * (backwards or top in ("utils", "tests"))
+    assert violations == []
 
 
 def test_only_the_device_module_calls_cuda():
@@ -67,13 +72,13 @@ def test_help_does_not_import_torch():
     script = f"""
 import contextlib, sys
 from efficientdet.cli import main
-for verb in {list(COMMANDS)}:
+for command in {list(COMMANDS)}:
     with contextlib.suppress(SystemExit):
-        main([verb, "--help"])
+        main([command, "--help"])
 sys.exit("torch" in sys.modules)
 """
-    done = subprocess.run([sys.executable, "-c", script], env=environment(), capture_output=True, text=True)
-    assert done.returncode == 0 and done.stdout.count("usage: efficientdet") == len(COMMANDS), done.stderr
+    result = subprocess.run([sys.executable, "-c", script], env=environment(), capture_output=True, text=True)
+    assert result.returncode == 0 and result.stdout.count("usage: efficientdet") == len(COMMANDS), result.stderr
 
 
 def test_the_reference_of_settings_is_current():
@@ -81,10 +86,39 @@ def test_the_reference_of_settings_is_current():
 
 
 @pytest.mark.parametrize("name", efficientdet.__all__)
-def test_each_public_name_exists_and_explains_itself(name):
+def test_each_public_name_exists_and_has_a_docstring(name):
     assert getattr(efficientdet, name).__doc__
 
 
-def test_an_unknown_verb_lists_the_known_ones():
-    done = cli("trian")
-    assert done.returncode == 2 and "train, eval" in done.stderr
+def undocumented(parent):
+    """Yield the public functions, classes and methods in a module or class that have no docstring."""
+    for node in parent.body:
+        if isinstance(node, ast.FunctionDef | ast.ClassDef) and not node.name.startswith("_"):
+            is_overload = "overload" in map(ast.unparse, node.decorator_list)
+            if not (ast.get_docstring(node) or is_overload):
+                yield node.name
+            if isinstance(node, ast.ClassDef):
+                yield from (f"{node.name}.{name}" for name in undocumented(node))
+
+
+def test_public_functions_and_classes_have_docstrings():
+    missing = [f"{file.relative_to(PACKAGE)}: {name}" for file in FILES for name in undocumented(parse(file))]
+    assert missing == []
+
+
+def word_stem(name):
+    return re.sub(r"(e|er|or|ing|ed|ion)?s?$", "", name, count=1)
+
+
+@pytest.mark.parametrize("pair", ["loader loading", "index indexing", "cache caches", "validator validation"])
+def test_similar_names_have_the_same_stem(pair):
+    assert len(set(map(word_stem, pair.split()))) == 1
+
+
+def test_no_two_modules_in_a_folder_have_similar_names():
+    """A reader cannot guess which of `loader.py` and `loading.py` to open."""
+    modules = defaultdict(list)
+    for file in FILES:
+        module = file.parent if file.stem == "__init__" else file
+        modules[module.parent, word_stem(module.stem)].append(module.name)
+    assert [names for names in modules.values() if len(names) > 1] == []

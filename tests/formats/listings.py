@@ -1,4 +1,4 @@
-"""The files of each stored format as text, with shapes in place of tensors, from which the tests build them again.
+"""Text listings of each stored format, with shapes instead of tensors. The tests rebuild the files from them.
 
 After raising a format's version, add its listing with `python -m tests.formats.listings tests/formats/N.yml`.
 The listing of a format that has been released never changes.
@@ -24,11 +24,11 @@ from efficientdet.weights.checkpoint import load_checkpoint
 from tests.support import TINY_BACKBONE
 
 FOLDER = "FOLDER"  # stands for the folder that holds the dataset and the run
-PICTURE = (np.arange(48 * 64 * 3).reshape(48, 64, 3) ** 2 // 97 % 256).astype(np.uint8)
+IMAGE = (np.arange(48 * 64 * 3).reshape(48, 64, 3) ** 2 // 97 % 256).astype(np.uint8)
 
 
 def write_dataset(folder):
-    """The same for ever, because a run stores its data's fingerprint."""
+    """This dataset must never change, because a run stores the fingerprint of its data."""
     labels = {
         "images": [{"id": n, "file_name": f"{n}.png", "width": 64, "height": 48} for n in (1, 2, 3)],
         "annotations": [{"id": n, "image_id": n, "category_id": n, "bbox": [4 * n, 8, 30, 32]} for n in (1, 2, 3)],
@@ -39,7 +39,7 @@ def write_dataset(folder):
         (folder / split).mkdir()
         (folder / "annotations" / f"instances_{split}.json").write_text(json.dumps(labels))
         for image in labels["images"]:
-            Image.fromarray(PICTURE).save(folder / split / image["file_name"])
+            Image.fromarray(IMAGE).save(folder / split / image["file_name"])
 
 
 def read_listing(file, folder):
@@ -56,8 +56,8 @@ def write_run(listing, folder):
 
 
 def best_detections(weights):
-    found = efficientdet.load(weights, device="cpu").predict(PICTURE, threshold=0)
-    return np.column_stack([found.boxes, found.scores, found.labels])[:3]
+    detections = efficientdet.load(weights, device="cpu").predict(IMAGE, threshold=0)
+    return np.column_stack([detections.boxes, detections.scores, detections.labels])[:3]
 
 
 def without_tensors(value, seen=None):
@@ -76,14 +76,14 @@ def _with_tensors(value, name=""):
         return {key: _with_tensors(item, str(key)) for key, item in value.items()}
     if not (isinstance(value, str) and value.startswith("torch.")):
         return value
-    kind, *sides = value.removeprefix("torch.").split()
-    if kind == "uint8":
+    dtype, *shape = value.removeprefix("torch.").split()
+    if dtype == "uint8":
         return torch.Generator().manual_seed(0).get_state()
-    return torch.tensor(_values(name, [int(side) for side in sides]), dtype=getattr(torch, kind))
+    return torch.tensor(_values(name, [int(size) for size in shape]), dtype=getattr(torch, dtype))
 
 
 def _values(name, shape):
-    """They follow from the name alone, and are of a size that carries a picture's signal through the network."""
+    """The values depend only on `name`. Their scale lets the signal of an image pass through the network."""
     if not shape:
         return 1
     noise = np.sin(np.arange(math.prod(shape)) ** 2 + zlib.crc32(name.encode()) % 1000).reshape(shape)
@@ -92,10 +92,10 @@ def _values(name, shape):
     return 1 + noise / 3 if len(shape) == 1 or name == "exp_avg_sq" else noise * (2.5 / noise[0].size) ** 0.5
 
 
-def _todays_listing():
+def _current_listing():
     write_dataset(Path("pets"))
     settings = {"backbone": TINY_BACKBONE, "pretrained": "none", "image_size": 64, "batch_size": 2, "device": "cpu"}
-    for _ in range(3):  # a step each, so that the run has been validated and stops in the middle of its second epoch
+    for _ in range(3):  # One step each, so that the run is validated once and stops in the middle of epoch 2.
         run = efficientdet.train(data="pets", output="run", resume=True, max_time=0.001, val_interval=1, **settings)
     stored = {file.name: torch.load(file, weights_only=True) for file in (run.best, run.last)}
     listing = {
@@ -114,9 +114,9 @@ def _as_block(dumper, text):
 if __name__ == "__main__":
     yaml.add_representer(str, _as_block)
     target = Path(sys.argv[1]).absolute()
-    with tempfile.TemporaryDirectory() as scratch:
-        os.chdir(scratch)
-        written = yaml.dump(_todays_listing(), sort_keys=False, default_flow_style=None, width=110)
+    with tempfile.TemporaryDirectory() as temp_dir:
+        os.chdir(temp_dir)
+        written = yaml.dump(_current_listing(), sort_keys=False, default_flow_style=None, width=110)
         written = written.replace(str(Path.cwd()), FOLDER).replace(f".{socket.gethostname()}.", ".host.")
         os.chdir(target.parent)
     target.write_text(f"# Written by listings.py. Do not edit.\n{written}", encoding="utf-8")

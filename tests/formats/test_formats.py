@@ -13,7 +13,7 @@ import efficientdet
 from efficientdet.config.project import load_settings
 from efficientdet.inference.backends import EXPORT_VERSION, export_metadata
 from efficientdet.weights.checkpoint import load_checkpoint
-from tests.formats.listings import PICTURE, best_detections, read_listing, without_tensors, write_dataset, write_run
+from tests.formats.listings import IMAGE, best_detections, read_listing, without_tensors, write_dataset, write_run
 from tests.support import cli
 
 LISTINGS = sorted(Path(__file__).parent.glob("*.yml"), key=lambda file: int(file.stem))
@@ -32,14 +32,16 @@ def old(request, tmp_path_factory):
 
 def write_export(path, entries):
     """A graph that always finds one dog, with this metadata."""
-    found = {
-        "boxes": np.float32([[[4, 8, 30, 32]]]), "scores": np.float32([[0.9]]), "labels": np.int64([[1]]),
+    arrays = {
+        "boxes": np.float32([[[4, 8, 30, 32]]]),
+        "scores": np.float32([[0.9]]),
+        "labels": np.int64([[1]]),
         "count": np.int64([1]),
-    }  # fmt: skip
-    tensors = [onnx.numpy_helper.from_array(array, name) for name, array in found.items()]
+    }
+    tensors = [onnx.numpy_helper.from_array(array, name) for name, array in arrays.items()]
     images = onnx.helper.make_tensor_value_info("images", onnx.TensorProto.UINT8, ["batch", 64, 64, 3])
-    outputs = [onnx.helper.make_tensor_value_info(each.name, each.data_type, each.dims) for each in tensors]
-    nodes = [onnx.helper.make_node("Constant", [], [each.name], value=each) for each in tensors]
+    outputs = [onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims) for tensor in tensors]
+    nodes = [onnx.helper.make_node("Constant", [], [tensor.name], value=tensor) for tensor in tensors]
     graph = onnx.helper.make_graph(nodes, "detector", [images], outputs)
     model = onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", 18)], ir_version=10)
     onnx.helper.set_model_props(model, entries)
@@ -47,16 +49,16 @@ def write_export(path, entries):
     return path
 
 
-def test_an_old_checkpoint_finds_what_it_found(old):
+def test_an_old_checkpoint_gives_the_same_detections(old):
     listing, run = old
     np.testing.assert_allclose(best_detections(run / "best.pth"), listing["detections"], rtol=1e-4, atol=1e-3)
 
 
-def test_an_old_run_carries_on(old, tmp_path):
+def test_an_old_run_resumes(old, tmp_path):
     listing, run = old
-    done = cli("train", "--resume", run, "--output", tmp_path, "--max_time", 0.001, "--json")
-    assert done.returncode == 0 and not re.search("has changed|new stage", done.stderr), done.stderr
-    assert json.loads(done.stdout)["step"] == listing["checkpoints"]["last.pth"]["step"] + 1
+    result = cli("train", "--resume", run, "--output", tmp_path, "--max_time", 0.001, "--json")
+    assert result.returncode == 0 and not re.search("has changed|new stage", result.stderr), result.stderr
+    assert json.loads(result.stdout)["step"] == listing["checkpoints"]["last.pth"]["step"] + 1
     assert (tmp_path / "metrics.jsonl").read_text(encoding="utf-8") == listing["texts"]["metrics.jsonl"]
 
 
@@ -65,8 +67,8 @@ def test_an_old_runs_settings_are_a_project(old):
 
 
 def test_an_old_export_predicts(old, tmp_path):
-    found = efficientdet.load(write_export(tmp_path / "old.onnx", old[0]["export"]), device="cpu").predict(PICTURE)
-    assert (found.names, found.category_ids, found.boxes.tolist()) == (["dog"], [2], [[4, 8, 30, 32]])
+    detections = efficientdet.load(write_export(tmp_path / "old.onnx", old[0]["export"]), device="cpu").predict(IMAGE)
+    assert (detections.names, detections.category_ids, detections.boxes.tolist()) == (["dog"], [2], [[4, 8, 30, 32]])
 
 
 def test_a_newer_export_is_refused(tmp_path):
@@ -76,13 +78,13 @@ def test_a_newer_export_is_refused(tmp_path):
 
 
 def layout(value, path=""):
-    """Keys and shapes, in order: the optimizer's state goes by each parameter's place."""
+    """Keys and shapes, in order: the optimizer state is indexed by the position of each parameter."""
     if not isinstance(value, dict) or path.rpartition("/")[2] in FREE_FORM:
         return [f"{path}: {value}" if str(value).startswith("torch.") or path.endswith("_version") else path]
     return [line for key, item in value.items() for line in layout(item, f"{path}/{key}")]
 
 
-def test_what_is_written_today_has_a_listing(trained_run, tmp_path):
+def test_the_current_format_has_a_listing(trained_run, tmp_path):
     """If this fails, the layout has changed: raise its version, migrate the old one, and add a listing."""
     newest = read_listing(LISTINGS[-1], tmp_path)
     for name, listed in newest["checkpoints"].items():
