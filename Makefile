@@ -6,8 +6,8 @@ BIN := .venv/bin
 demo: .venv/.core
 	$(BIN)/python train.py -p shapes --output logs/shapes/demo --resume
 	$(BIN)/python eval.py -w logs/shapes/demo/best.pth --output logs/shapes/demo/eval
-	$(BIN)/efficientdet predict -w logs/shapes/demo/best.pth datasets/shapes/val --output logs/shapes/demo/pictures
-	@echo "The pictures are in logs/shapes/demo/pictures, and the report is logs/shapes/demo/eval/report.html."
+	$(BIN)/efficientdet predict -w logs/shapes/demo/best.pth datasets/shapes/val --output logs/shapes/demo/predictions
+	@echo "The predictions are in logs/shapes/demo/predictions, and the report is logs/shapes/demo/eval/report.html."
 
 test: .venv/.dev
 	$(BIN)/ruff check .
