@@ -1,4 +1,4 @@
-"""Resident memory over 2,000 steps of a small model, with strong augmentation and a validation every 200.
+"""Print resident memory over 2,000 steps of a small model, with strong augmentation and validation every 200 steps.
 
 python utils/benchmark_memory.py
 """
@@ -20,12 +20,18 @@ def print_memory(metrics: dict) -> None:
 def main() -> None:
     tune_malloc()
     with tempfile.TemporaryDirectory() as scratch:
-        settings = {
-            "data": generate_shapes(Path(scratch) / "shapes", 200, 16, (96, 80)), "output": Path(scratch) / "run",
-            "backbone": "test_efficientnet", "pretrained": "none", "image_size": 64, "batch_size": 2,
-            "num_epochs": 20, "val_interval": 2, "augment": "strong",
-        }  # fmt: skip
-        efficientdet.train(**settings, callbacks=[print_memory])
+        efficientdet.train(
+            data=generate_shapes(Path(scratch) / "shapes", train=200, val=16, size=(96, 80)),
+            output=Path(scratch) / "run",
+            backbone="test_efficientnet",
+            pretrained="none",
+            image_size=64,
+            batch_size=2,
+            num_epochs=20,
+            val_interval=2,
+            augment="strong",
+            callbacks=[print_memory],
+        )
 
 
 if __name__ == "__main__":

@@ -1,10 +1,13 @@
-"""Our speed and memory beside effdet's, on the CPU. Run it on an otherwise idle machine.
+"""Compare our speed and memory with effdet's on the CPU. Run it on an otherwise idle machine.
 
     python utils/compare_peers.py [--rounds 3] [--only "ours" "effdet, tuned"]
 
-Training is a whole step of D0 at 512 pixels, batch 8, 3 classes, on a synthetic batch. Inference is one 640x480
-picture, from its pixels to its boxes, with 90 classes. Each measurement has a process of its own, the sides take turns,
-and the table gives medians. "Tuned" is effdet with channels-last and an allocator that keeps freed memory.
+Training is a whole step of D0 at 512 pixels, with batch size 8 and 3 classes, on a synthetic batch. Inference is one
+640x480 image with 90 classes, from pixels to boxes. Each measurement runs in its own process, the cases alternate, and
+the table shows medians. "Tuned" is effdet with channels-last and an allocator that keeps freed memory.
+
+effdet always runs in fp32. "ours" trains in bf16 if the CPU has AVX-512 bf16, so "ours, fp32" is the case with equal
+precision.
 """
 
 import argparse
@@ -17,6 +20,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -27,56 +31,55 @@ from efficientdet.common.console import format_table
 from efficientdet.common.device import CPU, peak_memory_mb
 
 TUNED_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**34)}
-OUR_STEP = [
-    "-m",
-    "efficientdet",
-    "benchmark",
-    "-c",
-    "0",
-    "--batch_size",
-    "8",
-    "--device",
-    "cpu",
-    "--only",
-    "step",
-    "--json",
-]
-SIDES = {  # the command, its variables, and the row that it is compared with
-    "effdet, stock": ([__file__, "--measure", "their_step"], {}, "effdet, tuned"),
-    "effdet, tuned": ([__file__, "--measure", "their_step"], TUNED_ALLOCATOR, "effdet, tuned"),
-    "ours": (OUR_STEP, {}, "effdet, tuned"),
-    "ours, fp32": ([*OUR_STEP, "--precision", "fp32"], {}, "effdet, tuned"),
-    "ours, low memory": ([*OUR_STEP, "--low_memory"], {}, "effdet, tuned"),
-    "ours, no compiler": (OUR_STEP, {"EFFICIENTDET_KERNELS": "0"}, "effdet, tuned"),
-    "ours, 90 classes and 100 boxes": ([*OUR_STEP, "--classes", "90", "--boxes", "100"], {}, "ours"),
-    "inference: effdet, tuned": (
-        [__file__, "--measure", "their_inference"],
-        TUNED_ALLOCATOR,
-        "inference: effdet, tuned",
+OUR_STEP = "-m efficientdet benchmark -c 0 --batch_size 8 --device cpu --only step --json"
+IMAGE = np.random.default_rng(0).integers(0, 256, (480, 640, 3), np.uint8)
+WARMUP_CALLS = 2
+
+
+class Case(NamedTuple):
+    """One row of the result."""
+
+    arguments: list[str]  # for the Python interpreter
+    environment: dict[str, str]
+    baseline: str = "effdet, tuned"  # the case that it is compared with
+
+
+CASES = {
+    "effdet, stock": Case([__file__, "--measure", "effdet_step"], {}),
+    "effdet, tuned": Case([__file__, "--measure", "effdet_step"], TUNED_ALLOCATOR),
+    "ours": Case(OUR_STEP.split(), {}),
+    "ours, fp32": Case([*OUR_STEP.split(), "--precision", "fp32"], {}),
+    "ours, low memory": Case([*OUR_STEP.split(), "--low_memory"], {}),
+    "ours, no kernels": Case(OUR_STEP.split(), {"EFFICIENTDET_KERNELS": "0"}),
+    "ours, 90 classes and 100 boxes": Case([*OUR_STEP.split(), "--classes", "90", "--boxes", "100"], {}, "ours"),
+    "inference: effdet, tuned": Case(
+        [__file__, "--measure", "effdet_inference"], TUNED_ALLOCATOR, "inference: effdet, tuned"
     ),
-    "inference: ours": ([__file__, "--measure", "our_inference"], TUNED_ALLOCATOR, "inference: effdet, tuned"),
+    "inference: ours": Case([__file__, "--measure", "our_inference"], TUNED_ALLOCATOR, "inference: effdet, tuned"),
 }
-PICTURE = np.random.default_rng(0).integers(0, 256, (480, 640, 3), np.uint8)
 
 
-def rate(work: Callable[[], object], images: int, repeats: int) -> dict[str, float]:
-    marks = [time.perf_counter()]
-    for _ in range(2 + repeats):
-        work()
-        marks.append(time.perf_counter())
-    return {"images_per_second": images / float(np.median(np.diff(marks)[2:])), "peak_memory_mb": peak_memory_mb(CPU)}
+def measure(function: Callable[[], object], batch_size: int, repeats: int) -> dict[str, float]:
+    """Return the median throughput and the peak memory of `function`, which processes `batch_size` images."""
+    timestamps = [time.perf_counter()]
+    for _ in range(WARMUP_CALLS + repeats):
+        function()
+        timestamps.append(time.perf_counter())
+    seconds = float(np.median(np.diff(timestamps)[WARMUP_CALLS:]))
+    return {"images_per_second": batch_size / seconds, "peak_memory_mb": peak_memory_mb(CPU)}
 
 
-def their_model(task: str, classes: int) -> tuple[torch.nn.Module, torch.memory_format]:
+def effdet_model(task: str, num_classes: int) -> tuple[torch.nn.Module, torch.memory_format]:
+    """Return effdet's D0 for `task` ("train" or "predict"), and the memory format of its input."""
     import effdet
 
     layout = torch.channels_last if "MALLOC_MMAP_MAX_" in os.environ else torch.contiguous_format
-    model = effdet.create_model("tf_efficientdet_d0", task, classes, pretrained_backbone=False, bench_labeler=True)
+    model = effdet.create_model("tf_efficientdet_d0", task, num_classes, pretrained_backbone=False, bench_labeler=True)
     return model.to(memory_format=layout), layout
 
 
-def their_step() -> dict[str, float]:
-    model, layout = their_model("train", 3)
+def effdet_step() -> dict[str, float]:
+    model, layout = effdet_model("train", 3)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4)
     images = torch.randn(8, 3, 512, 512).to(memory_format=layout)
     boxes = torch.tensor([[40.0, 60, 130, 150], [300, 200, 390, 290]]).expand(8, -1, -1)
@@ -86,22 +89,23 @@ def their_step() -> dict[str, float]:
         optimizer.step()
         optimizer.zero_grad()
 
-    return rate(step, 8, 6)
+    return measure(step, batch_size=8, repeats=6)
 
 
 @torch.inference_mode()
-def their_inference() -> dict[str, float]:
+def effdet_inference() -> dict[str, float]:
     from effdet.data import transforms_coco_eval
 
-    (model, layout), transform = their_model("predict", 90), transforms_coco_eval(512, use_prefetcher=True)
+    model, layout = effdet_model("predict", 90)
+    transform = transforms_coco_eval(512, use_prefetcher=True)
     model.eval()
 
     def detect() -> None:
-        pixels, notes = transform(Image.fromarray(PICTURE), {})
+        pixels, info = transform(Image.fromarray(IMAGE), {})
         images = torch.from_numpy(pixels.copy())[None].to(torch.float32, memory_format=layout).sub_(114).div_(58)
-        model(images, {"img_scale": torch.tensor([notes["img_scale"]]), "img_size": torch.tensor([[640.0, 480.0]])})
+        model(images, {"img_scale": torch.tensor([info["img_scale"]]), "img_size": torch.tensor([[640.0, 480.0]])})
 
-    return rate(detect, 1, 30)
+    return measure(detect, batch_size=1, repeats=30)
 
 
 def our_inference() -> dict[str, float]:
@@ -109,37 +113,35 @@ def our_inference() -> dict[str, float]:
         file = Path(scratch) / "d0.pth"
         efficientdet.save(efficientdet.create_model([f"class {n}" for n in range(90)], pretrained="none"), file)
         detector = efficientdet.load(file, device="cpu")
-    return rate(
-        lambda: detector.predict(PICTURE, threshold=0), 1, 30
-    )  # effdet has no threshold to spare it work either
+    # effdet applies no confidence threshold, so we use none either.
+    return measure(lambda: detector.predict(IMAGE, threshold=0), batch_size=1, repeats=30)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--only", nargs="+", choices=SIDES, default=list(SIDES))
+    parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--measure", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.measure:
-        print(json.dumps({f.__name__: f for f in (their_step, their_inference, our_inference)}[args.measure]()))
+        print(json.dumps({f.__name__: f for f in (effdet_step, effdet_inference, our_inference)}[args.measure]()))
         return
     runs: dict[str, list[dict[str, float]]] = {name: [] for name in args.only}
     for name in args.only * args.rounds:
-        words, variables, _ = SIDES[name]
-        done = subprocess.run([sys.executable, *words], env=os.environ | variables, capture_output=True, text=True)
-        if done.returncode:
-            sys.exit(done.stderr)
-        runs[name].append(json.loads(done.stdout))
+        case = CASES[name]
+        command = [sys.executable, *case.arguments]
+        process = subprocess.run(command, env=os.environ | case.environment, capture_output=True, text=True)
+        if process.returncode:
+            sys.exit(process.stderr)
+        runs[name].append(json.loads(process.stdout))
         print(f"{name}: {runs[name][-1]['images_per_second']:.2f} images/s", file=sys.stderr)
-    speed, memory = (
-        {name: statistics.median(run[key] for run in each) for name, each in runs.items()}
-        for key in ("images_per_second", "peak_memory_mb")
-    )
-    rows = [("", "images/s", "peak MB", "ratio", "to")]
+    speed = {name: statistics.median(run["images_per_second"] for run in runs[name]) for name in runs}
+    rows = [("", "images/s", "peak MB", "speedup", "baseline")]
     for name in runs:
-        peer = SIDES[name][2]
-        ratio = f"{speed[name] / speed[peer]:.2f}" if peer in speed else "-"
-        rows.append((name, f"{speed[name]:.2f}", f"{memory[name]:.0f}", ratio, peer))
+        baseline = CASES[name].baseline
+        memory = statistics.median(run["peak_memory_mb"] for run in runs[name])
+        speedup = f"{speed[name] / speed[baseline]:.2f}" if baseline in speed else "-"
+        rows.append((name, f"{speed[name]:.2f}", f"{memory:.0f}", speedup, baseline))
     print(format_table(rows))
 
 

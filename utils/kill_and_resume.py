@@ -1,4 +1,4 @@
-"""Kill a run at random moments, resume it with other worker counts, and compare its end with an unbroken run's.
+"""Kill a run at random moments, resume it with other worker counts, and compare it with an uninterrupted run.
 
 python utils/kill_and_resume.py --kills 50 [--devices 2]
 """
@@ -7,6 +7,7 @@ import argparse
 import json
 import os
 import random
+import re
 import signal
 import subprocess
 import sys
@@ -19,54 +20,64 @@ from tensorboard.backend.event_processing.event_file_loader import LegacyEventFi
 
 from efficientdet.data.synthetic import generate_shapes
 
-TIMINGS = ("seconds", "images_per_second", "train/images_per_second")
+TIMING_KEYS = ("seconds", "images_per_second", "train/images_per_second")  # These differ between any two runs.
+COMMON_FLAGS = (
+    "--resume --backbone test_efficientnet --pretrained none --compound_coef 1 --image_size 64 --augment strong "
+    "--batch_size 5 --val_interval 2 --save_interval 2 --device cpu"
+)
 
 
-def start(data: Path, run: Path, args: argparse.Namespace, workers: int) -> subprocess.Popen:
-    flags = {
-        "data": data, "output": run, "backbone": "test_efficientnet", "pretrained": "none", "compound_coef": 1,
-        "image_size": 64, "augment": "strong", "batch_size": 5, "num_epochs": 2 * args.kills + 1, "val_interval": 2,
-        "save_interval": 2, "device": "cpu", "devices": args.devices, "num_workers": workers,
-    }  # fmt: skip
-    words = [str(word) for key, value in flags.items() for word in (f"--{key}", value)]
+def start_training(data: Path, run: Path, args: argparse.Namespace, num_workers: int) -> subprocess.Popen:
+    """Start or resume `run` on `data`. Its output is appended to a log file next to the run folder."""
+    command = [sys.executable, "-m", "efficientdet", "train", *COMMON_FLAGS.split(), "--data", data, "--output", run]
+    command += ["--num_epochs", 2 * args.kills + 1, "--devices", args.devices, "--num_workers", num_workers]
     with run.with_suffix(".log").open("a") as log:
-        return subprocess.Popen(
-            [sys.executable, "-m", "efficientdet", "train", "--resume", *words], stdout=log, stderr=log
-        )
+        return subprocess.Popen(list(map(str, command)), stdout=log, stderr=log)
 
 
-def stamp(file: Path) -> int:
+def modification_time(file: Path) -> int:
     return file.stat().st_mtime_ns if file.exists() else 0
 
 
-def kill_once(process: subprocess.Popen, last: Path, pause: float) -> bool:
-    """The pause counts from the save that every start makes, so that kills fall in training and not in the imports."""
-    before = stamp(last)
-    while stamp(last) == before and process.poll() is None:
+def kill_after(process: subprocess.Popen, checkpoint: Path, delay: float) -> bool:
+    """Kill `process` `delay` seconds after it first saves `checkpoint`, and return whether it was still running.
+
+    Every start saves a checkpoint. Waiting for it makes the kill happen during training, not during the imports.
+    """
+    before = modification_time(checkpoint)
+    while modification_time(checkpoint) == before and process.poll() is None:
         time.sleep(0.005)
-    time.sleep(pause)
+    time.sleep(delay)
     process.kill()
     return process.wait() == -signal.SIGKILL
 
 
-def finish(process: subprocess.Popen, run: Path) -> None:
+def wait_for_success(process: subprocess.Popen, run: Path) -> None:
+    """Wait for `process`. If it fails, exit with the log of `run`."""
     if process.wait():
         sys.exit(run.with_suffix(".log").read_text())
 
 
-def all_that_counts(run: Path) -> dict:
-    last, best = (torch.load(run / name, weights_only=True) for name in ("last.pth", "best.pth"))
-    stepper = last["training"]["stepper"]
-    tensors = [*last["model"].values(), *best["model"].values(), *stepper["weights"].values()]
-    tensors += [tensor for moments in stepper["optimiser"].values() for tensor in moments.values()]
+def read_results(run: Path) -> dict:
+    """Return the weights with the optimizer state, the metrics and the TensorBoard curves of `run`, without timings."""
+    last = torch.load(run / "last.pth", weights_only=True)
+    best = torch.load(run / "best.pth", weights_only=True)
+    training = last["training"]["stepper"]
+    tensors = [*last["model"].values(), *best["model"].values(), *training["weights"].values()]
+    tensors += [tensor for moments in training["optimiser"].values() for tensor in moments.values()]
     lines = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
     events = [
         event for file in sorted((run / "tensorboard").iterdir()) for event in LegacyEventFileLoader(str(file)).Load()
     ]
     return {
         "weights": [tensor.contiguous().numpy().tobytes() for tensor in tensors],
-        "metrics": [{key: value for key, value in line.items() if key not in TIMINGS} for line in lines],
-        "curves": [(e.step, v.SerializeToString()) for e in events for v in e.summary.value if v.tag not in TIMINGS],
+        "metrics": [{key: value for key, value in line.items() if key not in TIMING_KEYS} for line in lines],
+        "curves": [
+            (event.step, value.SerializeToString())
+            for event in events
+            for value in event.summary.value
+            if value.tag not in TIMING_KEYS
+        ],
     }
 
 
@@ -80,26 +91,23 @@ def main() -> int:
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     with tempfile.TemporaryDirectory() as scratch:
         data = generate_shapes(Path(scratch) / "data", train=22, val=5, size=(96, 80))
-        unbroken, broken = Path(scratch) / "unbroken", Path(scratch) / "broken"
-        finish(start(data, unbroken, args, 0), unbroken)
-        final = json.loads((unbroken / "metrics.jsonl").read_text().splitlines()[-1])
-        span = 1.5 * final["seconds"] / args.kills  # so that the kills spread over most of the run
-        kills = sum(
-            kill_once(start(data, broken, args, (number + 1) % 3), broken / "last.pth", rng.uniform(0.2, 1) * span)
-            for number in range(args.kills)
-        )
-        finish(start(data, broken, args, 1), broken)
-        expected, found = all_that_counts(unbroken), all_that_counts(broken)
-        resumed = [
-            line.split(" at step ")[1].split(",")[0]
-            for line in broken.with_suffix(".log").read_text().splitlines()
-            if line.startswith("Resuming")
-        ]
-    same = {part: bool(expected[part]) and found[part] == expected[part] for part in expected}
-    print(
-        json.dumps({"kills": kills, "steps": final["step"], "resumed_at": list(map(int, resumed)), "identical": same})
-    )
-    return 0 if all(same.values()) else 1
+        reference_run = Path(scratch) / "reference"
+        killed_run = Path(scratch) / "killed"
+        wait_for_success(start_training(data, reference_run, args, num_workers=0), reference_run)
+        final = json.loads((reference_run / "metrics.jsonl").read_text().splitlines()[-1])
+        max_delay = 1.5 * final["seconds"] / args.kills  # This spreads the kills over most of the run.
+        kills = 0
+        for number in range(args.kills):
+            process = start_training(data, killed_run, args, num_workers=(number + 1) % 3)
+            kills += kill_after(process, killed_run / "last.pth", rng.uniform(0.2, 1) * max_delay)
+        wait_for_success(start_training(data, killed_run, args, num_workers=1), killed_run)
+        expected = read_results(reference_run)
+        actual = read_results(killed_run)
+        log = killed_run.with_suffix(".log").read_text()
+    resumed_at = [int(step) for step in re.findall(r"^Resuming .* at step (\d+)", log, re.MULTILINE)]
+    identical = {part: bool(expected[part]) and actual[part] == expected[part] for part in expected}
+    print(json.dumps({"kills": kills, "steps": final["step"], "resumed_at": resumed_at, "identical": identical}))
+    return 0 if all(identical.values()) else 1
 
 
 if __name__ == "__main__":
