@@ -39,14 +39,15 @@ def modification_time(file: Path) -> int:
     return file.stat().st_mtime_ns if file.exists() else 0
 
 
-def kill_after(process: subprocess.Popen, checkpoint: Path, delay: float) -> bool:
-    """Kill `process` `delay` seconds after it first saves `checkpoint`, and return whether it was still running.
+def kill_after(process: subprocess.Popen, checkpoint: Path, num_saves: int, delay: float) -> bool:
+    """Kill `process` `delay` seconds after `num_saves` saves of `checkpoint`, and return whether it was still running.
 
-    Every start saves a checkpoint. Waiting for it makes the kill happen during training, not during the imports.
+    Counting saves spreads the kills over the run, even if the speed of the machine changes.
     """
-    before = modification_time(checkpoint)
-    while modification_time(checkpoint) == before and process.poll() is None:
-        time.sleep(0.005)
+    for _ in range(num_saves):
+        before = modification_time(checkpoint)
+        while modification_time(checkpoint) == before and process.poll() is None:
+            time.sleep(0.005)
     time.sleep(delay)
     process.kill()
     return process.wait() == -signal.SIGKILL
@@ -95,11 +96,11 @@ def main() -> int:
         killed_run = Path(scratch) / "killed"
         wait_for_success(start_training(data, reference_run, args, num_workers=0), reference_run)
         final = json.loads((reference_run / "metrics.jsonl").read_text().splitlines()[-1])
-        max_delay = 1.5 * final["seconds"] / args.kills  # This spreads the kills over most of the run.
+        max_delay = 2 * final["seconds"] / final["step"]  # the time between two saves
         kills = 0
         for number in range(args.kills):
             process = start_training(data, killed_run, args, num_workers=(number + 1) % 3)
-            kills += kill_after(process, killed_run / "last.pth", rng.uniform(0.2, 1) * max_delay)
+            kills += kill_after(process, killed_run / "last.pth", rng.randint(3, 6), rng.uniform(0, max_delay))
         wait_for_success(start_training(data, killed_run, args, num_workers=1), killed_run)
         expected = read_results(reference_run)
         actual = read_results(killed_run)

@@ -76,6 +76,8 @@ def launch(
                 start_new_session=True,  # Ctrl-C reaches it once, from here, and not from the terminal too.
             )
             children.append(child)
+        if stop.signal_number:  # It arrived before every child existed.
+            forward_signal(stop.signal_number)
         while not any(codes := [child.poll() for child in children]) and None in codes:
             if callbacks and store.check([_MESSAGE_KEY]):
                 for callback in callbacks:
