@@ -1,1 +1,1 @@
-"""The hyperparameter search: many ordinary runs, scheduled by Ray Tune."""
+"""Hyperparameter search. Each trial is an ordinary training run, and Ray Tune schedules the trials."""

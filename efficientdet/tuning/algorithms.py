@@ -1,4 +1,4 @@
-"""Which trials stop early: Tune's ASHA, told about the search's earlier trials and made to spare the first."""
+"""The search algorithms: Optuna's TPE suggests each trial's values, and Ray Tune's ASHA stops weak trials early."""
 
 import math
 import warnings
@@ -10,40 +10,12 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, Floa
 from optuna.trial import FrozenTrial, TrialState
 from ray.tune.schedulers import ASHAScheduler
 
-from efficientdet.tuning.search_space import Range, Space, rounded
+from efficientdet.tuning.search_space import Domain, SearchSpace, round_significant
 from efficientdet.tuning.search_state import SearchState, Trial
 
-
-class ResumableASHA(ASHAScheduler):
-    """At a quarter of the run and at half of it, a trial goes on only if it is in the better half of those so far."""
-
-    def __init__(self, ledger: SearchState) -> None:
-        self._validations = math.ceil(ledger.pinned["num_epochs"] / ledger.pinned["val_interval"])
-        first_rung = math.ceil(self._validations / 4)
-        super().__init__(
-            time_attr="validations", metric="AP", mode="max", grace_period=first_rung, reduction_factor=2,
-            max_t=3 * first_rung, stop_last_trials=False,  # max_t only bounds the rungs
-        )  # fmt: skip
-        for trial in ledger.trials:
-            for count in range(1, len(trial.scores) + 1):
-                self.stops(trial.number, count, max(ap for _, ap in trial.scores[:count]))
-
-    def stops(self, number: int, validations: int, best_ap: float) -> bool:
-        """A trial that is started again is not judged again where it has passed."""
-        known: Any = SimpleNamespace(trial_id=number)  # Tune's own ids do not last beyond one command
-        no_controller: Any = None
-        super().on_trial_add(no_controller, known)
-        decision = super().on_trial_result(no_controller, known, {"validations": validations, "AP": best_ap})
-        return decision == self.STOP and number > 1 and validations < self._validations
-
-    def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
-        stops = "AP" in result and self.stops(trial.config["number"], result["validations"], result["AP"])
-        return self.STOP if stops else self.CONTINUE
-
-
-_DRAWS_FOR_A_NEW_POINT = 2000
-# TPE ignores a failed trial, and would come back to values that fail. A pruned one with no score ranks last.
-_STATES = {
+_MAX_SAMPLING_ATTEMPTS = 2000
+# TPE ignores a failed trial, so it would suggest values that fail again. A pruned trial with no score ranks last.
+_OPTUNA_STATES = {
     "finished": TrialState.COMPLETE,
     "stopped": TrialState.PRUNED,
     "failed": TrialState.PRUNED,
@@ -51,50 +23,100 @@ _STATES = {
 }
 
 
-def suggest_values(space: Space, trials: list[Trial], seed: int) -> dict[str, Any] | None:
-    """Values that no trial has had, or None if a space of choices has none left."""
+class ResumableASHA(ASHAScheduler):
+    """ASHA that knows the trials in `state` from before a resume, and never stops the first trial.
+
+    The rungs are at a quarter and at half of a run. At each rung, a trial continues only if it is in the better half of
+    the trials that have reached that rung.
+    """
+
+    def __init__(self, state: SearchState) -> None:
+        self._total_validations = math.ceil(state.pinned["num_epochs"] / state.pinned["val_interval"])
+        first_rung = math.ceil(self._total_validations / 4)
+        super().__init__(
+            time_attr="validations",
+            metric="AP",
+            mode="max",
+            grace_period=first_rung,
+            reduction_factor=2,
+            max_t=3 * first_rung,  # With stop_last_trials off, this only limits the number of rungs.
+            stop_last_trials=False,
+        )
+        for trial in state.trials:
+            for count in range(1, len(trial.scores) + 1):
+                self.should_stop(trial.number, count, max(ap for _, ap in trial.scores[:count]))
+
+    def should_stop(self, trial_number: int, validations: int, best_ap: float) -> bool:
+        """Record a result, and return whether to stop its trial. A restarted trial is not stopped at a rung it passed.
+
+        Args:
+            trial_number: The trial's number, from 1.
+            validations: The number of validations that the trial has done.
+            best_ap: The best mAP50-95 of those validations.
+        """
+        trial: Any = SimpleNamespace(trial_id=trial_number)  # Tune's own ids change when a search is resumed.
+        no_controller: Any = None
+        super().on_trial_add(no_controller, trial)
+        decision = super().on_trial_result(no_controller, trial, {"validations": validations, "AP": best_ap})
+        return decision == self.STOP and trial_number > 1 and validations < self._total_validations
+
+    def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
+        """Return STOP or CONTINUE for a `result` of Tune's `trial`. `tune_controller` is not used."""
+        stop = "AP" in result and self.should_stop(trial.config["number"], result["validations"], result["AP"])
+        return self.STOP if stop else self.CONTINUE
+
+
+def suggest_values(space: SearchSpace, trials: list[Trial], seed: int) -> dict[str, Any] | None:
+    """Return values that no trial has had, or None if a finite space has none left.
+
+    Args:
+        space: The search space.
+        trials: All trials so far, including those that are running.
+        seed: The same seed and trials give the same values.
+    """
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     seed = (seed * 1009 + len(trials)) % 2**32
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
-        # The constant liar keeps a proposal away from the trials that are still running.
+        # `constant_liar` keeps a suggestion away from the trials that are still running.
         sampler = optuna.samplers.TPESampler(n_startup_trials=max(4, len(space) + 1), constant_liar=True, seed=seed)
         study = optuna.create_study(direction="maximize", sampler=sampler)
-        study.add_trials(_as_optuna_sees(trial, space) for trial in trials)
+        study.add_trials(_to_optuna_trial(trial, space) for trial in trials)
         tried = [trial.values for trial in trials]
-        for _ in range(_DRAWS_FOR_A_NEW_POINT):
-            drawn = study.ask({key: _distribution(form) for key, form in space.items()}).params
-            if (values := {key: _value(form, drawn[key]) for key, form in space.items()}) not in tried:
+        for _ in range(_MAX_SAMPLING_ATTEMPTS):
+            params = study.ask({key: _to_distribution(domain) for key, domain in space.items()}).params
+            if (values := {key: _to_value(domain, params[key]) for key, domain in space.items()}) not in tried:
                 return values
-            if study.sampler is sampler:
+            if study.sampler is sampler:  # TPE has repeated a trial, so sample at random from here on.
                 study = optuna.create_study(sampler=optuna.samplers.RandomSampler(seed))
     return None
 
 
-def _distribution(form: Range | list[Any]) -> BaseDistribution:
-    if isinstance(form, list):  # by place, since a choice may itself be a list
-        return CategoricalDistribution(range(len(form)))
-    if isinstance(form.low, int):
-        return IntDistribution(form.low, int(form.high), form.log)
-    return FloatDistribution(form.low, form.high, form.log)
+def _to_distribution(domain: Domain) -> BaseDistribution:
+    if isinstance(domain, list):  # Optuna samples an index, because a choice may itself be a list.
+        return CategoricalDistribution(range(len(domain)))
+    if isinstance(domain.low, int):
+        return IntDistribution(domain.low, int(domain.high), domain.log)
+    return FloatDistribution(domain.low, domain.high, domain.log)
 
 
-def _value(form: Range | list[Any], drawn: Any) -> Any:
-    if isinstance(form, list):
-        return form[drawn]
-    return drawn if isinstance(drawn, int) or rounded(drawn) not in form else rounded(drawn)
+def _to_value(domain: Domain, param: Any) -> Any:
+    if isinstance(domain, list):
+        return domain[param]
+    return param if isinstance(param, int) or round_significant(param) not in domain else round_significant(param)
 
 
-def _as_optuna_sees(trial: Trial, space: Space) -> FrozenTrial:
-    inside = {key: form for key, form in space.items() if trial.values[key] in form}  # the default may lie outside
+def _to_optuna_trial(trial: Trial, space: SearchSpace) -> FrozenTrial:
+    # The first trial has the default values, which may be outside the space.
+    domains = {key: domain for key, domain in space.items() if trial.values[key] in domain}
     params = {
-        key: form.index(trial.values[key]) if isinstance(form, list) else trial.values[key]
-        for key, form in inside.items()
+        key: domain.index(trial.values[key]) if isinstance(domain, list) else trial.values[key]
+        for key, domain in domains.items()
     }
     return optuna.trial.create_trial(
-        state=_STATES[trial.status],
+        state=_OPTUNA_STATES[trial.status],
         value=trial.ap if trial.status == "finished" else None,
         params=params,
-        distributions={key: _distribution(form) for key, form in inside.items()},
+        distributions={key: _to_distribution(domain) for key, domain in domains.items()},
         intermediate_values={len(trial.scores): trial.ap or 0.0} if trial.status == "stopped" else {},
     )

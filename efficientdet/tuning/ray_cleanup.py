@@ -1,4 +1,4 @@
-"""Clearing a private Ray away. Its agents outlive both `ray.shutdown` and a kill of the process that started them."""
+"""Removing a private Ray's processes and files. Ray's agents survive `ray.shutdown` and the death of their parent."""
 
 import contextlib
 import os
@@ -13,6 +13,7 @@ from efficientdet.common.process import python_module_command, pythonpath_env
 
 
 def clean_up(processes: Collection[psutil.Process], folder: str) -> None:
+    """Kill `processes` and delete `folder`."""
     for process in processes:
         with contextlib.suppress(psutil.NoSuchProcess):
             process.kill()
@@ -22,20 +23,21 @@ def clean_up(processes: Collection[psutil.Process], folder: str) -> None:
 
 @contextlib.contextmanager
 def cleanup_watchdog(processes: Collection[psutil.Process], folder: str) -> Iterator[None]:
-    """A process that calls `clear` if this one is killed within the block."""
+    """Run a process that calls `clean_up(processes, folder)` if this process is killed inside the `with` block."""
     command = python_module_command(__name__, folder, *(process.pid for process in processes))
     environment = os.environ | pythonpath_env()
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, env=environment) as janitor:
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, env=environment) as watchdog:
         try:
             yield
         finally:
-            janitor.kill()
+            watchdog.kill()
 
 
 if __name__ == "__main__":
-    watched = []
+    # The handles are created now, so that psutil can tell these processes from later ones that reuse their ids.
+    ray_processes = []
     for pid in sys.argv[2:]:
         with contextlib.suppress(psutil.NoSuchProcess):
-            watched.append(psutil.Process(int(pid)))  # made now, it will not mistake a later process with this id
-    sys.stdin.read()  # the pipe closes when the parent dies, however it dies
-    clean_up(watched, sys.argv[1])
+            ray_processes.append(psutil.Process(int(pid)))
+    sys.stdin.read()  # The pipe closes when the parent dies, however that happens.
+    clean_up(ray_processes, sys.argv[1])

@@ -1,4 +1,4 @@
-"""Running a search's remaining trials on Ray Tune, and keeping the ledger as they go."""
+"""Running the remaining trials of a search on Ray Tune, with the Stopper, Searcher and Callback that Tune needs."""
 
 import json
 import math
@@ -19,179 +19,208 @@ from efficientdet.common.process import STOP_SIGNALS, GracefulStop
 from efficientdet.errors import EfficientDetError, InputError, Interrupted
 from efficientdet.tuning import report
 from efficientdet.tuning.algorithms import ResumableASHA, suggest_values
-from efficientdet.tuning.ray_trainable import GO, TrialTrainable
-from efficientdet.tuning.report import write_hyperparameters
+from efficientdet.tuning.ray_trainable import KEEP_RUNNING_FILE, TrialTrainable
 from efficientdet.tuning.resources import TrialResources
 from efficientdet.tuning.search_state import SearchState, Trial
-from efficientdet.tuning.trial_process import LOG
+from efficientdet.tuning.trial_process import LOG_FILE
 
-RESTARTS = 3  # of a trial whose process or node dies
-_SECONDS_TO_SAVE = 120
+MAX_RESTARTS = 3  # of a trial whose process or node dies
+_SAVE_TIMEOUT_SECONDS = 120
 
 
-def run_trials(ledger: SearchState, share: TrialResources, at_once: int | None, deadline: float) -> None:
-    """Until all have ended or `deadline` passes. Raises Interrupted for a signal, once the trials have saved."""
+def run_trials(state: SearchState, resources: TrialResources, max_concurrent: int | None, deadline: float) -> None:
+    """Run trials until all have ended or the deadline passes.
+
+    Args:
+        state: The search. It is updated and saved after each result.
+        resources: What each trial gets.
+        max_concurrent: The maximum number of trials at a time. None means as many as fit.
+        deadline: A value of `time.time()`.
+
+    Raises:
+        Interrupted: A signal stopped the search. The running trials have saved first.
+    """
     with ExitStack() as stack, warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="ray")
-        for number in STOP_SIGNALS:  # Tune leaves its own handlers behind
+        for number in STOP_SIGNALS:  # Tune does not restore the signal handlers that it replaces.
             stack.callback(signal.signal, number, signal.getsignal(number))
-        pause = _Pause(ledger, deadline)
-        stack.enter_context(GracefulStop(pause.on_signal))
-        # The ledger is the record, so Tune's own is thrown away.
+        stopper = _GracefulStopper(state, deadline)
+        stack.enter_context(GracefulStop(stopper.on_signal))
+        # search.json holds the state, so Tune's own experiment folder is temporary.
         storage = stack.enter_context(tempfile.TemporaryDirectory(prefix="efficientdet-", ignore_cleanup_errors=True))
         tune.Tuner(
-            tune.with_resources(TrialTrainable, {"cpu": share.cpus, "gpu": share.gpus}),
+            tune.with_resources(TrialTrainable, {"cpu": resources.cpus, "gpu": resources.gpus}),
             tune_config=tune.TuneConfig(
-                search_alg=_Source(ledger, share, pause), scheduler=ResumableASHA(ledger), num_samples=-1,
-                max_concurrent_trials=at_once, reuse_actors=True, trial_dirname_creator=lambda trial: trial.trial_id,
+                search_alg=_ResumableSearcher(state, resources, stopper),
+                scheduler=ResumableASHA(state),
+                num_samples=-1,
+                max_concurrent_trials=max_concurrent,
+                reuse_actors=True,
+                trial_dirname_creator=lambda trial: trial.trial_id,
             ),
             run_config=tune.RunConfig(
-                name="search", storage_path=storage, verbose=0, stop=pause, callbacks=[_Scribe(ledger, pause, stack)],
-                failure_config=tune.FailureConfig(max_failures=RESTARTS),
+                name="search",
+                storage_path=storage,
+                verbose=0,
+                stop=stopper,
+                callbacks=[_StateCallback(state, stopper, stack)],
+                failure_config=tune.FailureConfig(max_failures=MAX_RESTARTS),
                 checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
             ),
-        ).fit()  # fmt: skip
-    if pause.error is not None:
-        raise pause.error
+        ).fit()
+    if stopper.error is not None:
+        raise stopper.error
 
 
-class _Pause(tune.Stopper):
-    """Ends the search early, in two steps: running trials are asked to save, and then Tune is stopped."""
+class _GracefulStopper(tune.Stopper):
+    """Stops the search after a signal, an error or the deadline. It tells running trials to save, then stops Tune."""
 
-    def __init__(self, ledger: SearchState, deadline: float) -> None:
-        self._file, self._deadline = ledger.folder / GO, deadline
-        with ledger.writing():
-            self._file.write_bytes(b"go")
-        self._began = math.inf
+    def __init__(self, state: SearchState, deadline: float) -> None:
         self.error: Exception | None = None
-        self.running = 0
+        self.num_running = 0
+        self._deadline = deadline
+        self._stop_time = math.inf  # when the trials were told to save
+        self._keep_running_file = state.folder / KEEP_RUNNING_FILE
+        with state.explain_write_errors():
+            self._keep_running_file.write_bytes(b"go")
 
     def on_signal(self, number: int) -> None:
         self.error = self.error or Interrupted(number)
 
     @contextmanager
-    def on_errors(self) -> Iterator[None]:
-        """Keeps an error for the end. Tune would bury its message in a traceback, and not wait for the trials."""
+    def defer_errors(self) -> Iterator[None]:
+        """Keep an error until the end. Tune would hide its message in a traceback, and not wait for the trials."""
         try:
             yield
         except EfficientDetError as error:
             self.error = self.error or error
 
     @property
-    def wanted(self) -> bool:
+    def stop_requested(self) -> bool:
         return self.error is not None or time.time() > self._deadline
 
     def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
-        return False
+        return False  # Only the scheduler stops single trials.
 
     def stop_all(self) -> bool:
-        if self.wanted and self._began == math.inf:
-            log.info("Stopping, once the running trials have saved.")
-            self._began = time.monotonic()
-            self._file.write_bytes(b"")  # in place, so that other nodes see it at once
-        return self.wanted and (not self.running or time.monotonic() - self._began > _SECONDS_TO_SAVE)
+        if self.stop_requested and self._stop_time == math.inf:
+            log.info("Stopping after the running trials have saved.")
+            self._stop_time = time.monotonic()
+            self._keep_running_file.write_bytes(b"")  # It is written in place, so that other nodes see it at once.
+        timed_out = time.monotonic() - self._stop_time > _SAVE_TIMEOUT_SECONDS
+        return self.stop_requested and (not self.num_running or timed_out)
 
 
-class _Source(Searcher):
-    """First the trials that an earlier command left unfinished, then new ones."""
+class _ResumableSearcher(Searcher):
+    """Suggests the trials that an earlier command left unfinished, and then new ones."""
 
-    def __init__(self, ledger: SearchState, share: TrialResources, pause: _Pause) -> None:
+    def __init__(self, state: SearchState, resources: TrialResources, stopper: _GracefulStopper) -> None:
         super().__init__("AP", "max")
-        self._ledger, self._share, self._pause = ledger, share, pause
-        self._waiting = [trial for trial in ledger.trials if trial.status == "unfinished"]
+        self._state = state
+        self._resources = resources
+        self._stopper = stopper
+        self._unfinished = [trial for trial in state.trials if trial.status == "unfinished"]
 
     def suggest(self, trial_id: str) -> Any:
-        with self._pause.on_errors():
-            if not self._pause.wanted and (trial := self._waiting.pop(0) if self._waiting else self._new()):
-                settings = self._settings(trial)
-                write_hyperparameters(self._ledger, trial, settings)
-                job = {"settings": settings, "cpus": self._share.cpus, "working_folder": str(Path.cwd())}
+        with self._stopper.defer_errors():
+            if not self._stopper.stop_requested and (trial := self._next_trial()):
+                settings = self._trial_settings(trial)
+                report.write_hyperparameters(self._state, trial, settings)
+                job = {"settings": settings, "cpus": self._resources.cpus, "working_folder": str(Path.cwd())}
+                # The job is a string, because Tune gives nested dicts a meaning of its own.
                 return {"number": trial.number, "job": json.dumps(job)}
         return Searcher.FINISHED
 
-    def _new(self) -> Trial | None:
-        ledger = self._ledger
-        if len(ledger.trials) >= ledger.planned:
-            return None
-        if (values := suggest_values(ledger.space, ledger.trials, ledger.settings.get("seed", 0))) is None:
-            log.info("The space holds only %d different trials.", len(ledger.trials))
-            ledger.planned = len(ledger.trials)
-        else:
-            ledger.trials.append(Trial(len(ledger.trials) + 1, values))
-        ledger.save()
-        return None if values is None else ledger.trials[-1]
-
-    def _settings(self, trial: Trial) -> dict[str, Any]:
-        folder = self._ledger.folder.resolve()
-        settings = self._ledger.settings | trial.changes | self._share.settings
-        settings.pop("num_gpus", None)
-        if settings.get("cache", "auto") == "auto" and self._ledger.disk_cache:  # one in memory ends with its trial
-            settings["cache"] = "disk"
-        if "log_path" in settings:  # every search has a trial-001
-            settings["log_path"] = str(Path(settings["log_path"]) / folder.name)
-        return settings | {"output": str(folder / trial.name), "resume": True}
-
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
-        """The ledger has it already."""
+        """Do nothing, because `_StateCallback` has recorded the result."""
 
     def save(self, checkpoint_path: str) -> None:
         Path(checkpoint_path).touch()
 
+    def _next_trial(self) -> Trial | None:
+        if self._unfinished:
+            return self._unfinished.pop(0)
+        state = self._state
+        if len(state.trials) >= state.planned:
+            return None
+        if (values := suggest_values(state.space, state.trials, state.settings.get("seed", 0))) is None:
+            log.info("The search space has only %d different trials.", len(state.trials))
+            state.planned = len(state.trials)
+        else:
+            state.trials.append(Trial(len(state.trials) + 1, values))
+        state.save()
+        return None if values is None else state.trials[-1]
 
-class _Scribe(tune.Callback):
-    def __init__(self, ledger: SearchState, pause: _Pause, stack: ExitStack) -> None:
-        self._ledger, self._pause, self._stack = ledger, pause, stack
+    def _trial_settings(self, trial: Trial) -> dict[str, Any]:
+        folder = self._state.folder.resolve()
+        settings = self._state.settings | trial.overrides | self._resources.device_settings
+        settings.pop("num_gpus", None)
+        if settings.get("cache", "auto") == "auto" and self._state.disk_cache:
+            settings["cache"] = "disk"  # A cache in memory would be lost when its trial ends.
+        if "log_path" in settings:  # Every search has a trial-001, so each search needs its own subfolder.
+            settings["log_path"] = str(Path(settings["log_path"]) / folder.name)
+        return settings | {"output": str(folder / trial.name), "resume": True}
+
+
+class _StateCallback(tune.Callback):
+    """Records each result of `TrialTrainable.step` in the search's state, and prints it."""
+
+    def __init__(self, state: SearchState, stopper: _GracefulStopper, stack: ExitStack) -> None:
+        self._state = state
+        self._stopper = stopper
+        self._stack = stack
 
     def setup(self, *_: Any, **__: Any) -> None:
-        self._stack.enter_context(GracefulStop(self._pause.on_signal))  # Tune has just put its own handlers in
+        self._stack.enter_context(GracefulStop(self._stopper.on_signal))  # Tune has just installed its own handlers.
 
     def on_step_end(self, iteration: int, trials: list[Any], **_: Any) -> None:
-        self._pause.running = sum(trial.status == "RUNNING" for trial in trials)
-
-    def _ours(self, trial: Any) -> Trial:
-        return self._ledger.trials[trial.config["number"] - 1]
+        self._stopper.num_running = sum(trial.status == "RUNNING" for trial in trials)
 
     def on_trial_result(self, iteration: int, trials: list[Any], trial: Any, result: dict[str, Any], **_: Any) -> None:
-        ours = self._ours(trial)
-        if "unseen" in result:
-            self._pause.error = InputError(
-                f"The node {result['node']} cannot see {result['unseen']}. Every node needs the dataset, the search's "
-                "folder and any -w file at the same paths. Mend that, then carry on with --resume."
+        record = self._record_of(trial)
+        if "missing_path" in result:
+            self._stopper.error = InputError(
+                f"The node {result['node']} cannot see {result['missing_path']}. Every node needs the dataset, the "
+                "search folder and any -w file at the same paths. Fix that, then continue with --resume."
             )
         elif "status" in result:
-            ours.status, ours.error, ours.retry = result["status"], result.get("error"), result.get("retry", False)
+            record.status = result["status"]
+            record.error = result.get("error")
+            record.retry = result.get("retry", False)
         elif "scores" in result:
-            if len(result["scores"]) > len(ours.scores):
-                ours.scores = result["scores"]
-                log.info("%s  %s", ours.name, report.format_progress(self._ledger, ours))
-            if result["done"]:  # the scheduler's word
-                ours.status = "stopped"
+            if len(result["scores"]) > len(record.scores):  # A restarted trial reports its earlier scores again.
+                record.scores = result["scores"]
+                epoch, ap = record.scores[-1]
+                log.info("%s  epoch %d/%d  mAP50-95 %.3f", record.name, epoch, self._state.pinned["num_epochs"], ap)
+            if result["done"]:  # The scheduler has stopped the trial.
+                record.status = "stopped"
         else:
-            verb = "carries on" if ours.nodes else "starts"
-            log.info("%s  %s at %s: %s", ours.name, verb, result["node"], report.format_values(ours))
-            ours.nodes.append(result["node"])
-        self._record(ours)
+            action = "resumes" if record.nodes else "starts"
+            log.info("%s  %s on %s: %s", record.name, action, result["node"], report.format_values(record))
+            record.nodes.append(result["node"])
+        self._save_and_log(record)
 
     def on_trial_recover(self, iteration: int, trials: list[Any], trial: Any, **_: Any) -> None:
-        if not self._pause.wanted:
-            log.warning(
-                "%s lost its process or its node. It will carry on from its checkpoint.", self._ours(trial).name
-            )
+        if not self._stopper.stop_requested:
+            name = self._record_of(trial).name
+            log.warning("%s lost its process or its node. It will resume from its checkpoint.", name)
 
     def on_trial_error(self, iteration: int, trials: list[Any], trial: Any, **_: Any) -> None:
-        if not self._pause.wanted:
-            ours, error = self._ours(trial), trial.get_pickled_error()
-            cause = str(getattr(error, "cause", None) or error).strip()
-            ours.status, ours.error, ours.retry = "failed", f"It died {RESTARTS + 1} times. {cause}", True
-            self._record(ours)
+        if not self._stopper.stop_requested:
+            error = trial.get_pickled_error()
+            message = f"It died {MAX_RESTARTS + 1} times. {str(getattr(error, 'cause', None) or error).strip()}"
+            self.on_trial_result(iteration, trials, trial, {"status": "failed", "error": message, "retry": True})
 
-    def _record(self, trial: Trial) -> None:
-        with self._pause.on_errors():
-            self._ledger.save()
+    def _record_of(self, tune_trial: Any) -> Trial:
+        return self._state.trials[tune_trial.config["number"] - 1]
+
+    def _save_and_log(self, trial: Trial) -> None:
+        with self._stopper.defer_errors():
+            self._state.save()
             if trial.status != "unfinished":
-                report.write_best(self._ledger)
+                report.write_best_settings(self._state)
         if trial.status == "failed":
-            file = self._ledger.folder / trial.name / LOG
-            log.warning("%s failed, and the search goes on. See %s.\n  %s", trial.name, file, trial.error)
+            log_file = self._state.folder / trial.name / LOG_FILE
+            log.warning("%s failed, and the search continues. See %s.\n  %s", trial.name, log_file, trial.error)
         elif trial.status != "unfinished":
-            log.info("%s  %s, with AP %.3f", trial.name, trial.status_text, trial.ap)
+            log.info("%s  %s, with mAP50-95 %.3f", trial.name, trial.status_text, trial.ap)

@@ -1,4 +1,4 @@
-"""The choices that belong to a search and not to a run."""
+"""The options of `tune` that `train` does not have, and the CPUs and GPUs that each trial gets."""
 
 import math
 import re
@@ -9,12 +9,14 @@ from efficientdet.config import parsers
 from efficientdet.config.settings import Settings
 from efficientdet.errors import InputError
 
-DEFAULT_TRIALS, MAX_TRIALS = 16, 1000
+DEFAULT_TRIALS = 16
+MAX_TRIALS = 1000
+MAX_DEFAULT_CPUS = 8  # for a trial on the CPU. Above this, a second trial makes better use of the cores.
 
 
 @dataclass(frozen=True)
 class SearchOptions:
-    """None leaves the choice to the search."""
+    """The flags of the same names. None means that the search chooses the value."""
 
     trials: int | None = None
     address: str | None = None
@@ -22,92 +24,104 @@ class SearchOptions:
     gpus_per_trial: float | None = None
     max_concurrent: int | None = None
 
-    def flags(self) -> list[str]:
-        """Those that a resumed search needs again."""
+    def resume_flags(self) -> list[str]:
+        """Return the flags that must be given again when the search is resumed."""
         given = {key: value for key, value in vars(self).items() if value is not None and key != "trials"}
         return [word for key, value in given.items() for word in (f"--{key}", str(value))]
 
 
-def address(value: Any) -> str:
-    host_and_port(value)
-    return str(value)
-
-
-def host_and_port(value: Any) -> tuple[str, int]:
-    parts = re.fullmatch(r"(?:\[([0-9a-fA-F:]+)\]|([\w.-]{1,253})):(\d{1,5})", str(value), re.ASCII)
-    if parts is None or not 0 < int(parts[3]) < 2**16:
-        raise ValueError("expected HOST:PORT, as `ray start --head` prints it, with no ray:// or http://")
-    return parts[1] or parts[2], int(parts[3])
-
-
-def gpu_count(value: Any) -> float:
-    count = parsers.number(0, 64)(value)
-    if (count > 1 and count != int(count)) or 0 < count < 0.01:
-        raise ValueError("expected a whole number, or a share of one GPU such as 0.5")
-    return count
-
-
-MAX_DEFAULT_CPUS = 8  # for a trial on the CPU; beyond this, a second trial makes better use of the cores
-
-Node = dict[str, float]  # Ray's resources, of which CPU and GPU matter
-
-
 @dataclass(frozen=True)
 class TrialResources:
+    """What each trial gets."""
+
     cpus: int
     gpus: float
-    at_once: int  # on the nodes that there are now
-    settings: dict[str, Any]  # the devices, as a trial is told them
+    max_concurrent: int  # the number of trials that run at a time on the current nodes
+    device_settings: dict[str, Any]  # `device` and `devices` for the trial's run
 
     def __str__(self) -> str:
         gpus = f" and {self.gpus:g} GPU{'s' * (self.gpus > 1)}" if self.gpus else ""
-        return f"{self.cpus} CPU{'s' * (self.cpus > 1)}{gpus} each, {self.at_once} at a time"
+        return f"{self.cpus} CPU{'s' * (self.cpus > 1)}{gpus} each, {self.max_concurrent} at a time"
+
+
+def address(value: Any) -> str:
+    """Check `value` for `--address`, and return it as a string."""
+    parse_host_and_port(value)
+    return str(value)
+
+
+def parse_host_and_port(value: Any) -> tuple[str, int]:
+    """Split `value`, which is HOST:PORT or [IPv6]:PORT, or raise ValueError."""
+    match = re.fullmatch(r"(?:\[([0-9a-fA-F:]+)\]|([\w.-]{1,253})):(\d{1,5})", str(value), re.ASCII)
+    if match is None or not 0 < int(match[3]) < 2**16:
+        raise ValueError("expected HOST:PORT, as `ray start --head` prints it, with no ray:// or http://")
+    return match[1] or match[2], int(match[3])
+
+
+def gpu_count(value: Any) -> float:
+    """Parse `value` for `--gpus_per_trial`, or raise ValueError."""
+    count = parsers.number(0, 64)(value)
+    if (count > 1 and count != int(count)) or 0 < count < 0.01:
+        raise ValueError("expected a whole number, or a fraction of one GPU such as 0.5")
+    return count
 
 
 def check_resources(options: SearchOptions, settings: Settings) -> None:
+    """Raise InputError if the device `settings` cannot be used in a search, or contradict `options`."""
     if ":" in settings.device:
         raise InputError(
-            f"device cannot be {settings.device} in a search, where Ray hands out the GPUs. "
-            "Leave it out, and limit them with CUDA_VISIBLE_DEVICES."
+            f"device cannot be {settings.device} in a search, because Ray assigns the GPUs. "
+            "Remove it, and choose the GPUs with CUDA_VISIBLE_DEVICES."
         )
     if (gpus := options.gpus_per_trial) is None:
         return
-    if gpus and _wants_cpu(settings):
-        raise InputError(f"--gpus_per_trial is {gpus:g}, but device or num_gpus asks for the CPU. Leave one out.")
+    if gpus and _requests_cpu(settings):
+        raise InputError(f"--gpus_per_trial is {gpus:g}, but device or num_gpus asks for the CPU. Remove one of them.")
     if not gpus and settings.device not in ("auto", "cpu"):
-        raise InputError(f"--gpus_per_trial is 0, but device is {settings.device}. Leave one out.")
+        raise InputError(f"--gpus_per_trial is 0, but device is {settings.device}. Remove one of them.")
     if gpus and settings.devices not in (None, math.ceil(gpus)):
-        raise InputError(f"--gpus_per_trial is {gpus:g}, but devices is {settings.devices}. Leave devices out.")
+        raise InputError(f"--gpus_per_trial is {gpus:g}, but devices is {settings.devices}. Remove devices.")
 
 
-def _wants_cpu(settings: Settings) -> bool:
+def trial_resources(nodes: list[dict[str, float]], options: SearchOptions, settings: Settings) -> TrialResources:
+    """Choose the CPUs and GPUs of each trial.
+
+    Args:
+        nodes: Ray's resources of each node. Only `CPU` and `GPU` are used.
+        options: The options of the search.
+        settings: The settings that all trials have.
+
+    Raises:
+        InputError: No node is large enough for a trial.
+    """
+    sizes = [(node.get("CPU", 0), node.get("GPU", 0)) for node in nodes]
+    devices = settings.devices or 1
+    if (gpus := options.gpus_per_trial) is None:
+        expects_gpus = settings.device == "cuda" or any(node_gpus for _, node_gpus in sizes)
+        gpus = devices if expects_gpus and not _requests_cpu(settings) else 0
+    if gpus:  # A trial gets the same fraction of a node's CPUs as of its GPUs.
+        cpu_limits = [node_cpus * gpus / node_gpus for node_cpus, node_gpus in sizes if node_gpus >= gpus]
+    else:
+        cpu_limits = [MAX_DEFAULT_CPUS * devices, *(node_cpus for node_cpus, _ in sizes if node_cpus)]
+    cpus = options.cpus_per_trial or max(1, int(min(cpu_limits, default=1)))
+    capacity = sum(int(min(node_cpus // cpus, _gpu_capacity(node_gpus, gpus))) for node_cpus, node_gpus in sizes)
+    if not capacity:
+        available = dict.fromkeys(f"{node_cpus:g} CPUs and {node_gpus:g} GPUs" for node_cpus, node_gpus in sizes)
+        raise InputError(
+            f"A trial needs {cpus} CPUs and {gpus:g} GPUs on one node, but the nodes have {'; '.join(available)}. "
+            "Lower --cpus_per_trial or --gpus_per_trial."
+        )
+    device = "cpu" if _requests_cpu(settings) or options.gpus_per_trial == 0 else settings.device
+    max_concurrent = min(capacity, options.max_concurrent or capacity)
+    return TrialResources(cpus, gpus, max_concurrent, {"device": device, "devices": math.ceil(gpus) or devices})
+
+
+def _requests_cpu(settings: Settings) -> bool:
     return settings.device == "cpu" or (settings.num_gpus == 0 and settings.device == "auto")
 
 
-def trial_resources(nodes: list[Node], options: SearchOptions, settings: Settings) -> TrialResources:
-    """Raises InputError if no node has room for a trial."""
-    sizes = [(node.get("CPU", 0), node.get("GPU", 0)) for node in nodes]
-    has_gpus, gpus = any(gpus for _, gpus in sizes), options.gpus_per_trial
-    if gpus is None:
-        gpus = (settings.devices or 1) if (has_gpus or settings.device == "cuda") and not _wants_cpu(settings) else 0
-    if gpus:
-        usual = min((cores * gpus / cards for cores, cards in sizes if cards >= gpus), default=1)
-    else:
-        usual = min([MAX_DEFAULT_CPUS * (settings.devices or 1), *(cores for cores, _ in sizes if cores)])
-    cpus = options.cpus_per_trial or max(1, int(usual))
-    room = sum(int(min(cores // cpus, _trials_on(cards, gpus))) for cores, cards in sizes)
-    if not room:
-        has = "; ".join(dict.fromkeys(f"{cores:g} CPUs and {cards:g} GPUs" for cores, cards in sizes))
-        raise InputError(
-            f"A trial needs {cpus} CPUs and {gpus:g} GPUs on one node, and the nodes have {has}. "
-            "Lower --cpus_per_trial or --gpus_per_trial."
-        )
-    on_cpu = _wants_cpu(settings) or options.gpus_per_trial == 0
-    devices = {"device": "cpu" if on_cpu else settings.device, "devices": math.ceil(gpus) or settings.devices or 1}
-    return TrialResources(cpus, gpus, min(room, options.max_concurrent or room), devices)
-
-
-def _trials_on(cards: float, gpus: float) -> float:
-    if not gpus:
+def _gpu_capacity(node_gpus: float, trial_gpus: float) -> float:
+    """The number of trials that fit on a node's GPUs. A fractional GPU cannot be split between two GPUs."""
+    if not trial_gpus:
         return math.inf
-    return cards // gpus if gpus >= 1 else cards * int(1 / gpus)  # a share cannot span two cards
+    return node_gpus // trial_gpus if trial_gpus >= 1 else node_gpus * int(1 / trial_gpus)

@@ -1,4 +1,4 @@
-"""A search, from the order to the report."""
+"""The entry point of `tune`: create or resume a search, run its trials, and report the result."""
 
 import math
 import shutil
@@ -25,7 +25,7 @@ from efficientdet.model.spec import ModelSpec
 from efficientdet.training.resume import PER_COMMAND_SETTINGS, ResumePlan, RunStart, prepare_start
 from efficientdet.training.run_folder import contains_run, lock_folder, new_run_folder
 from efficientdet.tuning import report
-from efficientdet.tuning.ray_cluster import joined_cluster, private_ray
+from efficientdet.tuning.ray_cluster import join_cluster, private_ray
 from efficientdet.tuning.resources import (
     DEFAULT_TRIALS,
     SearchOptions,
@@ -34,193 +34,216 @@ from efficientdet.tuning.resources import (
     trial_resources,
 )
 from efficientdet.tuning.search_space import (
-    Space,
-    as_block,
+    SearchSpace,
     default_space,
-    format_space,
     format_value,
     parse_space,
-    without,
+    serialize_space,
+    without_keys,
 )
-from efficientdet.tuning.search_state import BEST_SETTINGS, STATE_FILE, SearchState, Trial
+from efficientdet.tuning.search_state import BEST_SETTINGS_FILE, STATE_FILE, SearchState, Trial
 
-SECONDS_FOR_NODES = 60  # in a batch job, workers may still be joining
+_NODE_TIMEOUT_SECONDS = 60  # In a batch job, worker nodes may still be joining when the search starts.
+_DEVICE_KEYS = {"device", "devices", "num_gpus"}
+_INITIAL_WEIGHTS_KEYS = {"pretrained", "backbone", "compound_coef", "recipe"}
+_CHANGEABLE_ON_RESUME = {
+    *(key for key, option in OPTIONS.items() if option.group in ("Hardware", "Run") and key != "search"),
+    *("data", "data_path", "project_name", "num_workers", "cache", "cache_dir"),
+}
 
 
-def search(order: TrainRequest, options: SearchOptions) -> dict[str, Any]:
-    """Returns the document of `--json`."""
-    asked = order.settings
-    check_resources(options, asked)
+def search(request: TrainRequest, options: SearchOptions) -> dict[str, Any]:
+    """Run or resume the search that `request` and `options` describe, and return the `--json` document.
+
+    Raises:
+        InputError: A file or a setting cannot be used.
+        TrainingError: Every trial failed, or the search's files could not be written.
+        Interrupted: A signal stopped the search. It was saved first.
+    """
+    check_resources(options, request.settings)
     with ExitStack() as stack:
-        ledger = open_search(order, options.trials, stack)
-        again = ["tune", "--resume", ledger.folder, *options.flags()]
+        state = open_search(request, options.trials, stack)
+        resume_command = format_command("tune", "--resume", state.folder, *options.resume_flags())
         try:
-            if not ledger.is_finished:
-                _carry_on(ledger, options, order.start_time + (asked.max_time or math.inf))
-        except Interrupted as stop:
-            ledger.save()
-            report.log_summary(ledger)
-            raise Interrupted(stop.signal_number, f"To carry on: {format_command(*again)}") from None
-        document = report.log_summary(ledger)
-    if not ledger.is_finished:
-        log.info("--max_time is up. To carry on: %s", format_command(*again))
-    elif ledger.best is None:
-        raise TrainingError(f"Every trial failed. The first: {ledger.trials[0].error}")
+            if not state.is_finished:
+                _run_on_ray(state, options, request.start_time + (request.settings.max_time or math.inf))
+        except Interrupted as interrupted:
+            state.save()
+            report.log_summary(state)
+            raise Interrupted(interrupted.signal_number, f"To resume: {resume_command}") from None
+        document = report.log_summary(state)
+    if not state.is_finished:
+        log.info("--max_time was reached. To resume: %s", resume_command)
+    elif state.best is None:
+        raise TrainingError(f"Every trial failed. The first error: {state.trials[0].error}")
     return document
 
 
-def _carry_on(ledger: SearchState, options: SearchOptions, deadline: float) -> None:
-    settings = Settings(**parse_settings(ledger.settings))
-    check_resources(options, settings)
-    with joined_cluster(options.address) if options.address else private_ray():
-        from efficientdet.tuning.ray_driver import run_trials  # imports Ray, so only now
+def open_search(request: TrainRequest, num_trials: int | None, stack: ExitStack) -> SearchState:
+    """Create the state of a new search, or load the state of a resumed one. It is not saved yet.
 
-        share = _share(options, settings)
-        ledger.save()  # only now, so that a command with a wrong --address can be mended and run again
+    Args:
+        request: The user's settings.
+        num_trials: The value of `--trials`, if it was given.
+        stack: The search folder stays locked until this closes.
+    """
+    settings = request.settings
+    if str(settings.load_weights) == "last":
+        raise InputError("-w last resumes a single run. For a search use --resume, or give -w a checkpoint.")
+    requested = serialize_settings(without_keys(request.values, PER_COMMAND_SETTINGS))
+    if settings.data is not None or settings.project_name is not None:
+        requested |= serialize_settings({"data": settings.data_folder})
+    if (folder := _find_search_to_resume(settings)) is not None:
+        stack.enter_context(lock_folder(folder))
+        state = _resume_search(SearchState.load(folder), requested, request)
+    else:
+        state = _create_search(settings, requested, request, stack)
+    state.planned = max(num_trials or state.planned, len(state.trials))
+    return state
+
+
+def _run_on_ray(state: SearchState, options: SearchOptions, deadline: float) -> None:
+    settings = Settings(**parse_settings(state.settings))
+    check_resources(options, settings)
+    with join_cluster(options.address) if options.address else private_ray():
+        from efficientdet.tuning.ray_driver import run_trials  # This imports Ray, whose environment is now set.
+
+        resources = _wait_for_resources(options, settings)
+        state.save()  # Nothing was saved before, so a command with a wrong --address can be corrected and run again.
         log.info(
             "Search: %d trials of up to %d epochs, with %s, in %s\n%s",
-            ledger.planned, settings.num_epochs, share, ledger.folder, format_space(ledger.space),
-        )  # fmt: skip
-        # A cluster may grow. On one machine, a limit lets each proposal wait for the latest results.
-        run_trials(ledger, share, options.max_concurrent if options.address else share.at_once, deadline)
+            state.planned,
+            settings.num_epochs,
+            resources,
+            state.folder,
+            "\n".join(f"  {key}: {format_value(domain)}" for key, domain in state.space.items()),
+        )
+        # A cluster may grow, so it has no default limit. On one machine, the limit makes each suggestion wait for the
+        # latest results.
+        run_trials(state, resources, options.max_concurrent if options.address else resources.max_concurrent, deadline)
 
 
-def _share(options: SearchOptions, settings: Settings) -> TrialResources:
+def _wait_for_resources(options: SearchOptions, settings: Settings) -> TrialResources:
     import ray
 
-    patience = time.monotonic() + (SECONDS_FOR_NODES if options.address else 0)
+    deadline = time.monotonic() + (_NODE_TIMEOUT_SECONDS if options.address else 0)
     while True:
         try:
             return trial_resources([node["Resources"] for node in ray.nodes() if node["Alive"]], options, settings)
         except InputError:
-            if time.monotonic() >= patience:
+            if time.monotonic() >= deadline:
                 raise
         time.sleep(1)
-
-
-_MAY_CHANGE = {key for key, option in OPTIONS.items() if option.group in ("Hardware", "Run")} - {"search"}
-_MAY_CHANGE |= {"data", "data_path", "project_name", "num_workers", "cache", "cache_dir"}
-_CHOOSING_THE_WEIGHTS = {"pretrained", "backbone", "compound_coef", "recipe"}
-
-
-def open_search(order: TrainRequest, trials: int | None, stack: ExitStack) -> SearchState:
-    """Locks the search's folder until `stack` closes. The ledger is not saved yet."""
-    settings = order.settings
-    if str(settings.load_weights) == "last":
-        raise InputError("-w last carries on one run. For a search use --resume, or give -w a checkpoint.")
-    asked = serialize_settings({key: value for key, value in order.values.items() if key not in PER_COMMAND_SETTINGS})
-    if settings.data is not None or settings.project_name is not None:
-        asked |= serialize_settings({"data": settings.data_folder})
-    if (folder := _search_to_resume(settings)) is not None:
-        stack.enter_context(lock_folder(folder))
-        ledger = _resumed(SearchState.load(folder), asked, order)
-    else:
-        ledger = _new(settings, asked, order, stack)
-    ledger.planned = max(trials or ledger.planned, len(ledger.trials))
-    return ledger
 
 
 def _searches_folder(settings: Settings) -> Path:
     return settings.runs_folder / "searches"
 
 
-def _search_to_resume(settings: Settings) -> Path | None:
+def _find_search_to_resume(settings: Settings) -> Path | None:
     if isinstance(settings.resume, Path):
         folder = settings.resume.parent if settings.resume.name == STATE_FILE else settings.resume
         if not (folder / STATE_FILE).is_file():
-            raise InputError(f"--resume: {folder / STATE_FILE} does not exist. Name a search's folder.")
+            raise InputError(f"--resume: {folder / STATE_FILE} does not exist. Give the folder of a search.")
         if settings.output is not None and settings.output.resolve() != folder.resolve():
-            raise InputError(f"A search carries on in its own folder, {folder}. Leave --output out.")
+            raise InputError(f"A search resumes in its own folder, {folder}. Remove --output.")
         return folder
     if not settings.resume:
         return None
-    place = settings.output or _searches_folder(settings)
-    if found := list(place.glob(STATE_FILE if settings.output else f"*/{STATE_FILE}")):
-        return max(found, key=lambda file: file.stat().st_mtime_ns).parent
-    log.info("Nothing to resume in %s, so this search starts fresh.", place)
+    root = settings.output or _searches_folder(settings)
+    if state_files := list(root.glob(STATE_FILE if settings.output else f"*/{STATE_FILE}")):
+        return max(state_files, key=lambda file: file.stat().st_mtime_ns).parent
+    log.info("There is nothing to resume in %s, so a new search starts.", root)
     return None
 
 
-def _require_free(folder: Path) -> None:
+def _check_folder_is_unused(folder: Path) -> None:
     if (folder / STATE_FILE).exists():
-        raise InputError(f"{folder} already holds a search. Add --resume to carry it on, or choose another --output.")
-    if contains_run(folder) or any(folder.glob("trial-*")) or (folder / BEST_SETTINGS).exists():
+        raise InputError(f"{folder} already holds a search. Add --resume to continue it, or choose another --output.")
+    if contains_run(folder) or any(folder.glob("trial-*")) or (folder / BEST_SETTINGS_FILE).exists():
         raise InputError(f"{folder} already holds a run, trials or a best.yaml. Choose another --output.")
 
 
-def _new(settings: Settings, asked: dict[str, Any], order: TrainRequest, stack: ExitStack) -> SearchState:
+def _create_search(
+    settings: Settings, requested: dict[str, Any], request: TrainRequest, stack: ExitStack
+) -> SearchState:
     if settings.output is not None:
-        _require_free(settings.output)
-    # The first trial's beginning, made here once: this builds the index and fetches the weights for every trial.
+        _check_folder_is_unused(settings.output)
+    # Preparing the first trial here builds the dataset index and downloads the weights once, for all trials.
     index = load_dataset(settings)
     start = prepare_start(ResumePlan(settings, {}, {}), index)
     log_quick_checks(index, start.network.spec)
-    space = _space(settings, start, order)
+    space = _build_space(settings, start, request)
     pinned: dict[str, Any] = {key: start.config[key] for key in ("num_epochs", "val_interval")}
-    if settings.load_weights is None and not space.keys() & _CHOOSING_THE_WEIGHTS:  # or one node might fall back alone
-        pinned["pretrained"] = {"detector": "coco"}.get(start.origin, start.origin)
-    first = Trial(1, {key: serialize_settings(start.config).get(key) for key in space})
-    disk_cache = _fits_on_disk(index, start.network.spec, settings)
+    if settings.load_weights is None and not space.keys() & _INITIAL_WEIGHTS_KEYS:
+        # Otherwise a node that cannot download the weights could fall back to different ones.
+        pinned["pretrained"] = "coco" if start.origin == "detector" else start.origin
+    default_trial = Trial(1, {key: serialize_settings(start.config).get(key) for key in space})
+    disk_cache = _image_cache_fits_on_disk(index, start.network.spec, settings)
 
     folder = settings.output or new_run_folder(_searches_folder(settings))
     stack.enter_context(lock_folder(folder))
-    _require_free(folder)  # another search may have come and gone meanwhile
-    return SearchState(folder, asked, pinned, as_block(space), start.fingerprints, disk_cache, DEFAULT_TRIALS, [first])
+    _check_folder_is_unused(folder)  # Another search may have used the folder since the first check.
+    return SearchState(
+        folder=folder,
+        asked=requested,
+        pinned=pinned,
+        block=serialize_space(space),
+        fingerprints=start.fingerprints,
+        disk_cache=disk_cache,
+        planned=DEFAULT_TRIALS,
+        trials=[default_trial],
+    )
 
 
-def _space(settings: Settings, start: RunStart, order: TrainRequest) -> Space:
-    """A flag beats the YAML, so it fixes a setting that would be searched."""
+def _build_space(settings: Settings, start: RunStart, request: TrainRequest) -> SearchSpace:
+    """A flag overrides the YAML file, so a setting that is given as a flag is not searched."""
     if settings.search is not None:
-        whole = parse_space(settings.search)
+        full_space = parse_space(settings.search)
     else:
-        presets_matter = not order.values.keys() >= NO_AUGMENTATION.keys()
-        whole = default_space(Settings(**start.config), start.origin != "none", presets_matter)
-    if not (space := without(whole, order.flag_keys)):
-        raise InputError(f"Nothing is left to search: flags fix {', '.join(whole)}. Leave one of them out.")
-    if fixed := without(whole, space):
-        log.info("Fixed by a flag, and so not searched: %s.", ", ".join(fixed))
+        preset_has_effect = not request.values.keys() >= NO_AUGMENTATION.keys()
+        full_space = default_space(Settings(**start.config), start.origin != "none", preset_has_effect)
+    if not (space := without_keys(full_space, request.flag_keys)):
+        raise InputError(f"Nothing is left to search, because flags set {', '.join(full_space)}. Remove one of them.")
+    if fixed := without_keys(full_space, space):
+        log.info("These settings are given as flags, so they are not searched: %s.", ", ".join(fixed))
     return space
 
 
-def _fits_on_disk(index: DatasetIndex, spec: ModelSpec, settings: Settings) -> bool:
-    """Each preset zooms to a size of its own, and so has a copy of its own."""
-    resizer, size = Resizer(spec.image_size, spec.mean), 0
-    for preset in AUGMENTATION_PRESETS.values():
-        augmenter = build_augmenter(preset, spec.image_size, spec.mean)
-        size += CocoDataset(index, "train", augmenter=augmenter, resizer=resizer).image_cache.nbytes
-    size += CocoDataset(index, "val", resizer=resizer).image_cache.nbytes
+def _image_cache_fits_on_disk(index: DatasetIndex, spec: ModelSpec, settings: Settings) -> bool:
+    """Each augmentation preset needs the images at a different size, so each has its own copy in the cache."""
+    resizer = Resizer(spec.image_size, spec.mean)
+    augmenters = [build_augmenter(preset, spec.image_size, spec.mean) for preset in AUGMENTATION_PRESETS.values()]
+    train_sets = [CocoDataset(index, "train", augmenter=augmenter, resizer=resizer) for augmenter in augmenters]
+    size = sum(dataset.image_cache.nbytes for dataset in (*train_sets, CocoDataset(index, "val", resizer=resizer)))
     return size <= MAX_DISK_FRACTION * shutil.disk_usage(cache_folder(settings.cache_dir, "images")).free
 
 
-def _resumed(ledger: SearchState, asked: Mapping[str, Any], order: TrainRequest) -> SearchState:
-    before = serialize_settings(vars(DEFAULTS)) | ledger.asked
-    changed = [
-        key for key, value in without(asked, _MAY_CHANGE).items()
-        if value not in (before.get(key), ledger.pinned.get(key)) or key in order.flag_keys & ledger.block.keys()
-    ]  # fmt: skip
-    if changed:
-        texts = [
-            f"{key} {format_value(before.get(key, 'auto'))} -> {format_value(asked[key])}"
-            for key in changed
-            if key != "search"
-        ]
+def _resume_search(state: SearchState, requested: Mapping[str, Any], request: TrainRequest) -> SearchState:
+    previous = serialize_settings(vars(DEFAULTS)) | state.asked
+    conflicts = {
+        key: f"{key} {format_value(previous.get(key, 'auto'))} -> {format_value(value)}"
+        for key, value in without_keys(requested, _CHANGEABLE_ON_RESUME).items()
+        if value not in (previous.get(key), state.pinned.get(key)) or key in request.flag_keys & state.block.keys()
+    }
+    if conflicts:
+        changes = ["the search block" if key == "search" else text for key, text in conflicts.items()]
         raise InputError(
-            f"{ledger.folder}: a search that is resumed cannot change these, or its trials could not be compared: "
-            f"{'; '.join(texts + ['the search block'] * ('search' in changed))}. Leave them as they were, or start a "
-            "new search with another --output."
+            f"{state.folder}: a resumed search cannot change these settings, because its trials could not be compared: "
+            f"{'; '.join(changes)}. Keep the earlier values, or start a new search with another --output."
         )
-    outdated = {"device", "devices", "num_gpus"} if asked.keys() & {"device", "devices", "num_gpus"} else ()
-    news = {key: value for key, value in asked.items() if key in _MAY_CHANGE}
-    ledger = replace(ledger, asked=without(ledger.asked, outdated) | news)
-    index = load_dataset(Settings(**parse_settings(ledger.settings, str(ledger.folder / STATE_FILE))))
-    if any(index.splits[name].fingerprint() != known for name, known in ledger.fingerprints.items()):
+    # The device settings depend on each other, so giving one of them replaces all three.
+    kept = without_keys(state.asked, _DEVICE_KEYS if requested.keys() & _DEVICE_KEYS else ())
+    state.asked = kept | {key: value for key, value in requested.items() if key in _CHANGEABLE_ON_RESUME}
+    index = load_dataset(Settings(**parse_settings(state.settings, str(state.folder / STATE_FILE))))
+    if any(index.splits[name].fingerprint() != fingerprint for name, fingerprint in state.fingerprints.items()):
         raise InputError(
-            f"{ledger.asked['data']} has changed since the search in {ledger.folder} began, so its trials could not "
+            f"{state.asked['data']} has changed since the search in {state.folder} began, so its trials could not "
             "be compared. Start a new search with another --output."
         )
-    for trial in ledger.trials:
-        if trial.retry:
-            trial.status, trial.error, trial.retry = "unfinished", None, False
-    ended = sum(trial.status != "unfinished" for trial in ledger.trials)
-    log.info("Resuming the search in %s, where %d trials have ended.", ledger.folder, ended)
-    return ledger
+    state.trials = [
+        replace(trial, status="unfinished", error=None, retry=False) if trial.retry else trial for trial in state.trials
+    ]
+    num_ended = sum(trial.status != "unfinished" for trial in state.trials)
+    log.info("Resuming the search in %s, where %d trials have ended.", state.folder, num_ended)
+    return state

@@ -1,4 +1,7 @@
-"""All that a search has done, in one JSON file. A resumed search needs only this and its trials' folders."""
+"""The state of a search and its trials, stored in search.json. Resuming needs only this and the trials' run folders.
+
+The field names of both classes are the keys of that file.
+"""
 
 import json
 from collections.abc import Iterator
@@ -9,103 +12,121 @@ from typing import Any, Literal
 
 from efficientdet.common.files import read_text, write_text
 from efficientdet.errors import InputError, TrainingError
-from efficientdet.tuning.search_space import Space, parse_space
+from efficientdet.tuning.search_space import SearchSpace, parse_space, without_keys
 
-STATE_FILE, BEST_SETTINGS, PLOT = "search.json", "best.yaml", "trials.png"
-_FORMAT = 1
-
-Status = Literal["unfinished", "finished", "stopped", "failed"]
+STATE_FILE = "search.json"
+BEST_SETTINGS_FILE = "best.yaml"
+_FORMAT_VERSION = 1
 
 
 @dataclass
 class Trial:
+    """One training run of a search."""
+
     number: int  # from 1
-    values: dict[str, Any]  # of the settings that are searched
-    status: Status = "unfinished"
-    scores: list[list[Any]] = field(default_factory=list)  # the epoch and the AP of each validation
+    values: dict[str, Any]  # the value of each searched setting
+    status: Literal["unfinished", "finished", "stopped", "failed"] = "unfinished"  # "stopped" is by ASHA
+    scores: list[list[Any]] = field(default_factory=list)  # [epoch, mAP50-95] for each validation
     error: str | None = None
-    retry: bool = False  # it failed for a reason that may have passed by the next --resume
-    nodes: list[str] = field(default_factory=list)  # where it has run
+    retry: bool = False  # whether the failure may be temporary, so that --resume runs the trial again
+    nodes: list[str] = field(default_factory=list)  # the node of each start and restart
 
     @property
     def name(self) -> str:
+        """The name of the trial and of its run folder."""
         return f"trial-{self.number:03}"
 
     @property
     def is_default(self) -> bool:
+        """Whether this is the first trial, which has the default values."""
         return self.number == 1
 
     @property
     def status_text(self) -> str:
+        """The status as it is printed."""
         return "stopped early" if self.status == "stopped" else self.status
 
     @property
-    def changes(self) -> dict[str, Any]:
-        """The first trial is given nothing, so that it is the very run that `train` would make."""
+    def overrides(self) -> dict[str, Any]:
+        """The settings that this trial changes. The first changes none, so it is exactly the run of `train`."""
         return {} if self.is_default else self.values
 
     @property
     def ap(self) -> float | None:
+        """The best mAP50-95 so far, or None before the first validation."""
         return max((ap for _, ap in self.scores), default=None)
+
+    @property
+    def epochs(self) -> int:
+        """The epoch of the last validation, or 0."""
+        return self.scores[-1][0] if self.scores else 0
 
 
 @dataclass
 class SearchState:
-    folder: Path
-    asked: dict[str, Any]  # the user's settings
-    pinned: dict[str, Any]  # open choices that were made once, for all trials
-    block: dict[str, Any]  # the space, as a `search:` block
-    fingerprints: dict[str, str]  # of the data
-    disk_cache: bool  # whether the decoded images fitted on the disk
-    planned: int
+    """The settings, the search space and the trials of a search."""
+
+    folder: Path  # not stored
+    asked: dict[str, Any]  # the settings that the user gave
+    pinned: dict[str, Any]  # settings that were resolved once, so that they are the same in all trials
+    block: dict[str, Any]  # the search space, as a `search:` block
+    fingerprints: dict[str, str]  # of each split of the dataset
+    disk_cache: bool  # whether the decoded images fit on the disk when the search began
+    planned: int  # the total number of trials to run
     trials: list[Trial]
 
     @property
-    def space(self) -> Space:
+    def space(self) -> SearchSpace:
+        """The parsed search space."""
         return parse_space(self.block, str(self.folder / STATE_FILE))
 
     @property
     def settings(self) -> dict[str, Any]:
-        """What every trial has, unless it is searched."""
-        return {key: value for key, value in (self.asked | self.pinned).items() if key != "search"}
+        """The settings of every trial, before its own overrides."""
+        return without_keys(self.asked | self.pinned, ["search"])
 
     @property
     def is_finished(self) -> bool:
+        """Whether all planned trials have ended."""
         return len(self.trials) >= self.planned and all(trial.status != "unfinished" for trial in self.trials)
-
-    def ranked(self) -> list[Trial]:
-        """Best first. The earlier trial wins a tie, so the default is beaten only by a better score."""
-        return sorted(self.trials, key=lambda t: (t.status == "failed", t.ap is None, -(t.ap or 0), t.number))
 
     @property
     def best(self) -> Trial | None:
+        """The best trial that has a score and has not failed, if there is one."""
         first = self.ranked()[0]
         return None if first.status == "failed" or first.ap is None else first
 
-    def save(self) -> None:
-        stored = {"format_version": _FORMAT, **asdict(self)}
-        del stored["folder"]
-        with self.writing():
-            write_text(self.folder / STATE_FILE, json.dumps(stored) + "\n")
+    def ranked(self) -> list[Trial]:
+        """Return the trials, best first. The earlier trial wins a tie, so only a higher score beats the defaults."""
+        return sorted(
+            self.trials, key=lambda trial: (trial.status == "failed", trial.ap is None, -(trial.ap or 0), trial.number)
+        )
 
-    @contextmanager
-    def writing(self) -> Iterator[None]:
-        """For any file of the search's own."""
-        try:
-            yield
-        except OSError as error:
-            raise TrainingError(
-                f"{self.folder}: cannot be written ({error.strerror}). Free some space, then carry on with --resume."
-            ) from error
+    def save(self) -> None:
+        """Write search.json."""
+        stored = {"format_version": _FORMAT_VERSION, **without_keys(asdict(self), ["folder"])}
+        with self.explain_write_errors():
+            write_text(self.folder / STATE_FILE, json.dumps(stored) + "\n")
 
     @classmethod
     def load(cls, folder: Path) -> "SearchState":
+        """Read the search.json in `folder`, or raise InputError."""
         file = folder / STATE_FILE
         try:
             stored = json.loads(read_text(file))
-            if stored["format_version"] != _FORMAT:
-                raise InputError(f"{file} is from another version of efficientdet. Resume it with that one.")
+            if stored["format_version"] != _FORMAT_VERSION:
+                raise InputError(f"{file} is from another version of efficientdet. Resume it with that version.")
             del stored["format_version"]
             return cls(folder, **stored | {"trials": [Trial(**trial) for trial in stored["trials"]]})
         except (ValueError, KeyError, TypeError, RecursionError) as error:
             raise InputError(f"{file} is damaged ({error}). Start a new search with another --output.") from error
+
+    @contextmanager
+    def explain_write_errors(self) -> Iterator[None]:
+        """Turn an OSError from writing one of the search's own files into a TrainingError."""
+        try:
+            yield
+        except OSError as error:
+            raise TrainingError(
+                f"{self.folder}: cannot be written ({error.strerror}). Free some space, then continue with --resume."
+            ) from error

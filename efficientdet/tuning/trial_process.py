@@ -1,7 +1,8 @@
-"""The process that trains a Ray worker's trials, one after another, and the worker's handle on it.
+"""The subprocess that trains a Ray worker's trials one after another, and the worker's handle to it.
 
-Apart from Ray's threads and signal handlers, a trial is just what `train` runs. It saves when it is stopped, may start
-a process for each device, and can crash alone. The process is kept between trials, since importing torch is slow.
+In its own process, away from Ray's threads and signal handlers, a trial is exactly what `train` runs. It saves when it
+is stopped, can start one process per device, and can crash alone. The process is reused for the next trial, because
+importing torch is slow. The two sides exchange lines of JSON over the subprocess's standard input and output.
 """
 
 import contextlib
@@ -24,144 +25,138 @@ from efficientdet.common.process import STOP_SIGNALS, describe_exit, python_modu
 from efficientdet.common.system import tune_malloc, usable_cores
 from efficientdet.errors import DivergedError, EfficientDetError, InputError, Interrupted, ProcessLostError
 from efficientdet.training.run_folder import lock_folder
-from efficientdet.tuning.search_space import without
+from efficientdet.tuning.search_space import without_keys
 
-LOG = "train.log"
-_SECONDS_FOR_LOCK = 90  # a node that Ray has given up on may take a while to notice
-# With these from the launcher that started a node's Ray, its trials would take the other nodes' for parts of one run.
-_OF_A_LAUNCHER = ("RANK", "SLURM_STEP_NUM_TASKS")
+LOG_FILE = "train.log"
+_LOCK_TIMEOUT_SECONDS = 90  # A node that Ray considers dead may keep a trial's folder locked for a while.
+# srun or torchrun may have started this node's Ray. With their variables, trials would act as ranks of a single run.
+_LAUNCHER_VARIABLES = ("RANK", "SLURM_STEP_NUM_TASKS")
 
 Message = dict[str, Any]
 
 
-def _send(pipe: IO[bytes], message: Message) -> None:
-    with contextlib.suppress(OSError):  # the other end has died, which its reader will report
-        pipe.write(json.dumps(message).encode() + b"\n")
-        pipe.flush()
-
-
 class TrialProcess:
-    """`outcome` is None while a trial runs. Then its `status` is finished, failed, unfinished (saved) or died."""
+    """Starts the subprocess and controls it.
+
+    Args:
+        threads: The number of CPU threads for each device.
+        working_folder: The subprocess's working folder, if this node has it.
+
+    Attributes:
+        outcome: None while a trial runs. After that, its `status` is finished, failed, unfinished (and saved) or died.
+    """
 
     def __init__(self, threads: int, working_folder: str) -> None:
-        environment = without(os.environ, _OF_A_LAUNCHER)
-        environment |= {"OMP_NUM_THREADS": str(threads), **pythonpath_env()}
         self._process = subprocess.Popen(
-            python_module_command(__name__), stdin=subprocess.PIPE, stdout=subprocess.PIPE,
-            env=environment, cwd=working_folder if Path(working_folder).is_dir() else None,
-        )  # fmt: skip
+            python_module_command(__name__),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=without_keys(os.environ, _LAUNCHER_VARIABLES) | {"OMP_NUM_THREADS": str(threads)} | pythonpath_env(),
+            cwd=working_folder if Path(working_folder).is_dir() else None,
+        )
         self.outcome: Message | None = {}
-        self._news = threading.Event()
-        threading.Thread(target=self._listen, daemon=True).start()
-
-    def _listen(self) -> None:
-        assert self._process.stdout is not None
-        for line in self._process.stdout:
-            if "status" in (message := json.loads(line)):
-                self.outcome = message
-            self._news.set()
-
-    def _tell(self, **message: Any) -> None:
-        assert self._process.stdin is not None
-        _send(self._process.stdin, message)
+        self._message_received = threading.Event()
+        threading.Thread(target=self._read_replies, daemon=True).start()
 
     @property
     def is_usable(self) -> bool:
+        """Whether the process can run another trial."""
         return self._process.poll() is None and not (self.outcome or {}).get("crashed")
 
-    def start(self, settings: dict[str, Any], cpus: int) -> None:
+    def start(self, job: Message) -> None:
+        """Start a trial. `job` has the run's `settings` and its number of `cpus`."""
         self.outcome = None
-        self._tell(settings=settings, cpus=cpus)
+        _send(self._process.stdin, job)
 
-    def pass_epoch(self, epoch: int) -> None:
-        """A run waits after each validation until it is let past."""
-        self._tell(passed=epoch)
+    def continue_after(self, epoch: int) -> None:
+        """Let the trial continue after the validation of `epoch`. It waits there for this call or for `stop`."""
+        _send(self._process.stdin, {"continue_after": epoch})
 
-    def wait(self, seconds: float) -> None:
-        """Until a validation or the outcome, at most."""
-        self._news.wait(seconds)
-        self._news.clear()
+    def wait(self) -> None:
+        """Wait for a validation or the outcome, for at most a quarter of a second."""
+        self._message_received.wait(0.25)
+        self._message_received.clear()
         if self.outcome is None and (code := self._process.poll()) is not None:
             self.outcome = {"status": "died", "error": f"Its process {describe_exit(code)}."}
 
     def stop(self) -> None:
-        """Returns once the trial has saved."""
+        """Stop the current trial, and wait until it has saved."""
         if self.outcome is None:
-            self._tell(stop=True)
+            _send(self._process.stdin, {"stop": True})
         while self.outcome is None:
-            self.wait(0.25)
+            self.wait()
 
     def close(self) -> None:
+        """End the process."""
         self._process.kill()
         self._process.wait()
 
+    def _read_replies(self) -> None:
+        assert self._process.stdout is not None
+        for line in self._process.stdout:
+            if "status" in (message := json.loads(line)):
+                self.outcome = message
+            self._message_received.set()
 
-class _Server:
+
+def error_outcome(error: EfficientDetError) -> Message:
+    """Return the outcome of a trial that raised `error`.
+
+    Only divergence is permanent. After any other failure, a resume may have more memory, more disk or a missing file.
+    """
+    if isinstance(error, ProcessLostError):
+        return {"status": "died", "error": error.args[0]}  # The rest is advice that does not apply to a trial.
+    return {"status": "failed", "error": str(error), "retry": not isinstance(error, DivergedError)}
+
+
+class _TrialServer:
+    """The subprocess's side. The main thread trains, and a second thread reads the commands."""
+
     def __init__(self) -> None:
-        self._orders, self._answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
-        os.dup2(2, 1)
+        self._commands = os.fdopen(os.dup(0), "rb")
+        self._replies = os.fdopen(os.dup(1), "wb")
+        os.dup2(2, 1)  # Printed text must not get into the replies.
         self._jobs: queue.SimpleQueue[Message] = queue.SimpleQueue()
-        self._told = threading.Condition()
-        self._passed, self._stop_wanted, self._busy = 0, False, False
+        self._command_received = threading.Condition()
+        self._continue_after = 0
+        self._stop_requested = self._is_training = False
         for number in STOP_SIGNALS:
             signal.signal(number, self._on_signal)
-        if sys.platform != "win32":  # Ray's workers have them blocked
+        if sys.platform != "win32":  # Ray's workers block these signals, and this process inherits that.
             signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
-        threading.Thread(target=self._listen, daemon=True).start()
-
-    def _listen(self) -> None:
-        for message in map(json.loads, self._orders):
-            with self._told:
-                if "settings" in message:
-                    self._passed, self._stop_wanted = 0, False
-                    self._jobs.put(message)
-                elif "passed" in message:
-                    self._passed = message["passed"]
-                else:
-                    self._stop_wanted = True
-                    signal.raise_signal(signal.SIGTERM)
-                self._told.notify()
-        os._exit(1)  # the pipe closes when the worker dies, however it dies
-
-    def _on_signal(self, number: int, _: object) -> None:
-        """For a run's start and end. While it trains, it has a handler of its own, which saves."""
-        if self._busy:
-            self._busy = False
-            raise Interrupted(number)
-
-    def _on_validation(self, line: dict[str, Any]) -> None:
-        _send(self._answers, {})
-        with self._told:
-            self._told.wait_for(lambda: self._stop_wanted or self._passed >= line["epoch"])
-        if self._stop_wanted:
-            raise Interrupted(signal.SIGTERM)
+        threading.Thread(target=self._read_commands, daemon=True).start()
 
     def serve(self) -> None:
+        """Run each job, and reply with its outcome."""
         while job := self._jobs.get():
             try:
                 try:
                     self._train(job["settings"], job["cpus"])
                 finally:
-                    self._busy = False
+                    self._is_training = False
                 outcome: Message = {"status": "finished"}
             except Interrupted:
                 log.info("Stopped.")
                 outcome = {"status": "unfinished"}
             except EfficientDetError as error:
                 log.info("Error: %s", error)
-                outcome = outcome_of(error)
+                outcome = error_outcome(error)
             except Exception as error:
                 traceback.print_exc()
-                summary = f"{type(error).__name__}: {error}"
-                outcome = {"status": "failed", "error": summary, "retry": True, "crashed": True}
-            gc.collect()  # or the next trial's model would meet this one on the device
-            _send(self._answers, outcome)
+                outcome = {
+                    "status": "failed",
+                    "error": f"{type(error).__name__}: {error}",
+                    "retry": True,
+                    "crashed": True,
+                }
+            gc.collect()  # This frees the model's device memory before the next trial starts.
+            _send(self._replies, outcome)
 
     def _train(self, settings: dict[str, Any], cpus: int) -> None:
         folder = make_folder(Path(settings["output"]))
-        with (folder / LOG).open("ab") as file:
-            for stream in (1, 2):
-                os.dup2(file.fileno(), stream)
+        with (folder / LOG_FILE).open("ab") as file:
+            for descriptor in (1, 2):
+                os.dup2(file.fileno(), descriptor)
         import torch
 
         from efficientdet.common.device import choose_device
@@ -169,28 +164,61 @@ class _Server:
         from efficientdet.data.dataloader import default_num_workers
         from efficientdet.training.api import run_training
 
-        self._busy = True
-        if self._stop_wanted:
+        self._is_training = True
+        if self._stop_requested:
             raise Interrupted(signal.SIGTERM)
-        _wait_until_free(folder)
-        if settings.get("compile"):  # torch compiles a function only so many times
+        _wait_until_unlocked(folder)
+        if settings.get("compile"):  # torch limits how many times it recompiles a function.
             torch.compiler.reset()
-        sharing = max(1, usable_cores() // cpus) * settings["devices"]
-        workers = default_num_workers(choose_device(settings["device"]), sharing)
-        run_training(TrainRequest.load(None, {"num_workers": workers} | settings), [self._on_validation])
+        processes_on_node = max(1, usable_cores() // cpus) * settings["devices"]
+        num_workers = default_num_workers(choose_device(settings["device"]), processes_on_node)
+        request = TrainRequest.load(None, {"num_workers": num_workers} | settings)
+        run_training(request, [lambda metrics: self._wait_for_scheduler(metrics["epoch"], settings["devices"])])
+
+    def _wait_for_scheduler(self, epoch: int, devices: int) -> None:
+        """Block the run after a validation, until it is told to continue or to stop. All of its ranks wait."""
+        _send(self._replies, {})
+        with self._command_received:
+            self._command_received.wait_for(lambda: self._stop_requested or self._continue_after >= epoch)
+        # With several devices, an exception would make the launcher kill the ranks. It has already forwarded SIGTERM to
+        # them, so they save and exit cleanly after one more step.
+        if self._stop_requested and devices == 1:
+            raise Interrupted(signal.SIGTERM)
+
+    def _read_commands(self) -> None:
+        for message in map(json.loads, self._commands):
+            with self._command_received:
+                if "settings" in message:
+                    self._continue_after = 0
+                    self._stop_requested = False
+                    self._jobs.put(message)
+                elif "continue_after" in message:
+                    self._continue_after = message["continue_after"]
+                else:
+                    self._stop_requested = True
+                    signal.raise_signal(signal.SIGTERM)
+                self._command_received.notify()
+        os._exit(1)  # The pipe closes when the Ray worker dies, however that happens.
+
+    def _on_signal(self, number: int, _: object) -> None:
+        """Handle a signal at the start or the end of a run. In between, the run has its own handler, which saves."""
+        if self._is_training:
+            self._is_training = False
+            raise Interrupted(number)
 
 
-def outcome_of(error: EfficientDetError) -> Message:
-    """Only divergence is for good: a resume may have more memory, more disk or a file that was missing."""
-    if isinstance(error, ProcessLostError):
-        return {"status": "died", "error": error.args[0]}  # its advice is not for a trial
-    return {"status": "failed", "error": str(error), "retry": not isinstance(error, DivergedError)}
+def _send(pipe: IO[bytes] | None, message: Message) -> None:
+    assert pipe is not None
+    with contextlib.suppress(OSError):  # The other process has died, which the reading side reports.
+        pipe.write(json.dumps(message).encode() + b"\n")
+        pipe.flush()
 
 
-def _wait_until_free(folder: Path) -> None:
-    deadline = time.monotonic() + _SECONDS_FOR_LOCK
+def _wait_until_unlocked(folder: Path) -> None:
+    """If the folder is still locked after the timeout, the run itself reports that."""
+    deadline = time.monotonic() + _LOCK_TIMEOUT_SECONDS
     while time.monotonic() < deadline:
-        with contextlib.suppress(InputError), lock_folder(folder):  # if it lasts, the run itself reports it
+        with contextlib.suppress(InputError), lock_folder(folder):
             return
         time.sleep(1)
 
@@ -200,4 +228,4 @@ if __name__ == "__main__":
     setup_logging()
     for output in (sys.stdout, sys.stderr):
         output.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
-    _Server().serve()
+    _TrialServer().serve()

@@ -1,4 +1,4 @@
-"""What a search makes of a trial's errors and of its own. No Ray is started."""
+"""How a search handles a trial's errors and its own. Ray is not started."""
 
 import math
 from contextlib import ExitStack
@@ -11,44 +11,44 @@ from efficientdet.errors import TrainingError
 from efficientdet.training.diagnostics import explain_out_of_memory
 from efficientdet.training.parallel import launch
 from efficientdet.tuning import ray_driver, report
-from efficientdet.tuning.ray_trainable import GO
+from efficientdet.tuning.ray_trainable import KEEP_RUNNING_FILE
 from efficientdet.tuning.resources import TrialResources
 from efficientdet.tuning.search_state import SearchState, Trial
-from efficientdet.tuning.trial_process import outcome_of
+from efficientdet.tuning.trial_process import error_outcome
 
 
-@pytest.mark.parametrize(("code", "words"), [(-15, "was killed by SIGTERM"), (3, "ended with status 3")])
-def test_a_trial_that_loses_one_of_its_processes_has_died_and_not_failed(tmp_path, code, words):
+@pytest.mark.parametrize(("code", "message"), [(-15, "was killed by SIGTERM"), (3, "ended with status 3")])
+def test_a_trial_that_loses_one_of_its_processes_has_died_and_not_failed(tmp_path, code, message):
     error = launch._read_result(tmp_path, [None, code], 0)
-    assert outcome_of(error) == {"status": "died", "error": f"Rank 1 {words}."}
+    assert error_outcome(error) == {"status": "died", "error": f"Rank 1 {message}."}
 
 
-def test_a_trial_that_ran_out_of_memory_is_tried_again_on_a_resume():
+def test_a_trial_that_ran_out_of_memory_is_retried_on_resume():
     with pytest.raises(TrainingError) as caught, explain_out_of_memory(Settings()):
         raise MemoryError
-    assert outcome_of(caught.value) == {"status": "failed", "error": str(caught.value), "retry": True}
+    assert error_outcome(caught.value) == {"status": "failed", "error": str(caught.value), "retry": True}
 
 
 @pytest.fixture
-def ledger(tmp_path):
+def state(tmp_path):
     trial = Trial(1, {"lr": 0.1}, scores=[[1, 0.5]])
     return SearchState(tmp_path, {"data": "cells"}, {}, {"lr": [0.1, 0.2]}, {}, True, 2, [trial])
 
 
 @pytest.mark.parametrize("file", ["search.json", "best.yaml", "trial-001/tensorboard/events.out.tfevents.0.hparams"])
-def test_a_file_that_cannot_be_written_stops_the_search_in_order(ledger, file):
-    (ledger.folder / file).mkdir(parents=True)
-    pause = ray_driver._Pause(ledger, math.inf)
-    assert not pause.stop_all() and (ledger.folder / GO).read_bytes()
-    ray_driver._Source(ledger, TrialResources(1, 0, 1, {}), pause).suggest("id")
-    scribe = ray_driver._Scribe(ledger, pause, ExitStack())
-    scribe.on_trial_result(0, [], SimpleNamespace(config={"number": 1}), {"status": "finished"})
-    assert isinstance(pause.error, TrainingError) and "cannot be written" in str(pause.error)
-    assert pause.stop_all() and not (ledger.folder / GO).read_bytes()
+def test_a_file_that_cannot_be_written_stops_the_search_cleanly(state, file):
+    (state.folder / file).mkdir(parents=True)
+    stopper = ray_driver._GracefulStopper(state, math.inf)
+    assert not stopper.stop_all() and (state.folder / KEEP_RUNNING_FILE).read_bytes()
+    ray_driver._ResumableSearcher(state, TrialResources(1, 0, 1, {}), stopper).suggest("id")
+    callback = ray_driver._StateCallback(state, stopper, ExitStack())
+    callback.on_trial_result(0, [], SimpleNamespace(config={"number": 1}), {"status": "finished"})
+    assert isinstance(stopper.error, TrainingError) and "cannot be written" in str(stopper.error)
+    assert stopper.stop_all() and not (state.folder / KEEP_RUNNING_FILE).read_bytes()
 
 
-def test_a_plot_that_cannot_be_written(ledger, monkeypatch):
-    monkeypatch.setattr(report, "plot_trials", lambda _, path: path.mkdir(parents=True))  # drawing is slow
-    (ledger.folder / "trials.png").touch()
+def test_a_plot_that_cannot_be_written(state, monkeypatch):
+    monkeypatch.setattr(report, "plot_trials", lambda _, path: path.mkdir(parents=True))  # Real plotting is slow.
+    (state.folder / "trials.png").touch()
     with pytest.raises(TrainingError, match="cannot be written"):
-        report.log_summary(ledger)
+        report.log_summary(state)

@@ -1,3 +1,5 @@
+"""The package works without Ray and Optuna, and `tune` says how to install them."""
+
 import subprocess
 import sys
 
@@ -18,15 +20,15 @@ print([
     main(["eval", "--data", data, "-w", "run"]),
     main(["predict", "-w", "run", data + "/val"]),
 ])
-for verb in VERBS:
-    importlib.import_module("efficientdet.cli." + verb)
+for command in VERBS:
+    importlib.import_module("efficientdet.cli." + command)
 """
 
 
 @pytest.mark.slow
 def test_tune_names_the_install_command_and_everything_else_works(few_shapes, tmp_path):
     command = [sys.executable, "-c", PROGRAM, str(few_shapes), TINY_BACKBONE]
-    done = subprocess.run(command, cwd=tmp_path, env=environment(), capture_output=True, text=True, timeout=600)
-    assert done.returncode == 0, done.stderr
-    assert done.stdout.splitlines()[-1] == "[2, 0, 0, 0, 0]"
-    assert 'pip install ".[tune]"' in done.stderr and "Traceback" not in done.stderr
+    result = subprocess.run(command, cwd=tmp_path, env=environment(), capture_output=True, text=True, timeout=600)
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.splitlines()[-1] == "[2, 0, 0, 0, 0]"
+    assert 'pip install ".[tune]"' in result.stderr and "Traceback" not in result.stderr
