@@ -10,7 +10,7 @@ from tests.support import TINY_BACKBONE, environment
 PROGRAM = """
 import importlib, sys
 sys.modules.update(dict.fromkeys(["ray", "optuna", "pandas", "pyarrow"]))  # None makes an import fail
-from efficientdet.cli import VERBS, main
+from efficientdet.cli import COMMANDS, main
 data, backbone = sys.argv[1:]
 model = ["--backbone", backbone, "--pretrained", "none", "--image_size", "64"]
 print([
@@ -20,7 +20,7 @@ print([
     main(["eval", "--data", data, "-w", "run"]),
     main(["predict", "-w", "run", data + "/val"]),
 ])
-for command in VERBS:
+for command in COMMANDS:
     importlib.import_module("efficientdet.cli." + command)
 """
 
