@@ -1,4 +1,4 @@
-"""The same program as `efficientdet eval`. It starts in efficientdet/cli/eval.py."""
+"""The same program as `efficientdet eval`. The work is done by `Evaluator` in efficientdet/evaluation/evaluator.py."""
 
 import sys
 

@@ -1,6 +1,6 @@
-"""The memory of `efficientdet predict` over a long video, and the frame rate of the drawn copy.
+"""Measure the memory of `efficientdet predict` on a long video, and check the frame rate of its output.
 
-python utils/benchmark_video.py CHECKPOINT PICTURE [FRAMES]
+python utils/benchmark_video.py CHECKPOINT IMAGE [FRAMES]
 """
 
 import subprocess
@@ -16,40 +16,41 @@ import psutil
 
 from efficientdet.data.image_io import read_image
 
-RATE = Fraction(30000, 1001)
-PARTS = 10
+FPS = Fraction(30000, 1001)
+NUM_PARTS = 10
 
 
 def write_video(path: Path, pixels: np.ndarray, frames: int) -> None:
-    """The picture, sliding sideways."""
+    """Write a video to `path` in which the image `pixels` scrolls sideways for this many `frames`."""
     height, width = (side // 2 * 2 for side in pixels.shape[:2])
     with av.open(str(path), "w") as container:
-        stream = container.add_stream("libx264", RATE, {"preset": "ultrafast"}, width=width, height=height)
+        stream = container.add_stream("libx264", FPS, {"preset": "ultrafast"}, width=width, height=height)
         for number in range(frames):
             frame = av.VideoFrame.from_ndarray(np.roll(pixels[:height, :width], 2 * number, axis=1), format="rgb24")
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
 
 
-def main(weights: str, picture: str, frames: str = "2000") -> None:
+def main(weights: str, image: str, frames: str = "2000") -> None:
+    """Run the checkpoint `weights` on a video of this many `frames`, made from the file `image`."""
     with tempfile.TemporaryDirectory() as scratch:
         video, output = Path(scratch, "long.mp4"), Path(scratch, "out")
-        write_video(video, read_image(picture), int(frames))
+        write_video(video, read_image(image), int(frames))
         child = psutil.Popen(
             [sys.executable, "-m", "efficientdet", "predict", "-w", weights, video, "--output", output],
             stdout=subprocess.PIPE,
         )
         resident = []
-        # Python's exit reads more of its libraries into memory, which has nothing to do with the video.
+        # Stop before Python exits, because that loads more library pages, which are unrelated to the video.
         while child.poll() is None and not (output / "predictions.json").exists():
             resident.append(child.memory_info().rss / 2**20)
             time.sleep(0.2)
         print(child.stdout.read().decode())
-        peaks = (f"{part.max():.0f}" for part in np.array_split(np.array(resident), PARTS))
+        peaks = (f"{part.max():.0f}" for part in np.array_split(np.array(resident), NUM_PARTS))
         print(f"Peak resident MB in each tenth of the run: {', '.join(peaks)}")
         with av.open(str(output / video.name)) as container:
             stream = container.streams.video[0]
-            print(f"The copy has {stream.frames} frames at {stream.average_rate}; the source {frames} at {RATE}.")
+            print(f"The copy has {stream.frames} frames at {stream.average_rate}; the source has {frames} at {FPS}.")
 
 
 if __name__ == "__main__":

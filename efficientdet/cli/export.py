@@ -1,4 +1,4 @@
-"""Write a model that holds its normalization, decoding and NMS. It is run and compared with the checkpoint first."""
+"""Export a model with its normalization, box decoding and NMS. The export is verified against the checkpoint."""
 
 import argparse
 import os
@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from efficientdet.cli.flags import Parser, argument_type
-from efficientdet.cli.model_flags import FOR_OTHER_PROJECTS, add_model_flags, model_settings
+from efficientdet.cli.model_flags import PROJECT_PURPOSE, add_model_flags, model_settings
 from efficientdet.common.console import format_command, log, printable
 from efficientdet.config import parsers
 from efficientdet.errors import InputError, require_extra
@@ -16,26 +16,32 @@ FORMATS = ("onnx", "pt2")
 
 
 def add_arguments(parser: Parser) -> None:
+    """Add the flags of `export` to `parser`."""
     parser.usage = "%(prog)s -w FILE [options]"
     add_model_flags(parser, "A checkpoint or a run folder.")
-    parser.add_project(FOR_OTHER_PROJECTS)
-    output = parser.group("Output")
-    output.add_argument(
-        "--format", metavar="|".join(FORMATS), type=argument_type(parsers.choice(*FORMATS)),
+    parser.add_project(PROJECT_PURPOSE)
+    parser.group("Output").add_argument(
+        "--format",
+        metavar="|".join(FORMATS),
+        type=argument_type(parsers.choice(*FORMATS)),
         help="pt2 is a torch.export program. (default: the suffix of --output, else onnx)",
-    )  # fmt: skip
-    output.add_argument(
-        "--output", metavar="FILE", type=argument_type(parsers.path),
-        help="The file to write, or a folder that exists. (default: beside the checkpoint)",
-    )  # fmt: skip
-    parser.add_switch("Output", "--raw", "Leave NMS out, for runtimes that lack it. (default: False)")
+    )
+    parser.group("Output").add_argument(
+        "--output",
+        metavar="FILE",
+        type=argument_type(parsers.path),
+        help="The file to write, or an existing folder. (default: beside the checkpoint)",
+    )
+    parser.add_switch("Output", "--raw", "Export without NMS, for runtimes that lack it. (default: False)")
 
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
-    (flags, _), weights = model_settings(args), model_file(args.weights)
+    """Export as `args` says, and return the file's name and its differences from the checkpoint."""
+    values, flags = model_settings(args)
+    weights = model_file(args.weights)
     if is_onnx(weights):
-        raise InputError(f"{weights}: exported already. Give the checkpoint that it came from.")
-    path, format = _destination(weights, args.output, args.format)
+        raise InputError(f"{weights}: this model is already exported. Give the checkpoint that it came from.")
+    path, format = _output_path_and_format(weights, args.output, args.format)
     if format == "onnx":
         require_extra("onnx", "Export to ONNX", "onnx", "onnxscript", "onnxruntime")
 
@@ -43,25 +49,27 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     from efficientdet.inference.backends import ModelLoader
     from efficientdet.weights.checkpoint import load_checkpoint
 
-    request = ModelLoader.of(args.project, flags)
-    network = request.network(load_checkpoint(weights, request.settings))
-    log.info("Exporting, which may take a minute or two.")
-    agreement = export(network, path, format, args.raw)
+    loader = ModelLoader.create(values, flags)
+    network = loader.build_network(load_checkpoint(weights, loader.settings))
+    log.info("Exporting. This may take a minute or two.")
+    difference = export(network, path, format, args.raw)
 
     print(printable(f"Wrote {path} ({path.stat().st_size / 1e6:.1f} MB)."))
-    if agreement.boxes:
+    if difference.boxes:
         print(
-            f"It agrees with the checkpoint at batch sizes 1 and 3: {agreement.boxes:,} boxes differ by at most "
-            f"{agreement.box_difference:.2g} pixels, and their scores by {agreement.score_difference:.2g}."
+            f"It agrees with the checkpoint at batch sizes 1 and 3: {difference.boxes:,} boxes differ by at most "
+            f"{difference.box_difference:.2g} pixels, and their scores by {difference.score_difference:.2g}."
         )
     else:
-        log.warning("It and the checkpoint both find nothing in the test pictures, so no box could be compared.")
+        log.warning(
+            "Neither the export nor the checkpoint detects anything in the test images, so no box was compared."
+        )
     if format == "onnx":
-        print(printable(f"To score it: {format_command('eval', '-w', path, '--data', 'DATASET')}"))
-    return {"file": str(path), "format": format, "raw": args.raw, **agreement._asdict()}
+        print(printable(f"To evaluate it: {format_command('eval', '-w', path, '--data', 'DATASET')}"))
+    return {"file": str(path), "format": format, "raw": args.raw, **difference._asdict()}
 
 
-def _destination(weights: Path, output: Path | None, format: str | None) -> tuple[Path, str]:
+def _output_path_and_format(weights: Path, output: Path | None, format: str | None) -> tuple[Path, str]:
     if output is None or os.path.isdir(output):  # noqa: PTH112  (Path.is_dir raises on a long name)
         format = format or FORMATS[0]
         return (output or weights.parent) / f"{weights.stem}.{format}", format

@@ -1,4 +1,4 @@
-"""The flags that name a trained model and say how to run it, shared by eval, predict and export."""
+"""The flags that choose a trained model and how to run it. eval, predict and export share them."""
 
 import argparse
 from typing import Any
@@ -8,21 +8,22 @@ from efficientdet.config import parsers
 from efficientdet.config.project import load_settings
 from efficientdet.config.settings import DEFAULTS
 
-FOR_OTHER_PROJECTS = "The classes and anchors of a YAED or effdet checkpoint"
+PROJECT_PURPOSE = "The classes and anchors of a YAED or effdet checkpoint"
 _MODEL_HELP = {
-    "compound_coef": "The size of a YAED or effdet checkpoint. (default: from its shapes, else its file name)",
-    "image_size": "Run on another canvas than the one trained on. (default: the checkpoint's)",
-    "max_detections": "Detections kept for an image, or for each tile. (default: the checkpoint's, else 100)",
-    "nms_threshold": "Boxes of one class that overlap by more are merged. (default: the checkpoint's, else 0.5)",
+    "compound_coef": "The model size of a YAED or effdet checkpoint. (default: from its shapes, else its file name)",
+    "image_size": "The input size, if it should differ from the one in training. (default: the checkpoint's)",
+    "max_detections": "The most detections per image, or per tile. (default: the checkpoint's, else 100)",
+    "nms_threshold": "The IoU threshold of NMS, within each class. (default: the checkpoint's, else 0.5)",
 }
 _HARDWARE_HELP = {
-    "precision": "auto is the fastest that is safe. (default: fp32)",
-    "batch_size": f"Images in a pass. (default: {DEFAULTS.batch_size})",
+    "precision": "bf16 and fp16 use mixed precision. auto is the fastest that is safe. (default: fp32)",
+    "batch_size": f"Images per forward pass. (default: {DEFAULTS.batch_size})",
     "num_workers": "Threads that decode images. (default: auto)",
 }
 
 
 def add_model_flags(parser: Parser, weights_help: str, *, required: bool = True) -> None:
+    """Add the model's settings and `--weights` to `parser`. `weights_help` and `required` apply to `--weights`."""
     parser.group("Model").add_argument(
         "-w", "--weights", metavar="FILE", type=argument_type(parsers.path), required=required, help=weights_help
     )
@@ -30,20 +31,24 @@ def add_model_flags(parser: Parser, weights_help: str, *, required: bool = True)
         parser.add_setting(key, "Model", help)
 
 
-def add_running_flags(parser: Parser) -> None:
+def add_inference_flags(parser: Parser) -> None:
+    """Add the flags for tiling and hardware to `parser`."""
     parser.group("Model").add_argument(
-        "--tile", metavar="N", type=argument_type(parsers.integer(parsers.MIN_IMAGE_SIDE)),
-        help="Cut large pictures into overlapping tiles of N pixels, and merge across the seams. (default: no tiles)",
-    )  # fmt: skip
+        "--tile",
+        metavar="N",
+        type=argument_type(parsers.integer(parsers.MIN_IMAGE_SIDE)),
+        help="Split large images into overlapping tiles of N pixels, and merge their detections. (default: no tiling)",
+    )
     parser.add_settings(["device"])
     for key, help in _HARDWARE_HELP.items():
         parser.add_setting(key, "Hardware", help)
 
 
 def model_settings(args: argparse.Namespace) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The flags that are settings, alone and over the project's. A slip is reported before torch takes seconds to load.
+    """Return the parsed settings of the project and the flags in `args`, and the flags alone, as they were typed.
 
-    These verbs' `--output` is not the run folder that the setting of that name is.
+    This reports a bad value before the slow import of torch. `--output` is skipped, because in these commands it is
+    not the setting that names a run folder.
     """
     flags = flag_settings(args, but=["output"])
-    return flags, load_settings(args.project, flags)
+    return load_settings(args.project, flags), flags

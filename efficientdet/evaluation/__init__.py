@@ -1,1 +1,1 @@
-"""Scoring detections and explaining the score."""
+"""COCO metrics, error analysis and the HTML report of `efficientdet eval`."""

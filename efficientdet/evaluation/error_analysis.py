@@ -1,111 +1,123 @@
-"""Where a model goes wrong, at IoU 0.5. The kinds of error follow the idea of TIDE (Bolya et al., ECCV 2020)."""
+"""Error analysis at IoU 0.5. The error types follow the idea of TIDE (Bolya et al., ECCV 2020)."""
 
 import numpy as np
 
 from efficientdet.data.index import Split
-from efficientdet.evaluation.fast_coco_eval import Matches, Overlaps, overlaps, precision_curve
+from efficientdet.evaluation.fast_coco_eval import Matches, Overlaps, find_overlaps, precision_curve
 
+# The name and the meaning of each key of `errors` in metrics.json.
 ERROR_TYPES = {
-    "class": "a well-placed box with the wrong class",
-    "position": "the right class, but too far off the object (IoU from 0.1 to 0.5)",
-    "duplicate": "a second box on an object that was found already",
-    "background": "a box on no object of its class, and not well placed on any other",
-    "missed": "an object with no box, not even a misplaced or misnamed one",
+    "class": ("Classification", "A false positive with an IoU of 0.5 or more, but the wrong class"),
+    "position": ("Localization", "A false positive with the right class, but an IoU from 0.1 to 0.5"),
+    "duplicate": ("Duplicate", "A false positive on a ground-truth box that already has a match"),
+    "background": ("Background", "Any other false positive"),
+    "missed": ("Missed", "A false negative that no classification or localization error explains"),
 }
-NEAR_IOU = 0.1
+MIN_LOCALIZATION_IOU = 0.1
 
 
 class ErrorAnalysis:
-    """Gives each wrong detection a kind, and the object that it was aimed at."""
+    """Assigns each false positive in `matches` an error type, and the ground-truth box of `split` that it is about."""
 
     def __init__(self, split: Split, matches: Matches) -> None:
-        self._split, self._results, self._found = split, matches.results, matches.found
-        self._objects = matches.objects[0]
-        self._hit = matches.hit[0, 0]
-        self._wrong = ~self._hit & ~matches.ignored[0, 0]
-        wrong = np.flatnonzero(self._wrong)
-        near = overlaps(
-            split, split.box_image_indices(), self._results.boxes[wrong], self._results.images[wrong], NEAR_IOU
+        self._split = split
+        self._results = results = matches.results
+        self._matched_gt = matches.gt_idx
+        self._num_gt = matches.num_gt[0]
+        self._tp = matches.tp[0, 0]
+        self._fp = ~self._tp & ~matches.ignored[0, 0]
+        fp_idx = np.flatnonzero(self._fp)
+        pairs = find_overlaps(
+            split, split.box_image_indices(), results.boxes[fp_idx], results.image_indices[fp_idx], MIN_LOCALIZATION_IOU
         )
-        near = Overlaps(wrong[near.detections], near.truths, near.ious)[~split.crowd[near.truths]]
-        same_class, close = self._results.labels[near.detections] == split.labels[near.truths], near.ious >= 0.5
-        self._misnamed = near[~same_class & close]
+        pairs = Overlaps(fp_idx[pairs.det_idx], pairs.gt_idx, pairs.ious)[~split.crowd[pairs.gt_idx]]
+        same_class = results.labels[pairs.det_idx] == split.labels[pairs.gt_idx]
+        localized = pairs.ious >= 0.5
+        self._misclassified = pairs[~same_class & localized]
 
-        self._kinds = np.where(self._wrong, "background", "")
-        self._targets = np.full(len(self._results), -1)
-        for kind, pairs in (  # where several explanations fit, the later one holds
-            ("position", near[same_class & ~close]),
-            ("class", self._misnamed),
-            ("duplicate", near[same_class & close]),
+        self._error_types = np.where(self._fp, "background", "")
+        self._target_gt = np.full(len(results), -1)
+        for error_type, candidates in (  # If several types apply, the last one wins.
+            ("position", pairs[same_class & ~localized]),
+            ("class", self._misclassified),
+            ("duplicate", pairs[same_class & localized]),
         ):
-            closest = pairs[_first_of_each(pairs.detections, by=-pairs.ious)]
-            self._kinds[closest.detections], self._targets[closest.detections] = kind, closest.truths
+            best = candidates[_argmax_per_key(candidates.det_idx, candidates.ious)]
+            self._error_types[best.det_idx] = error_type
+            self._target_gt[best.det_idx] = best.gt_idx
 
-    def count(self, kind: str, threshold: float) -> int:
-        kept = self._results.scores >= threshold
-        return int(np.count_nonzero(self._missed(kept) if kind == "missed" else kept & (self._kinds == kind)))
+    def count(self, error_type: str, threshold: float) -> int:
+        """Count the errors of `error_type` when detections need a score of at least `threshold`."""
+        keep = self._results.scores >= threshold
+        return int((self._missed(keep) if error_type == "missed" else keep & (self._error_types == error_type)).sum())
 
-    def ap50_lost(self, kind: str) -> float:
-        """What AP50 would gain if this kind of error alone were mended."""
-        labels, hit, objects = self._results.labels.copy(), self._hit.copy(), self._objects
-        before = self._ap50(labels, hit, self._hit | self._wrong, objects)
-        everything = np.ones(len(hit), bool)
-        if kind == "missed":
-            objects = objects - np.bincount(self._split.labels[self._missed(everything)], minlength=len(objects))
-        elif kind in ("class", "position"):  # the best one on each unfound object becomes right; the rest just go
-            aimed = np.flatnonzero(self._kinds == kind)
-            aimed = aimed[self._unfound(everything)[self._targets[aimed]]]
-            mended = aimed[_first_of_each(self._targets[aimed], by=-self._results.scores[aimed])]
-            labels[mended], hit[mended] = self._split.labels[self._targets[mended]], True
-        return max(0.0, self._ap50(labels, hit, hit | (self._wrong & (self._kinds != kind)), objects) - before)
+    def ap50_lost(self, error_type: str) -> float:
+        """Return how much mAP50 would rise if only the errors of `error_type` were fixed."""
+        labels = self._results.labels.copy()
+        tp = self._tp.copy()
+        num_gt = self._num_gt
+        before = self._ap50(labels, tp, self._fp, num_gt)
+        keep_all = np.ones(len(tp), bool)
+        if error_type == "missed":
+            num_gt = num_gt - np.bincount(self._split.labels[self._missed(keep_all)], minlength=len(num_gt))
+        elif error_type in ("class", "position"):
+            # The best such detection of each false negative becomes a true positive. The others are removed.
+            det_idx = np.flatnonzero(self._error_types == error_type)
+            det_idx = det_idx[self._false_negatives(keep_all)[self._target_gt[det_idx]]]
+            fixed = det_idx[_argmax_per_key(self._target_gt[det_idx], self._results.scores[det_idx])]
+            labels[fixed] = self._split.labels[self._target_gt[fixed]]
+            tp[fixed] = True
+        return max(0.0, self._ap50(labels, tp, self._fp & (self._error_types != error_type), num_gt) - before)
 
-    def confusion(self, threshold: float) -> np.ndarray:
-        """Counts with a row for each true class and a column for each predicted one. Background comes last in both."""
-        kept, background = self._results.scores >= threshold, len(self._objects)
-        unfound = self._unfound(kept)
-        true_labels = np.where(self._hit, self._results.labels, background)
-        pairs = self._misnamed[kept[self._misnamed.detections] & unfound[self._misnamed.truths]]
-        pairs = pairs[np.lexsort((-pairs.ious, -self._results.scores[pairs.detections]))]
-        for detection, truth in zip(pairs.detections.tolist(), pairs.truths.tolist(), strict=True):
-            if unfound[truth] and true_labels[detection] == background:
-                unfound[truth], true_labels[detection] = False, self._split.labels[truth]
-        counted = kept & (self._hit | self._wrong)
+    def confusion_matrix(self, threshold: float) -> np.ndarray:
+        """Return (C + 1, C + 1) int64 counts at a score `threshold`: true class by predicted class, background last."""
+        keep = self._results.scores >= threshold
+        background = len(self._num_gt)
+        unmatched = self._false_negatives(keep)
+        true_labels = np.where(self._tp, self._results.labels, background)
+        pairs = self._misclassified[keep[self._misclassified.det_idx] & unmatched[self._misclassified.gt_idx]]
+        pairs = pairs[np.lexsort((-pairs.ious, -self._results.scores[pairs.det_idx]))]
+        for det, gt in zip(pairs.det_idx.tolist(), pairs.gt_idx.tolist(), strict=True):
+            if unmatched[gt] and true_labels[det] == background:
+                unmatched[gt] = False
+                true_labels[det] = self._split.labels[gt]
+        counted = keep & (self._tp | self._fp)
         matrix = np.zeros((background + 1, background + 1), np.int64)
         np.add.at(matrix, (true_labels[counted], self._results.labels[counted]), 1)
-        np.add.at(matrix, (self._split.labels[unfound], background), 1)
+        np.add.at(matrix, (self._split.labels[unmatched], background), 1)
         return matrix
 
-    def by_image(self, threshold: float) -> tuple[np.ndarray, np.ndarray]:
-        """How many wrong boxes each image has, and how many objects that were not found."""
-        kept = self._results.scores >= threshold
+    def errors_per_image(self, threshold: float) -> tuple[np.ndarray, np.ndarray]:
+        """Count the false positives and the false negatives at a score `threshold`. Both are (num_images,) int64."""
+        keep = self._results.scores >= threshold
         return (
-            np.bincount(self._results.images[kept & self._wrong], minlength=len(self._split)),
-            np.bincount(self._split.box_image_indices()[self._unfound(kept)], minlength=len(self._split)),
+            np.bincount(self._results.image_indices[keep & self._fp], minlength=len(self._split)),
+            np.bincount(self._split.box_image_indices()[self._false_negatives(keep)], minlength=len(self._split)),
         )
 
-    def _unfound(self, kept: np.ndarray) -> np.ndarray:
-        unfound = ~self._split.crowd
-        unfound[self._found[kept & self._hit]] = False
-        return unfound
+    def _false_negatives(self, keep: np.ndarray) -> np.ndarray:
+        unmatched = ~self._split.crowd
+        unmatched[self._matched_gt[keep & self._tp]] = False
+        return unmatched
 
-    def _missed(self, kept: np.ndarray) -> np.ndarray:
-        missed = self._unfound(kept)
-        missed[self._targets[kept & np.isin(self._kinds, ("class", "position"))]] = False
+    def _missed(self, keep: np.ndarray) -> np.ndarray:
+        missed = self._false_negatives(keep)
+        missed[self._target_gt[keep & np.isin(self._error_types, ("class", "position"))]] = False
         return missed
 
-    def _ap50(self, labels: np.ndarray, hit: np.ndarray, counted: np.ndarray, objects: np.ndarray) -> float:
-        """A class whose every object was excused as missed has nothing left to lose, and scores 1."""
-        order = np.flatnonzero(counted)
+    def _ap50(self, labels: np.ndarray, tp: np.ndarray, fp: np.ndarray, num_gt: np.ndarray) -> float:
+        """A class scores 1 if all its ground-truth boxes were removed as missed, because it has no error left."""
+        order = np.flatnonzero(tp | fp)
         order = order[np.lexsort((-self._results.scores[order], labels[order]))]
-        hits = np.split(hit[order], np.searchsorted(labels[order], np.arange(1, len(objects))))
-        each = [
-            precision_curve(hits[label], objects[label]).mean() if objects[label] else 1.0
-            for label in np.flatnonzero(self._objects)
+        tp_per_class = np.split(tp[order], np.searchsorted(labels[order], np.arange(1, len(num_gt))))
+        ap_per_class = [
+            precision_curve(tp_per_class[label], num_gt[label]).mean() if num_gt[label] else 1.0
+            for label in np.flatnonzero(self._num_gt)
         ]
-        return float(np.mean(each)) if each else 0.0
+        return float(np.mean(ap_per_class)) if ap_per_class else 0.0
 
 
-def _first_of_each(keys: np.ndarray, by: np.ndarray) -> np.ndarray:
-    """For each distinct key, the row with the least `by`."""
-    order = np.argsort(by, kind="stable")
+def _argmax_per_key(keys: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """For each distinct key, the index of its largest value."""
+    order = np.argsort(-values, kind="stable")
     return order[np.unique(keys[order], return_index=True)[1]]

@@ -1,4 +1,7 @@
-"""COCO's greedy matching of detections to true boxes, for all images, classes, sizes and overlaps at once."""
+"""COCO evaluation in vectorized NumPy, with the same results as pycocotools. Validation during training uses it.
+
+Shapes: D detections, G ground-truth boxes, C classes, A area ranges, T IoU thresholds and R recall points.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,139 +13,17 @@ from efficientdet.data.index import Split
 from efficientdet.evaluation.results import Results
 
 IOU_THRESHOLDS = np.linspace(0.5, 0.95, 10)
-AREA_RANGES = np.array([(0, 1e10), (0, 32**2), (32**2, 96**2), (96**2, 1e10)])  # all, small, medium, large
-PAIRS_AT_ONCE = 500_000
-
-
-@dataclass(frozen=True, eq=False)
-class Matches:
-    results: Results  # at most `max_detections` of a class in an image; by class, then best first
-    ranks: np.ndarray  # each detection's place among those of its image and class
-    hit: np.ndarray  # area ranges x thresholds x detections: it found an object that counts
-    ignored: np.ndarray  # the same shape: neither right nor wrong, being on a crowd or outside the range
-    found: np.ndarray  # the row of the true box that each detection took at IoU 0.5, else -1
-    objects: np.ndarray  # area ranges x classes: how many true boxes count
-
-    def of_class(self, label: int) -> slice:
-        return slice(*np.searchsorted(self.results.labels, [label, label + 1]))
-
-
-@dataclass(frozen=True, eq=False)
-class Overlaps:
-    """Pairs of a detection and a true box, ordered by detection."""
-
-    detections: np.ndarray
-    truths: np.ndarray
-    ious: np.ndarray
-
-    def __getitem__(self, chosen: np.ndarray) -> "Overlaps":
-        return Overlaps(self.detections[chosen], self.truths[chosen], self.ious[chosen])
-
-
-def image_ranks(split: Split) -> np.ndarray:
-    """Each image's place when sorted by id, which is how pycocotools breaks ties between equal scores."""
-    ids = [split.image_id(image) for image in range(len(split))]
-    return np.argsort(sorted(range(len(ids)), key=lambda image: (isinstance(ids[image], str), ids[image])))
-
-
-def box_areas(boxes: np.ndarray) -> np.ndarray:
-    return (boxes[:, 2] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 1])
-
-
-def overlaps(split: Split, truth_groups: np.ndarray, boxes: np.ndarray, groups: np.ndarray, least: float) -> Overlaps:
-    """Every pair within one group whose IoU is at least `least`. On a crowd, IoU is the share of the box inside it."""
-    by_group = np.argsort(truth_groups, kind="stable")
-    first = np.searchsorted(truth_groups[by_group], groups)
-    counts = np.searchsorted(truth_groups[by_group], groups, side="right") - first
-    cuts = np.flatnonzero(np.diff(np.cumsum(counts) // PAIRS_AT_ONCE)) + 1
-    parts = []
-    for chunk in np.split(np.arange(len(boxes)), cuts):
-        detections = np.repeat(chunk, counts[chunk])
-        truths = by_group[first[detections] + places_in_runs(detections)]
-        ious = _paired_ious(boxes[detections], split.boxes[truths], split.crowd[truths])
-        parts.append([each[ious >= least] for each in (detections, truths, ious)])
-    return Overlaps(*map(np.concatenate, zip(*parts, strict=True)))
-
-
-def places_in_runs(keys: np.ndarray) -> np.ndarray:
-    """0, 1, 2, ... within each run of equal keys."""
-    places = np.arange(len(keys))
-    return places - np.maximum.accumulate(np.where(np.diff(keys, prepend=keys[:1]) != 0, places, 0))
-
-
-def match(split: Split, class_count: int, results: Results, max_detections: int) -> Matches:
-    ranked = image_ranks(split)
-    results = results[np.lexsort((ranked[results.images], -results.scores, results.labels))]
-    groups = results.images * class_count + results.labels
-    ranks = _places_in_groups(groups)
-    kept = ranks < max_detections
-    results, groups, ranks = results[kept], groups[kept], ranks[kept]
-
-    uncounted = _outside_ranges(split.areas) | split.crowd
-    pairs = overlaps(split, split.box_image_indices() * class_count + split.labels, results.boxes, groups, 0.5)
-    contenders, taken = _take_turns(pairs, groups, uncounted, split.crowd)
-    on_uncounted = np.take_along_axis(uncounted[:, None, :], taken, axis=2)
-
-    hit = np.zeros((len(AREA_RANGES), len(IOU_THRESHOLDS), len(results)), bool)
-    hit[..., contenders] = (taken >= 0) & ~on_uncounted
-    ignored = np.repeat(_outside_ranges(box_areas(results.boxes))[:, None], len(IOU_THRESHOLDS), axis=1)
-    ignored[..., contenders] = np.where(taken >= 0, on_uncounted, ignored[..., contenders])
-    found = np.full(len(results), -1)
-    found[contenders] = taken[0, 0]
-    objects = np.array([np.bincount(split.labels[~each], minlength=class_count) for each in uncounted])
-    return Matches(results, ranks, hit, ignored, found, objects)
-
-
-def _take_turns(
-    pairs: Overlaps, groups: np.ndarray, uncounted: np.ndarray, crowd: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """The detections that overlap anything, and the true box that each takes (ranges x thresholds x those; else -1).
-
-    Detections choose best first, but only those of one image and class compete, so each turn serves every group.
-    """
-    contenders, owners = np.unique(pairs.detections, return_inverse=True)
-    turns = _places_in_groups(groups[contenders])[owners]
-    order = np.lexsort((pairs.truths, pairs.ious, owners, turns))  # each detection's favourite comes last
-    taken = np.full((len(AREA_RANGES), len(IOU_THRESHOLDS), len(contenders)), -1, np.int32)
-    free = np.ones((*taken.shape[:2], len(crowd)), bool)
-    for turn in np.split(order, np.flatnonzero(np.diff(turns[order])) + 1) if len(order) else []:
-        truths = pairs.truths[turn]
-        appeal = np.arange(len(turn)) + len(turn) * ~uncounted[:, None, truths]  # any box that counts beats the rest
-        possible = free[..., truths] & (pairs.ious[turn] >= IOU_THRESHOLDS[:, None])
-        starts = np.flatnonzero(np.diff(owners[turn], prepend=-1))
-        best = np.maximum.reduceat(np.where(possible, appeal, -1), starts, axis=2)
-        chosen = np.where(best >= 0, truths[best % len(turn)], -1)
-        taken[..., owners[turn][starts]] = chosen
-        used_up = np.nonzero((chosen >= 0) & ~crowd[chosen])
-        free[used_up[0], used_up[1], chosen[used_up]] = False
-    return contenders, taken
-
-
-def _places_in_groups(groups: np.ndarray) -> np.ndarray:
-    order = np.argsort(groups, kind="stable")
-    places = np.empty(len(groups), np.int64)
-    places[order] = places_in_runs(groups[order])
-    return places
-
-
-def _outside_ranges(areas: np.ndarray) -> np.ndarray:
-    return (areas < AREA_RANGES[:, :1]) | (areas > AREA_RANGES[:, 1:])
-
-
-def _paired_ious(boxes: np.ndarray, truths: np.ndarray, crowd: np.ndarray) -> np.ndarray:
-    sides = (np.minimum(boxes[:, 2:], truths[:, 2:]) - np.maximum(boxes[:, :2], truths[:, :2])).clip(0)
-    shared, own = sides[:, 0] * sides[:, 1], box_areas(boxes)
-    whole = np.where(crowd, own, own + box_areas(truths) - shared)
-    return np.divide(shared, whole, out=np.zeros(len(boxes)), where=shared > 0)
-
-
 RECALL_POINTS = np.linspace(0, 1, 101)
-_SIZES = {"s": 1, "m": 2, "l": 3}
+AREA_RANGES = np.array([(0, 1e10), (0, 32**2), (32**2, 96**2), (96**2, 1e10)])  # all, small, medium, large
+PAIRS_PER_CHUNK = 500_000  # limits the memory for computing IoUs
+_AREA_INDEX = {"s": 1, "m": 2, "l": 3}
 
 
 @dataclass(frozen=True)
 class CocoScores:
-    summary: dict[str, float | None]  # the twelve numbers; None where there is no true box to find
+    """The metrics of a validation."""
+
+    summary: dict[str, float | None]  # the twelve COCO metrics; None where there is no ground truth
     per_class: dict[str, dict[str, Any]]  # AP, AP50 and boxes
     threshold: float | None  # the score threshold with the best F1 at IoU 0.5
     precision: float  # at that threshold
@@ -150,6 +31,8 @@ class CocoScores:
 
 
 class OperatingPoint(NamedTuple):
+    """A score threshold, and the metrics that it gives at IoU 0.5."""
+
     threshold: float
     f1: float
     precision: float
@@ -158,84 +41,244 @@ class OperatingPoint(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Curves:
-    """What every COCO figure is a mean of, laid out as pycocotools does. NaN where there is no true box."""
+    """The values that the COCO metrics average, in the layout of pycocotools. NaN where there is no ground truth."""
 
-    precision: np.ndarray  # thresholds x recall points x classes x area ranges
-    recall: np.ndarray  # thresholds x classes x area ranges x the limits of 1, 10 and `max_detections`
+    precision: np.ndarray  # (T, R, C, A) float64
+    recall: np.ndarray  # (T, C, A, 3) float64, for at most 1, 10 and `max_detections` detections
 
     def summary(self) -> dict[str, float | None]:
+        """Return the twelve COCO metrics. `AP` is mAP50-95, and `AP50` is mAP50."""
         return {
             **self.average_precisions(slice(None)),
-            **{f"AR{limit}": _mean(self.recall[:, :, 0, place]) for place, limit in enumerate((1, 10, 100))},
-            **{f"AR{size}": _mean(self.recall[:, :, place, 2]) for size, place in _SIZES.items()},
+            **{f"AR{limit}": _nanmean(self.recall[:, :, 0, index]) for index, limit in enumerate((1, 10, 100))},
+            **{f"AR{size}": _nanmean(self.recall[:, :, index, 2]) for size, index in _AREA_INDEX.items()},
         }
 
     def average_precisions(self, labels: int | slice) -> dict[str, float | None]:
+        """Return the six AP metrics of the classes `labels`."""
         precision = self.precision[:, :, labels]
         return {
-            "AP": _mean(precision[..., 0]),
-            "AP50": _mean(precision[0, ..., 0]),
-            "AP75": _mean(precision[5, ..., 0]),
-            **{f"AP{size}": _mean(precision[..., place]) for size, place in _SIZES.items()},
+            "AP": _nanmean(precision[..., 0]),
+            "AP50": _nanmean(precision[0, ..., 0]),
+            "AP75": _nanmean(precision[5, ..., 0]),
+            **{f"AP{size}": _nanmean(precision[..., index]) for size, index in _AREA_INDEX.items()},
         }
 
 
+@dataclass(frozen=True, eq=False)
+class Matches:
+    """The result of matching detections to the ground truth."""
+
+    results: Results  # at most `max_detections` per image and class; sorted by class, then by descending score
+    ranks: np.ndarray  # (D,) int64: the rank by score within the same image and class
+    tp: np.ndarray  # (A, T, D) bool: true positives
+    ignored: np.ndarray  # (A, T, D) bool: on a crowd or outside the area range, so neither true nor false positive
+    gt_idx: np.ndarray  # (D,) int64: the matched ground-truth box at IoU 0.5, or -1
+    num_gt: np.ndarray  # (A, C) int64: the ground-truth boxes that are not ignored
+
+    def class_slice(self, label: int) -> slice:
+        """Return the range of the detections that have `label`."""
+        return slice(*np.searchsorted(self.results.labels, [label, label + 1]))
+
+
+@dataclass(frozen=True, eq=False)
+class Overlaps:
+    """P pairs of a detection and a ground-truth box, sorted by detection."""
+
+    det_idx: np.ndarray  # (P,) int64
+    gt_idx: np.ndarray  # (P,) int64
+    ious: np.ndarray  # (P,) float64
+
+    def __getitem__(self, index: np.ndarray) -> "Overlaps":
+        return Overlaps(self.det_idx[index], self.gt_idx[index], self.ious[index])
+
+
 def compute_coco_scores(split: Split, classes: Sequence[str], results: Results, max_detections: int) -> CocoScores:
+    """Compute the COCO metrics, and the precision and recall at the best F1.
+
+    Args:
+        split: The ground truth.
+        classes: The name of each label.
+        results: The detections.
+        max_detections: The most detections that count for one class in one image.
+    """
     matches = match(split, len(classes), results, max_detections)
     curves = accumulate(matches)
     per_class: dict[str, dict[str, Any]] = {}
     for label, name in enumerate(classes):
-        figures = curves.average_precisions(label)
-        per_class[name] = {"AP": figures["AP"], "AP50": figures["AP50"], "boxes": int(matches.objects[0, label])}
+        ap = curves.average_precisions(label)
+        per_class[name] = {"AP": ap["AP"], "AP50": ap["AP50"], "boxes": int(matches.num_gt[0, label])}
     best = best_operating_point(matches)
     at_best_f1 = (best.threshold, best.precision, best.recall) if best else (None, 0.0, 0.0)
     return CocoScores(curves.summary(), per_class, *at_best_f1)
 
 
+def match(split: Split, num_classes: int, results: Results, max_detections: int) -> Matches:
+    """Run COCO's greedy matching for all images, classes, area ranges and IoU thresholds at once.
+
+    Args:
+        split: The ground truth.
+        num_classes: The number of classes in `split`.
+        results: The detections.
+        max_detections: The most detections that count for one class in one image.
+    """
+    results = results[np.lexsort((image_ranks(split)[results.image_indices], -results.scores, results.labels))]
+    groups = results.image_indices * num_classes + results.labels
+    ranks = _index_in_group(groups)
+    keep = ranks < max_detections
+    results, groups, ranks = results[keep], groups[keep], ranks[keep]
+
+    gt_ignored = _outside_area_ranges(split.areas) | split.crowd
+    pairs = find_overlaps(split, split.box_image_indices() * num_classes + split.labels, results.boxes, groups, 0.5)
+    det_idx, matched_gt = _greedy_match(pairs, groups, gt_ignored, split.crowd)
+    match_is_ignored = np.take_along_axis(gt_ignored[:, None, :], matched_gt, axis=2)
+
+    tp = np.zeros((len(AREA_RANGES), len(IOU_THRESHOLDS), len(results)), bool)
+    tp[..., det_idx] = (matched_gt >= 0) & ~match_is_ignored
+    ignored = np.repeat(_outside_area_ranges(box_areas(results.boxes))[:, None], len(IOU_THRESHOLDS), axis=1)
+    ignored[..., det_idx] = np.where(matched_gt >= 0, match_is_ignored, ignored[..., det_idx])
+    gt_idx = np.full(len(results), -1)
+    gt_idx[det_idx] = matched_gt[0, 0]
+    num_gt = np.array([np.bincount(split.labels[~mask], minlength=num_classes) for mask in gt_ignored])
+    return Matches(results, ranks, tp, ignored, gt_idx, num_gt)
+
+
 def accumulate(matches: Matches) -> Curves:
-    class_count = matches.objects.shape[1]
-    precision = np.full((len(IOU_THRESHOLDS), len(RECALL_POINTS), class_count, len(AREA_RANGES)), np.nan)
-    recall = np.full((len(IOU_THRESHOLDS), class_count, len(AREA_RANGES), 3), np.nan)
-    for area, label in np.argwhere(matches.objects):
-        rows, objects = matches.of_class(label), matches.objects[area, label]
-        hit, counted = matches.hit[area, :, rows], ~matches.ignored[area, :, rows]
-        precision[:, :, label, area] = [precision_curve(h[c], objects) for h, c in zip(hit, counted, strict=True)]
-        for place, limit in enumerate((1, 10, np.inf)):
-            recall[:, label, area, place] = np.count_nonzero(hit[:, matches.ranks[rows] < limit], axis=1) / objects
+    """Compute the precision and recall curves of `matches`, like `COCOeval.accumulate`."""
+    num_classes = matches.num_gt.shape[1]
+    precision = np.full((len(IOU_THRESHOLDS), len(RECALL_POINTS), num_classes, len(AREA_RANGES)), np.nan)
+    recall = np.full((len(IOU_THRESHOLDS), num_classes, len(AREA_RANGES), 3), np.nan)
+    for area, label in np.argwhere(matches.num_gt):
+        rows = matches.class_slice(label)
+        num_gt = matches.num_gt[area, label]
+        tp = matches.tp[area, :, rows]
+        precision[:, :, label, area] = [
+            precision_curve(tp_at_iou[~ignored], num_gt)
+            for tp_at_iou, ignored in zip(tp, matches.ignored[area, :, rows], strict=True)
+        ]
+        for index, limit in enumerate((1, 10, np.inf)):
+            recall[:, label, area, index] = np.count_nonzero(tp[:, matches.ranks[rows] < limit], axis=1) / num_gt
     return Curves(precision, recall)
 
 
-def precision_curve(hit: np.ndarray, objects: int) -> np.ndarray:
-    """The best precision at or beyond each recall point, for detections that come best first."""
-    tried = np.flatnonzero(hit) + 1  # precision peaks only at a hit
-    right = np.arange(1, len(tried) + 1)
-    envelope = np.maximum.accumulate((right / tried)[::-1])[::-1]
-    return np.append(envelope, 0.0)[np.searchsorted(right / objects, RECALL_POINTS)]
+def precision_curve(tp: np.ndarray, num_gt: int) -> np.ndarray:
+    """Return the (R,) interpolated precision for `num_gt` objects. `tp` is (D,) bool, sorted by descending score."""
+    num_detections = np.flatnonzero(tp) + 1  # Precision has its peaks at the true positives.
+    num_tp = np.arange(1, len(num_detections) + 1)
+    envelope = np.maximum.accumulate((num_tp / num_detections)[::-1])[::-1]
+    return np.append(envelope, 0.0)[np.searchsorted(num_tp / num_gt, RECALL_POINTS)]
 
 
 def operating_points(matches: Matches, label: int | None = None) -> np.ndarray:
-    """An `OperatingPoint` a row, at IoU 0.5, for each way that a threshold can cut one class's detections or all.
+    """Return (N, 4) float64: an `OperatingPoint` for each distinct score in `matches`, of class `label` or of all.
 
-    Each threshold lies halfway between the last score that it keeps and the first that it drops.
+    Each threshold is halfway between the lowest score that it keeps and the highest that it drops.
     """
-    rows = slice(None) if label is None else matches.of_class(label)
-    objects = max(1, matches.objects[0].sum() if label is None else matches.objects[0, label])
+    rows = slice(None) if label is None else matches.class_slice(label)
+    num_gt = max(1, matches.num_gt[0].sum() if label is None else matches.num_gt[0, label])
     counted = ~matches.ignored[0, 0, rows]
-    scores, hit = matches.results.scores[rows][counted], matches.hit[0, 0, rows][counted]
+    scores = matches.results.scores[rows][counted]
     order = np.argsort(-scores)
     scores = scores[order]
-    last = np.flatnonzero(np.diff(scores, append=-np.inf))
-    right, kept = np.cumsum(hit[order])[last], last + 1
-    thresholds = (scores[last] + scores[np.minimum(kept, len(scores) - 1)]) / 2
-    return np.stack([thresholds, 2 * right / (kept + objects), right / kept, right / objects], axis=1)
+    num_kept = np.flatnonzero(np.diff(scores, append=-np.inf)) + 1
+    num_tp = np.cumsum(matches.tp[0, 0, rows][counted][order])[num_kept - 1]
+    thresholds = (scores[num_kept - 1] + scores[np.minimum(num_kept, len(scores) - 1)]) / 2
+    return np.stack([thresholds, 2 * num_tp / (num_kept + num_gt), num_tp / num_kept, num_tp / num_gt], axis=1)
 
 
 def best_operating_point(matches: Matches, label: int | None = None) -> OperatingPoint | None:
-    """The highest threshold with the best F1. None when nothing was found."""
+    """Return the highest threshold with the best F1 for class `label` or for all. None without a true positive."""
     points = operating_points(matches, label)
     return OperatingPoint(*points[points[:, 1].argmax()].tolist()) if points[:, 1].any() else None
 
 
-def _mean(values: np.ndarray) -> float | None:
+def find_overlaps(
+    split: Split, gt_groups: np.ndarray, boxes: np.ndarray, groups: np.ndarray, min_iou: float
+) -> Overlaps:
+    """Find the pairs of a detection and a ground-truth box of the same group that overlap.
+
+    Args:
+        split: The ground truth. For a crowd box, the IoU is the fraction of the detection that lies inside it.
+        gt_groups: (G,) int64, the group of each ground-truth box, such as its image.
+        boxes: (D, 4) float64 xyxy in original pixels.
+        groups: (D,) int64, the group of each detection.
+        min_iou: The lowest IoU of a returned pair.
+    """
+    gt_order = np.argsort(gt_groups, kind="stable")
+    starts = np.searchsorted(gt_groups[gt_order], groups)
+    counts = np.searchsorted(gt_groups[gt_order], groups, side="right") - starts
+    chunk_starts = np.flatnonzero(np.diff(np.cumsum(counts) // PAIRS_PER_CHUNK)) + 1
+    parts = []
+    for chunk in np.split(np.arange(len(boxes)), chunk_starts):
+        det_idx = np.repeat(chunk, counts[chunk])
+        gt_idx = gt_order[starts[det_idx] + _index_in_run(det_idx)]
+        ious = _paired_ious(boxes[det_idx], split.boxes[gt_idx], split.crowd[gt_idx])
+        parts.append([column[ious >= min_iou] for column in (det_idx, gt_idx, ious)])
+    return Overlaps(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+def image_ranks(split: Split) -> np.ndarray:
+    """Return the rank of each image of `split` by id. pycocotools breaks ties between equal scores in this order."""
+    ids = [split.image_id(index) for index in range(len(split))]
+    return np.argsort(sorted(range(len(ids)), key=lambda index: (isinstance(ids[index], str), ids[index])))
+
+
+def box_areas(boxes: np.ndarray) -> np.ndarray:
+    """Return the (N,) areas of (N, 4) xyxy `boxes`."""
+    return (boxes[:, 2] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 1])
+
+
+def _greedy_match(
+    pairs: Overlaps, groups: np.ndarray, gt_ignored: np.ndarray, crowd: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the K detections in `pairs`, and (A, T, K) with the ground-truth box that each one matches, or -1.
+
+    Detections are matched in order of score, but only those of one image and class compete with each other. So
+    step n matches the n-th detection of every group at once.
+    """
+    det_idx, pair_det = np.unique(pairs.det_idx, return_inverse=True)
+    steps = _index_in_group(groups[det_idx])[pair_det]
+    order = np.lexsort((pairs.gt_idx, pairs.ious, pair_det, steps))  # The best pair of each detection comes last.
+    matched_gt = np.full((len(AREA_RANGES), len(IOU_THRESHOLDS), len(det_idx)), -1, np.int32)
+    available = np.ones((*matched_gt.shape[:2], len(crowd)), bool)
+    for rows in np.split(order, np.flatnonzero(np.diff(steps[order])) + 1) if len(order) else []:
+        gt_idx = pairs.gt_idx[rows]
+        priority = np.arange(len(rows)) + len(rows) * ~gt_ignored[:, None, gt_idx]  # Ignored boxes have the lowest.
+        eligible = available[..., gt_idx] & (pairs.ious[rows] >= IOU_THRESHOLDS[:, None])
+        starts = np.flatnonzero(np.diff(pair_det[rows], prepend=-1))
+        best = np.maximum.reduceat(np.where(eligible, priority, -1), starts, axis=2)
+        chosen = np.where(best >= 0, gt_idx[best % len(rows)], -1)
+        matched_gt[..., pair_det[rows][starts]] = chosen
+        used = np.nonzero((chosen >= 0) & ~crowd[chosen])
+        available[used[0], used[1], chosen[used]] = False
+    return det_idx, matched_gt
+
+
+def _index_in_run(keys: np.ndarray) -> np.ndarray:
+    """Count 0, 1, 2, ... within each run of equal keys."""
+    indices = np.arange(len(keys))
+    return indices - np.maximum.accumulate(np.where(np.diff(keys, prepend=keys[:1]) != 0, indices, 0))
+
+
+def _index_in_group(groups: np.ndarray) -> np.ndarray:
+    order = np.argsort(groups, kind="stable")
+    indices = np.empty(len(groups), np.int64)
+    indices[order] = _index_in_run(groups[order])
+    return indices
+
+
+def _outside_area_ranges(areas: np.ndarray) -> np.ndarray:
+    return (areas < AREA_RANGES[:, :1]) | (areas > AREA_RANGES[:, 1:])
+
+
+def _paired_ious(boxes: np.ndarray, gt_boxes: np.ndarray, crowd: np.ndarray) -> np.ndarray:
+    sides = (np.minimum(boxes[:, 2:], gt_boxes[:, 2:]) - np.maximum(boxes[:, :2], gt_boxes[:, :2])).clip(0)
+    intersection = sides[:, 0] * sides[:, 1]
+    areas = box_areas(boxes)
+    union = np.where(crowd, areas, areas + box_areas(gt_boxes) - intersection)
+    return np.divide(intersection, union, out=np.zeros(len(boxes)), where=intersection > 0)
+
+
+def _nanmean(values: np.ndarray) -> float | None:
     defined = values[~np.isnan(values)]
     return float(defined.mean()) if len(defined) else None

@@ -1,4 +1,4 @@
-"""Running a model over a split, whose classes it may order, number or name in its own way."""
+"""Running a model on a split, and mapping the model's classes to those of the split."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -17,65 +17,86 @@ from efficientdet.model.spec import ModelSpec
 
 @dataclass(frozen=True, eq=False)
 class ClassMapping:
+    """The split and the classes to evaluate, and how the model's labels map to them."""
+
     split: Split
     classes: tuple[str, ...]
-    labels: np.ndarray  # the split's label for each of the model's, or LEFT_OUT
+    labels: np.ndarray  # (num_model_classes,) int64: the label in the split, or EXCLUDED
+
+
+def inference_on_dataset(pipeline: Pipeline, mapping: ClassMapping) -> Results:
+    """Run `pipeline` on every image of `mapping.split`, and return the detections with that split's labels."""
+    split = mapping.split
+    images = pipeline.prefetch(
+        lambda index: (index, split.read(index, pipeline.backend.spec.white_level)), range(len(split))
+    )
+    per_image = []
+    with Progress("Detecting", len(split)) as progress:
+        for _, _, detections in pipeline.detect(images):
+            detections = detections._replace(labels=mapping.labels[detections.labels])
+            per_image.append(detections.select(detections.labels >= 0)._asdict())
+            progress.advance()
+    return Results.from_images(range(len(split)), per_image)
 
 
 def map_classes(spec: ModelSpec, split: Split, classes: tuple[str, ...], had_obj_list: bool) -> ClassMapping:
-    """Match by name. An `obj_list` in training may have renamed classes, which keeps their ids, or chosen only some."""
-    places = {name: label for label, name in enumerate(classes)}
-    labels = np.array([places.get(name, EXCLUDED) for name in spec.classes])
-    named = [bool(name) for name in spec.classes]
-    by_id = np.where(named, split.find_labels(spec.category_ids), EXCLUDED).clip(EXCLUDED)
+    """Match the model's classes to the split's, by name where possible.
+
+    Args:
+        spec: Has the model's classes and category ids.
+        split: The ground truth.
+        classes: The name of each label of `split`.
+        had_obj_list: Whether the model was trained with `obj_list`. That may have selected only some classes, or
+            renamed them, which keeps their category ids.
+    """
+    label_by_name = {name: label for label, name in enumerate(classes)}
+    labels = np.array([label_by_name.get(name, EXCLUDED) for name in spec.classes])
+    labels_by_id = np.where([bool(name) for name in spec.classes], split.find_labels(spec.category_ids), EXCLUDED).clip(
+        EXCLUDED
+    )
     names = list(classes)
-    if spec.classes == tuple(f"class {number}" for number in spec.category_ids):  # another project's, with no names
-        labels = by_id
-    elif had_obj_list and _is_renaming(spec, labels, by_id, len(classes)):
-        labels = by_id
+    # A checkpoint from another project has placeholder names.
+    if spec.classes == tuple(f"class {category_id}" for category_id in spec.category_ids):
+        labels = labels_by_id
+    elif had_obj_list and _is_renaming(spec, labels, labels_by_id, len(classes)):
+        labels = labels_by_id
         names = [spec.classes[labels.tolist().index(label)] for label in range(len(classes))]
     if (labels < 0).all():
         raise InputError(
             f"The model's classes ({_quoted(spec.classes)}) are not among those of {split.source} "
-            f"({_quoted(classes)}). Score it on its own dataset, or rename the dataset's classes with obj_list."
+            f"({_quoted(classes)}). Evaluate it on its own dataset, or rename the dataset's classes with obj_list."
         )
     if extra := [name for name, label in zip(spec.classes, labels, strict=True) if name and label < 0]:
-        log.info("Classes that only the model has are not scored: %s.", _quoted(extra))
-    unknown = [label for label in range(len(names)) if label not in labels]
-    if unknown and had_obj_list:
-        log.info("Classes that obj_list left out of training are not scored: %s.", _quoted(names[n] for n in unknown))
-        kept = [label for label in range(len(names)) if label not in unknown]
-        renumbered = [kept.index(label) if label in kept else EXCLUDED for label in range(len(names))]
-        split = split.remap_labels(renumbered, [split.category_ids[label] for label in kept])
-        return ClassMapping(split, tuple(names[label] for label in kept), np.array([*renumbered, EXCLUDED])[labels])
-    if failing := [names[label] for label in unknown if split.class_counts()[label]]:
-        log.warning("Classes that the model lacks score 0: %s. --obj_list chooses what is scored.", _quoted(failing))
+        log.info("These classes are not evaluated, because only the model has them: %s.", _quoted(extra))
+    missing = [label for label in range(len(names)) if label not in labels]
+    if missing and had_obj_list:
+        log.info(
+            "These classes are not evaluated, because obj_list left them out of training: %s.",
+            _quoted(names[label] for label in missing),
+        )
+        kept = [label for label in range(len(names)) if label not in missing]
+        new_labels = [kept.index(label) if label in kept else EXCLUDED for label in range(len(names))]
+        split = split.remap_labels(new_labels, [split.category_ids[label] for label in kept])
+        return ClassMapping(split, tuple(names[label] for label in kept), np.array([*new_labels, EXCLUDED])[labels])
+    if annotated := [names[label] for label in missing if split.class_counts()[label]]:
+        log.warning(
+            "The model lacks these classes, so their mAP is 0: %s. Use --obj_list to choose the classes to evaluate.",
+            _quoted(annotated),
+        )
     return ClassMapping(split, tuple(names), labels)
 
 
-def _is_renaming(spec: ModelSpec, by_name: np.ndarray, by_id: np.ndarray, class_count: int) -> bool:
-    """The ids pair every class of each side with one of the other, and no name says otherwise."""
-    one_to_one = len(set(by_id[by_id >= 0].tolist())) == class_count == sum(map(bool, spec.classes))
-    return one_to_one and bool(((by_name == by_id) | (by_name < 0)).all())
-
-
-def detection_limit(pipeline: Pipeline, split: Split) -> int:
-    """The model's limit holds for each tile, so a tiled image may have that many times more."""
+def max_detections_per_image(pipeline: Pipeline, split: Split) -> int:
+    """Return the most detections that `pipeline` gives for an image of `split`. The model's limit is per tile."""
     sizes = np.unique(split.sizes, axis=0).tolist()
-    tiles = max(len(tile_windows(width, height, pipeline.tile)) - 1 for width, height in sizes)
-    return pipeline.runner.spec.max_detections * max(1, tiles)
+    num_tiles = max(len(tile_windows(width, height, pipeline.tile)) - 1 for width, height in sizes)
+    return pipeline.backend.spec.max_detections * max(1, num_tiles)
 
 
-def inference_on_dataset(pipeline: Pipeline, pairing: ClassMapping) -> Results:
-    split, white_level = pairing.split, pipeline.runner.spec.white_level
-    pictures = pipeline.ahead(lambda row: (row, split.read(row, white_level)), range(len(split)))
-    each_image = []
-    with Progress("Detecting", len(split)) as progress:
-        for _, _, found in pipeline.detect(pictures):
-            found = found._replace(labels=pairing.labels[found.labels])
-            each_image.append(found.take(found.labels >= 0)._asdict())
-            progress.advance()
-    return Results.from_images(range(len(split)), each_image)
+def _is_renaming(spec: ModelSpec, by_name: np.ndarray, by_id: np.ndarray, num_classes: int) -> bool:
+    """Whether the category ids match the classes one to one, and no name contradicts them."""
+    one_to_one = len(set(by_id[by_id >= 0].tolist())) == num_classes == sum(map(bool, spec.classes))
+    return one_to_one and bool(((by_name == by_id) | (by_name < 0)).all())
 
 
 def _quoted(names: Iterable[str]) -> str:

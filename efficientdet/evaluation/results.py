@@ -1,4 +1,4 @@
-"""The detections of a whole split, in flat arrays."""
+"""The detections of a whole split as flat arrays, and reading and writing them in the COCO results format."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -15,112 +15,122 @@ from efficientdet.data.ids import UNKNOWN
 from efficientdet.data.index import Split
 from efficientdet.errors import InputError
 
+_KEYS = ("image_id", "category_id", "bbox", "score")
+_FORMAT = 'a list of {"image_id", "category_id", "bbox": [x, y, width, height], "score"}'
+
 
 @dataclass(frozen=True, eq=False)
 class Results:
-    """Ordered by image, so that how the images were shared among batches or processes leaves no trace."""
+    """The D detections of a split."""
 
-    images: np.ndarray  # int64: the image's row in the split
-    boxes: np.ndarray  # detections x 4 float64: xyxy in original pixels
-    scores: np.ndarray  # float64
-    labels: np.ndarray  # int64, from 0
+    image_indices: np.ndarray  # (D,) int64: the index of the image in the split
+    boxes: np.ndarray  # (D, 4) float64 xyxy in original pixels
+    scores: np.ndarray  # (D,) float64
+    labels: np.ndarray  # (D,) int64, from 0
 
     @classmethod
-    def from_images(cls, rows: Sequence[int], found: Sequence[Mapping[str, Any]]) -> "Results":
-        """`found` has the `boxes`, `scores` and `labels` of each image in `rows`, as arrays or tensors.
+    def from_images(cls, indices: Sequence[int], detections: Sequence[Mapping[str, Any]]) -> "Results":
+        """Collect the detections of several images.
 
-        A box that clipping has left with no area lay on the canvas's padding, and is not a detection.
+        Boxes without area are dropped. They were on the letterbox padding, and clipping has emptied them.
+
+        Args:
+            indices: The index of each image in the split.
+            detections: For each image, `boxes` (K, 4) xyxy in original pixels, `scores` (K,) and `labels` (K,), as
+                arrays or tensors.
         """
-        whole = cls.concatenate(
+        results = cls.concatenate(
             [
-                cls(np.full(len(each["scores"]), int(row)), *(_array(each[k]) for k in ("boxes", "scores", "labels")))
-                for row, each in zip(rows, found, strict=True)
+                cls(
+                    np.full(len(image["scores"]), int(index)),
+                    *(_to_numpy(image[key]) for key in ("boxes", "scores", "labels")),
+                )
+                for index, image in zip(indices, detections, strict=True)
             ]
         )
-        return whole[(whole.boxes[:, 2:] - whole.boxes[:, :2]).min(axis=1) > 0]
+        return results[(results.boxes[:, 2:] - results.boxes[:, :2]).min(axis=1) > 0]
 
     @classmethod
     def concatenate(cls, parts: Sequence["Results"]) -> "Results":
-        whole = cls(
-            np.concatenate([np.empty(0), *(part.images for part in parts)]).astype(np.int64),
+        """Join `parts` and sort by image, so that the result does not depend on the batches or the processes."""
+        results = cls(
+            np.concatenate([np.empty(0), *(part.image_indices for part in parts)]).astype(np.int64),
             np.concatenate([np.empty((0, 4)), *(part.boxes.reshape(-1, 4) for part in parts)]),
             np.concatenate([np.empty(0), *(part.scores for part in parts)]),
             np.concatenate([np.empty(0), *(part.labels for part in parts)]).astype(np.int64),
         )
-        return whole[np.argsort(whole.images, kind="stable")]
+        return results[np.argsort(results.image_indices, kind="stable")]
 
     def __len__(self) -> int:
         return len(self.scores)
 
-    def __getitem__(self, chosen: np.ndarray | slice) -> "Results":
-        return Results(self.images[chosen], self.boxes[chosen], self.scores[chosen], self.labels[chosen])
-
-
-def _array(values: Any) -> np.ndarray:
-    return np.asarray(values.detach().cpu().double() if hasattr(values, "detach") else values)
-
-
-def to_xywh(boxes: np.ndarray) -> np.ndarray:
-    return np.hstack([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]])
-
-
-_KEYS = ("image_id", "category_id", "bbox", "score")
-_EXPECTED = 'a list of {"image_id", "category_id", "bbox": [x, y, width, height], "score"}'
+    def __getitem__(self, index: np.ndarray | slice) -> "Results":
+        return Results(self.image_indices[index], self.boxes[index], self.scores[index], self.labels[index])
 
 
 def write_results(path: Path, split: Split, results: Results) -> None:
-    """Nothing is rounded, so the file scores exactly as the model did."""
-    ids = [split.image_id(image) for image in range(len(split))]
-    columns = (results.images, results.labels, to_xywh(results.boxes), results.scores)
+    """Write `results` to `path` with the ids of `split`. Nothing is rounded, so the file gives the same metrics."""
+    image_ids = [split.image_id(index) for index in range(len(split))]
+    columns = (results.image_indices, results.labels, to_xywh(results.boxes), results.scores)
     lines = (
-        json.dumps(dict(zip(_KEYS, (ids[image], split.category_ids[label], box.tolist(), score), strict=True)))
-        for image, label, box, score in zip(*columns, strict=True)
+        json.dumps(dict(zip(_KEYS, (image_ids[index], split.category_ids[label], box.tolist(), score), strict=True)))
+        for index, label, box, score in zip(*columns, strict=True)
     )
     write_text(path, "[\n" + ",\n".join(lines) + "\n]\n")
 
 
 def read_results(path: Path, split: Split) -> Results:
-    entries = _entries(path)
-    images = split.find_images([entry["image_id"] for entry in entries])
+    """Read the COCO results file `path`, and check its ids against `split`."""
+    entries = _read_entries(path)
+    image_indices = split.find_images([entry["image_id"] for entry in entries])
     labels = split.find_labels([entry["category_id"] for entry in entries])
     boxes = np.array([[parse_number(value) for value in entry["bbox"]] for entry in entries], float).reshape(-1, 4)
     boxes[:, 2:] += boxes[:, :2]
     scores = np.array([parse_number(entry["score"]) for entry in entries], float)
 
-    def first(chosen: np.ndarray, key: str) -> str:
-        row = int(chosen.argmax())
-        example = f"the first is number {row + 1}: {entries[row][key]!r:.60}"
-        return f"{chosen.sum():,} of {len(entries):,} detections ({example})"
+    def describe(mask: np.ndarray, key: str) -> str:
+        first = int(mask.argmax())
+        example = f"the first is number {first + 1}: {entries[first][key]!r:.60}"
+        return f"{path}: {mask.sum():,} of {len(entries):,} detections ({example})"
 
-    if (strangers := images == UNKNOWN).any():
+    if (unknown := image_indices == UNKNOWN).any():
         raise InputError(
-            f"{path}: {first(strangers, 'image_id')} have an image_id that is not in {split.source}. "
+            f"{describe(unknown, 'image_id')} have an image_id that is not in {split.source}. "
             "Are they results for another split? Choose it with --split or --annotations."
         )
-    if (unscored := ~np.isfinite(scores)).any():
-        raise InputError(f"{path}: {first(unscored, 'score')} have a score that is not a number. Write them again.")
-    if (strangers := labels == UNKNOWN).any():
-        fault = f"{path}: {first(strangers, 'category_id')} have a category_id that is not in {split.source}"
-        if strangers.all():
-            raise InputError(f"{fault}. Use its ids: {list(split.category_ids)!r:.200}.")
-        log.warning("%s, and are left out. Do both files count their ids from the same number?", fault)
-    kept, boxes = split.sanitize_results(images, labels, boxes, scores)
-    if (broken := kept & ~(np.isfinite(boxes).all(axis=1) & (boxes[:, 2:] >= boxes[:, :2]).all(axis=1))).any():
-        log.warning("%s: %s have a negative size or are not numbers, and are left out.", path, first(broken, "bbox"))
-    return Results.concatenate([Results(images, boxes, scores, labels)[kept & ~broken]])
+    if (invalid := ~np.isfinite(scores)).any():
+        raise InputError(f"{describe(invalid, 'score')} have a score that is not a number. Write the file again.")
+    if (unknown := labels == UNKNOWN).any():
+        problem = f"{describe(unknown, 'category_id')} have a category_id that is not in {split.source}"
+        if unknown.all():
+            raise InputError(f"{problem}. Use its ids: {list(split.category_ids)!r:.200}.")
+        log.warning("%s, and are skipped. Do the ids in both files start at the same number?", problem)
+    keep, boxes = split.sanitize_results(image_indices, labels, boxes, scores)
+    if (invalid := keep & ~(np.isfinite(boxes).all(axis=1) & (boxes[:, 2:] >= boxes[:, :2]).all(axis=1))).any():
+        log.warning("%s have a negative size or are not numbers, and are skipped.", describe(invalid, "bbox"))
+    return Results.concatenate([Results(image_indices, boxes, scores, labels)[keep & ~invalid]])
 
 
-def _entries(path: Path) -> list[dict[str, Any]]:
+def to_xywh(boxes: np.ndarray) -> np.ndarray:
+    """Convert (N, 4) `boxes` from xyxy to xywh."""
+    return np.hstack([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]])
+
+
+def _to_numpy(values: Any) -> np.ndarray:
+    return np.asarray(values.detach().cpu().double() if hasattr(values, "detach") else values)
+
+
+def _read_entries(path: Path) -> list[dict[str, Any]]:
     try:
         entries = json.loads(read_text(path))
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{path}: not valid JSON, or cut off ({error!s:.100}). Expected {_EXPECTED}.") from error
+        raise InputError(f"{path}: invalid or truncated JSON ({error!s:.100}). Expected {_FORMAT}.") from error
     if not isinstance(entries, list):
-        mend = " Give annotations with --annotations." if isinstance(entries, dict) and "images" in entries else ""
-        raise InputError(f"{path}: not COCO results, which are {_EXPECTED}.{mend}")
-    for place, entry in enumerate(entries, 1):
+        hint = " Give annotations with --annotations." if isinstance(entries, dict) and "images" in entries else ""
+        raise InputError(f"{path}: not a COCO results file. Expected {_FORMAT}.{hint}")
+    for number, entry in enumerate(entries, 1):
         if missing := [key for key in _KEYS if not isinstance(entry, dict) or key not in entry]:
-            raise InputError(f"{path}: detection number {place} has no {missing[0]!r}. Expected {_EXPECTED}.")
+            raise InputError(f"{path}: detection number {number} has no {missing[0]!r}. Expected {_FORMAT}.")
         if not isinstance(entry["bbox"], list) or len(entry["bbox"]) != 4:
-            raise InputError(f"{path}: the bbox of detection number {place} is not four numbers. Expected {_EXPECTED}.")
+            raise InputError(f"{path}: the bbox of detection number {number} is not four numbers. Expected {_FORMAT}.")
     return entries

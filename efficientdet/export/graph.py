@@ -1,4 +1,4 @@
-"""The whole detector as one graph with static shapes, which is what `export` writes."""
+"""The modules that are exported: the whole detector, from uint8 images to boxes, with static shapes."""
 
 import torch
 from torch import Tensor, nn
@@ -11,33 +11,40 @@ from efficientdet.model.postprocess import padded_detections, topk_candidates
 
 
 class RawGraph(nn.Module):
-    """uint8 canvases to every anchor's box (images x anchors x 4) and scores (images x anchors x classes)."""
+    """Normalization, `network` and box decoding, without NMS."""
 
     def __init__(self, network: EfficientDet) -> None:
         super().__init__()
-        self.normalizer, self.network = Normalizer(network.spec.mean, network.spec.std), network
-
-    def _predictions(self, images: Tensor) -> HeadOutputs:
-        """Detached, because torch 2.9 loads a saved program's weights as trainable."""
-        found = self.network(self.normalizer(images))
-        return found._replace(logits=found.logits.detach(), deltas=found.deltas.detach())
+        self.normalizer = Normalizer(network.spec.mean, network.spec.std)
+        self.network = network
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
-        predictions = self._predictions(images)
-        boxes = decode_boxes(predictions.deltas, predictions.anchors.boxes)
-        named = boxes.new_tensor([bool(name) for name in self.network.spec.classes])
-        corner = boxes.new_tensor(predictions.input_size * 2)
-        return torch.minimum(boxes.clamp(min=0), corner), predictions.logits.sigmoid() * named
+        """Map `images` (N, H, W, 3) uint8 to float32 boxes (N, A, 4) xyxy in input pixels and scores (N, A, C)."""
+        outputs = self._head_outputs(images)
+        boxes = decode_boxes(outputs.deltas, outputs.anchors.boxes)
+        has_name = boxes.new_tensor([bool(name) for name in self.network.spec.classes])
+        limits = boxes.new_tensor(outputs.input_size * 2)
+        return torch.minimum(boxes.clamp(min=0), limits), outputs.logits.sigmoid() * has_name
+
+    def _head_outputs(self, images: Tensor) -> HeadOutputs:
+        """The outputs are detached, because torch 2.9 loads the weights of a saved program as trainable."""
+        outputs = self.network(self.normalizer(images))
+        return outputs._replace(logits=outputs.logits.detach(), deltas=outputs.deltas.detach())
 
 
 class Graph(RawGraph):
-    """uint8 canvases to padded detections."""
+    """Normalization, `network`, box decoding and NMS. `for_onnx` selects the NMS operator of ONNX."""
 
     def __init__(self, network: EfficientDet, for_onnx: bool) -> None:
         super().__init__(network)
         self.for_onnx = for_onnx
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
+        """Map `images` (N, H, W, 3) uint8 to detections, padded to K = `max_detections`.
+
+        Returns:
+            boxes (N, K, 4) float32 xyxy in input pixels, scores (N, K) float32, labels (N, K) int64 and the number of
+            detections (N,) int64. The padding is 0, and -1 for the labels.
+        """
         spec = self.network.spec
-        boxes, scores, labels = topk_candidates(self._predictions(images), spec)
-        return padded_detections(boxes, scores, labels, spec, self.for_onnx)
+        return padded_detections(*topk_candidates(self._head_outputs(images), spec), spec, self.for_onnx)

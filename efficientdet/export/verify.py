@@ -1,7 +1,8 @@
-"""Whether an exported graph gives its checkpoint's detections.
+"""Verifying that an exported model gives the same detections as its checkpoint.
 
-Rounding may reorder boxes of nearly equal score, and NMS then keeps others. So two lists are not compared row by row:
-the export must return only boxes that the checkpoint predicts, and leave out only what NMS or the limit allows.
+Rounding can reorder boxes with nearly equal scores, and NMS then keeps different ones. So the detections are not
+compared row by row. Instead, the export may return only boxes that the checkpoint predicts, and may omit only those
+that NMS or `max_detections` could remove.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,107 +12,119 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from PIL import Image, ImageDraw
-from torch import Tensor
 from torchvision.ops import box_iou
 
 from efficientdet.errors import EfficientDetError
 from efficientdet.export.graph import RawGraph
-from efficientdet.inference.backends import ImageDetections, raw_candidates, unpad_detections
+from efficientdet.inference.backends import Candidates, ImageDetections, raw_candidates, unpad_detections
 from efficientdet.model.efficientdet import EfficientDet
 from efficientdet.model.postprocess import MIN_SCORE, RAW_EXPORT_OUTPUTS, box_voting, pre_nms_topk
 from efficientdet.model.spec import ModelSpec
 
+# Maps images (N, H, W, 3) uint8 to the outputs of `Graph` or `RawGraph`.
+ExportedModel = Callable[[np.ndarray], Sequence[np.ndarray]]
+
 SCORE_TOLERANCE = 1e-3
-BOX_TOLERANCE = 1e-3  # of the canvas's longer side
+BOX_TOLERANCE = 1e-3  # a fraction of the longer side of the input
 IOU_TOLERANCE = 0.01
-_RIVALS = 50  # how many of the predictions nearest to a detection are tried as its origin
+_NUM_NEAREST = 50  # how many anchors are tried as the origin of a detection
 
 
 class ExportDifference(NamedTuple):
+    """The largest differences between an export and its checkpoint. The fields are keys of `export --json`."""
+
     boxes: int  # how many were compared
-    box_difference: float  # the largest, in pixels
+    box_difference: float  # in input pixels
     score_difference: float
 
 
-def verify_export(network: EfficientDet, run: Callable[[np.ndarray], Sequence[np.ndarray]]) -> ExportDifference:
-    """Run a batch of three and a batch of one, and raise unless both agree with `network`."""
-    spec, canvases = network.spec, _test_canvases(network.spec.image_size)
+def verify_export(network: EfficientDet, run: ExportedModel) -> ExportDifference:
+    """Call `run` with batch sizes 3 and 1, and raise an error unless both results agree with `network`."""
+    spec = network.spec
+    images = _test_images(spec.image_size)
     tolerances = np.array([BOX_TOLERANCE * max(spec.image_size), SCORE_TOLERANCE])
     with torch.inference_mode():
-        all_boxes, all_scores = (each.numpy() for each in RawGraph(network).eval()(torch.from_numpy(canvases)))
-    if not (np.isfinite(all_boxes).all() and np.isfinite(all_scores).all()):
+        boxes, scores = (output.numpy() for output in RawGraph(network).eval()(torch.from_numpy(images)))
+    if not (np.isfinite(boxes).all() and np.isfinite(scores).all()):
         raise EfficientDetError("The checkpoint's outputs are not finite, so it was not exported. Use an earlier one.")
-    expected = unpad_detections((all_boxes, all_scores), replace(spec, box_voting=False))
-    voters = raw_candidates((all_boxes, all_scores), spec)
-    differences = []
-    for count in (len(canvases), 1):
-        outputs = run(canvases[:count])
+    expected = unpad_detections((boxes, scores), replace(spec, box_voting=False))
+    candidates = list(zip(*raw_candidates((boxes, scores), spec), strict=True))
+    parts = []
+    for batch_size in (len(images), 1):
+        outputs = run(images[:batch_size])
         if len(outputs) == len(RAW_EXPORT_OUTPUTS):
-            pairs = zip(outputs, (all_boxes, all_scores), strict=True)
-            differences.append(np.stack([np.abs(a - b[:count]).max(axis=2).ravel() for a, b in pairs], axis=1))
+            pairs = zip(outputs, (boxes[:batch_size], scores[:batch_size]), strict=True)
+            parts.append(np.stack([np.abs(actual - wanted).max(axis=2).ravel() for actual, wanted in pairs], axis=1))
             continue
-        for image, found in enumerate(unpad_detections(outputs, spec)):
-            own_voters = voters[0][image], voters[1][image], voters[2][image]
-            distances, unvoted = _distances(found, all_boxes[image], all_scores[image], own_voters, spec, tolerances)
-            differences.append(distances)
-            _require(_suppression_is_right(unvoted, expected[image], all_scores[image], spec), "NMS keeps other boxes")
-    every = np.concatenate(differences)
-    largest = every.max(axis=0, initial=0)
+        for index, actual in enumerate(unpad_detections(outputs, spec)):
+            errors, unvoted = _nearest_errors(actual, boxes[index], scores[index], candidates[index], spec, tolerances)
+            parts.append(errors)
+            _require(_nms_is_valid(unvoted, expected[index], scores[index], spec), "NMS keeps different boxes")
+    errors = np.concatenate(parts)
+    largest = errors.max(axis=0, initial=0)
     _require((largest <= tolerances).all(), f"boxes differ by {largest[0]:.3g} pixels and scores by {largest[1]:.3g}")
-    return ExportDifference(len(every), *largest.tolist())
+    return ExportDifference(len(errors), *largest.tolist())
 
 
-def _require(condition: object, fault: str) -> None:
+def _require(condition: object, problem: str) -> None:
     if not condition:
-        raise EfficientDetError(f"The exported model disagrees with the checkpoint ({fault}), so it was not written.")
+        raise EfficientDetError(f"The exported model disagrees with the checkpoint ({problem}), so it was not written.")
 
 
-def _distances(
-    found: ImageDetections, boxes: np.ndarray, scores: np.ndarray, voters: tuple[Tensor, Tensor, Tensor], spec: ModelSpec,
+def _nearest_errors(
+    actual: ImageDetections,
+    boxes: np.ndarray,
+    scores: np.ndarray,
+    candidates: Candidates,
+    spec: ModelSpec,
     tolerances: np.ndarray,
-) -> tuple[np.ndarray, ImageDetections]:  # fmt: skip
-    """How far each detection's box and score are from the checkpoint's nearest, and its box before voting."""
-    nearest, unvoted = np.full((len(found.scores), 2), np.inf), found.boxes.copy()
-    for row, (box, score, label) in enumerate(zip(*found, strict=True)):
-        gaps = np.abs(scores[:, label] - score)
-        close = np.flatnonzero(gaps <= max(SCORE_TOLERANCE, np.nanmin(gaps, initial=np.inf)))
-        by_place, by_score = np.abs(boxes[close] - box).max(axis=1).argsort(), gaps[close].argsort()
-        close = close[np.union1d(by_place[:_RIVALS], by_score[:_RIVALS])]  # voting may have moved a weak box far
-        if len(close):
-            placed = box_voting(torch.from_numpy(boxes[close]), torch.tensor([label]), *voters, spec).numpy()
-            both = np.stack([np.abs(placed - box).max(axis=1), gaps[close]], axis=1)
-            best = (both / tolerances).max(axis=1).argmin()
-            nearest[row], unvoted[row] = both[best], boxes[close[best]] if spec.box_voting else box
-    return nearest, found._replace(boxes=unvoted)
+) -> tuple[np.ndarray, ImageDetections]:
+    """Return each detection's (box, score) error from the nearest anchor, and the detections before box voting."""
+    errors = np.full((len(actual.scores), 2), np.inf)
+    unvoted = actual.boxes.copy()
+    for row, (box, score, label) in enumerate(zip(*actual, strict=True)):
+        score_errors = np.abs(scores[:, label] - score)
+        anchor_idx = np.flatnonzero(score_errors <= max(SCORE_TOLERANCE, np.nanmin(score_errors, initial=np.inf)))
+        nearest_boxes = np.abs(boxes[anchor_idx] - box).max(axis=1).argsort()[:_NUM_NEAREST]
+        # Search by score too, because box voting can move a box with a low score far from its anchor's.
+        anchor_idx = anchor_idx[np.union1d(nearest_boxes, score_errors[anchor_idx].argsort()[:_NUM_NEAREST])]
+        if len(anchor_idx):
+            voted = box_voting(torch.from_numpy(boxes[anchor_idx]), torch.tensor([label]), *candidates, spec).numpy()
+            anchor_errors = np.stack([np.abs(voted - box).max(axis=1), score_errors[anchor_idx]], axis=1)
+            best = (anchor_errors / tolerances).max(axis=1).argmin()
+            errors[row] = anchor_errors[best]
+            unvoted[row] = boxes[anchor_idx[best]] if spec.box_voting else box
+    return errors, actual._replace(boxes=unvoted)
 
 
-def _suppression_is_right(
-    found: ImageDetections, expected: ImageDetections, all_scores: np.ndarray, spec: ModelSpec
-) -> bool:
-    def overlaps(first: ImageDetections, second: ImageDetections) -> np.ndarray:
-        ious = box_iou(torch.from_numpy(first.boxes), torch.from_numpy(second.boxes)).nan_to_num().numpy()
-        return np.where(first.labels[:, None] == second.labels, ious, -1)
-
-    last_candidate = np.sort(all_scores, axis=None)[-min(pre_nms_topk(spec), all_scores.size)]
-    floor = max(MIN_SCORE, last_candidate, found.scores[-1] if len(found.scores) == spec.max_detections else 0)
+def _nms_is_valid(actual: ImageDetections, expected: ImageDetections, all_scores: np.ndarray, spec: ModelSpec) -> bool:
+    """Whether `actual` is sorted, has no overlapping boxes, and keeps or suppresses every expected detection."""
+    pre_nms_score = np.sort(all_scores, axis=None)[-min(pre_nms_topk(spec), all_scores.size)]
+    min_score = max(MIN_SCORE, pre_nms_score, actual.scores[-1] if len(actual.scores) == spec.max_detections else 0)
     has_area = (expected.boxes[:, 2:] - expected.boxes[:, :2] >= 1).all(axis=1)
-    due = expected.take(has_area & (expected.scores > floor + SCORE_TOLERANCE))
-    as_good = found.scores >= due.scores[:, None] - SCORE_TOLERANCE
-    accounted_for = ((overlaps(due, found) >= spec.nms_threshold - IOU_TOLERANCE) & as_good).any(axis=1)
-    apart = np.triu(overlaps(found, found), 1) <= spec.nms_threshold + IOU_TOLERANCE
-    return bool(accounted_for.all() and apart.all() and (np.diff(found.scores) <= 0).all())
+    required = expected.select(has_area & (expected.scores > min_score + SCORE_TOLERANCE))
+    can_suppress = actual.scores >= required.scores[:, None] - SCORE_TOLERANCE
+    covered = ((_same_class_ious(required, actual) >= spec.nms_threshold - IOU_TOLERANCE) & can_suppress).any(axis=1)
+    separated = np.triu(_same_class_ious(actual, actual), 1) <= spec.nms_threshold + IOU_TOLERANCE
+    return bool(covered.all() and separated.all() and (np.diff(actual.scores) <= 0).all())
 
 
-def _test_canvases(size: tuple[int, int]) -> np.ndarray:
-    """Two pictures of blobs, which most detectors respond to at least faintly, and one that is nearly blank."""
-    random = np.random.default_rng(0)
-    canvases = []
-    for blobs in (12, 60, 0):
-        canvas = Image.new("RGB", size, tuple(random.integers(60, 200, 3).tolist()))
-        pen = ImageDraw.Draw(canvas)
-        for place in range(blobs):
-            corner, sides = random.uniform(0, 0.9, 2) * size, random.uniform(0.03, 0.3, 2) * min(size)
-            draw = pen.rectangle if place % 2 else pen.ellipse
-            draw([*corner, *(corner + sides)], tuple(random.integers(0, 256, 3).tolist()))
-        canvases.append((np.asarray(canvas) + random.normal(0, 3, (*size[::-1], 3))).clip(0, 255).astype(np.uint8))
-    return np.stack(canvases)
+def _same_class_ious(first: ImageDetections, second: ImageDetections) -> np.ndarray:
+    ious = box_iou(torch.from_numpy(first.boxes), torch.from_numpy(second.boxes)).nan_to_num().numpy()
+    return np.where(first.labels[:, None] == second.labels, ious, -1)
+
+
+def _test_images(size: tuple[int, int]) -> np.ndarray:
+    """Two images of random shapes, which most detectors respond to at least weakly, and one that is nearly blank."""
+    rng = np.random.default_rng(0)
+    images = []
+    for num_shapes in (12, 60, 0):
+        image = Image.new("RGB", size, tuple(rng.integers(60, 200, 3).tolist()))
+        draw = ImageDraw.Draw(image)
+        for index in range(num_shapes):
+            corner = rng.uniform(0, 0.9, 2) * size
+            sides = rng.uniform(0.03, 0.3, 2) * min(size)
+            draw_shape = draw.rectangle if index % 2 else draw.ellipse
+            draw_shape([*corner, *(corner + sides)], tuple(rng.integers(0, 256, 3).tolist()))
+        images.append((np.asarray(image) + rng.normal(0, 3, (*size[::-1], 3))).clip(0, 255).astype(np.uint8))
+    return np.stack(images)

@@ -1,1 +1,1 @@
-"""Using a trained model: prediction, tiling and export."""
+"""Running a trained model on images and videos: `efficientdet.load`, `efficientdet predict` and tiling."""

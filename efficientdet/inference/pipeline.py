@@ -1,4 +1,4 @@
-"""Pictures in, detections out, a batch at a time. `eval`, `predict` and the Python API all go through here."""
+"""The inference loop of `eval`, `predict` and the Python API: tiling, letterboxing, batching and merging."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -16,67 +16,78 @@ from efficientdet.inference.backends import Backend, ImageDetections
 from efficientdet.inference.tiling import merge_tiles, tile_windows
 from efficientdet.model.postprocess import MIN_SCORE
 
-Item = TypeVar("Item")
-Made = TypeVar("Made")
+Key = TypeVar("Key")
+Result = TypeVar("Result")
 
-DEFAULT_THRESHOLD = 0.3  # for a model that has never been validated here
+DEFAULT_THRESHOLD = 0.3  # for a model without a score threshold from validation
 
 
-def default_threshold(runner: Backend) -> float:
-    return DEFAULT_THRESHOLD if runner.spec.score_threshold is None else runner.spec.score_threshold
+def default_threshold(backend: Backend) -> float:
+    """Return the score threshold that gave the model in `backend` its best F1 in validation, if there is one."""
+    return DEFAULT_THRESHOLD if backend.spec.score_threshold is None else backend.spec.score_threshold
 
 
 @dataclass(frozen=True)
 class Pipeline:
-    runner: Backend
-    threshold: float = MIN_SCORE
-    tile: int | None = None
-    batch_size: int = DEFAULTS.batch_size
-    workers: int | None = None  # threads that decode and resize
+    """Runs a backend on a stream of images of any size."""
 
-    def detect(self, pictures: Iterable[tuple[Item, np.ndarray]]) -> Iterator[tuple[Item, np.ndarray, ImageDetections]]:
-        """Each picture, in order, with its detections in its own pixels. Only a batch or so is held at once."""
-        spec = self.runner.spec
+    backend: Backend
+    threshold: float = MIN_SCORE  # the lowest score that is returned
+    tile: int | None = None  # the tile size in pixels, or None for no tiling
+    batch_size: int = DEFAULTS.batch_size
+    num_workers: int | None = None  # threads that decode and resize; None chooses the number
+
+    def detect(self, images: Iterable[tuple[Key, np.ndarray]]) -> Iterator[tuple[Key, np.ndarray, ImageDetections]]:
+        """Detect objects in each image. Only about one batch is in memory at a time.
+
+        Args:
+            images: Pairs of any key and an (H, W, 3) uint8 RGB image.
+
+        Yields:
+            The key, the image and its detections in original pixels, in the order of `images`.
+        """
+        spec = self.backend.spec
         resizer = Resizer(spec.image_size, spec.mean)
-        # A weak piece of an object may still complete a strong one, so tiles are merged before the threshold applies.
-        least = MIN_SCORE if self.tile else max(self.threshold, MIN_SCORE)
-        waiting: deque[tuple[Item, np.ndarray, np.ndarray]] = deque()
-        parts: list[ImageDetections] = []
+        # A fragment with a low score can complete one with a high score, so tiles are merged before thresholding.
+        min_score = MIN_SCORE if self.tile else max(self.threshold, MIN_SCORE)
+        pending: deque[tuple[Key, np.ndarray, np.ndarray]] = deque()
+        per_window: list[ImageDetections] = []
 
         def crops() -> Iterator[np.ndarray]:
-            for item, pixels in pictures:
-                windows = tile_windows(pixels.shape[1], pixels.shape[0], self.tile)
-                waiting.append((item, pixels, windows))
-                yield from (pixels[top:bottom, left:right] for left, top, right, bottom in windows)
+            for key, image in images:
+                windows = tile_windows(image.shape[1], image.shape[0], self.tile)
+                pending.append((key, image, windows))
+                yield from (image[top:bottom, left:right] for left, top, right, bottom in windows)
 
-        canvases = self.ahead(resizer.on_canvas, crops())
-        while batch := list(islice(canvases, self.batch_size)):
-            for found in self.runner(np.stack(batch), least):
-                item, pixels, windows = waiting[0]
-                window = windows[len(parts)]
-                parts.append(_in_picture(found, resizer, window[2:] - window[:2]))
-                if len(parts) == len(windows):
-                    whole, parts = merge_tiles(windows, parts, spec.nms_threshold), []
-                    waiting.popleft()
-                    yield item, pixels, whole.take(whole.scores.astype(float) >= self.threshold)
+        inputs = self.prefetch(resizer.on_canvas, crops())
+        while batch := list(islice(inputs, self.batch_size)):
+            for detections in self.backend(np.stack(batch), min_score):
+                key, image, windows = pending[0]
+                window = windows[len(per_window)]
+                per_window.append(_undo_letterbox(detections, resizer, window[2:] - window[:2]))
+                if len(per_window) == len(windows):
+                    merged = merge_tiles(windows, per_window, spec.nms_threshold)
+                    per_window = []
+                    pending.popleft()
+                    yield key, image, merged.select(merged.scores.astype(float) >= self.threshold)
 
-    def ahead(self, make: Callable[[Item], Made], items: Iterable[Item]) -> Iterator[Made]:
-        """As `map`, while threads work a bounded distance ahead. Pillow frees the interpreter as it works."""
-        workers = default_num_workers(self.runner.device) if self.workers is None else self.workers
-        if not workers:
-            yield from map(make, items)
+    def prefetch(self, function: Callable[[Key], Result], items: Iterable[Key]) -> Iterator[Result]:
+        """Like `map(function, items)`, but threads compute a limited number ahead. Pillow releases the GIL."""
+        num_workers = default_num_workers(self.backend.device) if self.num_workers is None else self.num_workers
+        if not num_workers:
+            yield from map(function, items)
             return
-        with ThreadPoolExecutor(workers) as pool:
-            started: deque[Future[Made]] = deque()
+        with ThreadPoolExecutor(num_workers) as pool:
+            futures: deque[Future[Result]] = deque()
             for item in items:
-                started.append(pool.submit(make, item))
-                if len(started) > max(workers, self.batch_size):
-                    yield started.popleft().result()
-            while started:
-                yield started.popleft().result()
+                futures.append(pool.submit(function, item))
+                if len(futures) > max(num_workers, self.batch_size):
+                    yield futures.popleft().result()
+            while futures:
+                yield futures.popleft().result()
 
 
-def _in_picture(found: ImageDetections, resizer: Resizer, size: np.ndarray) -> ImageDetections:
-    """A box that lies wholly on the canvas's padding is not in the picture."""
-    boxes = resizer.to_original(found.boxes, size.tolist())
-    return found._replace(boxes=boxes).take((boxes[:, 2:] - boxes[:, :2]).min(axis=1) > 0)
+def _undo_letterbox(detections: ImageDetections, resizer: Resizer, size: np.ndarray) -> ImageDetections:
+    """Convert boxes to original pixels, and drop those that lie entirely on the padding."""
+    boxes = resizer.to_original(detections.boxes, size.tolist())
+    return detections._replace(boxes=boxes).select((boxes[:, 2:] - boxes[:, :2]).min(axis=1) > 0)

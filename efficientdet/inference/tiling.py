@@ -1,4 +1,4 @@
-"""Cutting a large picture into overlapping tiles, and making one set of objects from what was found in each."""
+"""Tiled inference: splitting a large image into overlapping tiles, and merging their detections."""
 
 import math
 from collections.abc import Sequence
@@ -10,102 +10,114 @@ from torchvision.ops import batched_nms
 
 from efficientdet.inference.backends import ImageDetections
 
-OVERLAP = 0.25  # of a tile, at least. Any object smaller than this is whole in some tile.
-EDGE = 0.02  # of a tile: a box this close to a seam may have been cut by it
-LARGE = 0.5  # of a tile. Smaller objects are left to the tiles: shrunk with the whole picture, they pass for others.
+# These three are fractions of the tile size.
+MIN_OVERLAP = 0.25  # Any smaller object is entirely inside at least one tile.
+BORDER_MARGIN = 0.02  # A box this close to an inner border of its tile may be truncated.
+MIN_FULL_IMAGE_BOX = 0.5  # Smaller objects are left to the tiles, because downscaling makes them look like others.
+
 SAME_OBJECT_IOU = 0.5
-_OUTWARDS = np.array([-1, -1, 1, 1])  # the direction in which each side of an xyxy box grows
+_OUTWARD = np.array([-1, -1, 1, 1])  # the direction in which each side of an xyxy box grows
 
 
 def tile_windows(width: int, height: int, tile: int | None) -> np.ndarray:
-    """The xyxy windows to look at: the whole picture, and then its tiles if it is larger than one."""
+    """Return (N, 4) int64 xyxy crops of a `width` x `height` image: the full image, then tiles if it exceeds `tile`."""
     windows = [(0, 0, width, height)]
     if tile is not None and max(width, height) > tile:
-        lefts, tops = _starts(width, tile), _starts(height, tile)
+        lefts, tops = _tile_starts(width, tile), _tile_starts(height, tile)
         windows += [(x, y, min(x + tile, width), min(y + tile, height)) for y in tops for x in lefts]
     return np.array(windows)
 
 
-def merge_tiles(windows: np.ndarray, found: Sequence[ImageDetections], nms_threshold: float) -> ImageDetections:
-    """`found` is in each window's own pixels; the result is in the picture's."""
+def merge_tiles(windows: np.ndarray, detections: Sequence[ImageDetections], nms_threshold: float) -> ImageDetections:
+    """Merge the detections of all windows into one set, in pixels of the full image.
+
+    Args:
+        windows: (N, 4) int64 xyxy, from `tile_windows`.
+        detections: Those of each window, in its own pixels.
+        nms_threshold: The IoU threshold of the final NMS.
+    """
     if len(windows) == 1:
-        return found[0]
+        return detections[0]
     tile = int((windows[1, 2:] - windows[1, :2]).max())
-    boxes, scores, labels = map(np.concatenate, zip(*found, strict=True))
-    view = np.repeat(np.arange(len(windows)), [len(each.scores) for each in found])
-    boxes = boxes + np.tile(windows[view, :2], 2)
-    cut = (np.abs(boxes - windows[view]) <= EDGE * tile) & (windows[view] != windows[0])
-    too_small_for_the_overview = (view == 0) & ((boxes[:, 2:] - boxes[:, :2]).max(axis=1) < LARGE * tile)
-    alive = ~too_small_for_the_overview & ~_seen_better_elsewhere(boxes, cut, windows, windows[view], EDGE * tile)
+    boxes, scores, labels = map(np.concatenate, zip(*detections, strict=True))
+    window_idx = np.repeat(np.arange(len(windows)), [len(part.scores) for part in detections])
+    box_windows = windows[window_idx]
+    boxes = boxes + np.tile(box_windows[:, :2], 2)
+    truncated = (np.abs(boxes - box_windows) <= BORDER_MARGIN * tile) & (box_windows != windows[0])
+    too_small = (window_idx == 0) & ((boxes[:, 2:] - boxes[:, :2]).max(axis=1) < MIN_FULL_IMAGE_BOX * tile)
+    keep = ~too_small & ~_covered_by_neighbor(boxes, truncated, windows, box_windows, BORDER_MARGIN * tile)
 
-    pieces = _Pieces(boxes, scores, labels, windows[view], cut, alive)
-    for piece in sorted(np.flatnonzero(alive & cut.any(axis=1)).tolist(), key=lambda piece: -scores[piece]):
-        pieces.complete(piece)
-    whole = ImageDetections(boxes.astype(np.float32), scores, labels).take(alive)
-    # torchvision keeps classes apart by shifting their boxes, which on a large picture needs float64.
-    exact = (torch.from_numpy(each) for each in (boxes[alive], scores[alive].astype(float), labels[alive]))
-    return whole.take(batched_nms(*exact, nms_threshold).numpy())
-
-
-def _starts(length: int, tile: int) -> list[int]:
-    room = max(0, length - tile)
-    return np.linspace(0, room, math.ceil(room / (tile * (1 - OVERLAP))) + 1).round().astype(int).tolist()
-
-
-def _seen_better_elsewhere(
-    boxes: np.ndarray, cut: np.ndarray, windows: np.ndarray, own: np.ndarray, margin: float
-) -> np.ndarray:
-    """Cut boxes that lie well inside the tile across the seam, which therefore saw all of this and more."""
-    better = np.zeros(len(boxes), bool)
-    for axis in (0, 1):
-        starts, ends = np.unique(windows[1:, axis]), np.unique(windows[1:, axis + 2])
-        place = np.searchsorted(starts, own[:, axis])
-        next_start, previous_end = starts[np.minimum(place + 1, len(starts) - 1)], ends[place - 1]
-        better |= cut[:, axis + 2] & (boxes[:, axis] > next_start + 2 * margin)
-        better |= cut[:, axis] & (boxes[:, axis + 2] < previous_end - 2 * margin)
-    return better
+    merger = _FragmentMerger(boxes, scores, labels, box_windows, truncated, keep)
+    for fragment in sorted(np.flatnonzero(keep & truncated.any(axis=1)).tolist(), key=lambda index: -scores[index]):
+        merger.merge(fragment)
+    merged = ImageDetections(boxes.astype(np.float32), scores, labels).select(keep)
+    # torchvision separates the classes by offsetting their boxes, which needs float64 on a large image.
+    nms_inputs = map(torch.from_numpy, (boxes[keep], scores[keep].astype(float), labels[keep]))
+    return merged.select(batched_nms(*nms_inputs, nms_threshold).numpy())
 
 
 @dataclass
-class _Pieces:
-    """Detections that are joined across seams, in place."""
+class _FragmentMerger:
+    """Joins the fragments of objects that cross tile borders. It modifies its arrays in place."""
 
-    boxes: np.ndarray
-    scores: np.ndarray
-    labels: np.ndarray
-    windows: np.ndarray  # what was in sight
-    cut: np.ndarray  # for each side, whether it lies on a seam
-    alive: np.ndarray
+    boxes: np.ndarray  # (K, 4) xyxy
+    scores: np.ndarray  # (K,)
+    labels: np.ndarray  # (K,)
+    windows: np.ndarray  # (K, 4) xyxy: the region in which each box was detected
+    truncated: np.ndarray  # (K, 4) bool: the sides that lie on an inner tile border
+    keep: np.ndarray  # (K,) bool
 
-    def complete(self, piece: int) -> None:
-        """Grow a cut box with its continuations, or give it up for a box that shows the same object whole."""
-        while self.alive[piece] and (other := self._continuation(piece)) is not None:
-            self.scores[[piece, other]] = self.scores[[piece, other]].max()
-            if self.cut[other].any():
-                sides = self._sees_further(piece, other)
-                for array in (self.boxes, self.windows, self.cut):
-                    array[piece, sides] = array[other, sides]
-                self.alive[other] = False
+    def merge(self, fragment: int) -> None:
+        """Extend a truncated box with its continuations, or drop it for a complete box of the same object."""
+        while self.keep[fragment] and (other := self._find_continuation(fragment)) is not None:
+            self.scores[[fragment, other]] = self.scores[[fragment, other]].max()
+            if self.truncated[other].any():
+                sides = self._extendable_sides(fragment, other)
+                for array in (self.boxes, self.windows, self.truncated):
+                    array[fragment, sides] = array[other, sides]
+                self.keep[other] = False
             else:
-                self.alive[piece] = False
+                self.keep[fragment] = False
 
-    def _sees_further(self, piece: int, others: int | np.ndarray) -> np.ndarray:
-        return self.cut[piece] & ((self.windows[others] - self.windows[piece]) * _OUTWARDS > 0)
+    def _extendable_sides(self, fragment: int, others: int | np.ndarray) -> np.ndarray:
+        """The truncated sides of `fragment` where the windows of `others` reach further."""
+        return self.truncated[fragment] & ((self.windows[others] - self.windows[fragment]) * _OUTWARD > 0)
 
-    def _continuation(self, piece: int) -> int | None:
-        """The best box that sees past a cut, and agrees with this one about the area that both had in sight."""
-        box, (left, top, right, bottom) = self.boxes[piece], self.boxes.T
-        touching = (left < box[2]) & (right > box[0]) & (top < box[3]) & (bottom > box[1])
-        others = np.flatnonzero(touching & self.alive & (self.labels == self.labels[piece]))
-        others = others[self._sees_further(piece, others).any(axis=1)]
-        mine, theirs = _common(box, self.windows[others]), _common(self.boxes[others], self.windows[piece])
-        shared = _area(_common(mine, theirs))
-        others = others[shared > SAME_OBJECT_IOU * (_area(mine) + _area(theirs) - shared)]
+    def _find_continuation(self, fragment: int) -> int | None:
+        """The best box that can extend `fragment`, and that matches it in the region that both windows cover."""
+        box = self.boxes[fragment]
+        left, top, right, bottom = self.boxes.T
+        intersects = (left < box[2]) & (right > box[0]) & (top < box[3]) & (bottom > box[1])
+        others = np.flatnonzero(intersects & self.keep & (self.labels == self.labels[fragment]))
+        others = others[self._extendable_sides(fragment, others).any(axis=1)]
+        clipped = _intersection(box, self.windows[others])
+        clipped_others = _intersection(self.boxes[others], self.windows[fragment])
+        overlap = _area(_intersection(clipped, clipped_others))
+        others = others[overlap > SAME_OBJECT_IOU * (_area(clipped) + _area(clipped_others) - overlap)]
         return int(others[self.scores[others].argmax()]) if len(others) else None
 
 
-def _common(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    return np.minimum(first * _OUTWARDS, second * _OUTWARDS) * _OUTWARDS
+def _tile_starts(length: int, tile: int) -> list[int]:
+    last = max(0, length - tile)
+    return np.linspace(0, last, math.ceil(last / (tile * (1 - MIN_OVERLAP))) + 1).round().astype(int).tolist()
+
+
+def _covered_by_neighbor(
+    boxes: np.ndarray, truncated: np.ndarray, windows: np.ndarray, box_windows: np.ndarray, margin: float
+) -> np.ndarray:
+    """Mark the truncated boxes that lie well inside the neighboring tile, which sees more of the same object."""
+    covered = np.zeros(len(boxes), bool)
+    for axis in (0, 1):
+        starts, ends = np.unique(windows[1:, axis]), np.unique(windows[1:, axis + 2])
+        tile_idx = np.searchsorted(starts, box_windows[:, axis])
+        next_start, previous_end = starts[np.minimum(tile_idx + 1, len(starts) - 1)], ends[tile_idx - 1]
+        covered |= truncated[:, axis + 2] & (boxes[:, axis] > next_start + 2 * margin)
+        covered |= truncated[:, axis] & (boxes[:, axis + 2] < previous_end - 2 * margin)
+    return covered
+
+
+def _intersection(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    return np.minimum(first * _OUTWARD, second * _OUTWARD) * _OUTWARD
 
 
 def _area(boxes: np.ndarray) -> np.ndarray:

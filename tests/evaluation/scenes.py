@@ -1,4 +1,4 @@
-"""Annotation and results files for tests, and pycocotools' opinion of them."""
+"""Annotation and results files for tests, and the metrics that pycocotools gives them."""
 
 import contextlib
 import io
@@ -10,7 +10,7 @@ from pycocotools.cocoeval import COCOeval
 
 from tests.support import cli
 
-TWELVE = ("AP", "AP50", "AP75", "APs", "APm", "APl", "AR1", "AR10", "AR100", "ARs", "ARm", "ARl")
+COCO_METRICS = ("AP", "AP50", "AP75", "APs", "APm", "APl", "AR1", "AR10", "AR100", "ARs", "ARm", "ARl")
 
 
 def write_json(path, document):
@@ -19,7 +19,7 @@ def write_json(path, document):
     return path
 
 
-def truth(boxes, classes=("cat", "dog"), image_ids=(1,)):
+def ground_truth(boxes, classes=("cat", "dog"), image_ids=(1,)):
     """`boxes` are (image id, category id, xywh), with any further keys in a dict after them."""
     return {
         "info": {},
@@ -34,8 +34,8 @@ def truth(boxes, classes=("cat", "dog"), image_ids=(1,)):
     }
 
 
-def detections(found):
-    return [dict(zip(("image_id", "category_id", "bbox", "score"), each, strict=True)) for each in found]
+def detections(rows):
+    return [dict(zip(("image_id", "category_id", "bbox", "score"), row, strict=True)) for row in rows]
 
 
 def run_eval(folder, annotations, results, *flags):
@@ -48,17 +48,17 @@ def metrics_of(outcome):
     return json.loads(outcome.stdout)
 
 
-def by_pycocotools(annotations, results, max_detections=100):
-    """The twelve numbers and each class's AP, from the files as they are."""
+def pycocotools_metrics(annotations, results, max_detections=100):
+    """Return the twelve COCO metrics and the AP of each class, from the unmodified files."""
     with contextlib.redirect_stdout(io.StringIO()):
         coco = COCO(str(annotations))
         coco.dataset.setdefault("info", {})
-        scorer = COCOeval(coco, coco.loadRes(str(results)), "bbox")
-        scorer.params.maxDets = [1, 10, max_detections]
-        scorer.evaluate()
-        scorer.accumulate()
-        scorer.summarize()
-    precision = scorer.eval["precision"][..., 0, 2]
-    stats = [precision[precision >= 0].mean(), *scorer.stats[1:]]  # its own first number needs a limit of 100
-    twelve = {key: None if value < 0 else value for key, value in zip(TWELVE, stats, strict=True)}
-    return twelve, [None if value < 0 else value for value in np.mean(precision, axis=(0, 1))]
+        coco_eval = COCOeval(coco, coco.loadRes(str(results)), "bbox")
+        coco_eval.params.maxDets = [1, 10, max_detections]
+        coco_eval.evaluate()
+        coco_eval.accumulate()
+        coco_eval.summarize()
+    precision = coco_eval.eval["precision"][..., 0, 2]
+    stats = [precision[precision >= 0].mean(), *coco_eval.stats[1:]]  # Its own AP needs a limit of 100.
+    summary = {key: None if value < 0 else value for key, value in zip(COCO_METRICS, stats, strict=True)}
+    return summary, [None if value < 0 else value for value in np.mean(precision, axis=(0, 1))]

@@ -9,40 +9,46 @@ from efficientdet.evaluation import fast_coco_eval
 from efficientdet.evaluation.coco_eval import pycocotools_curves
 from efficientdet.evaluation.fast_coco_eval import accumulate, compute_coco_scores
 from efficientdet.evaluation.results import Results, read_results
-from tests.evaluation.scenes import by_pycocotools, detections, truth, write_json
+from tests.evaluation.scenes import detections, ground_truth, pycocotools_metrics, write_json
 
 
 def random_files(folder, seed, crowded):
     """Boxes on a coarse grid, so that scores, overlaps and areas often tie or fall exactly on a limit."""
-    random = np.random.default_rng(seed)
-    ids = random.permutation(20)[: 2 if crowded else random.integers(1, 7)].tolist()
+    rng = np.random.default_rng(seed)
+    ids = rng.permutation(20)[: 2 if crowded else rng.integers(1, 7)].tolist()
     ids = [f"image {each}" for each in ids] if seed % 4 == 3 else ids
 
     def boxes(count, classes):
-        places = random.integers(0, 30 if crowded else 4, (count, 2)) * 8
-        sides = random.choice([16, 24, 32, 40, 48, 96, 104], (count, 2))
-        owners, categories = random.integers(0, len(ids), count), random.integers(1, classes + 1, count).tolist()
+        corners = rng.integers(0, 30 if crowded else 4, (count, 2)) * 8
+        sides = rng.choice([16, 24, 32, 40, 48, 96, 104], (count, 2))
+        image_indices = rng.integers(0, len(ids), count)
+        categories = rng.integers(1, classes + 1, count).tolist()
         return [
-            (ids[o], c, box) for o, c, box in zip(owners, categories, np.hstack([places, sides]).tolist(), strict=True)
+            (ids[index], category, box)
+            for index, category, box in zip(
+                image_indices, categories, np.hstack([corners, sides]).tolist(), strict=True
+            )
         ]
 
-    distinct = list({repr(each): each for each in boxes(250 if crowded else random.integers(1, 30), 2)}.values())
+    distinct = list({repr(each): each for each in boxes(250 if crowded else rng.integers(1, 30), 2)}.values())
     objects = [
         (
             *each,
             {
-                "iscrowd": int(row > 0 and random.random() < 0.15),
-                "area": np.prod(each[2][2:]) * random.choice([1, 0.5]),
+                "iscrowd": int(row > 0 and rng.random() < 0.15),
+                "area": np.prod(each[2][2:]) * rng.choice([1, 0.5]),
             },
         )
         for row, each in enumerate(distinct)
     ]
-    guesses = distinct[::2] + boxes(600 if crowded else random.integers(0, 120), 3)
-    found = detections((*each, random.integers(1, 12) / 12) for each in guesses)
-    return write_json(folder / "truth.json", truth(objects, "abc", ids)), write_json(folder / "results.json", found)
+    predicted = distinct[::2] + boxes(600 if crowded else rng.integers(0, 120), 3)
+    results = detections((*each, rng.integers(1, 12) / 12) for each in predicted)
+    return write_json(folder / "truth.json", ground_truth(objects, "abc", ids)), write_json(
+        folder / "results.json", results
+    )
 
 
-def opened(annotations, results):
+def load_files(annotations, results):
     index = load_coco_annotations(annotations)
     return index.splits["val"], index.classes, read_results(results, index.splits["val"])
 
@@ -53,17 +59,17 @@ def opened(annotations, results):
 )
 def test_scores_equal_pycocotools(tmp_path, monkeypatch, seed, crowded, limit):
     if seed % 3 == 0:
-        monkeypatch.setattr(fast_coco_eval, "PAIRS_AT_ONCE", 50)
+        monkeypatch.setattr(fast_coco_eval, "PAIRS_PER_CHUNK", 50)
     files = random_files(tmp_path, seed, crowded)
-    twelve, by_class = by_pycocotools(*files, limit)
-    scores = compute_coco_scores(*opened(*files), limit)
-    assert scores.summary == pytest.approx(twelve, abs=1e-12)
-    assert [each["AP"] for each in scores.per_class.values()] == pytest.approx(by_class, abs=1e-12)
+    summary, ap_per_class = pycocotools_metrics(*files, limit)
+    scores = compute_coco_scores(*load_files(*files), limit)
+    assert scores.summary == pytest.approx(summary, abs=1e-12)
+    assert [each["AP"] for each in scores.per_class.values()] == pytest.approx(ap_per_class, abs=1e-12)
 
 
 @pytest.mark.parametrize("limit", [1, 3, 10, 100])
 def test_every_point_of_every_curve_equals_what_eval_gets_from_pycocotools(tmp_path, limit):
-    split, classes, results = opened(*random_files(tmp_path, limit, False))
+    split, classes, results = load_files(*random_files(tmp_path, limit, False))
     ours = accumulate(fast_coco_eval.match(split, len(classes), results, limit))
     theirs = pycocotools_curves(split, len(classes), results, limit)
     np.testing.assert_allclose(ours.precision, theirs.precision, atol=1e-12)
@@ -73,23 +79,26 @@ def test_every_point_of_every_curve_equals_what_eval_gets_from_pycocotools(tmp_p
 def test_real_coco_annotations(shared):
     folder = shared / "datasets" / "cocoapi_eval"
     files = folder / "instances_val2014_100.json", folder / "instances_val2014_fakebbox100_results.json"
-    assert compute_coco_scores(*opened(*files), 100).summary == pytest.approx(by_pycocotools(*files)[0], abs=1e-9)
+    assert compute_coco_scores(*load_files(*files), 100).summary == pytest.approx(
+        pycocotools_metrics(*files)[0], abs=1e-9
+    )
 
 
 def test_no_detections_score_zero_and_empty_sizes_stay_undefined(tmp_path):
-    index = load_coco_annotations(write_json(tmp_path / "truth.json", truth([(1, 1, [0, 0, 10, 10])])))
+    index = load_coco_annotations(write_json(tmp_path / "truth.json", ground_truth([(1, 1, [0, 0, 10, 10])])))
     scores = compute_coco_scores(index.splits["val"], index.classes, Results.concatenate([]), 100)
     assert (scores.summary["AP"], scores.summary["ARs"], scores.summary["APl"], scores.threshold) == (0, 0, None, None)
     assert scores.per_class == {"cat": {"AP": 0, "AP50": 0, "boxes": 1}, "dog": {"AP": None, "AP50": None, "boxes": 0}}
 
 
-def test_results_do_not_depend_on_how_the_images_were_shared():
+def test_results_do_not_depend_on_how_the_images_were_divided():
     def part(rows):
         boxes = torch.tensor([[0.0, 0, 5, 5], [1, 1, 9, 9], [7, 8, 9, 8]])  # the last has no area
-        found = [{"boxes": boxes + row, "scores": torch.full((3,), 0.5), "labels": torch.arange(3)} for row in rows]
-        return pickle.loads(pickle.dumps(Results.from_images(rows, found)))
+        per_image = [{"boxes": boxes + row, "scores": torch.full((3,), 0.5), "labels": torch.arange(3)} for row in rows]
+        return pickle.loads(pickle.dumps(Results.from_images(rows, per_image)))
 
-    whole, shared_out = part([0, 1, 2]), Results.concatenate([part([1]), part([]), part([2, 0])])
-    assert whole.images.tolist() == [0, 0, 1, 1, 2, 2]
+    whole = part([0, 1, 2])
+    gathered = Results.concatenate([part([1]), part([]), part([2, 0])])
+    assert whole.image_indices.tolist() == [0, 0, 1, 1, 2, 2]
     for name, column in vars(whole).items():
-        np.testing.assert_array_equal(getattr(shared_out, name), column)
+        np.testing.assert_array_equal(getattr(gathered, name), column)

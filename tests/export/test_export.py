@@ -17,29 +17,29 @@ from efficientdet.export.verify import verify_export
 from efficientdet.weights.checkpoint import load_checkpoint
 from tests.evaluation.scenes import metrics_of, write_json
 from tests.examples import blocks
-from tests.inference.media import assert_same, predictions_in, save_turned, shape_pictures
+from tests.inference.media import assert_same, predictions_in, save_rotated, shape_pictures
 from tests.release.snapshot import assert_released, key_paths
 from tests.support import ROOT, cli
 from tests.weights.other_projects import effdet_network, yaed_weights
 
 
 @pytest.fixture(scope="module")
-def canvases(shapes):
+def letterboxed(shapes):
     return np.stack([efficientdet.Resizer(96).on_canvas(np.asarray(each)) for each in shape_pictures(shapes, 3)])
 
 
 def assert_padded(outputs, expected):
     boxes, scores, labels, count = outputs
-    images = len(expected)
-    assert [each.shape for each in outputs] == [(images, 100, 4), (images, 100), (images, 100), (images,)]
-    for row, found in enumerate(expected):
-        np.testing.assert_allclose(boxes[row, : len(found)], found.boxes, atol=0.01)
-        np.testing.assert_array_equal(labels[row, : len(found)], found.labels)
+    size = len(expected)
+    assert [each.shape for each in outputs] == [(size, 100, 4), (size, 100), (size, 100), (size,)]
+    for row, detections in enumerate(expected):
+        np.testing.assert_allclose(boxes[row, : len(detections)], detections.boxes, atol=0.01)
+        np.testing.assert_array_equal(labels[row, : len(detections)], detections.labels)
         assert (labels[row, : count[row]] >= 0).all() and (labels[row, count[row] :] == -1).all()
         assert (np.diff(scores[row]) <= 0).all() and not scores[row, count[row] :].any()
 
 
-def test_the_graph_takes_any_batch_size_with_one_nms(exported_onnx, detector, canvases):
+def test_the_graph_takes_any_batch_size_with_one_nms(exported_onnx, detector, letterboxed):
     model = onnx.load(exported_onnx)
     onnx.checker.check_model(model, full_check=True)
     operations = [node.op_type for node in model.graph.node]
@@ -54,7 +54,7 @@ def test_the_graph_takes_any_batch_size_with_one_nms(exported_onnx, detector, ca
     assert json.loads(session.get_modelmeta().custom_metadata_map["classes"]) == ["circle", "square", "triangle"]
     for count in (1, 3):
         assert_padded(
-            session.run(None, {"images": canvases[:count]}), detector.predict(canvases[:count], threshold=0.1)
+            session.run(None, {"images": letterboxed[:count]}), detector.predict(letterboxed[:count], threshold=0.1)
         )
 
 
@@ -69,15 +69,15 @@ def documented_detect(exported_onnx, monkeypatch):
     return namespace["detect"]
 
 
-def test_every_way_agrees_on_wide_tall_and_turned_pictures(
+def test_every_interface_agrees_on_wide_tall_and_rotated_images(
     exported_onnx, documented_detect, trained_run, detector, shapes, tmp_path
 ):
     first, second, third = shape_pictures(shapes, 3)
     (tmp_path / "in").mkdir()
     Image.fromarray(np.hstack([first, second])).resize((517, 241)).save(tmp_path / "in/wide.jpg")
     Image.fromarray(np.vstack([second, third])).resize((53, 91)).save(tmp_path / "in/tall.png")
-    save_turned(third.resize((1001, 700)), tmp_path / "in/turned.jpg")
-    names = ["wide.jpg", "tall.png", "turned.jpg"]
+    save_rotated(third.resize((1001, 700)), tmp_path / "in/rotated.jpg")
+    names = ["wide.jpg", "tall.png", "rotated.jpg"]
     annotations = json.loads((shapes / "annotations/instances_val.json").read_text()) | {
         "images": [{"id": name, "file_name": name} for name in names],
         "annotations": [{"image_id": name, "category_id": 1, "bbox": [5, 5, 20, 20]} for name in names],
@@ -99,7 +99,7 @@ def test_every_way_agrees_on_wide_tall_and_turned_pictures(
             np.testing.assert_allclose(documented_detect(tmp_path / "in" / name, 0.1)[0], expected.boxes, atol=0.01)
 
 
-def test_onnx_scores_as_the_checkpoint_does(exported_onnx, trained_run, detector, shapes):
+def test_onnx_has_the_map_of_its_checkpoint(exported_onnx, trained_run, detector, shapes):
     ours, theirs = (
         metrics_of(cli("eval", "-w", w, "--data", shapes, "--json")) for w in (trained_run.best, exported_onnx)
     )
@@ -110,12 +110,12 @@ def test_onnx_scores_as_the_checkpoint_does(exported_onnx, trained_run, detector
             efficientdet.load(exported_onnx, **fixed)
 
 
-def test_no_detections(exported_onnx, canvases):
+def test_no_detections(exported_onnx, letterboxed):
     model = onnx.load(exported_onnx)
     (bias,) = (each for each in model.graph.initializer if each.name.endswith("class_head.predict.bias"))
     bias.CopyFrom(onnx.numpy_helper.from_array(np.full(bias.dims, -60, np.float32), bias.name))
     session = onnxruntime.InferenceSession(model.SerializeToString())
-    for images in (canvases, canvases[:1]):
+    for images in (letterboxed, letterboxed[:1]):
         boxes, scores, labels, count = session.run(None, {"images": images})
         assert not (boxes.any() or scores.any() or count.any()) and (labels == -1).all()
 
@@ -128,21 +128,21 @@ def test_a_model_from_elsewhere_is_refused(exported_onnx, tmp_path):
         efficientdet.load(tmp_path / "foreign.onnx")
 
 
-def test_raw_has_no_nms_and_still_predicts(trained_run, detector, canvases, tmp_path):
+def test_raw_has_no_nms_and_still_predicts(trained_run, detector, letterboxed, tmp_path):
     outcome = cli("export", "-w", trained_run.best, "--raw", "--output", tmp_path / "raw.onnx", "--json")
     assert outcome.returncode == 0, outcome.stderr
     assert_released("export --json", key_paths(json.loads(outcome.stdout)))
     metadata = {entry.key: json.loads(entry.value) for entry in onnx.load(tmp_path / "raw.onnx").metadata_props}
     assert_released("export metadata", key_paths(metadata))
     assert not {"NonMaxSuppression", "TopK"} & {node.op_type for node in onnx.load(tmp_path / "raw.onnx").graph.node}
-    boxes, scores = onnxruntime.InferenceSession(tmp_path / "raw.onnx").run(None, {"images": canvases})
+    boxes, scores = onnxruntime.InferenceSession(tmp_path / "raw.onnx").run(None, {"images": letterboxed})
     assert (boxes.shape, scores.shape) == ((3, boxes.shape[1], 4), (3, boxes.shape[1], 3))
     raw = efficientdet.load(tmp_path / "raw.onnx")
-    for found, expected in zip(raw.predict(canvases), detector.predict(canvases), strict=True):
-        np.testing.assert_allclose(found.boxes, expected.boxes, atol=0.01)
+    for detections, expected in zip(raw.predict(letterboxed), detector.predict(letterboxed), strict=True):
+        np.testing.assert_allclose(detections.boxes, expected.boxes, atol=0.01)
 
 
-def test_a_torch_program(trained_run, detector, canvases, tmp_path):
+def test_a_torch_program(trained_run, detector, letterboxed, tmp_path):
     outcome = cli("export", "-w", trained_run.folder, "--format", "pt2", "--output", tmp_path, "--json")
     assert json.loads(outcome.stdout)["file"] == str(tmp_path / "best.pt2")
     extra = {"efficientdet.json": ""}
@@ -151,8 +151,8 @@ def test_a_torch_program(trained_run, detector, canvases, tmp_path):
     assert_released("export --json", key_paths(json.loads(outcome.stdout)))
     assert_released("export metadata", key_paths(json.loads(extra["efficientdet.json"])))
     for count in (1, 3):
-        outputs = [each.numpy() for each in module(torch.from_numpy(canvases[:count]))]
-        assert_padded(outputs, detector.predict(canvases[:count], threshold=0.1))
+        outputs = [each.numpy() for each in module(torch.from_numpy(letterboxed[:count]))]
+        assert_padded(outputs, detector.predict(letterboxed[:count], threshold=0.1))
 
 
 @pytest.mark.slow
@@ -166,8 +166,8 @@ def test_other_projects_checkpoints_export(project, tmp_path):
     outcome = cli("export", "-w", tmp_path / "weights.pth", "-c", 0, "--image_size", "160x128", *names, "--json")
     assert metrics_of(outcome)["boxes"] > 0
     detector = efficientdet.load(tmp_path / "weights.onnx")
-    found = detector.predict(np.random.default_rng(0).integers(0, 256, (128, 160, 3), np.uint8), threshold=0)
-    assert "cat" in detector.classes and len(found) and all(found.names)
+    detections = detector.predict(np.random.default_rng(0).integers(0, 256, (128, 160, 3), np.uint8), threshold=0)
+    assert "cat" in detector.classes and len(detections) and all(detections.names)
 
 
 def shifted(boxes, scores, labels, count):
@@ -190,11 +190,11 @@ def empty(boxes, scores, labels, count):
     return boxes, scores, labels, count * 0
 
 
-def not_numbers(boxes, scores, labels, count):
+def nan_boxes(boxes, scores, labels, count):
     return boxes * np.nan, scores, labels, count
 
 
-@pytest.mark.parametrize("fault", [shifted, rescored, relabeled, without_the_best, empty, not_numbers, 0.1, 0.9])
+@pytest.mark.parametrize("fault", [shifted, rescored, relabeled, without_the_best, empty, nan_boxes, 0.1, 0.9])
 def test_the_comparison_notices_a_faulty_graph(trained_run, fault):
     network, other = (load_checkpoint(trained_run.best).network().eval().requires_grad_(False) for _ in range(2))
 
@@ -211,8 +211,8 @@ def test_the_comparison_notices_a_faulty_graph(trained_run, fault):
 def test_an_export_that_disagrees_leaves_the_old_file(trained_run, exported_onnx, tmp_path, monkeypatch):
     session = onnxruntime.InferenceSession(exported_onnx)
     faulty = b"new", lambda images: shifted(*session.run(None, {"images": images}))
-    monkeypatch.setattr(exporter, "_traced", lambda graph: None)
-    monkeypatch.setattr(exporter, "_to_onnx", lambda graph, program: faulty)
+    monkeypatch.setattr(exporter, "_trace", lambda graph: None)
+    monkeypatch.setitem(exporter.CONVERTERS, "onnx", lambda program, spec, raw: faulty)
     (tmp_path / "model.onnx").write_bytes(b"old")
     outcome = cli("export", "-w", trained_run.best, "--output", tmp_path / "model.onnx")
     assert outcome.returncode == 1 and "disagrees" in outcome.stderr and "Wrote" not in outcome.stdout
@@ -222,12 +222,12 @@ def test_an_export_that_disagrees_leaves_the_old_file(trained_run, exported_onnx
 def test_bad_requests_get_one_message(trained_run, exported_onnx, tmp_path, monkeypatch):
     best = ["-w", trained_run.best]
     monkeypatch.setattr(errors, "find_spec", lambda module: None)
-    for flags, words in (
+    for flags, message in (
         ([*best, "--output", trained_run.best], "must end in"),
         ([*best, "--format", "pt2", "--output", tmp_path / "m.onnx"], "must end in .pt2"),
         ([*best, "--format", "tflite"], "onnx, pt2"),
-        (["-w", exported_onnx], "exported already"),
+        (["-w", exported_onnx], "already exported"),
         ([*best, "--output", tmp_path / "m.onnx"], ".[onnx]"),
     ):
         outcome = cli("export", *flags)
-        assert outcome.returncode == 2 and words in outcome.stderr
+        assert outcome.returncode == 2 and message in outcome.stderr

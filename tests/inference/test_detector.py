@@ -1,5 +1,6 @@
 import json
 import pickle
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,9 +11,10 @@ from torchvision.transforms.functional import pil_to_tensor, to_tensor
 
 import efficientdet
 from efficientdet.common.device import accelerator
-from efficientdet.inference import pipeline
+from efficientdet.inference import backends, pipeline
+from efficientdet.inference.backends import TorchBackend
 from efficientdet.weights.checkpoint import load_checkpoint
-from tests.inference.media import save_turned, shape_pictures
+from tests.inference.media import save_rotated, shape_pictures
 
 
 def assert_equal(first, second):
@@ -20,62 +22,75 @@ def assert_equal(first, second):
     np.testing.assert_allclose(first.boxes, second.boxes, atol=0.01)
 
 
-def test_boxes_are_on_the_objects_in_the_pictures_own_pixels(detector, shapes):
+def test_boxes_are_on_the_objects_in_original_pixels(detector, shapes):
     annotations = json.loads((shapes / "annotations/instances_val.json").read_text())["annotations"]
-    enlarged = [picture.resize((5 * 96, 5 * 80)) for picture in shape_pictures(shapes, 24)]
-    found, hits = detector.predict(enlarged), 0
+    enlarged = [image.resize((5 * 96, 5 * 80)) for image in shape_pictures(shapes, 24)]
+    results = detector.predict(enlarged)
+    hits = 0
     for each in annotations:
-        (x, y, width, height), there = each["bbox"], found[each["image_id"] - 1]
-        ious = box_iou(5.0 * torch.tensor([[x, y, x + width, y + height]]), torch.from_numpy(there.boxes))[0].numpy()
-        hits += any((ious > 0.5) & (np.array(there.category_ids) == each["category_id"]))
+        x, y, width, height = each["bbox"]
+        result = results[each["image_id"] - 1]
+        ious = box_iou(5.0 * torch.tensor([[x, y, x + width, y + height]]), torch.from_numpy(result.boxes))[0].numpy()
+        hits += any((ious > 0.5) & (np.array(result.category_ids) == each["category_id"]))
     assert hits > 0.5 * len(annotations)
 
 
-def test_every_form_of_a_picture_gives_the_same(detector, shapes, tmp_path):
+def test_every_type_of_input_gives_the_same_detections(detector, shapes, tmp_path):
     path = shapes / "val/0001.png"
-    picture, expected = Image.open(path), detector.predict(path, threshold=0.1)
-    array = np.asarray(picture)
-    save_turned(picture, tmp_path / "turned.png")
-    forms = [
-        str(path), picture, picture.convert("RGBA"), tmp_path / "turned.png", Image.open(tmp_path / "turned.png"),
-        array, array / 255, array.astype(np.uint16) * 257, array[..., ::-1].copy()[..., ::-1], array.transpose(2, 0, 1),
-        np.asarray(picture.convert("RGBA")), pil_to_tensor(picture), to_tensor(picture).requires_grad_(),
+    image = Image.open(path)
+    expected = detector.predict(path, threshold=0.1)
+    array = np.asarray(image)
+    save_rotated(image, tmp_path / "rotated.png")
+    inputs = [
+        str(path),
+        image,
+        image.convert("RGBA"),
+        tmp_path / "rotated.png",
+        Image.open(tmp_path / "rotated.png"),
+        array,
+        array / 255,
+        array.astype(np.uint16) * 257,
+        array[..., ::-1].copy()[..., ::-1],
+        array.transpose(2, 0, 1),
+        np.asarray(image.convert("RGBA")),
+        pil_to_tensor(image),
+        to_tensor(image).requires_grad_(),
         torch.tensor(array),
-    ]  # fmt: skip
+    ]
     assert len(expected)
-    batch = detector.predict(torch.stack([pil_to_tensor(picture)] * 2), threshold=0.1)
-    for found in [*detector.predict(forms, threshold=0.1, batch_size=3), *batch]:
-        assert_equal(found, expected)
-    assert_equal(*detector.predict([picture.convert("L"), np.asarray(picture.convert("L"))], threshold=0.1))
+    batch = detector.predict(torch.stack([pil_to_tensor(image)] * 2), threshold=0.1)
+    for actual in [*detector.predict(inputs, threshold=0.1, batch_size=3), *batch]:
+        assert_equal(actual, expected)
+    assert_equal(*detector.predict([image.convert("L"), np.asarray(image.convert("L"))], threshold=0.1))
 
 
-def test_any_collection_is_several_pictures(detector, shapes):
+def test_any_collection_is_several_images(detector, shapes):
     path = shapes / "val/0001.png"
-    for pictures in ({path}, {"first": path}.values()):
-        (found,) = detector.predict(pictures)
-        assert_equal(found, detector.predict(path))
+    for images in ({path}, {"first": path}.values()):
+        (actual,) = detector.predict(images)
+        assert_equal(actual, detector.predict(path))
 
 
 def test_an_iterator_may_refill_one_buffer(detector, shapes, monkeypatch):
     monkeypatch.setattr(pipeline, "default_num_workers", lambda device: 2)
-    pictures = [np.asarray(picture) for picture in shape_pictures(shapes, 8)]
+    images = [np.asarray(image) for image in shape_pictures(shapes, 8)]
 
     def camera():
-        buffer = np.empty_like(pictures[0])
-        for pixels in pictures:
+        buffer = np.empty_like(images[0])
+        for pixels in images:
             buffer[:] = pixels
             yield buffer
         buffer[:] = 0
 
-    for found, expected in zip(detector.predict(camera()), detector.predict(pictures), strict=True):
-        assert_equal(found, expected)
+    for actual, expected in zip(detector.predict(camera()), detector.predict(images), strict=True):
+        assert_equal(actual, expected)
 
 
 def test_the_default_threshold_is_the_best_in_validation(detector, trained_run, shapes):
     assert detector.threshold == load_checkpoint(trained_run.best).spec.score_threshold
-    (picture,) = shape_pictures(shapes, 1)
-    everything = detector.predict(picture, threshold=0)
-    assert 0 < len(detector.predict(picture)) == (everything.scores >= detector.threshold).sum() < len(everything)
+    (image,) = shape_pictures(shapes, 1)
+    everything = detector.predict(image, threshold=0)
+    assert 0 < len(detector.predict(image)) == (everything.scores >= detector.threshold).sum() < len(everything)
     assert (np.diff(everything.scores) <= 0).all()
     assert everything.names == [detector.classes[label] for label in everything.labels]
 
@@ -91,12 +106,12 @@ def test_a_result_draws_itself_also_when_empty_or_pickled(detector, shapes):
 @pytest.mark.parametrize("size", [(1, 1), (2000, 1), (3, 700)])
 @pytest.mark.parametrize("tile", [None, 96])
 def test_extreme_shapes(detector, size, tile):
-    found = detector.predict(Image.new("RGB", size, "white"), threshold=0, tile=tile)
-    assert (found.boxes >= 0).all() and (found.boxes <= size * 2).all()
+    actual = detector.predict(Image.new("RGB", size, "white"), threshold=0, tile=tile)
+    assert (actual.boxes >= 0).all() and (actual.boxes <= size * 2).all()
 
 
 @pytest.mark.parametrize(
-    ("picture", "options", "words"),
+    ("image", "options", "message"),
     [
         ("nowhere.jpg", {}, "nowhere.jpg"),
         (None, {}, "None"),
@@ -108,16 +123,19 @@ def test_extreme_shapes(detector, size, tile):
         (np.zeros((8, 8, 3), np.uint8), {"threshold": 50}, "threshold"),
         (np.zeros((8, 8, 3), np.uint8), {"tile": 0}, "tile"),
         (np.zeros((8, 8, 3), np.uint8), {"batch_size": 0}, "batch_size"),
+        (np.zeros((8, 8, 3), np.uint8), {"conf": 50}, "conf cannot be"),
+        (np.zeros((8, 8, 3), np.uint8), {"conf": 0.5, "threshold": 0}, "conf sets threshold"),
+        (np.zeros((8, 8, 3), np.uint8), {"batch": 4, "batch_size": 8}, "batch sets batch_size"),
     ],
 )
-def test_bad_input_raises_a_typed_error(detector, picture, options, words):
-    with pytest.raises(efficientdet.InputError, match=words):
-        detector.predict(picture, **options)
+def test_bad_input_raises_a_typed_error(detector, image, options, message):
+    with pytest.raises(efficientdet.InputError, match=message):
+        detector.predict(image, **options)
 
 
 def test_loading_takes_options_and_refuses_bad_ones(trained_run, shapes, tmp_path):
-    found = efficientdet.load(trained_run.folder, max_detections=2, image_size=(128, 96))
-    assert len(found.predict(shapes / "val/0001.png", threshold=0)) == 2
+    limited = efficientdet.load(trained_run.folder, max_detections=2, image_size=(128, 96))
+    assert len(limited.predict(shapes / "val/0001.png", threshold=0)) == 2
     (tmp_path / "text.onnx").write_text("not a model")
     for weights in (None, "nowhere.pth", "nowhere.onnx", tmp_path / "text.onnx", "model.pt2"):
         with pytest.raises(efficientdet.InputError):
@@ -126,13 +144,59 @@ def test_loading_takes_options_and_refuses_bad_ones(trained_run, shapes, tmp_pat
         efficientdet.load(trained_run.best, precision="fp8")
 
 
+def test_conf_and_batch_are_aliases(detector, shapes):
+    images = shape_pictures(shapes, 3)
+    expected = detector.predict(images, threshold=0.01)
+    assert len(expected[0]) > len(detector.predict(images[0]))
+    with mock.patch.object(TorchBackend, "__call__", autospec=True, side_effect=TorchBackend.__call__) as backend:
+        results = detector.predict(images, conf=0.01, batch=2)
+    assert [len(call.args[1]) for call in backend.call_args_list] == [2, 1]
+    for actual, wanted in zip(results, expected, strict=True):
+        assert_equal(actual, wanted)
+    assert_equal(detector.predict(images[0], conf=0.01, threshold=0.01, batch=2, batch_size=2), expected[0])
+    assert len(detector.predict(images[0], conf=0)) >= len(expected[0])
+
+
+@pytest.mark.parametrize(
+    ("options", "precision"),
+    [
+        ({}, "fp32"),
+        ({"half": False}, "fp32"),
+        ({"half": True}, "fp16"),
+        ({"half": True, "precision": "fp16", "image_size": (128, 128), "nms_threshold": 0.25}, "fp16"),
+    ],
+)
+def test_imgsz_iou_and_half_are_aliases(trained_run, options, precision):
+    with mock.patch.object(backends, "TorchBackend", wraps=TorchBackend) as backend:
+        efficientdet.load(trained_run.best, device="cpu", imgsz=128, iou=0.25, **options)
+    network, _, actual = backend.call_args.args
+    assert (network.spec.image_size, network.spec.nms_threshold, actual) == ((128, 128), 0.25, precision)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"imgsz": 128, "image_size": 96}, "imgsz sets image_size"),
+        ({"iou": 0, "nms_threshold": 0.5}, "iou sets nms_threshold"),
+        ({"half": True, "precision": "bf16"}, "half sets precision"),
+        ({"half": True, "precision": "fp32"}, "half sets precision"),  # also the default value, if it is given
+        ({"half": False, "precision": "fp16"}, "half sets precision"),
+        ({"half": "maybe"}, "half cannot be"),
+        ({"iou": 45}, "iou cannot be"),
+    ],
+)
+def test_load_refuses_a_bad_or_conflicting_alias(trained_run, options, message):
+    with pytest.raises(efficientdet.InputError, match=message):
+        efficientdet.load(trained_run.best, **options)
+
+
 @pytest.mark.gpu
 @pytest.mark.skipif(accelerator() is None, reason="needs an accelerator")
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_an_accelerator_finds_what_the_cpu_does(detector, trained_run, shapes, precision):
-    pictures = shape_pictures(shapes, 12)
-    there = efficientdet.load(trained_run.best, precision=precision).predict(pictures, threshold=0.05)
-    for found, expected in zip(there, detector.predict(pictures, threshold=0.05), strict=True):
-        assert found.boxes.dtype == np.float32
-        assert found.scores[0] == pytest.approx(expected.scores[0], abs=0.02)
-        assert box_iou(torch.from_numpy(expected.boxes[:1]), torch.from_numpy(found.boxes)).max() > 0.8
+    images = shape_pictures(shapes, 12)
+    on_accelerator = efficientdet.load(trained_run.best, precision=precision).predict(images, threshold=0.05)
+    for actual, expected in zip(on_accelerator, detector.predict(images, threshold=0.05), strict=True):
+        assert actual.boxes.dtype == np.float32
+        assert actual.scores[0] == pytest.approx(expected.scores[0], abs=0.02)
+        assert box_iou(torch.from_numpy(expected.boxes[:1]), torch.from_numpy(actual.boxes)).max() > 0.8

@@ -12,7 +12,7 @@ from pycocotools.coco import COCO
 
 from efficientdet import errors
 from efficientdet.inference import predict as prediction
-from tests.inference.media import assert_same, predictions_in, save_turned, shape_pictures, write_video
+from tests.inference.media import assert_same, predictions_in, save_rotated, shape_pictures, write_video
 from tests.support import cli
 
 OUT = Path("out")
@@ -21,15 +21,15 @@ OUT = Path("out")
 @pytest.fixture
 def predict(trained_run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    return lambda *words: cli("predict", "-w", trained_run.best, "--output", OUT, "--device", "cpu", *words)
+    return lambda *arguments: cli("predict", "-w", trained_run.best, "--output", OUT, "--device", "cpu", *arguments)
 
 
 @pytest.fixture
 def save(shapes):
     def save(*names):
-        for name, picture in zip(names, shape_pictures(shapes, len(names)), strict=True):
+        for name, image in zip(names, shape_pictures(shapes, len(names)), strict=True):
             Path(name).parent.mkdir(parents=True, exist_ok=True)
-            picture.save(name)
+            image.save(name)
 
     return save
 
@@ -38,10 +38,10 @@ def written():
     return {file.relative_to(OUT).as_posix() for file in OUT.rglob("*") if file.is_file()} - {"predictions.json"}
 
 
-def test_files_folders_and_patterns_keep_namesakes_apart(predict, save, detector):
+def test_files_folders_and_patterns_keep_files_with_equal_names_apart(predict, save, detector):
     names = ["a/x.png", "a/deep/x.png", "b/x.png", "b/x.webp", "b/x.jpg", "c/[1] 猫.PNG"]
     save(*names, "a/.hidden/x.png", "c/other.png")
-    Path("a/notes.txt").write_text("no picture")
+    Path("a/notes.txt").write_text("no image")
     outcome = predict("a", "b/x.*", "c/[1] 猫.PNG", "a/x.png", "--batch_size", 4, "-n", 2, "--json")
     assert outcome.returncode == 0 and json.loads(outcome.stdout)["images"] == len(names)
     assert written() == {*names, "b/x-2.jpg"} - {"b/x.webp"}
@@ -51,16 +51,28 @@ def test_files_folders_and_patterns_keep_namesakes_apart(predict, save, detector
     assert Image.open(OUT / "a/x.png").tobytes() == detector.predict("a/x.png").draw().tobytes()
 
 
-def test_the_copy_of_a_turned_picture_is_upright(predict, shapes, detector):
-    (picture,) = shape_pictures(shapes, 1)
-    save_turned(picture, "turned.png")
-    predict("turned.png", "--threshold", 0.1)
-    assert_same(predictions_in(OUT), detector.predict(picture, threshold=0.1))
-    copy = Image.open(OUT / "turned.png")
-    assert copy.size == picture.size and not copy.getexif()
+def test_the_copy_of_a_rotated_image_is_upright(predict, shapes, detector):
+    (image,) = shape_pictures(shapes, 1)
+    save_rotated(image, "rotated.png")
+    predict("rotated.png", "--threshold", 0.1)
+    assert_same(predictions_in(OUT), detector.predict(image, threshold=0.1))
+    copy = Image.open(OUT / "rotated.png")
+    assert copy.size == image.size and not copy.getexif()
 
 
-def test_unreadable_files_are_named_and_the_rest_go_on(predict, save):
+def test_conf_is_an_alias_of_threshold(predict, save, detector):
+    save("a.png")
+    assert json.loads(predict("a.png", "--conf", 0.01, "--json").stdout)["threshold"] == 0.01
+    assert_same(predictions_in(OUT), detector.predict("a.png", threshold=0.01))
+
+
+def test_no_detections_give_valid_json_files(predict, save):
+    save("a.png")
+    assert predict("a.png", "--threshold", 1, "--coco").returncode == 0
+    assert predictions_in(OUT) == json.loads((OUT / "annotations.coco.json").read_text())["annotations"] == []
+
+
+def test_unreadable_files_are_named_and_skipped(predict, save):
     save("in/a.png", "in/z.png")
     Path("in/cut.png").write_bytes(Path("in/a.png").read_bytes()[:200])
     Path("in/text.mp4").write_text("no video")
@@ -73,7 +85,7 @@ def test_unreadable_files_are_named_and_the_rest_go_on(predict, save):
 
 
 @pytest.mark.parametrize("source", [".", "**/*.png"])
-def test_sources_are_never_written_over_nor_copies_taken_as_sources(predict, save, source):
+def test_sources_are_never_overwritten_and_copies_are_not_used_as_sources(predict, save, source):
     save("a.png")
     original = Path("a.png").read_bytes()
     assert predict(source).returncode == predict(source).returncode == 0
@@ -83,7 +95,7 @@ def test_sources_are_never_written_over_nor_copies_taken_as_sources(predict, sav
     assert Path("a.png").read_bytes() == original
 
 
-def test_a_file_beside_a_source_is_not_written_over(predict, save):
+def test_a_file_beside_a_source_is_not_overwritten(predict, save):
     save("a.webp", "a.jpg")
     assert predict("a.webp", "--output", ".").returncode == 2
     assert predict("a.webp", "--output", ".", "--draw", "False").returncode == 0
@@ -94,7 +106,7 @@ def test_an_output_that_is_a_file_gets_one_message(predict, save):
     assert predict("a.png", "--output", "a.png").returncode == 2
 
 
-def test_copies_that_cannot_be_written_cost_no_detections(predict, save, shapes):
+def test_copies_that_cannot_be_written_lose_no_detections(predict, save, shapes):
     save("in/a.png", "in/deep/b.png", "in/z.png")
     for name in ("in/a.mp4", "in/deep/b.mp4", "in/z.mp4"):
         write_video(name, shape_pictures(shapes, 3))
@@ -103,7 +115,7 @@ def test_copies_that_cannot_be_written_cost_no_detections(predict, save, shapes)
         (OUT / folder).mkdir(parents=True)
     (OUT / "deep").touch()
     outcome = predict("in", "--threshold", 0.05)
-    assert outcome.returncode == 2 and "4 of the drawn copies" in outcome.stderr
+    assert outcome.returncode == 2 and "4 of the annotated copies" in outcome.stderr
     assert predictions_in(OUT) == predictions_in(Path("whole")) != []
     assert written() == {"deep", "z.png", "z.mp4"}
 
@@ -138,17 +150,18 @@ def test_tiles_match_the_python_api(predict, shapes, detector):
 
 
 @pytest.mark.skipif(os.name == "nt", reason="SIGTERM cannot be caught on Windows")
-def test_a_stop_signal_keeps_what_was_found(predict, shapes, monkeypatch):
+def test_a_stop_signal_keeps_the_detections_so_far(predict, shapes, monkeypatch):
     write_video("clip.mp4", shape_pictures(shapes, 20))
-    draw, calls = prediction.draw_boxes, []
+    draw = prediction.draw_boxes
+    calls = []
 
-    def stopping_at_the_third(*arguments):
+    def stop_at_third_frame(*arguments):
         calls.append(1)
         if len(calls) == 3:
             signal.raise_signal(signal.SIGTERM)
         return draw(*arguments)
 
-    monkeypatch.setattr(prediction, "draw_boxes", stopping_at_the_third)
+    monkeypatch.setattr(prediction, "draw_boxes", stop_at_third_frame)
     assert predict("clip.mp4", "--threshold", 0.05).returncode == 128 + signal.SIGTERM
     assert {entry["frame"] for entry in predictions_in(OUT)} == {0, 1, 2}
     assert len(frames_of(OUT / "clip.mp4")[0]) == 3
@@ -160,33 +173,33 @@ def frames_of(path):
 
 
 @pytest.mark.parametrize(("turns", "mirrored"), [(0, False), (1, False), (2, False), (-1, False), (0, True), (1, True)])
-def test_video_follows_its_rotation_and_keeps_its_rate(predict, shapes, detector, turns, mirrored):
-    upright = [np.asarray(picture) for picture in shape_pictures(shapes, 5)]
-    # The file tells a player to turn each frame anticlockwise, and then to mirror it.
+def test_video_follows_its_rotation_and_keeps_its_frame_rate(predict, shapes, detector, turns, mirrored):
+    upright = [np.asarray(image) for image in shape_pictures(shapes, 5)]
+    # The file tells a player to rotate each frame counterclockwise, and then to mirror it.
     stored = [np.rot90(pixels[:, ::-1] if mirrored else pixels, -turns) for pixels in upright]
     write_video("clip.mov", stored, rotation=90 * turns, mirrored=mirrored)
     assert predict("clip.mov", "--batch_size", 2).returncode == 0
-    for number, found in enumerate(detector.predict(upright)):
-        assert_same(predictions_in(OUT, frame=number), found)
+    for number, expected in enumerate(detector.predict(upright)):
+        assert_same(predictions_in(OUT, frame=number), expected)
     frames, rate = frames_of(OUT / "clip.mp4")
     assert (len(frames), rate) == (5, Fraction(30000, 1001))
     assert (frames[0].width, frames[0].height, frames[0].rotation) == (96, 80, 0)
-    assert np.abs(frames[4].to_ndarray(format="rgb24") - np.asarray(found.draw(), float)).mean() < 12
+    assert np.abs(frames[4].to_ndarray(format="rgb24") - np.asarray(expected.draw(), float)).mean() < 12
 
 
 @pytest.mark.parametrize("name", ["uneven.mp4", "uneven.mkv", "uneven.ts"])
 def test_uneven_timing_and_odd_sizes_survive(predict, name):
-    ticks = [0, 1, 2, 7, 8, 20]
-    write_video(name, [np.full((33, 47, 3), 40 * n, np.uint8) for n in range(6)], 25, ticks)
+    timestamps = [0, 1, 2, 7, 8, 20]
+    write_video(name, [np.full((33, 47, 3), 40 * n, np.uint8) for n in range(6)], 25, timestamps)
     assert predict(name).returncode == 0
     frames, _ = frames_of(OUT / "uneven.mp4")
-    assert [frame.time for frame in frames] == pytest.approx([tick / 25 for tick in ticks])
+    assert [frame.time for frame in frames] == pytest.approx([pts / 25 for pts in timestamps])
 
 
 def test_a_missing_video_extra_is_named(predict, save, monkeypatch):
     save("a.png")
     Path("clip.mp4").touch()
     monkeypatch.setattr(errors, "find_spec", lambda module: None)
-    alone, with_picture = predict("clip.mp4"), predict("clip.mp4", "a.png")
-    assert (alone.returncode, with_picture.returncode) == (2, 0)
-    assert ".[video]" in alone.stderr and ".[video]" in with_picture.stderr
+    alone, with_image = predict("clip.mp4"), predict("clip.mp4", "a.png")
+    assert (alone.returncode, with_image.returncode) == (2, 0)
+    assert ".[video]" in alone.stderr and ".[video]" in with_image.stderr

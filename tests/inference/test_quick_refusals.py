@@ -4,7 +4,7 @@ import sys
 
 from tests.support import environment
 
-SLIPS = {
+BAD_COMMANDS = {
     "train": "No dataset was named",
     "train --data typo": "typo: there is no such folder",
     "eval -w typo.pth --data .": "typo.pth: there is no such file",
@@ -15,7 +15,7 @@ SLIPS = {
     "predict -w model.pth a.png --batch_size 0": "batch_size cannot be",
     "predict -w model.pth clip.mp4": ".[video]",
     "export -w model.pth -p typo": "No project",
-    "export -w model.onnx": "exported already",
+    "export -w model.onnx": "already exported",
     "export -w model.pth": ".[onnx]",
 }
 WITHOUT_EXTRAS = """
@@ -27,10 +27,12 @@ print(json.dumps([(*cli(*line.split()), "torch" in sys.modules) for line in sys.
 """
 
 
-def test_a_slip_is_refused_without_waiting_for_torch(tmp_path):
+def test_bad_input_is_refused_without_waiting_for_torch(tmp_path):
     (tmp_path / "young").mkdir()
     for name in ("young/last.pth", "model.pth", "model.onnx", "a.png", "clip.mp4"):
         (tmp_path / name).touch()
-    printed = subprocess.check_output([sys.executable, "-c", WITHOUT_EXTRAS, *SLIPS], cwd=tmp_path, env=environment())
-    for (line, words), (status, _, message, imported) in zip(SLIPS.items(), json.loads(printed), strict=True):
-        assert (status, imported) == (2, False) and words in message, line
+    printed = subprocess.check_output(
+        [sys.executable, "-c", WITHOUT_EXTRAS, *BAD_COMMANDS], cwd=tmp_path, env=environment()
+    )
+    for (line, expected), (status, _, message, imported) in zip(BAD_COMMANDS.items(), json.loads(printed), strict=True):
+        assert (status, imported) == (2, False) and expected in message, line

@@ -1,25 +1,28 @@
 import numpy as np
 import pytest
 
-from efficientdet.inference.tiling import OVERLAP, Found, merge_tiles, tile_windows
+from efficientdet.inference.backends import ImageDetections
+from efficientdet.inference.tiling import MIN_OVERLAP, merge_tiles, tile_windows
 
 
-def sightings(windows, boxes, labels, random, overview=True):
-    """What a faultless detector reports in each window: the visible part of each object, a little off."""
-    found = []
-    for place, window in enumerate(windows):
+def ideal_detections(windows, boxes, labels, rng, with_full_image=True):
+    """What a perfect detector gives for each window: the visible part of each object, with a little noise."""
+    detections = []
+    for index, window in enumerate(windows):
         parts = np.hstack([np.maximum(boxes[:, :2], window[:2]), np.minimum(boxes[:, 2:], window[2:])])
-        seen = (parts[:, 2:] - parts[:, :2] > 6).all(axis=1) & (overview or place > 0)
-        parts = parts[seen] - np.tile(window[:2], 2) + random.uniform(-0.5, 0.5, (seen.sum(), 4))
-        found.append(Found(parts.astype("f4"), random.uniform(0.5, 1, seen.sum()).astype("f4"), labels[seen]))
-    return found
+        visible = (parts[:, 2:] - parts[:, :2] > 6).all(axis=1) & (with_full_image or index > 0)
+        parts = parts[visible] - np.tile(window[:2], 2) + rng.uniform(-0.5, 0.5, (visible.sum(), 4))
+        detections.append(
+            ImageDetections(parts.astype("f4"), rng.uniform(0.5, 1, visible.sum()).astype("f4"), labels[visible])
+        )
+    return detections
 
 
-def scattered(random, width, height, largest):
+def random_boxes(rng, width, height, largest):
     boxes = np.empty((0, 4))
     for _ in range(60):
-        size = random.uniform(12, np.minimum(largest, (width, height)))
-        corner = random.uniform(0, (width, height) - size)
+        size = rng.uniform(12, np.minimum(largest, (width, height)))
+        corner = rng.uniform(0, (width, height) - size)
         box = np.r_[corner, corner + size]
         if not ((boxes[:, :2] < box[2:]) & (boxes[:, 2:] > box[:2])).all(axis=1).any():
             boxes = np.vstack([boxes, box])
@@ -27,30 +30,30 @@ def scattered(random, width, height, largest):
 
 
 @pytest.mark.parametrize("size", [(1000, 700), (201, 90), (90, 1234), (350, 350)])
-def test_tiles_cover_the_picture_and_overlap(size):
+def test_tiles_cover_the_image_and_overlap(size):
     whole, *tiles = tile_windows(*size, 200)
     assert whole.tolist() == [0, 0, *size]
     for axis, length in enumerate(size):
         spans = sorted({(tile[axis], tile[axis + 2]) for tile in tiles})
         assert (spans[0][0], spans[-1][1]) == (0, length)
         assert {end - start for start, end in spans} == {min(200, length)}
-        assert all(spans[n][1] - spans[n + 1][0] >= 200 * OVERLAP for n in range(len(spans) - 1))
+        assert all(spans[n][1] - spans[n + 1][0] >= 200 * MIN_OVERLAP for n in range(len(spans) - 1))
 
 
-def test_a_picture_that_fits_one_tile_is_looked_at_once():
+def test_an_image_that_fits_one_tile_has_one_window():
     assert tile_windows(200, 120, 200).tolist() == tile_windows(200, 120, None).tolist() == [[0, 0, 200, 120]]
 
 
-@pytest.mark.parametrize("overview", [True, False])
+@pytest.mark.parametrize("with_full_image", [True, False])
 @pytest.mark.parametrize("largest", [45, 150, 500])
-def test_every_object_comes_back_once_and_whole(largest, overview):
+def test_every_object_comes_back_once_and_whole(largest, with_full_image):
     for seed in range(25):
-        random = np.random.default_rng(seed)
-        width, height = random.integers(150, 900), random.integers(210, 900)
-        boxes = scattered(random, width, height, largest)
-        labels = random.integers(0, 2, len(boxes))
+        rng = np.random.default_rng(seed)
+        width, height = rng.integers(150, 900), rng.integers(210, 900)
+        boxes = random_boxes(rng, width, height, largest)
+        labels = rng.integers(0, 2, len(boxes))
         windows = tile_windows(width, height, 200)
-        merged = merge_tiles(windows, sightings(windows, boxes, labels, random, overview), 0.5)
+        merged = merge_tiles(windows, ideal_detections(windows, boxes, labels, rng, with_full_image), 0.5)
         assert len(merged.boxes) == len(boxes), seed
         distances = np.abs(boxes[:, None] - merged.boxes).max(axis=2)
         assert distances.min(axis=1).max() < 1, seed
@@ -58,11 +61,11 @@ def test_every_object_comes_back_once_and_whole(largest, overview):
         assert (np.diff(merged.scores) <= 0).all()
 
 
-def test_pieces_of_different_classes_are_not_joined():
+def test_fragments_of_different_classes_are_not_joined():
     windows = tile_windows(350, 200, 200)
-    nothing = Found(np.empty((0, 4), "f4"), np.empty(0, "f4"), np.empty(0, int))
-    left = Found(np.array([[100, 50, 200, 90]], "f4"), np.array([0.9], "f4"), np.array([0]))
-    right = Found(np.array([[0, 50, 100, 90]], "f4"), np.array([0.8], "f4"), np.array([1]))
+    nothing = ImageDetections(np.empty((0, 4), "f4"), np.empty(0, "f4"), np.empty(0, int))
+    left = ImageDetections(np.array([[100, 50, 200, 90]], "f4"), np.array([0.9], "f4"), np.array([0]))
+    right = ImageDetections(np.array([[0, 50, 100, 90]], "f4"), np.array([0.8], "f4"), np.array([1]))
     assert merge_tiles(windows, [nothing, left, right], 0.5).boxes.tolist() == [[100, 50, 200, 90], [150, 50, 250, 90]]
     same = right._replace(labels=np.array([0]))
     assert merge_tiles(windows, [nothing, left, same], 0.5).boxes.tolist() == [[100, 50, 250, 90]]
