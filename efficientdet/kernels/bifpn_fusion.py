@@ -1,4 +1,4 @@
-"""A BiFPN node's upsampling, weighted sum and SiLU in one pass."""
+"""The upsampling, weighted sum and SiLU of a BiFPN node in one pass."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,28 +9,34 @@ from torch import Tensor
 from efficientdet.kernels import call, channels_last
 
 
-def fuse_and_activate(maps: Sequence[Tensor], weights: Tensor | None) -> Tensor:
-    """Two or three maps of one size, except that the last may be smaller."""
-    weights = torch.ones(len(maps)) if weights is None else weights.float()
-    return _Fuse.apply(weights, *(channels_last(x.to(maps[0].dtype)) for x in maps))
+def fuse_and_activate(inputs: Sequence[Tensor], weights: Tensor | None) -> Tensor:
+    """Return the SiLU of the weighted sum of `inputs`, with the shape and dtype of the first.
+
+    Args:
+        inputs: Two or three (N, C, H, W) feature maps. The last may be smaller, and is then upsampled.
+        weights: One weight per input, or None for a plain sum.
+    """
+    weights = torch.ones(len(inputs)) if weights is None else weights.float()
+    return _FuseAndActivate.apply(weights, *(channels_last(x.to(inputs[0].dtype)) for x in inputs))
 
 
-def _slots(maps: Sequence[Tensor]) -> tuple[Tensor, Tensor | None, Tensor]:
-    return maps[0], maps[1] if len(maps) == 3 else None, maps[-1]
+def _as_three(inputs: Sequence[Tensor]) -> tuple[Tensor, Tensor | None, Tensor]:
+    """The kernel always takes three tensors. The middle one may be null."""
+    return inputs[0], inputs[1] if len(inputs) == 3 else None, inputs[-1]
 
 
-class _Fuse(torch.autograd.Function):
+class _FuseAndActivate(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, weights: Tensor, *maps: Tensor) -> Tensor:
-        y = torch.empty_like(maps[0])
-        call("fusion_forward", y, *y.shape, *maps[-1].shape[2:], *_slots(maps), weights, y)
-        ctx.save_for_backward(weights, *maps)
+    def forward(ctx: Any, weights: Tensor, *inputs: Tensor) -> Tensor:
+        y = torch.empty_like(inputs[0])
+        call("fusion_forward", y, *y.shape, *inputs[-1].shape[2:], *_as_three(inputs), weights, y)
+        ctx.save_for_backward(weights, *inputs)
         return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
-        weights, *maps = ctx.saved_tensors
-        grad_weights, *grads = (torch.empty_like(t) for t in (weights, *maps))
-        node = (*grad.shape, *maps[-1].shape[2:], *_slots(maps), weights)
-        call("fusion_backward", grad, *node, channels_last(grad), *_slots(grads), grad_weights)
+        weights, *inputs = ctx.saved_tensors
+        grad_weights, *grads = (torch.empty_like(t) for t in (weights, *inputs))
+        node = (*grad.shape, *inputs[-1].shape[2:], *_as_three(inputs), weights)
+        call("fusion_backward", grad, *node, channels_last(grad), *_as_three(grads), grad_weights)
         return grad_weights, *grads

@@ -1,16 +1,16 @@
-"""The wide half of an inverted residual block in one pass, for inference in fp32."""
+"""The expansion and the depthwise convolution of an MBConv block in one pass, for fp32 inference."""
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from efficientdet.kernels import call, channels_last
-from efficientdet.kernels.depthwise_conv import geometry_and_result
+from efficientdet.kernels.depthwise_conv import geometry_and_output
 
 _LANES = 16
 
 
-def packed(expand: nn.Conv2d) -> Tensor:
-    """A 1x1 convolution's weight, in the order in which the kernel reads it."""
+def pack_weight(expand: nn.Conv2d) -> Tensor:
+    """Return the weight of the 1x1 convolution `expand` as (blocks, in_channels, lanes), padded with 0."""
     rows = F.pad(expand.weight.flatten(1), (0, 0, 0, -expand.out_channels % _LANES))
     return rows.unflatten(0, (-1, _LANES)).transpose(1, 2).contiguous()
 
@@ -18,11 +18,33 @@ def packed(expand: nn.Conv2d) -> Tensor:
 def expand_and_convolve(
     x: Tensor, weight: Tensor, bias: Tensor | None, depthwise: nn.Conv2d, padding: tuple[int, ...]
 ) -> tuple[Tensor, Tensor]:
-    """SiLU of `depthwise` of SiLU of a 1x1 convolution, whose `weight` is `packed`; and the means of its channels."""
+    """Apply a 1x1 convolution, SiLU, a depthwise convolution and SiLU.
+
+    Args:
+        x: (N, in_channels, H, W) float32.
+        weight: The weight of the 1x1 convolution, from `pack_weight`.
+        bias: The (C,) bias of the 1x1 convolution.
+        depthwise: The depthwise convolution.
+        padding: Its (top, bottom, left, right) padding.
+
+    Returns:
+        The (N, C, H', W') float32 output, and its (N, C) channel means for squeeze-and-excitation.
+    """
     if x.shape[1] != weight.shape[1]:
         raise ValueError(f"expected {weight.shape[1]} channels, not {x.shape[1]}")
-    x, taps = channels_last(x), depthwise.weight.contiguous()
-    geometry, y = geometry_and_result(x, taps, depthwise.stride[0], padding)
+    geometry, y = geometry_and_output(x, depthwise.weight, depthwise.stride[0], padding)
     sums = y.new_empty(y.shape[:2])
-    call("expansion_forward", x, *geometry, x, x.shape[1], weight, bias, taps, depthwise.bias, y, sums)
+    call(
+        "expansion_forward",
+        x,
+        *geometry,
+        channels_last(x),
+        x.shape[1],
+        weight,
+        bias,
+        depthwise.weight.contiguous(),
+        depthwise.bias,
+        y,
+        sums,
+    )
     return y, sums.div_(y.shape[2] * y.shape[3])

@@ -1,4 +1,4 @@
-"""Trading time for memory: blocks keep only their inputs, and are run again during the backward pass."""
+"""Activation checkpointing: to save memory, a block stores only its inputs and runs again in the backward pass."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -14,35 +14,38 @@ from efficientdet.model.efficientdet import EfficientDet
 
 
 def apply_activation_checkpointing(network: EfficientDet) -> None:
-    for block in (*_blocks(network.backbone), *network.bifpn.cells, network.class_head, network.box_head):
-        # Replacing `forward` rather than wrapping the block leaves the state dict's names alone.
-        block.forward = partial(_forward_without_keeping, block)  # type: ignore[method-assign]
+    """Checkpoint each backbone block, each BiFPN layer and both heads of `network`, in place."""
+    for block in (*_residual_blocks(network.backbone), *network.bifpn.cells, network.class_head, network.box_head):
+        # Wrapping the block would change the keys of the state dict. Replacing `forward` does not.
+        block.forward = partial(_checkpointed_forward, block)  # type: ignore[method-assign]
 
 
-def _blocks(module: nn.Module) -> Iterator[nn.Module]:
-    """The residual blocks of a timm model: the composite members of its stages."""
+def _residual_blocks(module: nn.Module) -> Iterator[nn.Module]:
+    """Yield the blocks of a timm model, which are the members of its stages that have several layers."""
     for child in module.children():
         is_stage = isinstance(child, nn.Sequential) or hasattr(child, "blocks")
         if isinstance(module, nn.Sequential) and not is_stage and len(list(child.children())) > 1:
             yield child
         else:
-            yield from _blocks(child)
+            yield from _residual_blocks(child)
 
 
-def _forward_without_keeping(block: nn.Module, *inputs: Any) -> Any:
+def _checkpointed_forward(block: nn.Module, *inputs: Any) -> Any:
     forward = partial(type(block).forward, block)
     if not (block.training and torch.is_grad_enabled()):
         return forward(*inputs)
-    return checkpoint(forward, *inputs, use_reentrant=False, context_fn=lambda: (nullcontext(), _untracked(block)))
+    return checkpoint(
+        forward, *inputs, use_reentrant=False, context_fn=lambda: (nullcontext(), _pause_running_stats(block))
+    )
 
 
 @contextmanager
-def _untracked(block: nn.Module) -> Iterator[None]:
+def _pause_running_stats(block: nn.Module) -> Iterator[None]:
     norms = batch_norms(block)
     for norm in norms:
-        norm.tracking = False
+        norm.update_running_stats = False
     try:
         yield
     finally:
         for norm in norms:
-            norm.tracking = True
+            norm.update_running_stats = True

@@ -1,4 +1,4 @@
-"""Anchors, and boxes as offsets from them."""
+"""Anchor generation, and the encoding of boxes as deltas from their anchors."""
 
 import math
 from functools import lru_cache
@@ -9,63 +9,79 @@ from torch import Tensor
 
 from efficientdet.model.spec import AnchorSpec
 
-Grids = tuple[tuple[int, int], ...]
+GridSizes = tuple[tuple[int, int], ...]  # the (width, height) of each level's feature map
 
-_LARGEST_LOG_RATIO = math.log(1000)  # keeps exp finite when a prediction is wild
+_MAX_LOG_RATIO = math.log(1000)  # keeps exp() finite for an extreme prediction
 
 
 class Anchors(NamedTuple):
-    """Ordered by level, row, column, scale and ratio. Pairs are (x, y)."""
+    """All anchors of one input size, ordered by level, row, column, scale and ratio. Each pair of values is (x, y)."""
 
-    boxes: Tensor  # anchors x 4, xyxy
-    strides: Tensor  # levels x 2
-    shapes: Tensor  # levels x anchors a cell x 2, in pixels
-    centers: Tensor  # levels x 2 x the longest side: each column's and row's center, then infinity
-    columns: Tensor  # levels
-    starts: Tensor  # levels: the place of the first anchor
-
-
-def get_anchors(spec: AnchorSpec, canvas: tuple[int, int], grids: Grids, device: torch.device) -> Anchors:
-    # A tracer's tensors must not outlive it in the cache.
-    return (_make if torch.compiler.is_compiling() else _remembered)(spec, canvas, grids, device)
+    boxes: Tensor  # (A, 4) float32 xyxy in input pixels
+    strides: Tensor  # (L, 2) float32
+    shapes: Tensor  # (L, anchors per cell, 2) float32 widths and heights in input pixels
+    centers: Tensor  # (L, 2, longest grid side) float32 centers of the columns and rows, padded with infinity
+    grid_widths: Tensor  # (L,) int64
+    level_starts: Tensor  # (L,) int64 index of each level's first anchor
 
 
-@lru_cache(maxsize=16)
-def _remembered(spec: AnchorSpec, canvas: tuple[int, int], grids: Grids, device: torch.device) -> Anchors:
-    with torch.inference_mode(False):
-        return _make(spec, canvas, grids, device)
+def get_anchors(spec: AnchorSpec, input_size: tuple[int, int], grid_sizes: GridSizes, device: torch.device) -> Anchors:
+    """Return the anchors of an input size. The result is cached.
 
-
-def _make(spec: AnchorSpec, canvas: tuple[int, int], grids: Grids, device: torch.device) -> Anchors:
-    cells = torch.tensor(grids)
-    strides = torch.tensor(canvas) / cells
-    shapes = strides[:, None] * torch.tensor(spec.shapes())
-    places = torch.arange(max(grids[0]))
-    centers = torch.where(places < cells[..., None], (places + 0.5) * strides[..., None], math.inf)
-    boxes = []
-    for level, (columns, rows) in enumerate(grids):
-        y, x = torch.meshgrid(centers[level, 1, :rows], centers[level, 0, :columns], indexing="ij")
-        middle, half = torch.stack([x, y], -1)[:, :, None], shapes[level] / 2
-        boxes.append(torch.cat([middle - half, middle + half], -1).reshape(-1, 4))
-    starts = torch.tensor([sum(len(level) for level in boxes[:place]) for place in range(len(boxes))])
-    return Anchors(*(t.to(device) for t in (torch.cat(boxes), strides, shapes, centers, cells[:, 0], starts)))
-
-
-def _center_and_size(boxes: Tensor) -> tuple[Tensor, Tensor]:
-    return (boxes[..., :2] + boxes[..., 2:]) / 2, boxes[..., 2:] - boxes[..., :2]
+    Args:
+        spec: The scales and aspect ratios.
+        input_size: The (width, height) of the network's input.
+        grid_sizes: The (width, height) of each level's feature map.
+        device: Where the tensors are put.
+    """
+    # The tensors of a tracer must not stay in the cache after it has finished.
+    generate = _generate_anchors if torch.compiler.is_compiling() else _cached_anchors
+    return generate(spec, input_size, grid_sizes, device)
 
 
 def encode_boxes(boxes: Tensor, anchors: Tensor) -> Tensor:
-    """xyxy boxes as (ty, tx, th, tw), the order of the published weights."""
-    (center, size), (anchor_center, anchor_size) = _center_and_size(boxes), _center_and_size(anchors)
-    shift, growth = (center - anchor_center) / anchor_size, (size.clamp(min=1e-8) / anchor_size).log()
-    return torch.cat([shift.flip(-1), growth.flip(-1)], -1)
+    """Return the (..., 4) deltas of `boxes` from `anchors`, which are both (..., 4) xyxy.
+
+    The deltas are (ty, tx, th, tw), which is the order of the published weights.
+    """
+    center, size = center_and_size(boxes)
+    anchor_center, anchor_size = center_and_size(anchors)
+    offset = (center - anchor_center) / anchor_size
+    log_ratio = (size.clamp(min=1e-8) / anchor_size).log()
+    return torch.cat([offset.flip(-1), log_ratio.flip(-1)], -1)
 
 
 def decode_boxes(deltas: Tensor, anchors: Tensor) -> Tensor:
-    """The inverse of `encode_boxes`, in fp32 whatever the precision of `deltas`."""
+    """Invert `encode_boxes`: apply (..., 4) `deltas` of any float dtype to `anchors`. Returns (..., 4) float32 xyxy."""
     ty, tx, th, tw = deltas.float().unbind(-1)
-    anchor_center, anchor_size = _center_and_size(anchors)
+    anchor_center, anchor_size = center_and_size(anchors)
     center = anchor_center + torch.stack([tx, ty], -1) * anchor_size
-    half = torch.stack([tw, th], -1).clamp(max=_LARGEST_LOG_RATIO).exp() * anchor_size / 2
-    return torch.cat([center - half, center + half], -1)
+    half_size = torch.stack([tw, th], -1).clamp(max=_MAX_LOG_RATIO).exp() * anchor_size / 2
+    return torch.cat([center - half_size, center + half_size], -1)
+
+
+def center_and_size(boxes: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the (..., 2) centers and the (..., 2) widths and heights of (..., 4) xyxy `boxes`."""
+    return (boxes[..., :2] + boxes[..., 2:]) / 2, boxes[..., 2:] - boxes[..., :2]
+
+
+def _generate_anchors(
+    spec: AnchorSpec, input_size: tuple[int, int], grid_sizes: GridSizes, device: torch.device
+) -> Anchors:
+    grids = torch.tensor(grid_sizes)
+    strides = torch.tensor(input_size) / grids
+    shapes = strides[:, None] * torch.tensor(spec.shapes())
+    cell_idx = torch.arange(max(grid_sizes[0]))
+    centers = torch.where(cell_idx < grids[..., None], (cell_idx + 0.5) * strides[..., None], math.inf)
+    boxes = []
+    for level, (width, height) in enumerate(grid_sizes):
+        y, x = torch.meshgrid(centers[level, 1, :height], centers[level, 0, :width], indexing="ij")
+        center = torch.stack([x, y], -1)[:, :, None]
+        half_size = shapes[level] / 2
+        boxes.append(torch.cat([center - half_size, center + half_size], -1).reshape(-1, 4))
+    level_starts = torch.tensor([sum(len(earlier) for earlier in boxes[:level]) for level in range(len(boxes))])
+    return Anchors(*(t.to(device) for t in (torch.cat(boxes), strides, shapes, centers, grids[:, 0], level_starts)))
+
+
+# Inference mode is turned off, because training may use the cached tensors later.
+_cached_anchors = lru_cache(maxsize=16)(torch.inference_mode(False)(_generate_anchors))

@@ -1,6 +1,4 @@
-"""BatchNorm with its activation: alone or synchronized over processes, on any device."""
-
-from __future__ import annotations
+"""BatchNorm with a built-in activation. It can be frozen, or synchronized across processes (SyncBN) on any device."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -16,13 +14,22 @@ from efficientdet.kernels.batch_norm import FUSED_ACTIVATIONS, KernelBatchNormOp
 
 @dataclass(frozen=True)
 class SyncBatchInfo:
-    """The pass that all processes are making together."""
+    """The batch that all processes normalize together."""
 
-    images: int  # over all processes
-    idle: bool  # this process has none of them, and runs a stand-in to take part in the exchanges
+    batch_size: int  # summed over all processes
+    is_dummy: bool  # This process has no images, and runs a dummy batch only to take part in the all-reduces.
 
 
 class BatchNorm(nn.BatchNorm2d):
+    """`nn.BatchNorm2d` followed by an activation. It is synchronized while `sync_info` is set.
+
+    Args:
+        channels: The number of channels.
+        act: The activation, if there is one.
+        eps: As in `nn.BatchNorm2d`.
+        momentum: As in `nn.BatchNorm2d`.
+    """
+
     weight: nn.Parameter
     running_mean: Tensor
     running_var: Tensor
@@ -31,101 +38,118 @@ class BatchNorm(nn.BatchNorm2d):
     def __init__(self, channels: int, act: nn.Module | None = None, eps: float = 1e-3, momentum: float = 0.1) -> None:
         super().__init__(channels, eps, momentum)
         self.act = act or nn.Identity()
-        self.frozen = False  # keeps to its running statistics in training too
-        self.tracking = True  # off while activations are recomputed, so that a batch counts once
+        self.frozen = False  # A frozen layer uses its running statistics in training too.
+        self.update_running_stats = True  # False while activations are recomputed, so that a batch counts only once.
         self.sync_info: SyncBatchInfo | None = None
 
     def forward(self, x: Tensor) -> Tensor:
-        together = self.sync_info
-        values = (together.images if together else x.shape[0]) * x.shape[2] * x.shape[3]
-        # A single value has no variance, so the running statistics stand in.
-        learning = self.training and not self.frozen and values > 1
-        momentum = self.momentum if self.tracking else 0.0
-        native = kernels.supports(x) and self.running_mean.dtype == torch.float32 and x.shape[1] == self.num_features
-        if not native and not (learning and together):
+        """Normalize and activate the (N, C, H, W) feature map `x`."""
+        count = (self.sync_info.batch_size if self.sync_info else x.shape[0]) * x.shape[2] * x.shape[3]
+        # A single value has no variance, so it is normalized with the running statistics.
+        use_batch_stats = self.training and not self.frozen and count > 1
+        momentum = self.momentum if self.update_running_stats else 0.0
+        on_kernel = kernels.supports(x) and self.running_mean.dtype == torch.float32 and x.shape[1] == self.num_features
+        if not on_kernel and not (use_batch_stats and self.sync_info):
             x = F.batch_norm(
-                x, self.running_mean, self.running_var, self.weight, self.bias, learning, momentum, self.eps
+                x, self.running_mean, self.running_var, self.weight, self.bias, use_batch_stats, momentum, self.eps
             )
             return self.act(x)
-        fused = native and type(self.act) in FUSED_ACTIVATIONS
-        steps = KernelBatchNormOps(self, self.act if fused else None) if native else TorchBatchNormOps(self)
-        x = _Normalize.apply(x, self.weight, self.bias, steps, values if learning else 0, momentum, together)
-        return x if fused else self.act(x)
+        fuse_act = on_kernel and type(self.act) in FUSED_ACTIVATIONS
+        ops = KernelBatchNormOps(self, self.act if fuse_act else None) if on_kernel else TorchBatchNormOps(self)
+        x = _BatchNormFunction.apply(
+            x, self.weight, self.bias, ops, count if use_batch_stats else 0, momentum, self.sync_info
+        )
+        return x if fuse_act else self.act(x)
 
 
-class _Normalize(torch.autograd.Function):
-    """Each direction is a sum over pixels and then one pass. Processes add up their sums in between."""
+def batch_norms(module: nn.Module) -> list[BatchNorm]:
+    """Return the `BatchNorm` layers in `module`."""
+    return [layer for layer in module.modules() if isinstance(layer, BatchNorm)]
+
+
+def running_stats(module: nn.Module) -> list[Tensor]:
+    """Return every floating-point buffer of `module`, so that other kinds of normalization are included."""
+    return [buffer for buffer in module.buffers() if buffer.is_floating_point()]
+
+
+@dataclass
+class TorchBatchNormOps:
+    """The steps of `KernelBatchNormOps` in PyTorch operations, for SyncBN where the CPU kernels cannot run.
+
+    The arguments and shapes are the same, but the activation is never included.
+    """
+
+    layer: BatchNorm
+
+    def moments(self, x: Tensor) -> Tensor:
+        """Return each channel's sum and sum of squares."""
+        x = x.to(torch.promote_types(x.dtype, torch.float32))
+        variance, mean = (t.double() for t in torch.var_mean(x, (0, 2, 3), correction=0))
+        return torch.stack([mean, variance + mean * mean]) * (x.numel() // x.shape[1])
+
+    def normalize(self, x: Tensor, sums: Tensor | None, count: int, momentum: float) -> tuple[Tensor, Tensor]:
+        """Return the output and the batch statistics, and update the running statistics."""
+        assert sums is not None
+        mean, mean_square = sums / count
+        variance = (mean_square - mean * mean).clamp(min=0).to(self.layer.weight)
+        mean = mean.to(self.layer.weight)
+        self.layer.running_mean.lerp_(mean, momentum)
+        self.layer.running_var.lerp_(variance * (count / (count - 1)), momentum)
+        y = F.batch_norm(x, mean, variance, self.layer.weight, self.layer.bias, False, 0.0, self.layer.eps)
+        return y, torch.stack([mean, (variance + self.layer.eps).rsqrt()])
+
+    def gradient_sums(self, x: Tensor, grad: Tensor, stats: Tensor) -> Tensor:
+        """Return the gradients of the bias and the weight."""
+        mean, inverse_std = stats
+        grad_weight = (x - mean[:, None, None]).mul_(grad).sum((0, 2, 3)) * inverse_std
+        return torch.stack([grad.sum((0, 2, 3), dtype=mean.dtype), grad_weight])
+
+    def input_gradient(self, x: Tensor, grad: Tensor, stats: Tensor, sums: Tensor, count: int) -> Tensor:
+        """Return the gradient of `x`."""
+        mean, inverse_std = stats[..., None, None]
+        mean_grad, mean_product = (sums / count)[..., None, None]
+        grad_x = (mean - x).mul_(mean_product * inverse_std).add_(grad).sub_(mean_grad)
+        return grad_x.mul_(self.layer.weight[:, None, None] * inverse_std).to(x.dtype)
+
+
+class _BatchNormFunction(torch.autograd.Function):
+    """Forward and backward each sum over the pixels, all-reduce the sums, and then make one elementwise pass.
+
+    `count` is the number of values per channel on all processes, or 0 to use the running statistics.
+    """
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, steps: KernelBatchNormOps | TorchBatchNormOps,
-        values: int, momentum: float, together: SyncBatchInfo | None,
-    ) -> Tensor:  # fmt: skip
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor,
+        ops: KernelBatchNormOps | TorchBatchNormOps,
+        count: int,
+        momentum: float,
+        sync_info: SyncBatchInfo | None,
+    ) -> Tensor:
         x = kernels.channels_last(x)
-        sums = _added_up(steps.moments(x), together) if values else None
-        y, statistics = steps.normalize(x, sums, values, momentum)
-        ctx.save_for_backward(x, statistics)
-        ctx.steps, ctx.values, ctx.together = steps, values, together
+        sums = _all_reduce(ops.moments(x), sync_info) if count else None
+        y, stats = ops.normalize(x, sums, count, momentum)
+        ctx.save_for_backward(x, stats)
+        ctx.ops = ops
+        ctx.count = count
+        ctx.sync_info = sync_info
         return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x, statistics), together = ctx.saved_tensors, ctx.together
+        x, stats = ctx.saved_tensors
         grad = kernels.channels_last(grad)
-        own = ctx.steps.gradient_sums(x, grad, statistics)
-        sums = _added_up(own.clone(), together) if together and ctx.values else own
-        if together and together.idle:
-            grad_x = torch.zeros_like(x)
-        else:
-            grad_x = ctx.steps.input_gradient(x, grad, statistics, sums, ctx.values)
-        return grad_x, own[1], own[0], None, None, None, None
+        local_sums = ctx.ops.gradient_sums(x, grad, stats)
+        sums = _all_reduce(local_sums.clone(), ctx.sync_info) if ctx.sync_info and ctx.count else local_sums
+        is_dummy = ctx.sync_info and ctx.sync_info.is_dummy
+        grad_x = torch.zeros_like(x) if is_dummy else ctx.ops.input_gradient(x, grad, stats, sums, ctx.count)
+        return grad_x, local_sums[1], local_sums[0], None, None, None, None
 
 
-def _added_up(sums: Tensor, together: SyncBatchInfo | None) -> Tensor:
-    if together:
-        dist.all_reduce(sums.zero_() if together.idle else sums)
+def _all_reduce(sums: Tensor, sync_info: SyncBatchInfo | None) -> Tensor:
+    if sync_info:
+        dist.all_reduce(sums.zero_() if sync_info.is_dummy else sums)
     return sums
-
-
-def running_stats(module: nn.Module) -> list[Tensor]:
-    """Every floating-point buffer, so that other kinds of normalization are covered too."""
-    return [buffer for buffer in module.buffers() if buffer.is_floating_point()]
-
-
-def batch_norms(module: nn.Module) -> list[BatchNorm]:
-    return [each for each in module.modules() if isinstance(each, BatchNorm)]
-
-
-class TorchBatchNormOps:
-    """For synchronized training where no kernel applies."""
-
-    def __init__(self, layer: Any) -> None:
-        self.layer = layer
-
-    def moments(self, x: Tensor) -> Tensor:
-        variance, mean = (t.double() for t in torch.var_mean(_wide(x), (0, 2, 3), correction=0))
-        return torch.stack([mean, variance + mean * mean]) * (x.numel() // x.shape[1])
-
-    def normalize(self, x: Tensor, sums: Tensor | None, values: int, momentum: float) -> tuple[Tensor, Tensor]:
-        assert sums is not None
-        layer = self.layer
-        mean, mean_square = sums / values
-        mean, variance = mean.to(layer.weight), (mean_square - mean * mean).clamp(min=0).to(layer.weight)
-        layer.running_mean.lerp_(mean, momentum)
-        layer.running_var.lerp_(variance * (values / (values - 1)), momentum)
-        y = F.batch_norm(x, mean, variance, layer.weight, layer.bias, False, 0.0, layer.eps)
-        return y, torch.stack([mean, (variance + layer.eps).rsqrt()])
-
-    def gradient_sums(self, x: Tensor, grad: Tensor, statistics: Tensor) -> Tensor:
-        mean, inverse_std = statistics
-        products = (x - mean[:, None, None]).mul_(grad).sum((0, 2, 3)) * inverse_std
-        return torch.stack([grad.sum((0, 2, 3), dtype=mean.dtype), products])
-
-    def input_gradient(self, x: Tensor, grad: Tensor, statistics: Tensor, sums: Tensor, values: int) -> Tensor:
-        (mean, inverse_std), (mean_grad, mean_product) = statistics[..., None, None], (sums / values)[..., None, None]
-        result = (mean - x).mul_(mean_product * inverse_std).add_(grad).sub_(mean_grad)
-        return result.mul_(self.layer.weight[:, None, None] * inverse_std).to(x.dtype)
-
-
-def _wide(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))

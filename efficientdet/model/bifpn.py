@@ -1,4 +1,4 @@
-"""The bidirectional feature pyramid."""
+"""The bidirectional feature pyramid network (BiFPN). Feature maps are (N, C, H, W), listed from fine to coarse."""
 
 import math
 from collections.abc import Sequence
@@ -14,111 +14,132 @@ from efficientdet.model.layers import depthwise3x3, same_padding
 from efficientdet.model.sizes import ModelSize
 
 
-class Lateral(nn.Module):
-    """Brings a backbone feature to the pyramid's width."""
+class BiFPN(nn.Module):
+    """Turns the backbone's three feature maps into the pyramid levels P3 to P7, or to P8 for D7x.
 
-    def __init__(self, channels: int, width: int) -> None:
+    Args:
+        in_channels: The channel count of each backbone feature map.
+        size: Gives the number of channels, layers and levels.
+        zero_pool_padding: Whether max pooling pads with 0 instead of -inf.
+    """
+
+    def __init__(self, in_channels: Sequence[int], size: ModelSize, zero_pool_padding: bool) -> None:
         super().__init__()
-        self.conv = nn.Conv2d(channels, width, 1)
-        self.norm = BatchNorm(width)
+        self.num_levels = size.levels
+        self.pool = MaxPoolSame(zero_pool_padding)
+        self.laterals = nn.ModuleList(LateralConv(channels, size.fpn_channels) for channels in in_channels)
+        self.skip_laterals = nn.ModuleList(LateralConv(channels, size.fpn_channels) for channels in in_channels[1:])
+        self.p6_lateral = LateralConv(in_channels[-1], size.fpn_channels)
+        self.cells = nn.ModuleList(BiFPNLayer(size, self.pool) for _ in range(size.fpn_layers))
+        for module in self.modules():
+            if isinstance(module, nn.Conv2d):
+                _xavier_init(module)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.norm(self.conv(x))
+    def forward(self, features: list[Tensor]) -> list[Tensor]:
+        """Return a (N, fpn_channels, H, W) feature map for each level, given the backbone's `features`."""
+        levels = [lateral(x) for lateral, x in zip(self.laterals, features, strict=True)]
+        levels.append(self.pool(self.p6_lateral(features[-1])))
+        while len(levels) < self.num_levels:
+            levels.append(self.pool(levels[-1]))
+        p4_p5_skips = [lateral(x) for lateral, x in zip(self.skip_laterals, features[1:], strict=True)]
+        skips = [levels[0], *p4_p5_skips, *levels[3:]]
+        for layer in self.cells:
+            levels = skips = layer(levels, skips)
+        return levels
+
+    def fusion_weights(self) -> list[Tensor]:
+        """Return the (2,) or (3,) fusion weights of every node. The list is empty for the sizes that only add."""
+        return [node.fusion for node in self.modules() if isinstance(node, FusionNode) and node.fusion is not None]
 
 
-class Pool(nn.Module):
-    """Halves a map with a 3x3 maximum and "same" padding."""
+class BiFPNLayer(nn.Module):
+    """One top-down path and one bottom-up path, which downsamples with `pool`. Nodes are listed in running order."""
 
-    def __init__(self, zero_padding: bool) -> None:
+    def __init__(self, size: ModelSize, pool: nn.Module) -> None:
         super().__init__()
-        self.fill = 0.0 if zero_padding else -math.inf
+        self.pool = pool
+        self.top_down = nn.ModuleList(
+            FusionNode(2, size.fpn_channels, size.weighted_fusion) for _ in range(size.levels - 1)
+        )
+        input_counts = [3] * (size.levels - 2) + [2]
+        self.bottom_up = nn.ModuleList(
+            FusionNode(num_inputs, size.fpn_channels, size.weighted_fusion) for num_inputs in input_counts
+        )
 
-    def forward(self, x: Tensor) -> Tensor:
-        rows, columns = same_padding(x.shape[2], 3, 2), same_padding(x.shape[3], 3, 2)
-        return F.max_pool2d(F.pad(x, (*columns, *rows), value=self.fill), 3, 2)
+    def forward(self, levels: list[Tensor], skips: list[Tensor]) -> list[Tensor]:
+        """Return the new `levels`. `skips` feed the bottom-up nodes, and differ from `levels` in the first layer."""
+        top_down = [levels[-1]]
+        for node, x in zip(self.top_down, levels[-2::-1], strict=True):
+            top_down.insert(0, node(x, top_down[0]))
+        outputs = [top_down[0]]
+        for level, node in enumerate(self.bottom_up, 1):
+            intermediate = [top_down[level]] if level < len(levels) - 1 else []
+            outputs.append(node(skips[level], *intermediate, self.pool(outputs[-1])))
+        return outputs
 
 
-class Node(nn.Module):
-    """Fuses maps into one of the first's size, then applies SiLU and a separable convolution."""
+class FusionNode(nn.Module):
+    """Adds `num_inputs` feature maps of `channels` channels, then applies SiLU and a separable convolution.
 
-    def __init__(self, inputs: int, width: int, weighted: bool) -> None:
+    If `weighted` is set, the sum has learned weights (the paper's fast normalized fusion).
+    """
+
+    def __init__(self, num_inputs: int, channels: int, weighted: bool) -> None:
         super().__init__()
-        self.fusion = nn.Parameter(torch.ones(inputs)) if weighted else None
-        self.depthwise = depthwise3x3(width)
-        self.pointwise = nn.Conv2d(width, width, 1)
-        self.norm = BatchNorm(width)
+        self.fusion = nn.Parameter(torch.ones(num_inputs)) if weighted else None
+        self.depthwise = depthwise3x3(channels)
+        self.pointwise = nn.Conv2d(channels, channels, 1)
+        self.norm = BatchNorm(channels)
 
-    def forward(self, *maps: Tensor) -> Tensor:
+    def forward(self, *inputs: Tensor) -> Tensor:
+        """Fuse `inputs` into a feature map with the shape of the first. The last one is upsampled if it is smaller."""
         weights = None
         if self.fusion is not None:
             weights = self.fusion.relu()
             weights = weights / (weights.sum() + 1e-4)
-        fused = fuse_and_activate(maps, weights) if kernels.supports(maps[0]) else _fuse_and_activate(maps, weights)
-        return self.norm(self.pointwise(self.depthwise(fused)))
+        fuse = fuse_and_activate if kernels.supports(inputs[0]) else _torch_fuse_and_activate
+        return self.norm(self.pointwise(self.depthwise(fuse(inputs, weights))))
 
 
-def _fuse_and_activate(maps: Sequence[Tensor], weights: Tensor | None) -> Tensor:
-    size, terms = maps[0].shape[2:], []
-    for place, x in enumerate(maps):
-        x = x if weights is None else x * weights[place]  # before upsampling, where the map is small
+class LateralConv(nn.Module):
+    """A 1x1 convolution and a BatchNorm, from a backbone's `in_channels` to the pyramid's `out_channels`."""
+
+    def __init__(self, in_channels: int, out_channels: int) -> None:
+        super().__init__()
+        self.conv = nn.Conv2d(in_channels, out_channels, 1)
+        self.norm = BatchNorm(out_channels)
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Map `x` from (N, in_channels, H, W) to (N, out_channels, H, W)."""
+        return self.norm(self.conv(x))
+
+
+class MaxPoolSame(nn.Module):
+    """3x3 max pooling with stride 2 and TensorFlow's "same" padding. It pads with -inf, or with 0 if `zero_padding`."""
+
+    def __init__(self, zero_padding: bool) -> None:
+        super().__init__()
+        self.pad_value = 0.0 if zero_padding else -math.inf
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Map `x` from (N, C, H, W) to (N, C, ceil(H / 2), ceil(W / 2))."""
+        padding = (*same_padding(x.shape[3], 3, 2), *same_padding(x.shape[2], 3, 2))
+        return F.max_pool2d(F.pad(x, padding, value=self.pad_value), 3, 2)
+
+
+def _torch_fuse_and_activate(inputs: Sequence[Tensor], weights: Tensor | None) -> Tensor:
+    size = inputs[0].shape[2:]
+    terms = []
+    for index, x in enumerate(inputs):
+        x = x if weights is None else x * weights[index]  # This is cheaper before upsampling.
         terms.append(x if x.shape[2:] == size else F.interpolate(x, size, mode="nearest").to(x.dtype))
     return F.silu(sum(terms[1:], terms[0]))
 
 
-class Cell(nn.Module):
-    """One pass down the pyramid and one back up. Both lists of nodes are in the order in which they run."""
-
-    def __init__(self, size: ModelSize, pool: Pool) -> None:
-        super().__init__()
-        self.pool = pool
-        self.top_down = nn.ModuleList(Node(2, size.width, size.weighted_fusion) for _ in range(size.levels - 1))
-        inputs = [3] * (size.levels - 2) + [2]
-        self.bottom_up = nn.ModuleList(Node(count, size.width, size.weighted_fusion) for count in inputs)
-
-    def forward(self, levels: list[Tensor], skips: list[Tensor]) -> list[Tensor]:
-        """`skips` feed the bottom-up nodes. They differ from `levels` in the first cell only."""
-        down = [levels[-1]]
-        for node, level in zip(self.top_down, levels[-2::-1], strict=True):
-            down.insert(0, node(level, down[0]))
-        up = [down[0]]
-        for place, node in enumerate(self.bottom_up, 1):
-            middle = [down[place]] if place < len(levels) - 1 else []
-            up.append(node(skips[place], *middle, self.pool(up[-1])))
-        return up
-
-
-class BiFPN(nn.Module):
-    def __init__(self, channels: Sequence[int], size: ModelSize, zero_pool_padding: bool) -> None:
-        super().__init__()
-        self.levels = size.levels
-        self.pool = Pool(zero_pool_padding)
-        self.laterals = nn.ModuleList(Lateral(count, size.width) for count in channels)
-        self.skip_laterals = nn.ModuleList(Lateral(count, size.width) for count in channels[1:])
-        self.p6_lateral = Lateral(channels[-1], size.width)
-        self.cells = nn.ModuleList(Cell(size, self.pool) for _ in range(size.cells))
-        for module in self.modules():
-            if isinstance(module, nn.Conv2d):
-                _glorot(module)
-
-    def fusion_weights(self) -> list[Tensor]:
-        return [node.fusion for node in self.modules() if isinstance(node, Node) and node.fusion is not None]
-
-    def forward(self, features: list[Tensor]) -> list[Tensor]:
-        levels = [lateral(x) for lateral, x in zip(self.laterals, features, strict=True)]
-        levels.append(self.pool(self.p6_lateral(features[-1])))
-        while len(levels) < self.levels:
-            levels.append(self.pool(levels[-1]))
-        second = [lateral(x) for lateral, x in zip(self.skip_laterals, features[1:], strict=True)]
-        skips = [levels[0], *second, *levels[3:]]
-        for cell in self.cells:
-            levels = skips = cell(levels, skips)
-        return levels
-
-
-def _glorot(conv: nn.Conv2d) -> None:
-    """As torch's xavier_uniform_, except that a depthwise filter's fan-out is its own taps only."""
-    taps = conv.kernel_size[0] * conv.kernel_size[1]
-    limit = math.sqrt(6 * conv.groups / (taps * (conv.in_channels + conv.out_channels)))
-    nn.init.uniform_(conv.weight, -limit, limit)
+def _xavier_init(conv: nn.Conv2d) -> None:
+    """Like `nn.init.xavier_uniform_`, except that the fan-out of a depthwise filter is only its own kernel."""
+    kernel_area = conv.kernel_size[0] * conv.kernel_size[1]
+    bound = math.sqrt(6 * conv.groups / (kernel_area * (conv.in_channels + conv.out_channels)))
+    nn.init.uniform_(conv.weight, -bound, bound)
     if conv.bias is not None:
         nn.init.zeros_(conv.bias)

@@ -1,19 +1,22 @@
-"""The network: backbone, BiFPN and heads."""
+"""The EfficientDet network, its near-identity initialization, and the wrapper that adds the loss."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from efficientdet.model.backbone import Backbone
-from efficientdet.model.bifpn import BiFPN, Node
-from efficientdet.model.heads import CLASS_PRIOR_BIAS, Head, HeadOutputs, SharedLayer
+from efficientdet.model.bifpn import BiFPN, FusionNode
+from efficientdet.model.heads import CLASS_PRIOR_BIAS, Head, HeadLayer, HeadOutputs
 from efficientdet.model.loss import Criterion, Losses
 from efficientdet.model.postprocess import postprocess
 from efficientdet.model.spec import ModelSpec
 
+_INIT_NOISE = 0.1  # relative to the norm of an identity filter
+_INIT_OTHER_INPUT_WEIGHT = 0.25  # A fusion node starts with weight 1 for its first input, and this for the others.
+
 
 class EfficientDet(nn.Module):
-    """Takes normalized images, N x 3 x H x W, of any size."""
+    """The backbone, the BiFPN and the two heads that `spec` describes, with random weights."""
 
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
@@ -25,57 +28,73 @@ class EfficientDet(nn.Module):
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(self, images: Tensor) -> HeadOutputs:
+        """Return the logits and deltas of every anchor, for normalized (N, 3, H, W) `images` of any size."""
         levels = self.bifpn(self.backbone(images))
         return HeadOutputs(
-            self.class_head(levels),
-            self.box_head(levels),
-            self.spec.anchors,
-            (images.shape[3], images.shape[2]),
-            tuple((x.shape[3], x.shape[2]) for x in levels),
+            logits=self.class_head(levels),
+            deltas=self.box_head(levels),
+            anchor_spec=self.spec.anchors,
+            input_size=(images.shape[3], images.shape[2]),
+            grid_sizes=tuple((x.shape[3], x.shape[2]) for x in levels),
         )
 
 
 class ModelWithLoss(nn.Module):
+    """A `network` and its `criterion` in one module, so that each device computes the loss of its own images."""
+
     def __init__(self, network: EfficientDet, criterion: Criterion) -> None:
         super().__init__()
-        self.network, self.criterion = network, criterion
+        self.network = network
+        self.criterion = criterion
 
     def forward(
         self, images: Tensor, boxes: Tensor | None = None, labels: Tensor | None = None
     ) -> Losses | list[dict[str, Tensor]]:
-        """The losses of normalized images against their boxes; without boxes, each image's detections."""
-        predictions = self.network(images)
+        """Return the losses. Without ground truth, return each image's detections, as `postprocess` does.
+
+        Args:
+            images: (N, 3, H, W) normalized images.
+            boxes: (N, M, 4) ground-truth boxes, xyxy in input pixels.
+            labels: (N, M) int64 labels from 0, padded with -1.
+        """
+        outputs = self.network(images)
         if boxes is None or labels is None:
-            return postprocess(predictions, self.network.spec)
-        return compute_losses(self.criterion, predictions, boxes, labels)
+            return postprocess(outputs, self.network.spec)
+        return compute_losses(self.criterion, outputs, boxes, labels)
 
 
-def compute_losses(criterion: Criterion, predictions: HeadOutputs, boxes: Tensor, labels: Tensor) -> Losses:
-    if labels.shape[1] == 0:
-        boxes, labels = F.pad(boxes, (0, 0, 0, 1)), F.pad(labels, (0, 1), value=-1)
+def compute_losses(criterion: Criterion, outputs: HeadOutputs, gt_boxes: Tensor, gt_labels: Tensor) -> Losses:
+    """Match the anchors to the ground truth, and return the losses.
+
+    Args:
+        criterion: The loss, which also chooses the matcher.
+        outputs: The network's outputs for N images.
+        gt_boxes: (N, M, 4) xyxy in input pixels. M may be 0.
+        gt_labels: (N, M) int64 labels from 0, padded with -1.
+    """
+    if gt_labels.shape[1] == 0:  # The matchers need M >= 1.
+        gt_boxes = F.pad(gt_boxes, (0, 0, 0, 1))
+        gt_labels = F.pad(gt_labels, (0, 1), value=-1)
     with torch.no_grad():
-        targets = criterion.assign(predictions, boxes.float(), labels)
-    return criterion(predictions.logits, predictions.deltas, targets)
-
-
-NOISE = 0.1  # of a filter's norm
-OTHER_INPUTS = 0.25  # a node's weight for them, beside 1 for its own level
+        targets = criterion.assign(outputs, gt_boxes.float(), gt_labels)
+    return criterion(outputs.logits, outputs.deltas, targets)
 
 
 @torch.no_grad()
 def init_near_identity(network: EfficientDet) -> None:
-    """Let the backbone's features reach the predictions from the first step.
+    """Initialize the convolutions of the BiFPN and the heads of `network` as the identity plus a little noise.
 
-    Dozens of convolutions lie between the two, with no residual connection, and random ones scramble what passes.
+    Dozens of convolutions without residual connections lie between the backbone and the outputs. Random ones would
+    scramble the backbone's features. This way, the features reach the outputs from the first step.
     """
     for module in network.modules():
-        if isinstance(module, Node | SharedLayer | Head):
-            _with_noise(module.depthwise)[:, 0, 1, 1] += 1
-        if isinstance(module, Node | SharedLayer):
-            _with_noise(module.pointwise)[:, :, 0, 0].diagonal().add_(1)
-        if isinstance(module, Node) and module.fusion is not None:
-            module.fusion[1:] = OTHER_INPUTS
+        if isinstance(module, FusionNode | HeadLayer | Head):
+            _fill_with_noise(module.depthwise)[:, 0, 1, 1] += 1
+        if isinstance(module, FusionNode | HeadLayer):
+            _fill_with_noise(module.pointwise)[:, :, 0, 0].diagonal().add_(1)
+        if isinstance(module, FusionNode) and module.fusion is not None:
+            module.fusion[1:] = _INIT_OTHER_INPUT_WEIGHT
 
 
-def _with_noise(conv: nn.Conv2d) -> torch.Tensor:
-    return conv.weight.normal_(0, NOISE * conv.weight[0].numel() ** -0.5)
+def _fill_with_noise(conv: nn.Conv2d) -> Tensor:
+    return conv.weight.normal_(0, _INIT_NOISE * conv.weight[0].numel() ** -0.5)

@@ -1,47 +1,42 @@
-"""Layers that give torch's and timm's results, with less memory traffic where the CPU kernels apply."""
+"""Replacements for layers of PyTorch and timm, and the functions that put them into a model.
+
+They compute the same results. `FastConv2d` and `SqueezeExcite` move less memory where the CPU kernels can run.
+`StochasticDepth`, like `BatchNorm`, can be made independent of how a batch is split across devices.
+"""
 
 import torch
 import torch.nn.functional as F
 from timm.layers import BatchNormAct2d, Conv2dSame, DropPath
-from timm.models._efficientnet_blocks import SqueezeExcite as TimmSqueezeExcite
 from torch import Tensor, nn
 
 from efficientdet import kernels
 from efficientdet.kernels.depthwise_conv import depthwise_conv
 from efficientdet.kernels.squeeze_excite import squeeze_excite
 from efficientdet.model.batch_norm import BatchNorm
+from efficientdet.model.timm_internals import TimmSqueezeExcite
 
 
-def same_padding(side: int, kernel: int, stride: int) -> tuple[int, int]:
-    """TensorFlow's padding before and after: the output has ceil(side / stride) places."""
-    total = max(kernel - (side % stride or stride), 0)
-    return total // 2, total - total // 2
+class FastConv2d(nn.Conv2d):
+    """`nn.Conv2d` with a CPU kernel for the depthwise case. If `pad_same` is set, it pads as TensorFlow's "same"."""
 
-
-class Conv(nn.Conv2d):
-    """A convolution, with TensorFlow's "same" padding if `same` is set."""
-
-    same = False
+    pad_same = False
 
     def forward(self, x: Tensor) -> Tensor:
-        top, bottom, left, right = padding = self.padding_of(x)
-        if self.has_kernel_for(x, padding):
+        """Convolve the (N, C, H, W) feature map `x`."""
+        top, bottom, left, right = padding = self.padding_for(x)
+        if self.has_cpu_kernel(x, padding):
             return depthwise_conv(x, self.weight, self.bias, self.stride[0], padding)
-        if (top, left) != (bottom, right):
-            x, top, left = F.pad(x, (left, right, top, bottom)), 0, 0
+        if (top, left) != (bottom, right):  # conv2d can only pad both sides equally.
+            x = F.pad(x, (left, right, top, bottom))
+            top = left = 0
         return F.conv2d(x, self.weight, self.bias, self.stride, (top, left), self.dilation, self.groups)
 
-    def padding_of(self, x: Tensor) -> tuple[int, int, int, int]:
-        """Top, bottom, left and right."""
-        return *self._padding(x, 0), *self._padding(x, 1)
+    def padding_for(self, x: Tensor) -> tuple[int, int, int, int]:
+        """Return the (top, bottom, left, right) padding for the (N, C, H, W) input `x`."""
+        return *self._axis_padding(x, 0), *self._axis_padding(x, 1)
 
-    def _padding(self, x: Tensor, axis: int) -> tuple[int, int]:
-        if self.same:
-            reach = (self.kernel_size[axis] - 1) * self.dilation[axis] + 1
-            return same_padding(x.shape[2 + axis], reach, self.stride[axis])
-        return int(self.padding[axis]), int(self.padding[axis])
-
-    def has_kernel_for(self, x: Tensor, padding: tuple[int, int, int, int]) -> bool:
+    def has_cpu_kernel(self, x: Tensor, padding: tuple[int, int, int, int]) -> bool:
+        """Return whether the depthwise CPU kernel supports this layer, the (N, C, H, W) input `x` and `padding`."""
         top, bottom, left, right = padding
         return (
             self.groups == self.in_channels == self.out_channels
@@ -52,61 +47,88 @@ class Conv(nn.Conv2d):
             and max(top, left) < self.kernel_size[0] <= min(x.shape[2] + top + bottom, x.shape[3] + left + right)
         )
 
-
-def depthwise3x3(channels: int) -> Conv:
-    return Conv(channels, channels, 3, padding=1, groups=channels, bias=False)
+    def _axis_padding(self, x: Tensor, axis: int) -> tuple[int, int]:
+        if self.pad_same:
+            dilated_kernel_size = (self.kernel_size[axis] - 1) * self.dilation[axis] + 1
+            return same_padding(x.shape[2 + axis], dilated_kernel_size, self.stride[axis])
+        return int(self.padding[axis]), int(self.padding[axis])
 
 
 class SqueezeExcite(TimmSqueezeExcite):
+    """timm's squeeze-and-excitation layer, with a CPU kernel and with channels-last gradients."""
+
     def forward(self, x: Tensor) -> Tensor:
+        """Scale each channel of the (N, C, H, W) feature map `x` by its gate."""
         if kernels.supports(x):
-            return squeeze_excite(x, self.gate_of)
+            return squeeze_excite(x, self.compute_gate)
         if not self.training:
             return super().forward(x)
-        # The gradient of a mean over NCHW is laid out as NCHW, and every layer before it would work across layouts.
+        # A mean over NCHW has an NCHW gradient, and then every earlier layer would have to mix two memory formats.
         means = x.permute(0, 2, 3, 1).mean((1, 2), keepdim=True).permute(0, 3, 1, 2)
         return x * self.gate(self.conv_expand(self.act1(self.conv_reduce(means))))
 
-    def gate_of(self, means: Tensor) -> Tensor:
-        # These products are tiny: a convolution's or a cast's fixed cost would be most of their time.
+    def compute_gate(self, means: Tensor) -> Tensor:
+        """Return the (N, C) gates for the (N, C) float32 channel `means`."""
+        # These matrix products are so small that the overhead of a convolution or a cast would be most of their time.
         with torch.autocast("cpu", enabled=False):
-            hidden = self.act1(F.linear(means, _as_matrix(self.conv_reduce), self.conv_reduce.bias))
-            return self.gate(F.linear(hidden, _as_matrix(self.conv_expand), self.conv_expand.bias))
-
-
-def _as_matrix(conv: nn.Conv2d) -> Tensor:
-    """By way of channels-last, so that the gradient comes back with the weight's own strides."""
-    return conv.weight.permute(0, 2, 3, 1).flatten(1)
+            hidden = self.act1(F.linear(means, _weight_matrix(self.conv_reduce), self.conv_reduce.bias))
+            return self.gate(F.linear(hidden, _weight_matrix(self.conv_expand), self.conv_expand.bias))
 
 
 class StochasticDepth(nn.Module):
-    """Drops a residual branch for some images. `CustomDataParallel` supplies `draws`, so that devices do not matter."""
+    """Drops a residual branch for each image with probability `drop_prob`.
+
+    `CustomDataParallel` sets `random_values`, so that the result does not depend on the number of devices.
+    """
 
     def __init__(self, drop_prob: float) -> None:
         super().__init__()
         self.drop_prob = drop_prob
-        self.random_values: Tensor | None = None  # one uniform number an image
+        self.random_values: Tensor | None = None  # (N,) uniform in [0, 1)
 
     def forward(self, x: Tensor) -> Tensor:
+        """In training, zero the dropped images of the (N, ...) branch output `x`, and scale up the others."""
         if not self.training:
             return x
-        draws = torch.rand(x.shape[0], device=x.device) if self.random_values is None else self.random_values
-        scale = (draws >= self.drop_prob) / (1 - self.drop_prob)
+        uniform = torch.rand(x.shape[0], device=x.device) if self.random_values is None else self.random_values
+        scale = (uniform >= self.drop_prob) / (1 - self.drop_prob)
         return x * scale.to(x.dtype).view(-1, *[1] * (x.ndim - 1))
 
 
+def depthwise3x3(channels: int) -> FastConv2d:
+    """Return a 3x3 depthwise convolution of `channels` channels, without a bias."""
+    return FastConv2d(channels, channels, 3, padding=1, groups=channels, bias=False)
+
+
+def same_padding(length: int, kernel_size: int, stride: int) -> tuple[int, int]:
+    """Return TensorFlow's "same" padding (before, after), with which `kernel_size` gives ceil(`length` / `stride`)."""
+    total = max(kernel_size - (length % stride or stride), 0)
+    return total // 2, total - total // 2
+
+
 def convert_sync_batchnorm(model: nn.Module) -> None:
-    """Take over the layers whose result depends on the rest of the batch: BatchNorm and stochastic depth."""
+    """Replace the layers of `model` that depend on the rest of the batch with our `BatchNorm` and `StochasticDepth`."""
     for name, child in model.named_children():
         if isinstance(child, DropPath) and child.drop_prob and child.scale_by_keep:
             setattr(model, name, StochasticDepth(child.drop_prob).train(child.training))
         elif isinstance(child, nn.BatchNorm2d) and type(child) in (nn.BatchNorm2d, BatchNormAct2d):
-            setattr(model, name, _batch_norm(child))
+            setattr(model, name, _convert_batch_norm(child))
         else:
             convert_sync_batchnorm(child)
 
 
-def _batch_norm(old: nn.BatchNorm2d) -> nn.BatchNorm2d:
+def convert_fast_layers(model: nn.Module) -> None:
+    """Change the class of the layers of `model` to `FastConv2d` and our `SqueezeExcite`, which add no parameters."""
+    for module in model.modules():
+        if isinstance(module, nn.Conv2d) and type(module) in (nn.Conv2d, Conv2dSame):
+            if module.padding_mode == "zeros" and not isinstance(module.padding, str):
+                module.pad_same = isinstance(module, Conv2dSame)  # type: ignore[assignment]
+                module.__class__ = FastConv2d
+        elif type(module) is TimmSqueezeExcite:
+            module.__class__ = SqueezeExcite
+
+
+def _convert_batch_norm(old: nn.BatchNorm2d) -> nn.BatchNorm2d:
     if not (old.affine and old.track_running_stats) or old.momentum is None:
         return old
     act = None
@@ -118,12 +140,6 @@ def _batch_norm(old: nn.BatchNorm2d) -> nn.BatchNorm2d:
     return new
 
 
-def convert_fast_layers(model: nn.Module) -> None:
-    """Give convolutions and squeeze-excite blocks the forward passes of their subclasses, which add no state."""
-    for module in model.modules():
-        if isinstance(module, nn.Conv2d) and type(module) in (nn.Conv2d, Conv2dSame):
-            if module.padding_mode == "zeros" and not isinstance(module.padding, str):
-                module.same = isinstance(module, Conv2dSame)  # type: ignore[assignment]
-                module.__class__ = Conv
-        elif type(module) is TimmSqueezeExcite:
-            module.__class__ = SqueezeExcite
+def _weight_matrix(conv: nn.Conv2d) -> Tensor:
+    """Flatten in channels-last order, so that the gradient has the same strides as the weight."""
+    return conv.weight.permute(0, 2, 3, 1).flatten(1)

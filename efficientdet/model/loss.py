@@ -1,5 +1,9 @@
-"""The two losses. Both return sums, so that devices and passes add up exactly before the one division."""
+"""The training losses: `QualityLoss`, which is the default, and the paper's `FocalLoss`.
 
+Both return sums, so that devices and micro-batches add up exactly. The total is divided by the positives only once.
+"""
+
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -8,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from efficientdet import kernels
-from efficientdet.kernels.focal_loss import background_loss_and_picks
+from efficientdet.kernels.focal_loss import background_loss_and_gather
 from efficientdet.model.anchors import decode_boxes, encode_boxes
 from efficientdet.model.heads import HeadOutputs
 from efficientdet.model.matcher import Targets, batched_gather, match_by_threshold, match_topk
@@ -16,104 +20,130 @@ from efficientdet.model.matcher import Targets, batched_gather, match_by_thresho
 
 @dataclass
 class Losses:
-    """Sums over images. Call `total.backward()`."""
+    """Scalar tensors that are summed over the images. Call `total.backward()`."""
 
     classification: Tensor
     box: Tensor
-    positives: Tensor  # anchors that were given a box
-    unmatched: Tensor  # boxes that were given no anchor
+    positives: Tensor  # the number of anchors that were matched to a ground-truth box
+    unmatched: Tensor  # the number of ground-truth boxes that were matched to no anchor
 
     @property
     def total(self) -> Tensor:
+        """The sum of both losses, normalized by the number of positives."""
         return (self.classification + self.box) / (self.positives + 1)
 
 
-class Criterion(nn.Module):
-    """`assign` chooses targets, and stays outside compiled regions. `forward` measures the predictions against them."""
+class Criterion(nn.Module, ABC):
+    """The base class of the losses. `class_counts` holds the number of training boxes of each class.
 
-    gamma: float
+    `assign` is separate from `forward`, so that it can stay outside of `torch.compile`.
+    """
+
+    gamma: float  # the exponent of the focal loss
     background_weight: float
 
     def __init__(self, class_counts: Sequence[int] = ()) -> None:
-        """`class_counts` are the training set's boxes of each class."""
         super().__init__()
 
-    def assign(self, predictions: HeadOutputs, boxes: Tensor, labels: Tensor) -> Targets:
-        raise NotImplementedError
+    @abstractmethod
+    def assign(self, outputs: HeadOutputs, gt_boxes: Tensor, gt_labels: Tensor) -> Targets:
+        """Match the anchors of `outputs` to (N, M, 4) xyxy `gt_boxes`. The (N, M) `gt_labels` are padded with -1."""
 
+    @abstractmethod
     def positive_losses(self, logits: Tensor, deltas: Tensor, targets: Targets) -> tuple[Tensor, Tensor]:
-        """The class loss and the box loss of each pair, from its own class's logit and its deltas."""
-        raise NotImplementedError
+        """Return the (N, P) classification loss and the (N, P) box loss of the P pairs in `targets`.
+
+        Args:
+            logits: (N, P) float32 logits of each pair's anchor, for its ground-truth class.
+            deltas: (N, P, 4) float32 deltas of each pair's anchor.
+            targets: The result of `assign`.
+        """
 
     def forward(self, logits: Tensor, deltas: Tensor, targets: Targets) -> Losses:
-        # Every logit is first scored as background, and the few positives are then put right: no one-hot targets.
-        flat, wanted = logits.flatten(1), targets.places * logits.shape[2] + targets.labels
-        if kernels.supports(flat):
-            background, picked = background_loss_and_picks(flat, wanted, self.gamma)
+        """Return the losses of the (N, A, K) `logits` and the (N, A, 4) `deltas` for `targets`."""
+        # To avoid one-hot targets, every logit is first scored as background. Then the few positives are corrected.
+        flat_logits = logits.flatten(1)
+        logit_idx = targets.anchor_idx * logits.shape[2] + targets.gt_labels
+        if kernels.supports(flat_logits):
+            background, pair_logits = background_loss_and_gather(flat_logits, logit_idx, self.gamma)
         else:
-            background, picked = self._as_background(flat.float()).sum(), flat.gather(1, wanted).float()
-        as_object, box = self.positive_losses(picked, batched_gather(deltas, targets.places).float(), targets)
-        correction = as_object - self.background_weight * self._as_background(picked)
+            background = self._background_loss(flat_logits.float()).sum()
+            pair_logits = flat_logits.gather(1, logit_idx).float()
+        foreground, box = self.positive_losses(pair_logits, batched_gather(deltas, targets.anchor_idx).float(), targets)
+        correction = foreground - self.background_weight * self._background_loss(pair_logits)
         classification = self.background_weight * background + (correction * targets.positive).sum()
         return Losses(classification, (box * targets.positive).sum(), targets.positive.sum(), targets.unmatched)
 
-    def _as_background(self, logits: Tensor) -> Tensor:
+    def _background_loss(self, logits: Tensor) -> Tensor:
+        """Return the elementwise focal loss for a target of 0."""
         return logits.sigmoid().pow(self.gamma) * F.softplus(logits)
 
 
-class PaperLoss(Criterion):
-    """Focal loss, and Huber loss on the deltas."""
+class FocalLoss(Criterion):
+    """The paper's loss: focal loss on the scores, and Huber loss on the deltas."""
 
-    alpha, gamma, background_weight = 0.25, 1.5, 0.75
-    box_weight, huber_delta = 50.0, 0.1
+    alpha = 0.25
+    gamma = 1.5
+    background_weight = 1 - alpha
+    box_weight = 50.0
+    huber_delta = 0.1
 
-    def assign(self, predictions: HeadOutputs, boxes: Tensor, labels: Tensor) -> Targets:
-        return match_by_threshold(predictions.anchors, boxes, labels)
+    def assign(self, outputs: HeadOutputs, gt_boxes: Tensor, gt_labels: Tensor) -> Targets:
+        """Match by an IoU threshold."""
+        return match_by_threshold(outputs.anchors, gt_boxes, gt_labels)
 
     def positive_losses(self, logits: Tensor, deltas: Tensor, targets: Targets) -> tuple[Tensor, Tensor]:
-        wanted = encode_boxes(targets.boxes, targets.anchors)
-        huber = F.huber_loss(deltas, wanted, reduction="none", delta=self.huber_delta)
-        return self.alpha * self._as_background(-logits), self.box_weight * huber.mean(-1)
+        """Return the focal loss and the Huber loss of each pair."""
+        gt_deltas = encode_boxes(targets.gt_boxes, targets.anchors)
+        huber = F.huber_loss(deltas, gt_deltas, reduction="none", delta=self.huber_delta)
+        return self.alpha * self._background_loss(-logits), self.box_weight * huber.mean(-1)
 
 
 class QualityLoss(Criterion):
-    """GIoU loss on the boxes. A score learns its box's IoU; only the background is damped as in focal loss."""
+    """GIoU loss on the boxes, and scores that learn the IoU of their box. Only the background has a focal weight.
 
-    gamma, background_weight = 2.0, 1.0
-    box_weight, anchors_per_box = 2.0, 12
-    strictness = 1.5  # the power of the IoU that a score learns
-    largest_boost = 5.0
-    class_weights: Tensor
+    mAP gives every class the same weight, so the boxes of a rare class get a higher one. It is proportional to
+    1 / sqrt(count) for each count in `class_counts`, up to `max_class_weight` times that of the most frequent class.
+    """
+
+    gamma = 2.0
+    background_weight = 1.0
+    box_weight = 2.0
+    anchors_per_box = 12
+    iou_power = 1.5  # The target of a score is IoU ** iou_power.
+    max_class_weight = 5.0
+    class_weights: Tensor  # (K,), with a mean of 1 over the training boxes
 
     def __init__(self, class_counts: Sequence[int]) -> None:
-        """AP weighs every class alike, so a rare class's boxes count for more: by the root of its rarity."""
         super().__init__(class_counts)
         counts = torch.tensor(class_counts, dtype=torch.float32).clamp(min=1)
-        boosts = (counts.max() / counts).sqrt().clamp(max=self.largest_boost)
-        self.register_buffer("class_weights", boosts * counts.sum() / (boosts * counts).sum(), persistent=False)
+        weights = (counts.max() / counts).sqrt().clamp(max=self.max_class_weight)
+        self.register_buffer("class_weights", weights * counts.sum() / (weights * counts).sum(), persistent=False)
 
-    def assign(self, predictions: HeadOutputs, boxes: Tensor, labels: Tensor) -> Targets:
-        return match_topk(predictions.anchors, boxes, labels, self.anchors_per_box)
+    def assign(self, outputs: HeadOutputs, gt_boxes: Tensor, gt_labels: Tensor) -> Targets:
+        """Match each box to the `anchors_per_box` anchors with the highest IoU."""
+        return match_topk(outputs.anchors, gt_boxes, gt_labels, self.anchors_per_box)
 
     def positive_losses(self, logits: Tensor, deltas: Tensor, targets: Targets) -> tuple[Tensor, Tensor]:
-        iou, generalized = _paired_ious(decode_boxes(deltas, targets.anchors), targets.boxes)
-        cross_entropy = F.softplus(logits) - logits * iou.detach() ** self.strictness
-        weights = self.class_weights[targets.labels]
-        return weights * cross_entropy, weights * self.box_weight * (1 - generalized)
+        """Return the binary cross-entropy and the GIoU loss of each pair."""
+        iou, giou = _iou_and_giou(decode_boxes(deltas, targets.anchors), targets.gt_boxes)
+        cross_entropy = F.softplus(logits) - logits * iou.detach() ** self.iou_power
+        weights = self.class_weights[targets.gt_labels]
+        return weights * cross_entropy, weights * self.box_weight * (1 - giou)
 
 
-def _paired_ious(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    """IoU and generalized IoU, pair by pair. torchvision's version indexes with a mask, which waits for the device."""
+CRITERIA: dict[str, type[Criterion]] = {"quality": QualityLoss, "focal": FocalLoss}
+
+
+def _iou_and_giou(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    """Compare (..., 4) xyxy boxes elementwise. torchvision's version indexes with a mask, which syncs the device."""
 
     def area(sides: Tensor) -> Tensor:
         return sides[..., 0] * sides[..., 1]
 
     low, high = torch.minimum(a, b), torch.maximum(a, b)
-    shared = area((low[..., 2:] - high[..., :2]).clamp(min=0))
-    union = area(a[..., 2:] - a[..., :2]) + area(b[..., 2:] - b[..., :2]) - shared + 1e-7
-    hull = area(high[..., 2:] - low[..., :2]) + 1e-7
-    iou = shared / union
-    return iou, iou - (hull - union) / hull
-
-
-CRITERIA: dict[str, type[Criterion]] = {"quality": QualityLoss, "focal": PaperLoss}
+    intersection = area((low[..., 2:] - high[..., :2]).clamp(min=0))
+    union = area(a[..., 2:] - a[..., :2]) + area(b[..., 2:] - b[..., :2]) - intersection + 1e-7
+    enclosing = area(high[..., 2:] - low[..., :2]) + 1e-7
+    iou = intersection / union
+    return iou, iou - (enclosing - union) / enclosing

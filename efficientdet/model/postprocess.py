@@ -1,4 +1,7 @@
-"""From the network's outputs to detections on the canvas."""
+"""From the network's outputs to detections: top-k selection, box decoding, NMS and box voting.
+
+`postprocess` returns a list of detections. `padded_detections` returns the same ones with fixed shapes, for exports.
+"""
 
 import torch
 from torch import Tensor, nn
@@ -9,116 +12,156 @@ from efficientdet.model.heads import HeadOutputs
 from efficientdet.model.matcher import batched_gather
 from efficientdet.model.spec import ModelSpec
 
-RAW_EXPORT_OUTPUTS = ("boxes", "scores")
+MIN_SCORE = 0.001
+VOTING_IOU = 0.6  # A candidate needs a higher IoU with a detection to vote on its box.
 
 EXPORT_OUTPUTS = ("boxes", "scores", "labels", "count")
-
-MIN_SCORE = 0.001
-VOTING_IOU = 0.6
-
-
-def pre_nms_topk(spec: ModelSpec) -> int:
-    """How many pairs of an anchor and a class enter NMS."""
-    return max(5000, 20 * spec.max_detections)
-
-
-def topk_candidates(predictions: HeadOutputs, spec: ModelSpec) -> tuple[Tensor, Tensor, Tensor]:
-    """Boxes, scores and labels of the best pairs of an anchor and a class, best first. Only they are decoded."""
-    logits, count = predictions.logits, pre_nms_topk(spec)
-    if not all(spec.classes):
-        unnamed = torch.tensor([not name for name in spec.classes], device=logits.device)
-        logits = logits.masked_fill(unnamed, -torch.inf)
-    classes = logits.shape[2]
-    # The best pairs lie among the anchors with the best maxima, which are far fewer to sort.
-    places = logits.amax(2).topk(min(count, logits.shape[1]), sorted=False).indices
-    best, pairs = batched_gather(logits, places).flatten(1).float().topk(min(count, places.shape[1] * classes))
-    places = places.gather(1, pairs // classes)
-    boxes = decode_boxes(batched_gather(predictions.deltas, places), predictions.anchors.boxes[places])
-    corner = boxes.new_tensor(predictions.input_size * 2)
-    return torch.minimum(boxes.clamp(min=0), corner), best.sigmoid(), pairs % classes
+RAW_EXPORT_OUTPUTS = ("boxes", "scores")  # of an export without NMS
 
 
 @torch.no_grad()
-def postprocess(predictions: HeadOutputs, spec: ModelSpec, threshold: float = MIN_SCORE) -> list[dict[str, Tensor]]:
-    """Each image's `boxes` (xyxy on the canvas), `scores` and `labels`, best first, after NMS within each class."""
-    found = []
-    with torch.autocast(predictions.logits.device.type, enabled=False):
-        # NMS is a chain of small dependent steps, so one copy to the CPU beats a wait for the device at each.
-        all_boxes, all_scores, all_labels = (t.cpu() for t in topk_candidates(predictions, spec))
-        for boxes, scores, labels in zip(all_boxes, all_scores, all_labels, strict=True):
+def postprocess(outputs: HeadOutputs, spec: ModelSpec, threshold: float = MIN_SCORE) -> list[dict[str, Tensor]]:
+    """Return the detections of each image after per-class NMS, on the CPU and sorted by descending score.
+
+    Args:
+        outputs: The network's outputs.
+        spec: Gives the NMS threshold, the maximum number of detections, and whether box voting is on.
+        threshold: The lowest score that is kept.
+
+    Returns:
+        One dict per image: `boxes` (D, 4) float32 xyxy in input pixels, `scores` (D,) float32, `labels` (D,) int64.
+    """
+    detections = []
+    with torch.autocast(outputs.logits.device.type, enabled=False):
+        # NMS is a chain of small dependent steps, so one copy to the CPU is faster than a device sync at each step.
+        candidates = [t.cpu() for t in topk_candidates(outputs, spec)]
+        for boxes, scores, labels in zip(*candidates, strict=True):
             finite = boxes.isfinite().all(1) & scores.isfinite()
             boxes, scores, labels = boxes[finite], scores[finite], labels[finite]
-            eligible = int((scores >= threshold).sum())
-            kept = _suppress(boxes[:eligible], scores[:eligible], labels[:eligible], spec)
-            placed = box_voting(boxes[kept], labels[kept], boxes, scores, labels, spec)
-            found.append({"boxes": placed, "scores": scores[kept], "labels": labels[kept]})
-    return found
+            num_above = int((scores >= threshold).sum())
+            keep = _incremental_nms(boxes[:num_above], scores[:num_above], labels[:num_above], spec)
+            voted_boxes = box_voting(boxes[keep], labels[keep], boxes, scores, labels, spec)
+            detections.append({"boxes": voted_boxes, "scores": scores[keep], "labels": labels[keep]})
+    return detections
+
+
+def pre_nms_topk(spec: ModelSpec) -> int:
+    """Return how many (anchor, class) pairs per image enter NMS for `spec`."""
+    return max(5000, 20 * spec.max_detections)
+
+
+def topk_candidates(outputs: HeadOutputs, spec: ModelSpec) -> tuple[Tensor, Tensor, Tensor]:
+    """Select and decode the T best (anchor, class) pairs of `outputs`. Classes without a name in `spec` score 0.
+
+    Returns:
+        The (N, T, 4) float32 xyxy boxes, clipped to the input, the (N, T) float32 scores in descending order, and the
+        (N, T) int64 labels. T is at most `pre_nms_topk(spec)`.
+    """
+    logits = outputs.logits
+    k = pre_nms_topk(spec)
+    if not all(spec.classes):
+        unnamed = torch.tensor([not name for name in spec.classes], device=logits.device)
+        logits = logits.masked_fill(unnamed, -torch.inf)
+    _, num_anchors, num_classes = logits.shape
+    # The best k pairs are among the k anchors with the highest maximum, and there are far fewer anchors to sort.
+    anchor_idx = logits.amax(2).topk(min(k, num_anchors), sorted=False).indices
+    top_logits, pair_idx = batched_gather(logits, anchor_idx).flatten(1).float().topk(min(k, num_anchors * num_classes))
+    anchor_idx = anchor_idx.gather(1, pair_idx // num_classes)
+    boxes = decode_boxes(batched_gather(outputs.deltas, anchor_idx), outputs.anchors.boxes[anchor_idx])
+    max_xyxy = boxes.new_tensor(outputs.input_size * 2)
+    return torch.minimum(boxes.clamp(min=0), max_xyxy), top_logits.sigmoid(), pair_idx % num_classes
 
 
 def box_voting(
-    kept: Tensor, kept_labels: Tensor, boxes: Tensor, scores: Tensor, labels: Tensor, spec: ModelSpec
+    kept_boxes: Tensor, kept_labels: Tensor, boxes: Tensor, scores: Tensor, labels: Tensor, spec: ModelSpec
 ) -> Tensor:
-    """Each kept box, moved to the weighted mean of the best candidates of its class that overlap it. Any batch shape.
+    """Replace each kept box with the weighted mean of the best candidates of its class that overlap it.
 
-    A vote fades to nothing at each limit, so that rounding, which differs between runtimes, cannot make a box jump.
+    A vote falls smoothly to 0 at the IoU limit and at the score limit. So rounding, which differs between runtimes,
+    cannot make a box jump.
+
+    Args:
+        kept_boxes: (..., D, 4) xyxy boxes that NMS kept. The result has the same shape.
+        kept_labels: (..., D) their labels.
+        boxes: (..., T, 4) xyxy candidates from before NMS.
+        scores: (..., T) their scores, in descending order.
+        labels: (..., T) their labels.
+        spec: If its `box_voting` is off, `kept_boxes` is returned unchanged.
     """
     if not spec.box_voting:
-        return kept
-    count = min(1000 + 2 * spec.max_detections, scores.shape[-1])
-    boxes, scores, labels = boxes[..., :count, :], scores[..., :count], labels[..., :count]
-    say = (scores - scores[..., -1:] - MIN_SCORE).clamp(min=0).square()
-    left, top, right, bottom = kept[..., None].unbind(-2)
+        return kept_boxes
+    num_voters = min(1000 + 2 * spec.max_detections, scores.shape[-1])
+    boxes, scores, labels = boxes[..., :num_voters, :], scores[..., :num_voters], labels[..., :num_voters]
+    vote_weight = (scores - scores[..., -1:] - MIN_SCORE).clamp(min=0).square()
+    left, top, right, bottom = kept_boxes[..., None].unbind(-2)
     x1, y1, x2, y2 = boxes[..., None, :, :].unbind(-1)
-    shared = (right.minimum(x2) - left.maximum(x1)).clamp(min=0) * (bottom.minimum(y2) - top.maximum(y1)).clamp(min=0)
-    iou = shared / ((right - left) * (bottom - top) + (x2 - x1) * (y2 - y1) - shared).clamp(min=1.0)
-    weights = (iou - VOTING_IOU).clamp(min=0) * say[..., None, :] * (kept_labels[..., None] == labels[..., None, :])
-    return (weights @ boxes + 1e-5 * kept) / (weights.sum(-1, keepdim=True) + 1e-5)
-
-
-def _suppress(boxes: Tensor, scores: Tensor, labels: Tensor, spec: ModelSpec) -> Tensor:
-    """NMS costs the square of its input, and a worse box never changes a better one's fate: try the best few first."""
-    count = 5 * spec.max_detections
-    while True:
-        kept = batched_nms(boxes[:count], scores[:count], labels[:count], spec.nms_threshold)
-        if len(kept) >= spec.max_detections or count >= len(boxes):
-            return kept.sort().values[: spec.max_detections]
-        count *= 3
+    inter = (right.minimum(x2) - left.maximum(x1)).clamp(min=0) * (bottom.minimum(y2) - top.maximum(y1)).clamp(min=0)
+    iou = inter / ((right - left) * (bottom - top) + (x2 - x1) * (y2 - y1) - inter).clamp(min=1.0)
+    same_class = kept_labels[..., None] == labels[..., None, :]
+    weights = (iou - VOTING_IOU).clamp(min=0) * vote_weight[..., None, :] * same_class
+    return (weights @ boxes + 1e-5 * kept_boxes) / (weights.sum(-1, keepdim=True) + 1e-5)
 
 
 def padded_detections(
     boxes: Tensor, scores: Tensor, labels: Tensor, spec: ModelSpec, for_onnx: bool = False
 ) -> tuple[Tensor, ...]:
-    """`EXPORT_OUTPUTS`, from candidates that come best first. Unused rows hold zeros and the label -1."""
-    images, count = scores.shape
-    survivors = (_onnx_survivors if for_onnx else _torch_survivors)(boxes, scores, labels, spec)
-    alive = torch.zeros_like(scores).flatten().scatter(0, survivors, 1.0).view(images, count) * (scores >= MIN_SCORE)
-    precedence, places = (alive * torch.arange(count, 0, -1, device=scores.device)).topk(
-        min(spec.max_detections, count)
-    )
-    used, spare = precedence > 0, max(0, spec.max_detections - count)
-    placed = box_voting(batched_gather(boxes, places), labels.gather(1, places), boxes, scores, labels, spec)
+    """Run NMS and box voting with fixed output shapes, in operations that can be exported.
+
+    Args:
+        boxes: (N, T, 4) float32 xyxy candidates in input pixels, as from `topk_candidates`.
+        scores: (N, T) their scores, in descending order.
+        labels: (N, T) their int64 labels.
+        spec: Gives the NMS threshold and D, the maximum number of detections.
+        for_onnx: Use ONNX's NMS operator, which only works during an ONNX export.
+
+    Returns:
+        The `EXPORT_OUTPUTS`: boxes (N, D, 4) and scores (N, D), both padded with 0, labels (N, D), padded with -1,
+        and the (N,) int64 number of detections.
+    """
+    batch_size, num_candidates = scores.shape
+    keep_idx = (_onnx_nms if for_onnx else _torchvision_nms)(boxes, scores, labels, spec)
+    keep_mask = torch.zeros_like(scores).flatten().scatter(0, keep_idx, 1.0).view(batch_size, num_candidates)
+    # A kept candidate has a positive priority that falls with its index, so topk returns the first D in order.
+    priority = keep_mask * (scores >= MIN_SCORE) * torch.arange(num_candidates, 0, -1, device=scores.device)
+    top_priority, top_idx = priority.topk(min(spec.max_detections, num_candidates))
+    valid = top_priority > 0
+    padding = max(0, spec.max_detections - num_candidates)
+    voted_boxes = box_voting(batched_gather(boxes, top_idx), labels.gather(1, top_idx), boxes, scores, labels, spec)
     return (
-        nn.functional.pad(torch.where(used[..., None], placed, 0.0), (0, 0, 0, spare)),
-        nn.functional.pad(torch.where(used, scores.gather(1, places), 0.0), (0, spare)),
-        nn.functional.pad(torch.where(used, labels.gather(1, places), -1), (0, spare), value=-1),
-        used.long().sum(1),
+        nn.functional.pad(torch.where(valid[..., None], voted_boxes, 0.0), (0, 0, 0, padding)),
+        nn.functional.pad(torch.where(valid, scores.gather(1, top_idx), 0.0), (0, padding)),
+        nn.functional.pad(torch.where(valid, labels.gather(1, top_idx), -1), (0, padding), value=-1),
+        valid.long().sum(1),
     )
 
 
-def _onnx_survivors(boxes: Tensor, scores: Tensor, labels: Tensor, spec: ModelSpec) -> Tensor:
-    """ONNX's NMS takes a batch, and a row of scores for each class. The result indexes the flattened candidates."""
-    by_class = scores[:, None] * (labels[:, None] == torch.arange(len(spec.classes))[:, None])
+def _incremental_nms(boxes: Tensor, scores: Tensor, labels: Tensor, spec: ModelSpec) -> Tensor:
+    """Return the (D,) indices that per-class NMS keeps, of one image's candidates in descending order of score.
+
+    NMS takes quadratic time, and a box never suppresses one with a higher score. So the best few are tried first.
+    """
+    count = 5 * spec.max_detections
+    while True:
+        keep = batched_nms(boxes[:count], scores[:count], labels[:count], spec.nms_threshold)
+        if len(keep) >= spec.max_detections or count >= len(boxes):
+            return keep.sort().values[: spec.max_detections]
+        count *= 3
+
+
+def _onnx_nms(boxes: Tensor, scores: Tensor, labels: Tensor, spec: ModelSpec) -> Tensor:
+    """Return the kept indices into the flattened (N * T) candidates. ONNX's NMS takes scores as (N, K, T)."""
+    class_scores = scores[:, None] * (labels[:, None] == torch.arange(len(spec.classes))[:, None])
     limits = [torch.tensor([value]) for value in (spec.max_detections, float(spec.nms_threshold), MIN_SCORE / 2)]
-    # Its real length depends on the data; no later step reads it.
-    chosen = torch.onnx.ops.symbolic(
-        "NonMaxSuppression", [boxes, by_class, *limits], dtype=torch.int64, shape=(scores.shape[0], 3)
+    # The real number of rows depends on the data. No later step reads the number that is declared here.
+    selected = torch.onnx.ops.symbolic(
+        "NonMaxSuppression", [boxes, class_scores, *limits], dtype=torch.int64, shape=(scores.shape[0], 3)
     )
-    return chosen[:, 0] * scores.shape[1] + chosen[:, 2]
+    return selected[:, 0] * scores.shape[1] + selected[:, 2]
 
 
-def _torch_survivors(boxes: Tensor, scores: Tensor, labels: Tensor, spec: ModelSpec) -> Tensor:
-    """torchvision's NMS knows no groups, so each image's and class's boxes are moved to a place of their own."""
+def _torchvision_nms(boxes: Tensor, scores: Tensor, labels: Tensor, spec: ModelSpec) -> Tensor:
+    """Like `_onnx_nms`. torchvision's NMS has no groups, so the boxes of each image and class get their own offset."""
     groups = torch.arange(scores.shape[0], device=scores.device)[:, None] * len(spec.classes) + labels
-    apart = boxes.double() + (groups * (max(spec.image_size) + 1))[..., None]
-    eligible = (scores.flatten() >= MIN_SCORE).nonzero()[:, 0]
-    return eligible[nms(apart.flatten(0, 1)[eligible], scores.flatten()[eligible].double(), spec.nms_threshold)]
+    shifted = boxes.double() + (groups * (max(spec.image_size) + 1))[..., None]
+    above_idx = (scores.flatten() >= MIN_SCORE).nonzero()[:, 0]
+    return above_idx[nms(shifted.flatten(0, 1)[above_idx], scores.flatten()[above_idx].double(), spec.nms_threshold)]

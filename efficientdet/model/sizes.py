@@ -1,19 +1,21 @@
-"""The nine sizes of EfficientDet."""
+"""The nine sizes of EfficientDet, D0 to D7x. `compound_coef` is an index into `SIZES`."""
 
 from typing import NamedTuple
 
 
 class ModelSize(NamedTuple):
+    """One row of the paper's compound scaling table."""
+
     name: str
     backbone: str
-    image_side: int
-    width: int  # of the BiFPN and the heads
-    cells: int
-    head_convs: int
+    image_size: int  # the default width and height of the input
+    fpn_channels: int  # also those of the heads
+    fpn_layers: int
+    head_layers: int
     anchor_scale: float
     weighted_fusion: bool
-    levels: int  # P3 upwards
-    stochastic_depth: float
+    levels: int  # the number of pyramid levels, starting at P3
+    drop_path_rate: float  # for stochastic depth in the backbone
 
 
 SIZES = (

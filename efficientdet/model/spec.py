@@ -1,4 +1,4 @@
-"""All that a checkpoint must know, beside its weights, to rebuild a detector. Nothing here imports torch."""
+"""The description of a detector that a checkpoint stores next to its weights. This module does not import torch."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -12,7 +12,7 @@ _SETTINGS_KEYS = ("backbone", "image_size", "mean", "std", "max_detections", "nm
 
 @dataclass(frozen=True)
 class AnchorSpec:
-    """An anchor's side is `scale` x its level's stride x one of `scales` x one (width, height) of `ratios`."""
+    """An anchor's size is `scale` * its level's stride * one of `scales` * one (width, height) pair of `ratios`."""
 
     scale: float = 4.0
     scales: tuple[float, ...] = (1.0, 2 ** (1 / 3), 2 ** (2 / 3))
@@ -20,51 +20,58 @@ class AnchorSpec:
 
     @property
     def per_cell(self) -> int:
+        """The number of anchors at each position of a feature map."""
         return len(self.scales) * len(self.ratios)
 
     def shapes(self) -> list[tuple[float, float]]:
-        """Width and height in strides, in the order of the heads' channels."""
+        """Return each anchor's (width, height) in units of the stride, in the order of the heads' channels."""
         return [(self.scale * s * w, self.scale * s * h) for s in self.scales for w, h in self.ratios]
 
 
 @dataclass(frozen=True)
 class ModelSpec:
+    """Everything except the weights that is needed to rebuild a detector and its pre- and postprocessing."""
+
     compound_coef: int
     backbone: str
     image_size: tuple[int, int]  # width, height
-    classes: tuple[str, ...]  # "" marks a slot that is never reported, as in COCO's 90
+    classes: tuple[str, ...]  # A class named "" is never reported, like the unused ids among COCO's 90.
     category_ids: tuple[int | str, ...]
     anchors: AnchorSpec
     mean: tuple[float, ...] = IMAGENET_MEAN
     std: tuple[float, ...] = IMAGENET_STD
-    zero_pool_padding: bool = False  # YAED's max-pools pad with 0, everyone else's with -inf
+    zero_pool_padding: bool = False  # YAED pads max pooling with 0. Other implementations pad with -inf.
     white_level: int | None = None  # the 16-bit value that becomes 255
     max_detections: int = 100
     nms_threshold: float = 0.5
-    box_voting: bool = False  # a detection's box is the mean of those that agree with it
-    score_threshold: float | None = None  # the best in validation
+    box_voting: bool = False  # whether a detection's box is averaged with the candidates that overlap it
+    score_threshold: float | None = None  # the best threshold in validation
 
     @property
     def size(self) -> ModelSize:
+        """The architecture that `compound_coef` selects."""
         return SIZES[self.compound_coef]
 
     @classmethod
     def standard(
         cls, compound_coef: int, classes: Sequence[str], category_ids: Sequence[int | str] | None = None
     ) -> "ModelSpec":
-        """A size as published. Category ids count from 1 unless they are given."""
+        """Return the published model of `compound_coef` for `classes`. By default, `category_ids` count from 1."""
         size = SIZES[compound_coef]
-        ids = range(1, len(classes) + 1) if category_ids is None else category_ids
-        side = size.image_side
         return cls(
-            compound_coef, size.backbone, (side, side), tuple(classes), tuple(ids), AnchorSpec(size.anchor_scale)
+            compound_coef=compound_coef,
+            backbone=size.backbone,
+            image_size=(size.image_size, size.image_size),
+            classes=tuple(classes),
+            category_ids=tuple(range(1, len(classes) + 1) if category_ids is None else category_ids),
+            anchors=AnchorSpec(size.anchor_scale),
         )
 
     def with_overrides(self, settings: Settings) -> "ModelSpec":
-        """With whatever the user has set, other than the size and the classes."""
+        """Return a copy with the values that the user has set in `settings`, except `compound_coef` and the classes."""
         anchors = {"scale": settings.anchor_scale, "scales": settings.anchors_scales, "ratios": settings.anchors_ratios}
-        own = _given({key: getattr(settings, key) for key in _SETTINGS_KEYS})
-        return replace(self, anchors=replace(self.anchors, **_given(anchors)), **own)
+        overrides = _without_none({key: getattr(settings, key) for key in _SETTINGS_KEYS})
+        return replace(self, anchors=replace(self.anchors, **_without_none(anchors)), **overrides)
 
     def to_settings(self) -> dict[str, Any]:
         """Return the values of the settings that describe this model."""
@@ -76,19 +83,20 @@ class ModelSpec:
         }
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the fields as plain Python values."""
         return asdict(self)
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> "ModelSpec":
-        """Reads `to_dict`, also after a trip through JSON."""
-        return cls(**{**_tuples(stored), "anchors": AnchorSpec(**_tuples(stored["anchors"]))})
+        """Rebuild a spec from `stored`, the result of `to_dict`. JSON may have turned its tuples into lists."""
+        return cls(**{**_lists_to_tuples(stored), "anchors": AnchorSpec(**_lists_to_tuples(stored["anchors"]))})
 
 
-def _given(values: dict[str, Any]) -> dict[str, Any]:
+def _without_none(values: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in values.items() if value is not None}
 
 
-def _tuples(value: Any) -> Any:
+def _lists_to_tuples(value: Any) -> Any:
     if isinstance(value, Mapping):
-        return {key: _tuples(item) for key, item in value.items()}
-    return tuple(map(_tuples, value)) if isinstance(value, list | tuple) else value
+        return {key: _lists_to_tuples(item) for key, item in value.items()}
+    return tuple(map(_lists_to_tuples, value)) if isinstance(value, list | tuple) else value

@@ -1,4 +1,4 @@
-"""Each kernel against torch's own operations in float64, forward and backward."""
+"""Each kernel compared with PyTorch's operations in float64, forward and backward."""
 
 import copy
 import platform
@@ -6,17 +6,17 @@ import shutil
 
 import pytest
 import torch
-from timm.models._efficientnet_blocks import InvertedResidual
-from timm.models._efficientnet_blocks import SqueezeExcite as TimmSqueezeExcite
 from torch import nn
 
 from efficientdet import kernels
+from efficientdet.kernels.focal_loss import background_loss_and_gather
 from efficientdet.model.batch_norm import BatchNorm
-from efficientdet.model.bifpn import Node
+from efficientdet.model.bifpn import FusionNode
 from efficientdet.model.efficientdet import ModelWithLoss
-from efficientdet.model.fuse import fuse_blocks
-from efficientdet.model.layers import Conv, SqueezeExcite, convert_fast_layers
+from efficientdet.model.fuse import fuse_mbconv_blocks
+from efficientdet.model.layers import FastConv2d, SqueezeExcite, convert_fast_layers
 from efficientdet.model.loss import CRITERIA
+from efficientdet.model.timm_internals import InvertedResidual, TimmSqueezeExcite
 from tests.model.samples import gradient_of, lively_network, random_boxes, random_images, relative_error
 
 pytestmark = pytest.mark.skipif(platform.system() != "Linux" or not shutil.which("g++"), reason="needs Linux and g++")
@@ -50,10 +50,12 @@ def compare(module, shapes, dtype, offset=0.0):
     inputs = [(torch.randn(shape) + offset).to(dtype).requires_grad_() for shape in shapes]
     exact = [x.detach().double().requires_grad_() for x in inputs]
     assert kernels.supports(inputs[0]) and not kernels.supports(exact[0])
-    found, expected = module(*inputs), reference(*exact)
-    upstream = torch.randn(found.shape).to(dtype)
-    found.backward(upstream), expected.backward(upstream.double())
-    pairs = [(found, expected), *((a.grad, b.grad) for a, b in zip(inputs, exact, strict=True))]
+    actual = module(*inputs)
+    expected = reference(*exact)
+    grad_output = torch.randn(actual.shape).to(dtype)
+    actual.backward(grad_output)
+    expected.backward(grad_output.double())
+    pairs = [(actual, expected), *((a.grad, b.grad) for a, b in zip(inputs, exact, strict=True))]
     pairs += [(gradient_of(module), gradient_of(reference))] if list(module.parameters()) else []
     pairs += [(a, b) for a, b in zip(module.buffers(), reference.buffers(), strict=True) if b.any()]
     assert max(relative_error(*pair) for pair in pairs) < TOLERANCE[dtype]
@@ -77,8 +79,8 @@ def test_batch_norm_far_from_zero():
 @pytest.mark.parametrize(("kernel", "stride"), [(3, 1), (3, 2), (5, 1), (5, 2)])
 @pytest.mark.parametrize(("shape", "same"), [((2, 24, 37, 130), True), ((3, 7, 1, 2), True), ((2, 32, 20, 9), False)])
 def test_depthwise_convolution(kernel, stride, shape, same, dtype):
-    conv = Conv(shape[1], shape[1], kernel, stride, 0 if same else 1, groups=shape[1], bias=not same)
-    conv.same = same
+    conv = FastConv2d(shape[1], shape[1], kernel, stride, 0 if same else 1, groups=shape[1], bias=not same)
+    conv.pad_same = same
     compare(conv, [shape], dtype)
 
 
@@ -88,7 +90,7 @@ def test_squeeze_excite(shape, dtype):
 
 
 def folded_block(inputs, outputs, kernel=3, stride=1, **options):
-    """As folding leaves it: biases in place of the BatchNorms."""
+    """Return a block as it is after BatchNorm folding, and a float64 copy that does not use the kernels."""
     block = InvertedResidual(
         inputs, outputs, kernel, stride, pad_type="same", exp_ratio=5, act_layer=nn.SiLU, se_layer=TimmSqueezeExcite
     )
@@ -99,7 +101,7 @@ def folded_block(inputs, outputs, kernel=3, stride=1, **options):
         setattr(block, name, part)
     reference = copy.deepcopy(block).double()
     convert_fast_layers(block)
-    fuse_blocks(block.requires_grad_(False))
+    fuse_mbconv_blocks(block.requires_grad_(False))
     return block, reference
 
 
@@ -127,7 +129,7 @@ def test_other_kinds_of_block_keep_their_layers(options):
 @pytest.mark.parametrize("weighted", [True, False])
 @pytest.mark.parametrize("sizes", [[(34, 60), (17, 30)], [(9, 15), (5, 8)], [(3, 2)] * 3, [(9, 7), (4, 3)]])
 def test_fusion(sizes, weighted, dtype):
-    node = Node(len(sizes), 24, weighted)
+    node = FusionNode(len(sizes), 24, weighted)
     node.depthwise = node.pointwise = node.norm = nn.Identity()
     if weighted:
         node.fusion.data.uniform_(0.2, 2)
@@ -152,10 +154,11 @@ def test_focal_loss_over_the_whole_range_of_logits(loss, dtype):
     criterion = CRITERIA[loss]([30, 2, 9])
     logits = torch.linspace(-90, 90, 20003).to(dtype)[None].requires_grad_()
     exact = logits.detach().double().requires_grad_()
-    found, _ = kernels.focal.background_loss_and_picks(logits, torch.tensor([[0]]), criterion.gamma)
-    expected = criterion._as_background(exact).sum()
-    found.backward(), expected.backward()
-    assert relative_error(found, expected) < TOLERANCE[dtype]
+    actual, _ = background_loss_and_gather(logits, torch.tensor([[0]]), criterion.gamma)
+    expected = criterion._background_loss(exact).sum()
+    actual.backward()
+    expected.backward()
+    assert relative_error(actual, expected) < TOLERANCE[dtype]
     torch.testing.assert_close(logits.grad.double(), exact.grad, rtol=TOLERANCE[dtype], atol=1e-9)
 
 

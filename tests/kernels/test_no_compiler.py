@@ -20,10 +20,11 @@ def test_a_machine_with_no_compiler_still_trains(few_shapes, tmp_path):
         "--device",
         "cpu",
     )
-    done = cli_process(
+    result = cli_process(
         "train", "--data", few_shapes, *flags, "--compile", "--output", tmp_path, "--json", CXX="no-such-compiler"
     )
-    assert done.returncode == 0, done.stderr
-    assert json.loads(done.stdout)["step"] == 2
-    assert "Traceback" not in done.stderr
-    assert sys.platform != "linux" or "no-such-compiler was not found" in done.stderr
+    assert result.returncode == 0, result.stderr
+    assert json.loads(result.stdout)["step"] == 2
+    assert "Traceback" not in result.stderr
+    assert sys.platform != "linux" or "no-such-compiler was not found" in result.stderr
+    assert sys.platform != "linux" or "fp32 instead of bf16, so results can differ" in result.stderr

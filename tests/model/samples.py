@@ -14,7 +14,7 @@ STANDARD = AnchorSpec()
 
 
 def lively_network(compound_coef=0, backbone=TINY_BACKBONE, size=(96, 64), classes="abc"):
-    """The box head's last layer starts at zero, which would hide every gradient before it."""
+    """Return a network with a random last box layer. Its default zeros would hide every gradient before it."""
     torch.manual_seed(0)
     spec = ModelSpec.standard(compound_coef, classes)
     network = EfficientDet(replace(spec, backbone=backbone or spec.backbone, image_size=size))
@@ -23,18 +23,19 @@ def lively_network(compound_coef=0, backbone=TINY_BACKBONE, size=(96, 64), class
 
 
 def grid_anchors(size, spec=STANDARD, levels=5):
-    grids = tuple((-(-size[0] // 2**level), -(-size[1] // 2**level)) for level in range(3, 3 + levels))
-    return get_anchors(spec, size, grids, CPU)
+    grid_sizes = tuple((-(-size[0] // 2**level), -(-size[1] // 2**level)) for level in range(3, 3 + levels))
+    return get_anchors(spec, size, grid_sizes, CPU)
 
 
 def random_boxes(counts, size, seed=0, classes=3):
-    """Padded boxes and labels, with `counts[i]` boxes in image i, from specks to nearly the whole canvas."""
-    generator, shape = torch.Generator().manual_seed(seed), (len(counts), max(1, *counts))
+    """Return padded boxes and labels, with `counts[i]` boxes in image i. They range from tiny to nearly the input."""
+    generator = torch.Generator().manual_seed(seed)
+    shape = (len(counts), max(1, *counts))
     sides = 0.02 * 45 ** torch.rand(*shape, 2, generator=generator)
     corners = torch.rand(*shape, 2, generator=generator) * (1 - sides)
     boxes = torch.cat([corners, corners + sides], -1) * torch.tensor(size * 2)
-    used = torch.arange(shape[1]) < torch.tensor(counts)[:, None]
-    return boxes * used[..., None], torch.where(used, torch.randint(classes, shape, generator=generator), -1)
+    valid = torch.arange(shape[1]) < torch.tensor(counts)[:, None]
+    return boxes * valid[..., None], torch.where(valid, torch.randint(classes, shape, generator=generator), -1)
 
 
 def random_images(count, size, seed=0):
@@ -46,5 +47,5 @@ def gradient_of(module):
     return torch.cat([parameter.grad.flatten() for parameter in module.parameters() if parameter.grad is not None])
 
 
-def relative_error(found, expected):
-    return float((found.detach().double() - expected.detach().double()).norm() / expected.detach().double().norm())
+def relative_error(actual, expected):
+    return float((actual.detach().double() - expected.detach().double()).norm() / expected.detach().double().norm())

@@ -18,10 +18,16 @@ def test_good_anchors_are_kept(sizes):
     assert fit_anchors(sizes, SPEC) == SPEC.anchors
 
 
-@pytest.mark.parametrize("sizes", [
-    boxes(8, 8, 0.05), boxes(200, 20), np.vstack([boxes(200, 20), boxes(20, 200)]),
-    np.vstack([boxes(14, 14, 0.1, 700), boxes(90, 90)]),
-], ids=["specks", "bars", "bars both ways", "small and large"])  # fmt: skip
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        boxes(8, 8, 0.05),
+        boxes(200, 20),
+        np.vstack([boxes(200, 20), boxes(20, 200)]),
+        np.vstack([boxes(14, 14, 0.1, 700), boxes(90, 90)]),
+    ],
+    ids=["tiny", "bars", "bars both ways", "small and large"],
+)
 def test_bad_anchors_are_fitted_and_stay_nine(sizes):
     fitted = fit_anchors(sizes, SPEC)
     assert coverage(sizes, SPEC) < 0.7 < 0.9 < coverage(sizes, replace(SPEC, anchors=fitted))
@@ -29,7 +35,7 @@ def test_bad_anchors_are_fitted_and_stay_nine(sizes):
     assert fit_anchors(sizes, replace(SPEC, anchors=fitted)) == fitted
 
 
-def test_the_image_size_that_is_named_would_do():
+def test_the_suggested_image_size_is_large_enough():
     sizes = boxes(2, 2)
     width, height = image_size_for_small_boxes(sizes, SPEC)
     assert image_size_for_small_boxes(sizes * width / 512, replace(SPEC, image_size=(width, height))) is None

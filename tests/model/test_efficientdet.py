@@ -9,17 +9,18 @@ from efficientdet.errors import InputError
 from efficientdet.model.activation_checkpoint import apply_activation_checkpointing
 from efficientdet.model.batch_norm import BatchNorm, batch_norms
 from efficientdet.model.efficientdet import EfficientDet, ModelWithLoss
-from efficientdet.model.fuse import FusedBlock, fuse_for_inference
-from efficientdet.model.layers import SqueezeExcite, TimmSqueezeExcite
+from efficientdet.model.fuse import FastMBConv, fuse_for_inference
+from efficientdet.model.layers import SqueezeExcite
 from efficientdet.model.loss import CRITERIA
 from efficientdet.model.spec import ModelSpec
+from efficientdet.model.timm_internals import TimmSqueezeExcite
 from tests.model.samples import gradient_of, lively_network, random_boxes, random_images, relative_error
 from tests.support import TINY_BACKBONE
 
-PUBLISHED = [3880067, 6625898, 8097039, 12032296, 20723675, 33653315, 51871782, 51871782, 77147166]
+PUBLISHED_PARAMETER_COUNTS = [3880067, 6625898, 8097039, 12032296, 20723675, 33653315, 51871782, 51871782, 77147166]
 
 
-@pytest.mark.parametrize(("coef", "count"), list(enumerate(PUBLISHED)))
+@pytest.mark.parametrize(("coef", "count"), list(enumerate(PUBLISHED_PARAMETER_COUNTS)))
 def test_parameter_counts_are_the_published_ones(coef, count):
     with torch.device("meta"):
         network = EfficientDet(ModelSpec.standard(coef, ["class"] * 90))
@@ -31,15 +32,16 @@ def test_parameter_counts_are_the_published_ones(coef, count):
 )
 def test_any_image_size_has_one_anchor_for_each_prediction(size, anchors):
     with torch.no_grad():
-        predictions = lively_network(backbone=None).eval()(random_images(1, size))
-    assert predictions.logits.shape == (1, anchors, 3)
-    assert predictions.deltas.shape == (1, anchors, 4)
-    assert predictions.anchors.boxes.shape == (anchors, 4)
+        outputs = lively_network(backbone=None).eval()(random_images(1, size))
+    assert outputs.logits.shape == (1, anchors, 3)
+    assert outputs.deltas.shape == (1, anchors, 4)
+    assert outputs.anchors.boxes.shape == (anchors, 4)
 
 
 @pytest.mark.parametrize("name", ["tf_efficientnet_b0", "resnet18", "mobilenetv3_small_050", "convnext_atto"])
 def test_backbones_keep_timms_results_and_train(name):
-    network, images = lively_network(backbone=name, size=(100, 70)), random_images(2, (100, 70))
+    network = lively_network(backbone=name, size=(100, 70))
+    images = random_images(2, (100, 70))
     original = timm.create_model(name, features_only=True)
     original.load_state_dict(network.backbone.body.state_dict())
     for ours, theirs in zip(network.backbone(images), original(images)[-3:], strict=True):
@@ -48,18 +50,23 @@ def test_backbones_keep_timms_results_and_train(name):
     assert gradient_of(network.backbone).abs().sum() > 0
 
 
-@pytest.mark.parametrize(("name", "message"), [
-    ("resnet18x", "Did you mean"), ("resnet18.nothing", "unknown tag"), ("test_vit", "strides 8, 16 and 32"),
-    ("hf-hub:someone/model", "not a timm model"),
-])  # fmt: skip
-def test_an_unsuitable_backbone_is_named(name, message):
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("resnet18x", "Did you mean"),
+        ("resnet18.nothing", "unknown tag"),
+        ("test_vit", "strides 8, 16 and 32"),
+        ("hf-hub:someone/model", "not a timm model"),
+    ],
+)
+def test_an_unsuitable_backbone_is_refused(name, message):
     with pytest.raises(InputError, match=message):
         lively_network(backbone=name)
 
 
 @pytest.mark.parametrize("loss", CRITERIA)
 def test_model_loss_and_backward_run_on_the_meta_device(loss):
-    """Meta tensors have no values and mix with no others, so a stray CPU tensor or a read by the host fails."""
+    """Meta tensors have no values and cannot be mixed with others, so a stray CPU tensor or a host sync fails."""
     model = ModelWithLoss(lively_network(1, None), CRITERIA[loss]([30, 2, 9])).to("meta")
     batch = [t.to("meta") for t in (random_images(2, (96, 64)), *random_boxes([3, 0], (96, 64)))]
     model(*batch).total.backward()
@@ -68,22 +75,25 @@ def test_model_loss_and_backward_run_on_the_meta_device(loss):
 
 @pytest.mark.parametrize("loss", CRITERIA)
 def test_network_and_loss_trace_without_a_graph_break(loss):
-    network, criterion, images = lively_network(), CRITERIA[loss]([30, 2, 9]), random_images(2, (96, 64))
+    network = lively_network()
+    criterion = CRITERIA[loss]([30, 2, 9])
+    images = random_images(2, (96, 64))
     expected = network(images)
     targets = criterion.assign(expected, *random_boxes([3, 0], (96, 64)))
-    found = torch.compile(network, fullgraph=True, backend="eager")(images)
-    losses = torch.compile(criterion, fullgraph=True, backend="eager")(found.logits, found.deltas, targets)
+    actual = torch.compile(network, fullgraph=True, backend="eager")(images)
+    losses = torch.compile(criterion, fullgraph=True, backend="eager")(actual.logits, actual.deltas, targets)
     assert relative_error(losses.total, criterion(expected.logits, expected.deltas, targets).total) < 1e-3
 
 
 @pytest.mark.parametrize("backbone", ["tf_efficientnet_b0", "resnet18"])
 def test_folding_removes_batch_norms_and_keeps_the_result(backbone):
-    network, images = lively_network(backbone=backbone), random_images(4, (96, 64))
+    network = lively_network(backbone=backbone)
+    images = random_images(4, (96, 64))
     for _ in range(3):
         network(images)
     folded = fuse_for_inference(network)
     assert not batch_norms(folded.backbone) + batch_norms(folded.bifpn)
-    assert sum(isinstance(block, FusedBlock) for block in folded.modules()) == (0 if backbone == "resnet18" else 15)
+    assert sum(isinstance(block, FastMBConv) for block in folded.modules()) == (0 if backbone == "resnet18" else 15)
     for gradients in (True, False):
         with torch.set_grad_enabled(gradients):
             assert relative_error(folded(images).deltas, network.eval()(images).deltas) < 1e-4
@@ -91,45 +101,47 @@ def test_folding_removes_batch_norms_and_keeps_the_result(backbone):
 
 @pytest.mark.parametrize("kernels", ["1", "0"])
 @pytest.mark.parametrize("backbone", [TINY_BACKBONE, "resnet18"])
-def test_recomputing_keeps_less_and_changes_nothing(backbone, kernels, monkeypatch):
+def test_activation_checkpointing_saves_fewer_tensors_and_changes_no_result(backbone, kernels, monkeypatch):
     monkeypatch.setenv("EFFICIENTDET_KERNELS", kernels)
     plain = lively_network(backbone=backbone)
-    apply_activation_checkpointing(frugal := copy.deepcopy(plain))
-    kept = []
-    for network in (plain, frugal):
+    apply_activation_checkpointing(checkpointed := copy.deepcopy(plain))
+    num_saved = []
+    for network in (plain, checkpointed):
         saved = []
         with torch.autograd.graph.saved_tensors_hooks(lambda t, saved=saved: saved.append(t) or t, lambda t: t):
             losses = ModelWithLoss(network, CRITERIA["quality"]([30, 2, 9]))(
                 random_images(3, (96, 64)), *random_boxes([2, 1, 0], (96, 64))
             )
         losses.total.backward()
-        kept.append(len(saved))
-    assert kept[1] < kept[0] / 3
-    assert relative_error(gradient_of(frugal), gradient_of(plain)) < 1e-5
-    torch.testing.assert_close(frugal.state_dict(), plain.state_dict(), rtol=0, atol=0)
+        num_saved.append(len(saved))
+    assert num_saved[1] < num_saved[0] / 3
+    assert relative_error(gradient_of(checkpointed), gradient_of(plain)) < 1e-5
+    torch.testing.assert_close(checkpointed.state_dict(), plain.state_dict(), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("kernels", ["1", "0"])
 def test_a_single_value_is_normalized_by_the_running_statistics(kernels, monkeypatch):
     monkeypatch.setenv("EFFICIENTDET_KERNELS", kernels)
     norm = BatchNorm(2, eps=1e-12)
-    norm.running_mean.fill_(1), norm.running_var.fill_(4)
+    norm.running_mean.fill_(1)
+    norm.running_var.fill_(4)
     assert norm(torch.full((1, 2, 1, 1), 5.0)).flatten().tolist() == [2, 2]
     assert norm.running_mean.tolist() == [1, 1]
 
 
 def test_squeeze_excite_without_kernels_is_timms_with_channels_last_gradients(monkeypatch):
     monkeypatch.setenv("EFFICIENTDET_KERNELS", "0")
-    layer, x = SqueezeExcite(8), torch.randn(2, 5, 6, 8).permute(0, 3, 1, 2).requires_grad_()
+    layer = SqueezeExcite(8)
+    x = torch.randn(2, 5, 6, 8).permute(0, 3, 1, 2).requires_grad_()
     gates = []
     layer.gate.register_forward_hook(lambda _, __, gate: gates.append(gate))
-    found, expected = layer(x), TimmSqueezeExcite.forward(layer, x)
-    torch.testing.assert_close(found, expected)
-    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x, retain_graph=True) for y in (found, expected)))
+    actual, expected = layer(x), TimmSqueezeExcite.forward(layer, x)
+    torch.testing.assert_close(actual, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x, retain_graph=True) for y in (actual, expected)))
     (through_gate,) = torch.autograd.grad(gates[0].sum(), x)
     assert through_gate.is_contiguous(memory_format=torch.channels_last)
 
 
-def test_a_spec_survives_its_dict():
+def test_spec_round_trips_through_a_dict():
     spec = replace(ModelSpec.standard(7, ["a", "b"], ["x", 4]), white_level=4095)
     assert ModelSpec.from_dict(spec.to_dict()) == spec
