@@ -3,7 +3,7 @@
     python utils/check_effdet_import.py datasets/bccd
 
 The dataset has train/, val/ and annotations/instances_{train,val}.json, with category ids from 1.
-Prints one JSON line, and exits 1 if the two APs differ by more than the tolerance.
+Prints one JSON line, and exits 1 if the two mAP50-95 values differ by more than the tolerance.
 """
 
 import argparse
@@ -27,32 +27,45 @@ from torch.utils.data import DataLoader
 
 MODEL = "tf_efficientdet_d0"
 TOLERANCE = 0.005
-BATCH_SIZE, PEAK_LR = 8, 6e-3
+BATCH_SIZE = 8
+PEAK_LR = 6e-3
 
 
 def open_split(root: Path, name: str, transform: Any) -> effdet.DetectionDatset:
-    labels = CocoParserCfg(ann_filename=str(root / "annotations" / f"instances_{name}.json"))
-    return effdet.DetectionDatset(root / name, effdet.create_parser("coco", cfg=labels), transform=transform)
+    """Return the split `name` of the dataset in `root` as effdet's dataset, with `transform`."""
+    parser_config = CocoParserCfg(ann_filename=str(root / "annotations" / f"instances_{name}.json"))
+    return effdet.DetectionDatset(root / name, effdet.create_parser("coco", cfg=parser_config), transform=transform)
 
 
 def batches(split: effdet.DetectionDatset, training: bool) -> Iterator[tuple[Tensor, dict[str, Tensor]]]:
-    """What effdet's own loader gives. That one normalizes on CUDA only."""
+    """Yield normalized (N, 3, H, W) images and targets of `split`, like effdet's own loader, which needs CUDA."""
     collate = effdet.data.loader.DetectionFastCollate()
     for pixels, target in DataLoader(split, BATCH_SIZE, shuffle=training, drop_last=training, collate_fn=collate):
         images = (pixels.permute(0, 2, 3, 1) / 255 - torch.tensor(IMAGENET_DEFAULT_MEAN)).contiguous()
         yield (images / torch.tensor(IMAGENET_DEFAULT_STD)).permute(0, 3, 1, 2), target
 
 
-def train(root: Path, side: int, epochs: int) -> effdet.EfficientDet:
-    """From scratch, with mild zoom and quick BatchNorm statistics, so that minutes give a model worth scoring."""
-    zoom = transforms.RandomResizePad(side, (0.8, 1.25), "bilinear", transforms.resolve_fill_color("mean"))
-    split = open_split(root, "train", transforms.Compose([transforms.RandomFlip(), zoom, transforms.ImageToNumpy()]))
+def train(root: Path, image_size: int, epochs: int) -> effdet.EfficientDet:
+    """Train from scratch on the dataset in `root`, for `epochs` epochs at `image_size`.
+
+    Mild scale jitter and a high BatchNorm momentum give a usable model within minutes.
+    """
+    scale_jitter = transforms.RandomResizePad(
+        image_size, (0.8, 1.25), "bilinear", transforms.resolve_fill_color("mean")
+    )
+    split = open_split(
+        root, "train", transforms.Compose([transforms.RandomFlip(), scale_jitter, transforms.ImageToNumpy()])
+    )
     config = effdet.get_efficientdet_config(MODEL)
     config.norm_kwargs.momentum = 0.1
     bench = effdet.create_model_from_config(
-        config, "train", max(split.parser.cat_ids), image_size=(side, side), pretrained_backbone=False,
+        config,
+        "train",
+        max(split.parser.cat_ids),
+        image_size=(image_size, image_size),
+        pretrained_backbone=False,
         bench_labeler=True,
-    ).to(memory_format=torch.channels_last)  # fmt: skip
+    ).to(memory_format=torch.channels_last)
     optimizer = torch.optim.AdamW(bench.parameters())
     schedule = torch.optim.lr_scheduler.OneCycleLR(
         optimizer, PEAK_LR, epochs * (len(split) // BATCH_SIZE), pct_start=0.1
@@ -69,41 +82,43 @@ def train(root: Path, side: int, epochs: int) -> effdet.EfficientDet:
     return effdet.unwrap_bench(bench)
 
 
-def effdets_ap(network: effdet.EfficientDet, root: Path, side: int) -> float:
-    split = open_split(root, "val", transforms.transforms_coco_eval(side, use_prefetcher=True))
-    bench, evaluator = effdet.DetBenchPredict(network).eval(), effdet.CocoEvaluator(split)
+def evaluate_with_effdet(network: effdet.EfficientDet, root: Path, image_size: int) -> float:
+    """Return the mAP50-95 of `network` on the val split in `root` at `image_size`, as effdet scores it."""
+    split = open_split(root, "val", transforms.transforms_coco_eval(image_size, use_prefetcher=True))
+    bench = effdet.DetBenchPredict(network).eval()
+    evaluator = effdet.CocoEvaluator(split)
     with torch.no_grad():
         for images, target in batches(split, training=False):
             evaluator.add_predictions(bench(images, target), target)
     return float(evaluator.evaluate())
 
 
-def our_ap(weights: Path, root: Path, side: int) -> float:
+def evaluate_with_our_script(weights: Path, root: Path, image_size: int) -> float:
+    """Return the mAP50-95 of `weights` on the val split in `root` at `image_size`, as eval.py scores it."""
     script = Path(__file__).parent.parent / "eval.py"
-    words = [sys.executable, script, "--data", root, "-w", weights, "--image_size", side, "--json"]
-    done = subprocess.run(list(map(str, words)), stdout=subprocess.PIPE, check=True)
-    return json.loads(done.stdout)["AP"]
+    command = [sys.executable, script, "--data", root, "-w", weights, "--image_size", image_size, "--json"]
+    result = subprocess.run(list(map(str, command)), stdout=subprocess.PIPE, check=True)
+    return json.loads(result.stdout)["AP"]
 
 
 def main() -> int:
+    """Run the comparison, and return the exit status."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("dataset", type=Path)
     parser.add_argument("--image_size", type=int, default=256, help="a multiple of 128 (default: 256)")
     parser.add_argument("--epochs", type=int, default=12, help="(default: 12)")
-    parser.add_argument("--keep", type=Path, metavar="FILE", help="where to leave effdet's checkpoint")
+    parser.add_argument("--keep", type=Path, metavar="FILE", help="where to save effdet's checkpoint")
     args = parser.parse_args()
     random.seed(0)
     torch.manual_seed(0)
-    with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(sys.stderr):
-        weights = args.keep or Path(scratch) / "model_best.pth.tar"
+    with tempfile.TemporaryDirectory() as temp_dir, contextlib.redirect_stdout(sys.stderr):
+        weights = args.keep or Path(temp_dir) / "model_best.pth.tar"
         network = train(args.dataset, args.image_size, args.epochs)
         torch.save(
             {"arch": MODEL, "state_dict": network.state_dict(), "args": argparse.Namespace(model=MODEL)}, weights
         )
-        theirs, ours = (
-            effdets_ap(network, args.dataset, args.image_size),
-            our_ap(weights, args.dataset, args.image_size),
-        )
+        theirs = evaluate_with_effdet(network, args.dataset, args.image_size)
+        ours = evaluate_with_our_script(weights, args.dataset, args.image_size)
     print(json.dumps({"effdet_AP": round(theirs, 5), "our_AP": round(ours, 5)}))
     return int(abs(theirs - ours) > TOLERANCE)
 

@@ -1,1 +1,1 @@
-"""Checkpoints: ours, other projects', and the published ones."""
+"""Saving and loading checkpoints, converting those of other projects, and downloading pretrained weights."""

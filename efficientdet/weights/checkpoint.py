@@ -1,4 +1,4 @@
-"""Our checkpoint format, a dict that `torch.load(weights_only=True)` opens, and other projects' files in its form."""
+"""Saving and loading checkpoints. Our format is a dict that `torch.load(weights_only=True)` can open."""
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -22,128 +22,146 @@ from efficientdet.weights.state_dict import check_state_dict, empty_network, exp
 
 FORMAT_VERSION = 1
 
+_FIELD_TYPES: dict[str, Any] = {
+    "format_version": int,
+    "spec": dict,
+    "model": dict,
+    "step": int,
+    "settings": dict,
+    "training": dict | None,
+}
+
 
 @dataclass(frozen=True, eq=False)
 class Checkpoint:
+    """The contents of best.pth or last.pth."""
+
     spec: ModelSpec
-    model: dict[str, Tensor]  # the weights that validation uses
+    model: dict[str, Tensor]  # the state dict that validation uses
     step: int = 0
-    settings: dict[str, Any] = field(default_factory=dict)  # of the run, as `parse_settings` reads them
-    training: dict[str, Any] | None = None  # what resuming needs; only `last.pth` has it
+    settings: dict[str, Any] = field(default_factory=dict)  # the run's, in the form that `parse_settings` reads
+    training: dict[str, Any] | None = None  # the state for resuming, which only last.pth has
 
     def network(self) -> EfficientDet:
+        """Build the network on the CPU, and load the weights into it."""
         network = empty_network(self.spec)
         network.load_state_dict(self.model)
         return network
 
 
 def save_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
-    """Atomic and synced. Raises OSError when the disk refuses, and leaves the earlier file whole."""
+    """Write `checkpoint` to `path` atomically, with fsync. A failed write raises OSError and keeps the old file."""
     contents = {"format_version": FORMAT_VERSION, **vars(checkpoint), "spec": checkpoint.spec.to_dict()}
     with atomic_write(path) as file:
-        watched = _WatchedFile(file)
+        writer = _ErrorRecordingWriter(file)
         try:
-            torch.save(_on_cpu(contents), cast(BinaryIO, watched))
-        except RuntimeError:
-            if watched.failure is None:
-                raise
-        if watched.failure is not None:
-            raise watched.failure
+            torch.save(_to_cpu(contents), cast(BinaryIO, writer))
+        finally:
+            if writer.error is not None:
+                raise writer.error
 
 
-def _on_cpu(value: Any) -> Any:
-    """A plain `torch.load` puts each tensor back on its device, and fails on a machine that has none such."""
+def load_checkpoint(path: Path, settings: Settings | None = None) -> Checkpoint:
+    """Load our own, YAED's or effdet's checkpoint from `path`. `settings` supplies what their files do not store."""
+    settings = settings or DEFAULTS
+    weights = read_weights(path, settings)
+    return weights if isinstance(weights, Checkpoint) else _complete_third_party(path, weights, settings)
+
+
+def read_weights(path: Path, settings: Settings) -> Checkpoint | ThirdPartyCheckpoint:
+    """Read `path`, and check its architecture against `settings`. Third-party classes and anchors stay unknown."""
+    contents = safe_load(path)
+    if not (isinstance(contents, dict) and "format_version" in contents):
+        return convert(path, contents, settings)
+    return _parse_checkpoint(path, contents, settings)
+
+
+def _to_cpu(value: Any) -> Any:
+    """A plain `torch.load` restores each tensor to its device, and would fail on a machine without that device."""
     if isinstance(value, dict):
-        return {key: _on_cpu(item) for key, item in value.items()}
+        return {key: _to_cpu(item) for key, item in value.items()}
     return value.cpu() if isinstance(value, Tensor) else value
 
 
-class _WatchedFile:
-    """Remembers why a write failed. torch reports only a RuntimeError about the position in its archive."""
+class _ErrorRecordingWriter:
+    """Records why a write failed. `torch.save` only raises a RuntimeError about the position in its archive."""
 
     def __init__(self, file: BinaryIO) -> None:
-        self._file, self.flush = file, file.flush
-        self.failure: BaseException | None = None
+        self._file = file
+        self.flush = file.flush
+        self.error: BaseException | None = None
 
     def write(self, data: bytes) -> int:
         try:
             return self._file.write(data)
         except BaseException as error:
-            self.failure = self.failure or error
+            self.error = self.error or error
             raise
 
 
-def load_checkpoint(path: Path, settings: Settings | None = None) -> Checkpoint:
-    """Ours as it was saved, or YAED's or effdet's. `settings` supplies what their files do not hold."""
-    settings = settings or DEFAULTS
-    weights = read_weights(path, settings)
-    return weights if isinstance(weights, Checkpoint) else _completed(path, weights, settings)
-
-
-def read_weights(path: Path, settings: Settings) -> Checkpoint | ThirdPartyCheckpoint:
-    contents = safe_load(path)
-    if not (isinstance(contents, dict) and "format_version" in contents):
-        return convert(path, contents, settings)
-    checkpoint = _own(path, contents)
-    require_architecture(path, checkpoint.spec, settings)
-    return checkpoint
-
-
-def _own(path: Path, contents: dict[str, Any]) -> Checkpoint:
+def _parse_checkpoint(path: Path, contents: dict[str, Any], settings: Settings) -> Checkpoint:
     version = contents["format_version"]
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise InputError(
             f"{path}: written by a newer release (format {version}; this one reads {FORMAT_VERSION}). "
             "Upgrade efficientdet."
         )
-    kinds = {"format_version": int, "spec": dict, "model": dict, "step": int, "settings": dict, "training": dict | None}
     contents = {"settings": {}, "training": None, **contents}
-    if wrong := [key for key, kind in kinds.items() if not isinstance(contents.get(key), cast(type, kind))]:
-        raise damaged_error(path, f"it has no usable {wrong[0]!r}")
+    if invalid := [key for key, kind in _FIELD_TYPES.items() if not isinstance(contents.get(key), kind)]:
+        raise damaged_error(path, f"it has no usable {invalid[0]!r}")
     try:
         spec = ModelSpec.from_dict(contents["spec"])
-        wanted = expected_state_dict(spec)
+        expected = expected_state_dict(spec)
     except InputError as error:
         raise InputError(f"{path}: {error} The file may need a newer timm.") from error
     except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
         raise damaged_error(path, "its 'spec' describes no network") from error
     model = {str(name): tensor for name, tensor in contents["model"].items() if isinstance(tensor, Tensor)}
     check_state_dict(
-        path, model, wanted, "the network that it describes", "Was it edited, or written with another timm?"
+        path, model, expected, "the network that it describes", "Was it edited, or saved with another timm version?"
     )
+    require_architecture(path, spec, settings)
     return Checkpoint(spec, model, contents["step"], contents["settings"], contents["training"])
 
 
-def _completed(path: Path, foreign: ThirdPartyCheckpoint, settings: Settings) -> Checkpoint:
-    spec = foreign.spec.with_overrides(settings)
-    if spec.anchors.per_cell != foreign.anchors_per_cell:
+def _complete_third_party(path: Path, converted: ThirdPartyCheckpoint, settings: Settings) -> Checkpoint:
+    spec = converted.spec.with_overrides(settings)
+    if spec.anchors.per_cell != converted.anchors_per_cell:
         raise InputError(
-            f"{path} was trained with {foreign.anchors_per_cell} anchors a cell, but anchors_scales and anchors_ratios "
-            f"make {spec.anchors.per_cell}. The file does not hold its anchors: give -p the project that trained it."
+            f"{path} was trained with {converted.anchors_per_cell} anchors per cell, but anchors_scales and "
+            f"anchors_ratios make {spec.anchors.per_cell}. The file does not store its anchors, so give -p the project "
+            "that trained it."
         )
-    ids = tuple(range(1, foreign.slots + 1))
-    classes = infer_class_names(foreign.slots, settings.obj_list, lambda: _dataset_categories(settings))
+    category_ids = tuple(range(1, converted.num_classes + 1))
+    classes = infer_class_names(converted.num_classes, settings.obj_list, lambda: _dataset_categories(settings))
     if classes is None:
-        classes = tuple(f"class {each}" for each in ids)
+        classes = tuple(f"class {category_id}" for category_id in category_ids)
         log.warning(
-            "%s does not name its %d classes, so they go by category id. To name them, give -p a project whose "
-            "obj_list has %d entries.", path, foreign.slots, foreign.slots,
-        )  # fmt: skip
+            "%s does not name its %d classes, so their category ids are used. To name them, give -p a project "
+            "whose obj_list has %d entries.",
+            path,
+            converted.num_classes,
+            converted.num_classes,
+        )
     log.info(
-        "Loaded %s's %s from %s: %d classes, images of %dx%d.",
-        foreign.project, spec.size.name, path, sum(map(bool, classes)), *spec.image_size,
-    )  # fmt: skip
+        "Loaded %s's %s from %s: %d classes, input size %dx%d.",
+        converted.project,
+        spec.size.name,
+        path,
+        sum(map(bool, classes)),
+        *spec.image_size,
+    )
     _, step = parse_epoch_and_step(path) or (0, 0)
-    return Checkpoint(replace(spec, classes=classes, category_ids=ids), foreign.model, step)
+    return Checkpoint(replace(spec, classes=classes, category_ids=category_ids), converted.model, step)
 
 
 def _dataset_categories(settings: Settings) -> Categories:
-    """Prediction may have a project without its dataset."""
+    """Return no categories if the dataset is missing. Prediction may use a project file without its dataset."""
     if (settings.data is None and settings.project_name is None) or not settings.data_folder.is_dir():
         return (), ()
     try:
         index = load_dataset(replace(settings, obj_list=None), ("val",), with_images=False)
     except InputError as error:
-        log.info("The dataset cannot name the classes: %s", error)
+        log.info("The class names cannot be read from the dataset: %s", error)
         return (), ()
     return index.classes, index.category_ids

@@ -1,4 +1,4 @@
-"""Which file a model's path means. Nothing here imports torch, so that a slip is refused at once."""
+"""Finding and opening the file that a model path names. This does not import torch, so a typo is reported at once."""
 
 import os
 from pathlib import Path
@@ -6,11 +6,13 @@ from typing import BinaryIO
 
 from efficientdet.errors import InputError
 
-LAST, BEST = "last.pth", "best.pth"  # in a run's folder
+# The checkpoints in a run folder.
+LAST = "last.pth"
+BEST = "best.pth"
 
 
 def model_file(path: Path) -> Path:
-    """The readable checkpoint or .onnx file that `path` names. A run's folder stands for its best weights."""
+    """Return the readable checkpoint or .onnx file that `path` names. A run folder means its best.pth."""
     if os.path.isdir(path):  # noqa: PTH112  (Path.is_dir raises on a long name)
         if os.path.exists(path / LAST) and not os.path.exists(path / BEST):  # noqa: PTH110
             raise InputError(f"{path} has not been validated yet, so it has no {BEST}. Give {path / LAST}.")
@@ -22,13 +24,15 @@ def model_file(path: Path) -> Path:
 
 
 def is_onnx(path: Path) -> bool:
+    """Return whether `path` has the suffix of an ONNX file."""
     return path.suffix.lower() == ".onnx"
 
 
 def open_weights(path: Path) -> BinaryIO:
+    """Open `path` for reading, or raise an InputError that says why it cannot be opened."""
     try:
         if path.is_dir():
-            raise InputError(f"{path} is a folder. Name a checkpoint, such as {path / BEST}.")
+            raise InputError(f"{path} is a folder. Give a checkpoint, such as {path / BEST}.")
         return path.open("rb")
     except FileNotFoundError:
         raise InputError(f"{path}: there is no such file. Check the path.") from None

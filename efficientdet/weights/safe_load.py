@@ -1,4 +1,4 @@
-"""Opening a file that `torch.save` wrote, without trusting it."""
+"""Loading an untrusted file that `torch.save` wrote: no code is run, and damage is detected."""
 
 import re
 import zipfile
@@ -12,13 +12,21 @@ from efficientdet.common.console import printable
 from efficientdet.errors import InputError
 from efficientdet.weights.paths import open_weights
 
-_ZIP_START = b"PK\x03\x04"
-_OLD_FORMAT_START = b"\x80\x02\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19"  # the only format before torch 1.6
+_ZIP_MAGIC = b"PK\x03\x04"
+_LEGACY_MAGIC = b"\x80\x02\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19"  # the only format before torch 1.6
 _FOLDER_FLAG = 0x10
+
+# effdet pickles its command-line arguments, and its score as a NumPy scalar. They are loaded as `InertObject`.
+_PLACEHOLDER_GLOBALS = (
+    "argparse.Namespace",
+    "numpy.dtype",
+    "numpy.core.multiarray.scalar",
+    "numpy._core.multiarray.scalar",
+)
 
 
 class InertObject:
-    """Stands in for a pickled object, and only keeps its attributes."""
+    """A placeholder for a pickled object. It only stores the object's attributes, in `state`."""
 
     state: Any = None
 
@@ -29,60 +37,55 @@ class InertObject:
         self.state = state
 
 
-# effdet pickles its flags, and its score as a NumPy number.
-_STAND_INS: list[Any] = [
-    (InertObject, name)
-    for name in ("argparse.Namespace", "numpy.dtype", "numpy.core.multiarray.scalar", "numpy._core.multiarray.scalar")
-]
-
-
 def safe_load(path: Path) -> Any:
-    """The file's tensors and plain values. Nothing in it is executed."""
-    # Opened once, as a run may replace the file between the check and the load.
-    with open_weights(path) as file, torch.serialization.safe_globals(_STAND_INS):
+    """Return the contents of `path`: CPU tensors and plain Python values. Nothing in the file is executed."""
+    placeholders: list[Any] = [(InertObject, name) for name in _PLACEHOLDER_GLOBALS]
+    # The file is opened only once, because a run may replace it between the check and the load.
+    with open_weights(path) as file, torch.serialization.safe_globals(placeholders):
         try:
-            _verify(path, file)
+            _check_integrity(path, file)
             file.seek(0)
             return torch.load(file, map_location="cpu", weights_only=True, mmap=False)
         except (InputError, MemoryError):
             raise
-        except Exception as error:  # damage surfaces as almost any exception of zipfile, pickle or torch
-            if isinstance(error, UnpicklingError) and (needed := re.search(r"GLOBAL (\S+)", str(error))):
+        except Exception as error:  # A damaged file can raise almost any exception in zipfile, pickle or torch.
+            if isinstance(error, UnpicklingError) and (match := re.search(r"GLOBAL (\S+)", str(error))):
                 raise InputError(
-                    f"{path}: holds a pickled Python object ({printable(needed[1][:80])}), and opening that could run "
+                    f"{path}: holds a pickled Python object ({printable(match[1][:80])}), and opening that could run "
                     "code. If you trust the file, open it in its own project and save only the model's state_dict()."
                 ) from error
-            raise damaged_error(path, "it is cut off or garbled") from error
+            raise damaged_error(path, "it is truncated or corrupt") from error
 
 
-def damaged_error(path: Path, sign: str) -> InputError:
-    return InputError(f"{path}: the checkpoint is damaged ({sign}). Copy or download it again, or use another.")
+def damaged_error(path: Path, reason: str) -> InputError:
+    """Return the error for the damaged checkpoint `path`. `reason` says how the damage was noticed."""
+    return InputError(f"{path}: the checkpoint is damaged ({reason}). Copy or download it again, or use another.")
 
 
-def _verify(path: Path, file: BinaryIO) -> None:
-    start = file.read(64)
-    if start.startswith(_OLD_FORMAT_START):
+def _check_integrity(path: Path, file: BinaryIO) -> None:
+    header = file.read(64)
+    if header.startswith(_LEGACY_MAGIC):
         return
-    if not start.startswith(_ZIP_START):
-        raise InputError(f"{path}: not a checkpoint. {_what_instead(start)}")
+    if not header.startswith(_ZIP_MAGIC):
+        raise InputError(f"{path}: not a checkpoint. {_describe_other_file(header)}")
     with zipfile.ZipFile(file) as archive:
         records = archive.infolist()
         names = {record.filename.rpartition("/")[2] for record in records}
         if "data.pkl" not in names or "constants.pkl" in names:
             kind = "a TorchScript program" if "constants.pkl" in names else "a zip archive"
-            raise InputError(f"{path}: {kind}, not a checkpoint. Name a .pth file of weights.")
-        # torch reads neither the checksums nor a record that is marked as a folder, and reports neither.
-        hidden = any(record.file_size and record.external_attr & _FOLDER_FLAG for record in records)
-        has_checksums = any(record.CRC for record in records)  # torch can be told to write none
-        if hidden or (has_checksums and archive.testzip() is not None):
+            raise InputError(f"{path}: {kind}, not a checkpoint. Give a .pth file of weights.")
+        # torch.load ignores the checksums, and silently skips a record that is marked as a folder.
+        has_skipped_data = any(record.file_size and record.external_attr & _FOLDER_FLAG for record in records)
+        has_checksums = any(record.CRC for record in records)  # torch.save can be told to write none.
+        if has_skipped_data or (has_checksums and archive.testzip() is not None):
             raise damaged_error(path, "a checksum does not match")
 
 
-def _what_instead(start: bytes) -> str:
-    if not start:
+def _describe_other_file(header: bytes) -> str:
+    if not header:
         return "It is empty: copy or download it again."
-    if start.startswith(b"version https://git-lfs"):
+    if header.startswith(b"version https://git-lfs"):
         return "It is a Git LFS pointer: run `git lfs pull`."
-    if start.lstrip().startswith(b"<"):
+    if header.lstrip().startswith(b"<"):
         return "It is a web page: download the file itself."
-    return "Name a .pth file written by this project, YAED or effdet."
+    return "Give a .pth file written by this project, YAED or effdet."

@@ -1,6 +1,6 @@
-"""The tensors that a network has, and how a file's differ from them."""
+"""Checking a state dict against a network, and transferring it to a network with other classes or anchors."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -14,40 +14,100 @@ from efficientdet.model.spec import ModelSpec
 
 StateDict = dict[str, Tensor]
 
-CLASS_OUTPUT, BOX_OUTPUT = "class_head.predict", "box_head.predict"  # shaped by the classes and the anchors
-TENSORS_NAMED = 3
+# The output layers, whose shapes depend on the classes and the anchors.
+CLASS_OUTPUT = "class_head.predict"
+BOX_OUTPUT = "box_head.predict"
+
+_MAX_KEYS_IN_MESSAGE = 3
 
 
 def empty_network(spec: ModelSpec) -> EfficientDet:
-    """A network whose weights are about to be replaced, so that they draw nothing from the caller's random state."""
+    """Build the network of `spec` to load weights into. The global random state is not changed."""
     with torch.random.fork_rng(devices=[]):
         return EfficientDet(spec)
 
 
 def expected_state_dict(spec: ModelSpec) -> StateDict:
-    """The network's tensors, for their names, shapes and types."""
-    # Not every timm model can be built without storage.
+    """Return a state dict with the keys, shapes and dtypes of the network of `spec`. It may hold meta tensors."""
+    # Not every timm model can be built on the meta device.
     with torch.device("meta") if spec.backbone == spec.size.backbone else nullcontext():
         return empty_network(spec).state_dict()
 
 
 def check_state_dict(
-    path: Path, found: Mapping[str, Tensor], wanted: Mapping[str, Tensor], what: str, mend: str
+    path: Path, actual: Mapping[str, Tensor], expected: Mapping[str, Tensor], network_name: str, hint: str
 ) -> None:
-    """Refuse weights that would load only in part."""
-    faults = {
-        "missing": [name for name in wanted if name not in found],
-        "unexpected": [name for name in found if name not in wanted],
-        "of another shape": [
-            f"{name} is {list(found[name].shape)}, not {list(tensor.shape)}"
-            for name, tensor in wanted.items()
-            if name in found and found[name].shape != tensor.shape
+    """Raise InputError if a state dict would load only in part.
+
+    Args:
+        path: The file that it came from, for the message.
+        actual: The state dict.
+        expected: A state dict with the right keys and shapes.
+        network_name: What the message calls the network.
+        hint: The sentence that tells the user what to do.
+    """
+    mismatches = {
+        "missing": [key for key in expected if key not in actual],
+        "unexpected": [key for key in actual if key not in expected],
+        "with the wrong shape": [
+            f"{key} is {list(actual[key].shape)}, not {list(tensor.shape)}"
+            for key, tensor in expected.items()
+            if key in actual and actual[key].shape != tensor.shape
         ],
     }
-    if any(faults.values()):
-        counts = "; ".join(
-            f"{len(names)} {kind} ({format_list((name[:200] for name in names), TENSORS_NAMED)})"
-            for kind, names in faults.items()
-            if names
+    if any(mismatches.values()):
+        details = "; ".join(
+            f"{len(keys)} {kind} ({format_list((key[:200] for key in keys), _MAX_KEYS_IN_MESSAGE)})"
+            for kind, keys in mismatches.items()
+            if keys
         )
-        raise InputError(f"{path}: does not fit {what}, so nothing was loaded. Tensors: {counts}. {mend}")
+        raise InputError(f"{path}: does not match {network_name}, so nothing was loaded. Tensors: {details}. {hint}")
+
+
+def transfer_weights(path: Path, weights: StateDict, trained_classes: Sequence[str], network: EfficientDet) -> str:
+    """Load a trained detector for fine-tuning, and return a summary of what was loaded and what is new.
+
+    A class keeps its outputs if the detector has a class of the same name. Both output layers are new if the number of
+    anchors per cell differs. Anchor shapes do not matter, because boxes are predicted relative to their anchors.
+
+    Args:
+        path: The file that the weights came from, for error messages.
+        weights: The detector's state dict.
+        trained_classes: The name of each of its labels. It is empty if the names are unknown.
+        network: The network to load into.
+    """
+    initial = network.state_dict()
+    per_cell = network.spec.anchors.per_cell
+    trained_per_cell = len(weights[f"{BOX_OUTPUT}.bias"]) // 4
+    label_map = _match_classes(network.spec.classes, trained_classes) if per_cell == trained_per_cell else {}
+    merged = dict(weights)
+    for parameter in ("weight", "bias"):
+        if per_cell != trained_per_cell:
+            merged[f"{BOX_OUTPUT}.{parameter}"] = initial[f"{BOX_OUTPUT}.{parameter}"]
+        key = f"{CLASS_OUTPUT}.{parameter}"
+        rows = initial[key].unflatten(0, (per_cell, -1)).clone()  # (anchors per cell, K, ...)
+        if label_map:
+            rows[:, list(label_map)] = weights[key].unflatten(0, (per_cell, -1))[:, list(label_map.values())].to(rows)
+        merged[key] = rows.flatten(0, 1)
+    check_state_dict(path, merged, initial, "the network of these settings", "Keep the checkpoint's image_size.")
+    network.load_state_dict(merged)
+
+    if per_cell != trained_per_cell:
+        return (
+            "Loaded: the backbone, the BiFPN and the heads' hidden layers. "
+            f"New: both output layers, for {per_cell} anchors per cell instead of {trained_per_cell}."
+        )
+    kept = [name for label, name in enumerate(network.spec.classes) if label in label_map]
+    new = [name for label, name in enumerate(network.spec.classes) if label not in label_map and name]
+    if not new:
+        return "Loaded: the whole network. New: nothing."
+    loaded = f"the class head, with its outputs for {format_list(kept)}" if kept else "the class head's hidden layers"
+    return f"Loaded: the backbone, the BiFPN, the box head and {loaded}. New: the outputs for {format_list(new)}."
+
+
+def _match_classes(classes: Sequence[str], trained_classes: Sequence[str]) -> dict[int, int]:
+    """Map each label to the trained label of the same name. If no name is equal, upper and lower case are ignored."""
+    exact = {name: label for label, name in enumerate(trained_classes) if name}
+    caseless = {name.casefold(): label for label, name in enumerate(trained_classes) if name}
+    matches = {label: exact.get(name, caseless.get(name.casefold())) for label, name in enumerate(classes)}
+    return {label: trained_label for label, trained_label in matches.items() if trained_label is not None}

@@ -34,7 +34,7 @@ def point_hub_at(monkeypatch, url):
 
 @pytest.fixture
 def server(monkeypatch, no_network):
-    """Stands for the release's folder and for the hub."""
+    """A local server that replaces both effdet's release and the Hugging Face Hub."""
     with Server() as running:
         monkeypatch.setenv("EFFICIENTDET_WEIGHTS_URL", running.url)
         point_hub_at(monkeypatch, running.url)
@@ -42,8 +42,8 @@ def server(monkeypatch, no_network):
 
 
 @pytest.fixture
-def said(caplog, monkeypatch):
-    """What the library has logged."""
+def logs(caplog, monkeypatch):
+    """Captures the library's log messages."""
     monkeypatch.setattr(log, "propagate", False)
     monkeypatch.setattr(log, "handlers", [caplog.handler])
     with caplog.at_level(logging.INFO, log.name):
@@ -52,7 +52,7 @@ def said(caplog, monkeypatch):
 
 @pytest.fixture(scope="session")
 def coco_network():
-    """effdet's D0 with 90 slots, as the published file has."""
+    """effdet's D0 with 90 classes, as the published file has."""
     return effdet_network("tf_efficientdet_d0", 90)
 
 

@@ -19,9 +19,13 @@ from efficientdet.weights.safe_load import safe_load
 from tests.support import TINY_BACKBONE
 
 SPEC = replace(
-    ModelSpec.standard(0, ("cat", "犬"), (7, "dog")), backbone=TINY_BACKBONE, image_size=(96, 64),
-    anchors=AnchorSpec(2.0, (1.0, 1.5), ((2.0, 0.5),)), white_level=4095, score_threshold=0.3,
-)  # fmt: skip
+    ModelSpec.standard(0, ("cat", "犬"), (7, "dog")),
+    backbone=TINY_BACKBONE,
+    image_size=(96, 64),
+    anchors=AnchorSpec(2.0, (1.0, 1.5), ((2.0, 0.5),)),
+    white_level=4095,
+    score_threshold=0.3,
+)
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +39,7 @@ def path(checkpoint, tmp_path):
     return tmp_path / "last.pth"
 
 
-def test_a_checkpoint_comes_back_as_saved_and_draws_no_random_numbers(checkpoint, path):
+def test_a_checkpoint_round_trips_and_draws_no_random_numbers(checkpoint, path):
     assert {"format_version", "step", "model"} <= torch.load(path, weights_only=True).keys()
     state = torch.get_rng_state()
     loaded = load_checkpoint(path, Settings(compound_coef=0, backbone=f"{TINY_BACKBONE}.r160_in1k"))
@@ -57,8 +61,8 @@ def test_a_disk_that_cannot_sync_a_folder_still_takes_a_checkpoint(checkpoint, p
 @pytest.mark.gpu
 @pytest.mark.skipif(accelerator() is None, reason="needs an accelerator")
 def test_a_checkpoint_from_an_accelerator_opens_without_one(tmp_path):
-    there = {"weight": torch.ones(3, device=accelerator())}
-    save_checkpoint(tmp_path / "last.pth", Checkpoint(SPEC, there, training={"stepper": {"weights": there}}))
+    on_device = {"weight": torch.ones(3, device=accelerator())}
+    save_checkpoint(tmp_path / "last.pth", Checkpoint(SPEC, on_device, training={"stepper": {"weights": on_device}}))
     stored = torch.load(tmp_path / "last.pth", weights_only=True)
     assert stored["model"]["weight"].is_cpu and stored["training"]["stepper"]["weights"]["weight"].is_cpu
 
@@ -69,17 +73,18 @@ def test_another_architecture_is_refused(path, settings):
         load_checkpoint(path, settings)
 
 
-@pytest.mark.parametrize("share", [0.0001, 0.3, 0.9999])
-def test_a_full_disk_is_an_os_error_and_keeps_the_earlier_file(checkpoint, path, share):
+@pytest.mark.parametrize("fraction", [0.0001, 0.3, 0.9999])
+def test_a_full_disk_is_an_os_error_and_keeps_the_earlier_file(checkpoint, path, fraction):
     resource = pytest.importorskip("resource")
-    before, limits = path.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (int(len(before) * share), limits[1]))
+    before = path.read_bytes()
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (int(len(before) * fraction), limits[1]))
     try:
-        with pytest.raises(OSError) as refusal:
+        with pytest.raises(OSError) as error:
             save_checkpoint(path, replace(checkpoint, step=13))
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert refusal.value.errno == errno.EFBIG
+    assert error.value.errno == errno.EFBIG
     assert path.read_bytes() == before
     assert list(path.parent.iterdir()) == [path]
 
@@ -87,20 +92,22 @@ def test_a_full_disk_is_an_os_error_and_keeps_the_earlier_file(checkpoint, path,
 @pytest.mark.parametrize("old_format", [False, True])
 def test_a_file_cut_anywhere_is_refused(path, old_format):
     torch.save(torch.load(path), path, _use_new_zipfile_serialization=not old_format)
-    whole = path.read_bytes()
-    for length in [0, 3, 20, len(whole) - 1, *random.Random(0).sample(range(len(whole)), 6)]:
-        path.write_bytes(whole[:length])
+    data = path.read_bytes()
+    for length in [0, 3, 20, len(data) - 1, *random.Random(0).sample(range(len(data)), 6)]:
+        path.write_bytes(data[:length])
         with pytest.raises(InputError, match=r"last\.pth: (the checkpoint is damaged|not a checkpoint)"):
             load_checkpoint(path)
 
 
 def test_no_flipped_bit_changes_what_is_read(tmp_path):
-    path, contents = tmp_path / "small.pth", {"weights": torch.arange(16.0), "step": 3}
+    path = tmp_path / "small.pth"
+    contents = {"weights": torch.arange(16.0), "step": 3}
     torch.save(contents, path)
-    whole, refused = path.read_bytes(), 0
-    for place in range(len(whole)):
-        for bit in {4, place % 8}:
-            path.write_bytes(whole[:place] + bytes([whole[place] ^ 1 << bit]) + whole[place + 1 :])
+    data = path.read_bytes()
+    refused = 0
+    for offset in range(len(data)):
+        for bit in {4, offset % 8}:
+            path.write_bytes(data[:offset] + bytes([data[offset] ^ 1 << bit]) + data[offset + 1 :])
             try:
                 torch.testing.assert_close(safe_load(path), contents, atol=0, rtol=0)
             except InputError:
@@ -174,13 +181,16 @@ def test_an_edited_checkpoint_is_refused(path, edit, message):
 
 @pytest.mark.parametrize("old_format", [False, True])
 def test_nothing_in_a_file_is_executed(path, tmp_path, monkeypatch, old_format):
-    class MakesAFolder:
+    class CreatesFolder:
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "ran"),)
 
     monkeypatch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")
-    torch.save({**torch.load(path, weights_only=True), "args": MakesAFolder()}, path,
-               _use_new_zipfile_serialization=not old_format)  # fmt: skip
+    torch.save(
+        {**torch.load(path, weights_only=True), "args": CreatesFolder()},
+        path,
+        _use_new_zipfile_serialization=not old_format,
+    )
     with pytest.raises(InputError, match="could run code"):
         load_checkpoint(path)
     assert not (tmp_path / "ran").exists()

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from efficientdet.common import console
-from efficientdet.weights import download, pretrained
+from efficientdet.weights import download, model_zoo
 from efficientdet.weights.download import DownloadError
 from tests.support import environment
 
@@ -20,18 +20,28 @@ NAME = f"weights-{HASH}.pth"
 
 @pytest.fixture
 def cached(server, tmp_path, monkeypatch):
-    """Where the file that the server publishes belongs."""
-    monkeypatch.setattr(pretrained, "COCO_FILES", [NAME])
+    """The path in the cache of the file that the server offers."""
+    monkeypatch.setattr(model_zoo, "COCO_FILES", [NAME])
     server.files[NAME] = BODY
     return tmp_path / "weights" / NAME
 
 
-def fetch(cached, answer_seconds=60):
-    return pretrained.download_coco_weights(0, cached.parent.parent, answer_seconds)
+def fetch(cached, connect_timeout=60):
+    return model_zoo.download_coco_weights(0, cached.parent.parent, connect_timeout)
+
+
+def start_download(server, cached, connect_timeout):
+    script = (
+        "import logging, pathlib, sys; logging.basicConfig(level='INFO', format='%(message)s', stream=sys.stdout);"
+        "from efficientdet.weights.download import download;"
+        "download(sys.argv[1], pathlib.Path(sys.argv[2]), sys.argv[3], float(sys.argv[4]))"
+    )
+    command = [sys.executable, "-c", script, f"{server.url}/{NAME}", str(cached), HASH, str(connect_timeout)]
+    return subprocess.Popen(command, env=environment(), stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 
 
 def left_in_cache(cached):
-    return [file.name for file in cached.parent.iterdir() if file.suffix not in (".lock", ".failed")]
+    return [file.name for file in cached.parent.iterdir() if file.suffix != ".lock"]
 
 
 def wait_until(condition):
@@ -51,7 +61,7 @@ def test_a_good_download_is_cached(server, cached):
 @pytest.mark.parametrize(
     ("faults", "body", "message"),
     [
-        (["cut"] * download.ATTEMPTS, BODY, "cut off after 150,000 of 300,000 bytes"),
+        (["cut"] * download.MAX_ATTEMPTS, BODY, "cut off after 150,000 of 300,000 bytes"),
         ([], BODY[::-1], f"hash starts with .*, not {HASH}"),
         ([], None, "HTTP 404"),
         (["stall"], BODY, "stalled"),
@@ -60,30 +70,31 @@ def test_a_good_download_is_cached(server, cached):
     ids=["cut off", "wrong hash", "404", "stalled", "too long"],
 )
 def test_a_bad_download_leaves_nothing_and_the_next_one_works(server, cached, monkeypatch, faults, body, message):
-    server.faults, server.files[NAME] = list(faults), body
-    with monkeypatch.context() as patch, pytest.raises(DownloadError, match=message) as refusal:
-        patch.setattr(download, "STALL_SECONDS", 1 if "stall" in faults else 60)
-        patch.setattr(download, "LARGEST_BYTES", len(BODY))
+    server.faults = list(faults)
+    server.files[NAME] = body
+    with monkeypatch.context() as patch, pytest.raises(DownloadError, match=message) as error:
+        patch.setattr(download, "READ_TIMEOUT", 1 if "stall" in faults else 60)
+        patch.setattr(download, "MAX_BYTES", len(BODY))
         fetch(cached)
-    assert f"fetch {server.url}/{NAME} elsewhere, then put it in {cached.parent}" in str(refusal.value)
+    assert f"download {server.url}/{NAME} on another machine, then put it in {cached.parent}" in str(error.value)
     assert left_in_cache(cached) == []
     server.files[NAME] = BODY
     assert fetch(cached).read_bytes() == BODY
 
 
-def test_a_server_that_never_answers_is_given_up(server, cached):
+def test_a_server_that_never_responds_times_out(server, cached):
     server.faults = ["silent"]
-    with pytest.raises(DownloadError, match=r"no answer in 0\.2 seconds"):
+    with pytest.raises(DownloadError, match=r"no response in 0\.2 seconds"):
         fetch(cached, 0.2)
 
 
 def test_a_mirror_that_is_no_url_is_reported(cached, monkeypatch):
-    monkeypatch.setenv(pretrained.MIRROR_VARIABLE, "a folder")
+    monkeypatch.setenv(model_zoo.MIRROR_VARIABLE, "a folder")
     with pytest.raises(DownloadError, match="unknown url type"):
         fetch(cached)
 
 
-def test_a_download_that_breaks_off_is_tried_again(server, cached):
+def test_a_download_that_is_cut_off_is_retried(server, cached):
     server.faults = ["cut"]
     assert fetch(cached).read_bytes() == BODY
 
@@ -105,37 +116,46 @@ def test_a_file_that_is_already_here_needs_no_server(server, cached, tmp_path, f
 def test_two_processes_download_once(server, cached):
     cached.parent.mkdir()
     server.faults = ["stall"]
-    script = (
-        "import pathlib, sys; from efficientdet import console; from efficientdet.weights.download import download;"
-        "console.show_messages(); download(sys.argv[1], pathlib.Path(sys.argv[2]), sys.argv[3], 60)"
-    )
-    command = [sys.executable, "-c", script, f"{server.url}/{NAME}", str(cached), HASH]
-    pair = [subprocess.Popen(command, env=environment(), stdout=subprocess.PIPE, text=True) for _ in range(2)]
+    pair = [start_download(server, cached, connect_timeout=60) for _ in range(2)]
     first_words = sorted(process.stdout.readline().split(" ")[0] for process in pair)
-    whole_too_early = cached.exists()
+    existed_too_early = cached.exists()
     server.released.set()
     for process in pair:
         process.communicate(timeout=60)
     assert (first_words, [process.returncode for process in pair]) == (["Downloading", "Waiting"], [0, 0])
-    assert (len(server.requests), cached.read_bytes(), whole_too_early) == (1, BODY, False)
+    assert (len(server.requests), cached.read_bytes(), existed_too_early) == (1, BODY, False)
 
 
-def test_one_who_waits_sees_the_progress(server, cached, said, monkeypatch):
+def test_a_waiting_process_shows_the_progress(server, cached, logs, monkeypatch):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: False)
     monkeypatch.setattr(console, "SECONDS_BETWEEN_PLAIN_LINES", 0.5)
     server.faults = ["stall"]
     with ThreadPoolExecutor() as pool:
-        outcomes = [pool.submit(fetch, cached) for _ in range(2)]
-        wait_until(lambda: re.search(rf"{NAME}: 1\d\d,\d\d\d, ", said.text))  # the downloader's lines have a total
+        futures = [pool.submit(fetch, cached) for _ in range(2)]
+        wait_until(lambda: re.search(rf"{NAME}: 1\d\d,\d\d\d, ", logs.text))  # the downloader's lines have a total
         server.released.set()
-    assert [each.result() for each in outcomes] == [cached, cached]
+    assert [each.result() for each in futures] == [cached, cached]
 
 
-def test_those_who_wait_share_a_failure_instead_of_each_repeating_it(server, cached, said):
-    server.faults, server.files[NAME] = ["silent"], None
+@pytest.mark.parametrize(
+    ("faults", "message"), [([], "HTTP 404"), (["silent"] * 3, "no response in 1 seconds")], ids=["404", "silent"]
+)
+def test_several_processes_each_fail_promptly_with_the_cause(server, cached, faults, message):
+    cached.parent.mkdir()
+    server.faults = list(faults)
+    del server.files[NAME]
+    processes = [start_download(server, cached, connect_timeout=1) for _ in range(3)]
+    errors = [process.communicate(timeout=25)[1] for process in processes]  # less than one READ_TIMEOUT
+    assert [process.returncode for process in processes] == [1, 1, 1]
+    assert all(re.search(f"DownloadError: .*{message}", error.splitlines()[-1]) for error in errors), errors
+    assert (len(server.requests), left_in_cache(cached)) == (3, [])
+
+
+def test_a_waiting_process_downloads_the_file_if_the_first_one_fails(server, cached, logs):
+    server.faults = ["silent"]
     with ThreadPoolExecutor() as pool:
-        outcomes = [pool.submit(fetch, cached) for _ in range(3)]
-        wait_until(lambda: said.text.count("Waiting") == 2)
-        server.released.set()
-    assert all("HTTP 404" in str(each.exception()) for each in outcomes)
-    assert len(server.requests) == 1
+        first = pool.submit(fetch, cached, 3)
+        wait_until(lambda: server.requests)
+        second = pool.submit(fetch, cached)
+    assert "no response" in str(first.exception()) and "Waiting" in logs.text
+    assert second.result().read_bytes() == BODY

@@ -9,23 +9,27 @@ from timm.utils import CheckpointSaver, ModelEmaV2
 from efficientdet.config.settings import IMAGENET_MEAN, Settings
 from efficientdet.errors import InputError
 from efficientdet.weights.checkpoint import load_checkpoint
-from efficientdet.weights.pretrained import COCO_FILES, RELEASE_URL
-from tests.weights.other_projects import effdet, effdet_network, effdet_skeleton, hollow, shapes_of
+from efficientdet.weights.model_zoo import COCO_FILES, RELEASE_URL
+from tests.weights.other_projects import constant_weights, effdet, effdet_meta_network, effdet_network, shapes_of
 
 NAMES = [*(f"tf_efficientdet_d{coef}" for coef in range(8)), "tf_efficientdet_d7x"]
 
 
 def save_as_training_does(network, path, name, **flags):
-    """Through timm's saver, as effdet's train.py. The averaged weights are `network`'s, and the others differ."""
+    """Through timm's saver, as effdet's train.py. The EMA weights are `network`'s, and the others differ."""
     bench = effdet.DetBenchTrain(network)
-    averaged = ModelEmaV2(torch.nn.Identity())
-    averaged.module = bench
+    ema = ModelEmaV2(torch.nn.Identity())
+    ema.module = bench
     raw = copy.deepcopy(bench, {id(tensor): tensor for tensor in bench.parameters()})  # shares what it keeps
     raw.model.box_net.predict.conv_pw.bias = torch.nn.Parameter(network.box_net.predict.conv_pw.bias + 1)
     saver = CheckpointSaver(
-        raw, torch.optim.SGD(raw.parameters()), argparse.Namespace(model=name, lr=0.08, **flags), averaged,
-        checkpoint_dir=str(path.parent), unwrap_fn=effdet.unwrap_bench,
-    )  # fmt: skip
+        raw,
+        torch.optim.SGD(raw.parameters()),
+        argparse.Namespace(model=name, lr=0.08, **flags),
+        ema,
+        checkpoint_dir=str(path.parent),
+        unwrap_fn=effdet.unwrap_bench,
+    )
     saver.save_checkpoint(3, metric=np.float64(0.25))  # its score is pycocotools' NumPy number
     (path.parent / "model_best.pth.tar").replace(path)
     for other in path.parent.glob("*.pth.tar"):
@@ -58,7 +62,8 @@ WRAPPINGS = {
 @pytest.mark.parametrize(("coef", "side"), [(0, 128), (1, 128), (8, 256)])
 def test_outputs_are_effdets_own_in_every_wrapping(tmp_path, coef, side):
     images = torch.randn(2, 3, side, side, generator=torch.Generator().manual_seed(0))
-    network, path = effdet_network(NAMES[coef], 3, images), tmp_path / "model.pth"
+    network = effdet_network(NAMES[coef], 3, images)
+    path = tmp_path / "model.pth"
     with torch.no_grad():
         logits, deltas = (torch.cat([x.permute(0, 2, 3, 1).flatten(1) for x in xs], 1) for xs in network(images[:1]))
 
@@ -72,38 +77,38 @@ def test_outputs_are_effdets_own_in_every_wrapping(tmp_path, coef, side):
         assert all(torch.equal(tensor, first.model[name]) for name, tensor in checkpoint.model.items()), wrapping
 
     with torch.no_grad():
-        found = first.network().eval()(images[:1])
-    torch.testing.assert_close(found.logits.flatten(1), logits, atol=2e-4, rtol=0)
-    torch.testing.assert_close(found.deltas.flatten(1), deltas, atol=2e-4, rtol=0)
-    torch.testing.assert_close(found.anchors.boxes[:, [1, 0, 3, 2]], effdet.DetBenchPredict(network).anchors.boxes)
+        actual = first.network().eval()(images[:1])
+    torch.testing.assert_close(actual.logits.flatten(1), logits, atol=2e-4, rtol=0)
+    torch.testing.assert_close(actual.deltas.flatten(1), deltas, atol=2e-4, rtol=0)
+    torch.testing.assert_close(actual.anchors.boxes[:, [1, 0, 3, 2]], effdet.DetBenchPredict(network).anchors.boxes)
 
 
 @pytest.mark.parametrize("coef", range(9))
 def test_the_published_layouts_load_under_their_published_names(tmp_path, coef):
     config = effdet.get_efficientdet_config(NAMES[coef])
     assert config.url == f"{RELEASE_URL}/{COCO_FILES[coef]}"
-    torch.save(hollow(shapes_of(effdet_skeleton(NAMES[coef], 90, 256))), tmp_path / COCO_FILES[coef])
+    torch.save(constant_weights(shapes_of(effdet_meta_network(NAMES[coef], 90, 256))), tmp_path / COCO_FILES[coef])
     spec = load_checkpoint(tmp_path / COCO_FILES[coef]).spec
     assert (spec.compound_coef, spec.classes[0], spec.zero_pool_padding) == (coef, "person", False)
     assert (spec.image_size, spec.anchors.scale) == (tuple(config.image_size), config.anchor_scale)
 
 
-def test_the_recorded_model_tells_d7_from_d6(tmp_path):
-    weights = hollow(shapes_of(effdet_skeleton(NAMES[7], 1)))
+def test_the_recorded_model_distinguishes_d7_from_d6(tmp_path):
+    weights = constant_weights(shapes_of(effdet_meta_network(NAMES[7], 1)))
     torch.save({"arch": NAMES[7], "state_dict": weights}, tmp_path / "better_than_d6.pth")
     assert load_checkpoint(tmp_path / "better_than_d6.pth").spec.compound_coef == 7
 
 
 def test_preprocessing_follows_the_model_then_its_flags_then_the_user(coco_network, tmp_path):
-    def colors(name, settings=None, **flags):
+    def mean_and_std(name, settings=None, **flags):
         save_as_training_does(coco_network, tmp_path / "model.pth", name, **flags)
         spec = load_checkpoint(tmp_path / "model.pth", settings).spec
         return spec.mean, spec.std
 
     advprop = effdet.get_efficientdet_config("tf_efficientdet_d0_ap")
-    assert colors(NAMES[0], mean=None)[0] == IMAGENET_MEAN
-    assert colors(advprop.name) == (tuple(advprop.mean), tuple(advprop.std))
-    assert colors(advprop.name, Settings(std=(0.1, 0.2, 0.3)), mean=[0.4]) == ((0.4, 0.4, 0.4), (0.1, 0.2, 0.3))
+    assert mean_and_std(NAMES[0], mean=None)[0] == IMAGENET_MEAN
+    assert mean_and_std(advprop.name) == (tuple(advprop.mean), tuple(advprop.std))
+    assert mean_and_std(advprop.name, Settings(std=(0.1, 0.2, 0.3)), mean=[0.4]) == ((0.4, 0.4, 0.4), (0.1, 0.2, 0.3))
 
 
 def test_half_precision_without_counters_loads(coco_network, tmp_path):
@@ -115,6 +120,6 @@ def test_half_precision_without_counters_loads(coco_network, tmp_path):
 
 @pytest.mark.parametrize("name", ["efficientdet_d0", "tf_efficientdet_lite0", "resdet50", "efficientdetv2_dt"])
 def test_effdets_other_models_are_refused(tmp_path, name):
-    torch.save(hollow(shapes_of(effdet_skeleton(name, 90))), tmp_path / "model.pth")
+    torch.save(constant_weights(shapes_of(effdet_meta_network(name, 90))), tmp_path / "model.pth")
     with pytest.raises(InputError, match="effdet's tf_efficientdet_d0 to d7x can be loaded"):
         load_checkpoint(tmp_path / "model.pth")

@@ -1,6 +1,7 @@
 import hashlib
 import logging
 import math
+from collections import namedtuple
 from dataclasses import replace
 
 import pytest
@@ -12,33 +13,41 @@ from efficientdet.config.settings import Settings
 from efficientdet.errors import InputError
 from efficientdet.model.efficientdet import EfficientDet
 from efficientdet.model.spec import AnchorSpec, ModelSpec
-from efficientdet.weights import pretrained
-from efficientdet.weights import pretrained as starting
+from efficientdet.weights import model_zoo, pretrained
 from efficientdet.weights.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
 from tests.support import TINY_BACKBONE
 from tests.weights.other_projects import random_weights, shapes_of, yaed_weights
 
 TRAINED = replace(
-    ModelSpec.standard(1, ("Cat", "dog", "DOG", "")), backbone=TINY_BACKBONE, image_size=(96, 64),
-    anchors=AnchorSpec(2.0, (1.0, 1.5), ((2.0, 0.5),)), mean=(0.1, 0.2, 0.3), zero_pool_padding=True,
+    ModelSpec.standard(1, ("Cat", "dog", "DOG", "")),
+    backbone=TINY_BACKBONE,
+    image_size=(96, 64),
+    anchors=AnchorSpec(2.0, (1.0, 1.5), ((2.0, 0.5),)),
+    mean=(0.1, 0.2, 0.3),
+    zero_pool_padding=True,
     score_threshold=0.3,
-)  # fmt: skip
+)
 
 
-def start(classes=("cat",), adapt=lambda spec: spec, **settings):
+BuildResult = namedtuple("BuildResult", ["network", "origin"])
+
+
+def build(classes=("cat",), fit_spec=lambda spec: spec, **settings):
     seen = []
     ids = tuple(range(1, len(classes) + 1))
-    found = starting.build_network(Settings(**settings), classes, ids, lambda spec: seen.append(spec) or adapt(spec))
+    result = pretrained.build_network(
+        Settings(**settings), classes, ids, lambda spec: seen.append(spec) or fit_spec(spec)
+    )
     assert [(spec.classes, spec.category_ids) for spec in seen] == [(classes, ids)]
-    return found
+    return BuildResult(*result)
 
 
-def changed(network, weights):
+def changed_keys(network, weights):
     return {name for name, tensor in network.state_dict().items() if not torch.equal(tensor, weights[name])}
 
 
-def warnings_in(said):
-    return [record.getMessage() for record in said.records if record.levelno >= logging.WARNING]
+def warnings_in(logs):
+    return [record.getMessage() for record in logs.records if record.levelno >= logging.WARNING]
 
 
 def publish_imagenet(server, backbone):
@@ -55,111 +64,116 @@ def trained(tmp_path):
     return tmp_path / "best.pth", weights
 
 
-def test_a_files_architecture_carries_over_unless_it_is_overridden(trained, said):
+def test_a_files_architecture_is_kept_unless_it_is_overridden(trained, logs):
     path, _ = trained
-    found = start(TRAINED.classes, load_weights=path)
-    assert (found.origin, found.network.spec) == ("detector", replace(TRAINED, score_threshold=None))
-    assert len(said.messages) == 1 and "Loaded: the whole network" in said.text
-    spec = start(load_weights=path, image_size=(64, 64), std=(1.0, 1.0, 1.0), pretrained="coco").network.spec
+    result = build(TRAINED.classes, load_weights=path)
+    assert (result.origin, result.network.spec) == ("detector", replace(TRAINED, score_threshold=None))
+    assert len(logs.messages) == 1 and "Loaded: the whole network" in logs.text
+    spec = build(load_weights=path, image_size=(64, 64), std=(1.0, 1.0, 1.0), pretrained="coco").network.spec
     assert (spec.image_size, spec.mean, spec.std) == ((64, 64), TRAINED.mean, (1.0, 1.0, 1.0))
 
 
-def test_classes_keep_their_outputs_by_name(trained, said):
+def test_classes_keep_their_outputs_by_name(trained, logs):
     path, weights = trained
-    before, after = (
-        load_checkpoint(path).network().eval(),
-        start(("owl", "dog", "CAT", "DOG"), load_weights=path).network.eval(),
-    )
-    assert changed(after, weights) == {"class_head.predict.weight", "class_head.predict.bias"}
+    before = load_checkpoint(path).network().eval()
+    after = build(("owl", "dog", "CAT", "DOG"), load_weights=path).network.eval()
+    assert changed_keys(after, weights) == {"class_head.predict.weight", "class_head.predict.bias"}
     images = torch.randn(1, 3, 64, 96)
     with torch.no_grad():
         torch.testing.assert_close(after(images).logits[..., 1:], before(images).logits[..., [1, 0, 2]])
     torch.testing.assert_close(after.class_head.predict.bias.detach()[::4], torch.full([2], -math.log(99)))
-    assert "outputs for dog, CAT, DOG. New: the outputs for owl." in said.text
+    assert "outputs for dog, CAT, DOG. New: the outputs for owl." in logs.text
 
 
-def test_another_count_of_anchors_renews_only_the_output_layers(trained, said):
+def test_another_number_of_anchors_resets_only_the_output_layers(trained, logs):
     path, weights = trained
-    network = start(load_weights=path, anchors_scales=(1.0, 1.2, 1.4)).network
-    assert changed(network, weights) == {f"{h}_head.predict.{t}" for h in ("class", "box") for t in ("weight", "bias")}
-    assert "3 anchors a cell where the file has 2" in said.text
+    network = build(load_weights=path, anchors_scales=(1.0, 1.2, 1.4)).network
+    assert changed_keys(network, weights) == {
+        f"{h}_head.predict.{t}" for h in ("class", "box") for t in ("weight", "bias")
+    }
+    assert "3 anchors per cell instead of 2" in logs.text
 
 
 def test_fitted_anchors_keep_the_output_layers(trained):
     path, weights = trained
     fitted = replace(TRAINED.anchors, scale=1.0)
-    network = start(TRAINED.classes[:3], lambda spec: replace(spec, anchors=fitted), load_weights=path).network
+    network = build(TRAINED.classes[:3], lambda spec: replace(spec, anchors=fitted), load_weights=path).network
     assert network.spec.anchors == fitted
     assert torch.equal(network.box_head.predict.weight, weights["box_head.predict.weight"])
 
 
-def test_yaeds_coco_weights_start_a_project_with_its_own_classes_and_anchors(yaed_coco_file, said):
+def test_yaeds_coco_weights_start_a_project_with_its_own_classes_and_anchors(yaed_coco_file, logs):
     project = {"load_weights": yaed_coco_file, "obj_list": ("kite", "drone")}
-    network = start(("kite", "drone"), **project).network
+    network = build(("kite", "drone"), **project).network
     theirs = torch.load(yaed_coco_file)["classifier.header.pointwise_conv.conv.bias"]
     assert torch.equal(network.class_head.predict.bias[::2], theirs[37::90])  # kite is COCO's category 38
     assert network.spec.zero_pool_padding
-    assert start(("kite", "drone"), anchors_ratios=((1.0, 1.0),), **project).network.spec.anchors.per_cell == 3
-    assert warnings_in(said) == []
+    assert build(("kite", "drone"), anchors_ratios=((1.0, 1.0),), **project).network.spec.anchors.per_cell == 3
+    assert warnings_in(logs) == []
 
 
-def test_a_projects_own_yaed_file_loads_whole(tmp_path, said):
+def test_a_projects_own_yaed_file_loads_whole(tmp_path, logs):
     torch.save(yaed_weights(0, 2, anchors=3), tmp_path / "model.pth")
     project = {"load_weights": tmp_path / "model.pth", "anchors_scales": (1.0,)}
-    start(("owl", "wren"), **project)
-    assert "Starting from YAED's D0" in said.text and "New: nothing" in said.text
-    start(("owl",), **project)  # which of the two slots is the owl's cannot be known
-    assert "New: the outputs for owl" in said.messages[-1]
+    build(("owl", "wren"), **project)
+    assert "Starting from YAED's D0" in logs.text and "New: nothing" in logs.text
+    build(("owl",), **project)  # which of the two labels is the owl's cannot be known
+    assert "New: the outputs for owl" in logs.messages[-1]
 
 
-def test_auto_prefers_coco(server, coco_file, coco_network, monkeypatch, tmp_path, said):
+def test_auto_prefers_coco(server, coco_file, coco_network, monkeypatch, tmp_path, logs):
     name = f"d0-{hashlib.sha256(coco_file.read_bytes()).hexdigest()[:8]}.pth"
-    monkeypatch.setattr(pretrained, "COCO_FILES", [name])
+    monkeypatch.setattr(model_zoo, "COCO_FILES", [name])
     server.files[name] = coco_file.read_bytes()
-    ninety = ("dog", *map(str, range(89)))  # as many as COCO's slots, and other classes all the same
-    found = start(ninety, obj_list=ninety, cache_dir=tmp_path)
-    assert (found.origin, warnings_in(said)) == ("detector", [])
-    assert torch.equal(found.network.class_head.predict.bias[::90], coco_network.class_net.predict.conv_pw.bias[17::90])
+    ninety = ("dog", *map(str, range(89)))  # as many classes as COCO has, but different ones
+    result = build(ninety, obj_list=ninety, cache_dir=tmp_path)
+    assert (result.origin, warnings_in(logs)) == ("detector", [])
+    assert torch.equal(
+        result.network.class_head.predict.bias[::90], coco_network.class_net.predict.conv_pw.bias[17::90]
+    )
 
 
-def test_auto_falls_back_to_imagenet_and_says_what_that_costs(server, tmp_path, said):
+def test_auto_falls_back_to_imagenet_with_a_warning(server, tmp_path, logs):
     weights = publish_imagenet(server, "tf_efficientnet_b0")
-    found = start(cache_dir=tmp_path)
-    assert (found.origin, changed(found.network.backbone.body, weights)) == ("imagenet", set())
-    (warning,) = warnings_in(said)
+    result = build(cache_dir=tmp_path)
+    assert (result.origin, changed_keys(result.network.backbone.body, weights)) == ("imagenet", set())
+    (warning,) = warnings_in(logs)
     assert all(
-        part in warning for part in ("lower AP", "HTTP 404", pretrained.COCO_FILES[0], str(tmp_path / "weights"))
+        part in warning for part in ("lower mAP", "HTTP 404", model_zoo.COCO_FILES[0], str(tmp_path / "weights"))
     )
 
 
 @pytest.mark.parametrize("settings", [{"backbone": TINY_BACKBONE}, {"recipe": "paper"}, {"pretrained": "imagenet"}])
-def test_imagenet_is_no_fallback_where_coco_does_not_apply(server, said, settings):
+def test_imagenet_is_no_fallback_where_coco_does_not_apply(server, logs, settings):
     publish_imagenet(server, settings.get("backbone", "tf_efficientnet_b0"))
-    assert (start(**settings).origin, warnings_in(said)) == ("imagenet", [])
-    assert not any(pretrained.COCO_FILES[0] in request for request in server.requests)
+    assert (build(**settings).origin, warnings_in(logs)) == ("imagenet", [])
+    assert not any(model_zoo.COCO_FILES[0] in request for request in server.requests)
 
 
 def test_cached_imagenet_weights_need_no_request_and_give_the_same_network(server):
     publish_imagenet(server, TINY_BACKBONE)
     torch.manual_seed(0)
-    downloaded = start(backbone=TINY_BACKBONE).network
+    downloaded = build(backbone=TINY_BACKBONE).network
     server.requests.clear()
     torch.manual_seed(0)
-    assert (changed(start(backbone=TINY_BACKBONE).network, downloaded.state_dict()), server.requests) == (set(), [])
-
-
-def test_with_no_network_auto_starts_from_scratch_and_says_how_to_supply_the_files(no_network, tmp_path, said):
-    assert start(cache_dir=tmp_path).origin == "none"
-    (warning,) = warnings_in(said)
-    assert all(
-        part in warning for part in ("from scratch", f"{no_network}/{pretrained.COCO_FILES[0]}", "hf download timm/")
+    assert (changed_keys(build(backbone=TINY_BACKBONE).network, downloaded.state_dict()), server.requests) == (
+        set(),
+        [],
     )
 
 
-def test_a_silent_network_is_asked_once_for_each_source(server, monkeypatch, tmp_path):
-    monkeypatch.setattr(starting, "AUTO_ANSWER_SECONDS", 0.3)
+def test_with_no_network_auto_starts_from_scratch_and_says_how_to_supply_the_files(no_network, tmp_path, logs):
+    assert build(cache_dir=tmp_path).origin == "none"
+    (warning,) = warnings_in(logs)
+    assert all(
+        part in warning for part in ("from scratch", f"{no_network}/{model_zoo.COCO_FILES[0]}", "hf download timm/")
+    )
+
+
+def test_an_unresponsive_server_gets_one_request_per_source(server, monkeypatch, tmp_path):
+    monkeypatch.setattr(pretrained, "AUTO_CONNECT_TIMEOUT", 0.3)
     server.faults = ["silent"] * 20
-    assert start(cache_dir=tmp_path).origin == "none"
+    assert build(cache_dir=tmp_path).origin == "none"
     assert len(server.requests) <= 2
 
 
@@ -167,17 +181,17 @@ def test_a_silent_network_is_asked_once_for_each_source(server, monkeypatch, tmp
     ("settings", "message"),
     [
         ({"pretrained": "coco"}, "COCO weights could not be downloaded"),
-        ({"pretrained": "coco", "backbone": TINY_BACKBONE}, "for its own backbone"),
+        ({"pretrained": "coco", "backbone": TINY_BACKBONE}, "for its default backbone"),
         ({"pretrained": "imagenet", "backbone": TINY_BACKBONE}, "ImageNet weights of test_efficientnet could not"),
         ({"pretrained": "imagenet", "backbone": "mobilenetv2_035"}, "no ImageNet weights"),
         ({"backbone": "resnet19"}, "not a timm model"),
     ],
 )
-def test_named_weights_that_cannot_be_had_are_an_error(settings, message):
+def test_requested_weights_that_are_unavailable_are_an_error(settings, message):
     with pytest.raises(InputError, match=message):
-        start(**settings)
+        build(**settings)
 
 
-def test_none_asks_no_server(server, said):
-    assert (start(backbone=TINY_BACKBONE, pretrained="none").origin, server.requests) == ("none", [])
-    assert warnings_in(said) == []
+def test_pretrained_none_sends_no_request(server, logs):
+    assert (build(backbone=TINY_BACKBONE, pretrained="none").origin, server.requests) == ("none", [])
+    assert warnings_in(logs) == []

@@ -1,4 +1,4 @@
-"""Names for the class slots of another project's checkpoint. In both projects, a slot is its category id less one."""
+"""Class names for the checkpoints of YAED and effdet, which store none. Their label is the category id minus 1."""
 
 from collections.abc import Callable, Sequence
 
@@ -8,7 +8,7 @@ from efficientdet.data.ids import Id
 Categories = tuple[Sequence[str], Sequence[Id]]  # a dataset's class names, and the id of each
 
 COCO_CLASSES = tuple(
-    "person,bicycle,car,motorcycle,airplane,bus,train,truck,boat,traffic light,"  # noqa: SIM905  (ten ids a line)
+    "person,bicycle,car,motorcycle,airplane,bus,train,truck,boat,traffic light,"  # noqa: SIM905  (ten ids per line)
     "fire hydrant,,stop sign,parking meter,bench,bird,cat,dog,horse,sheep,"
     "cow,elephant,bear,zebra,giraffe,,backpack,umbrella,,,"
     "handbag,tie,suitcase,frisbee,skis,snowboard,sports ball,kite,baseball bat,baseball glove,"
@@ -21,16 +21,22 @@ COCO_CLASSES = tuple(
 
 
 def infer_class_names(
-    slots: int, obj_list: Sequence[str] | None, dataset: Callable[[], Categories]
+    num_classes: int, obj_list: Sequence[str] | None, load_categories: Callable[[], Categories]
 ) -> tuple[str, ...] | None:
-    """From `obj_list`, COCO or the dataset: the first whose classes fill the slots."""
-    if obj_list is not None and len(obj_list) == slots:
+    """Return the names from the first of `obj_list`, COCO and the dataset that fits, or None if none of them does.
+
+    Args:
+        num_classes: The number of classes that the checkpoint predicts.
+        obj_list: The class names in the project file, if it has any.
+        load_categories: Returns the dataset's categories. It is only called if they are needed.
+    """
+    if obj_list is not None and len(obj_list) == num_classes:
         return tuple(map(normalize_class_name, obj_list))
-    if slots == len(COCO_CLASSES):
+    if num_classes == len(COCO_CLASSES):
         return COCO_CLASSES
-    names, ids = dataset()
-    by_id = dict(zip(map(str, ids), names, strict=True))
-    slot_ids = [str(slot + 1) for slot in range(slots)]
-    if slot_ids[-1] in by_id and by_id.keys() <= set(slot_ids):
-        return tuple(by_id.get(each, "") for each in slot_ids)
-    return tuple(names) if len(names) == slots else None
+    names, ids = load_categories()
+    name_by_id = dict(zip(map(str, ids), names, strict=True))
+    trained_ids = [str(label + 1) for label in range(num_classes)]
+    if trained_ids[-1] in name_by_id and name_by_id.keys() <= set(trained_ids):
+        return tuple(name_by_id.get(category_id, "") for category_id in trained_ids)
+    return tuple(names) if len(names) == num_classes else None

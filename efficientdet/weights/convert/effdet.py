@@ -1,4 +1,4 @@
-"""The checkpoints of rwightman's efficientdet-pytorch (effdet): their tensors' names, and the flags beside them."""
+"""The checkpoints of rwightman's efficientdet-pytorch (effdet): their state-dict keys and their metadata."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -13,63 +13,64 @@ _HEADS = {"class_head": "class_net", "box_head": "box_net"}
 _LAYERS = {"depthwise": "conv_dw", "pointwise": "conv_pw", "predict": "conv_pw", "conv": "conv", "norm": "bn"}
 _LEVEL_FIRST_NORM = re.compile(r"(\w+_net\.bn_rep)\.(\d+)\.(\d+)\.(\w+)")
 _ADVPROP_NAME = re.compile(r"efficientdet_d\d_ap(?![a-z0-9])")
-_ADVPROP_COLOR = (0.5, 0.5, 0.5)
+_ADVPROP_MEAN_STD = (0.5, 0.5, 0.5)
 
 
-def usual_name(name: str) -> str:
-    """Readied for TorchScript, the heads index their norms by level first, and leave out `bn`."""
-    found = _LEVEL_FIRST_NORM.fullmatch(name)
-    return f"{found[1]}.{found[3]}.{found[2]}.bn.{found[4]}" if found else name
+def normalize_key(key: str) -> str:
+    """Return the standard form of `key`. Heads prepared for TorchScript index norms by level first, and omit `bn`."""
+    match = _LEVEL_FIRST_NORM.fullmatch(key)
+    return f"{match[1]}.{match[3]}.{match[2]}.bn.{match[4]}" if match else key
 
 
-def is_unused(name: str, size: ModelSize) -> bool:
-    """A "bench" keeps its anchors beside the network."""
-    return name == "anchors.boxes"
+def is_unused(key: str, size: ModelSize) -> bool:
+    """Return whether `key` can be ignored, for any model `size`. effdet's `DetBench` wrappers store their anchors."""
+    return key == "anchors.boxes"
 
 
 def model_name(contents: Mapping[str, Any]) -> str:
-    """What training recorded, such as tf_efficientdet_d7."""
+    """Return the model name in a checkpoint's `contents`, such as "tf_efficientdet_d7", or "" if there is none."""
     name = contents.get("arch")
     return name if isinstance(name, str) else ""
 
 
 def preprocessing(path: Path, contents: Mapping[str, Any]) -> dict[str, Any]:
-    """`mean` and `std`, where they are known not to be ImageNet's."""
+    """Return the `mean` and `std` settings, if the file name of `path` or the file's `contents` show custom ones."""
     advprop = _ADVPROP_NAME.search(f"{model_name(contents)} {path.name}")
-    colors: dict[str, Any] = {"mean": _ADVPROP_COLOR, "std": _ADVPROP_COLOR} if advprop else {}
-    flags = contents.get("args")
-    if isinstance(flags, InertObject) and isinstance(flags.state, dict):
+    normalization: dict[str, Any] = {"mean": _ADVPROP_MEAN_STD, "std": _ADVPROP_MEAN_STD} if advprop else {}
+    args = contents.get("args")
+    if isinstance(args, InertObject) and isinstance(args.state, dict):
         for key in ("mean", "std"):
-            if isinstance(given := flags.state.get(key), list | tuple):
-                colors[key] = given * 3 if len(given) == 1 else given
-    return parse_settings(colors, str(path))
+            if isinstance(values := args.state.get(key), list | tuple):
+                normalization[key] = values * 3 if len(values) == 1 else values
+    return parse_settings(normalization, str(path))
 
 
-def their_names(ours: Sequence[str], size: ModelSize) -> list[str]:
-    return [_their_name(name, size.levels - 1) for name in ours]
+def to_their_keys(our_keys: Sequence[str], size: ModelSize) -> list[str]:
+    """Return effdet's key for each of `our_keys`, which belong to a network of `size`."""
+    return [_to_effdet_key(key, size.levels - 1) for key in our_keys]
 
 
-def _their_name(name: str, nodes_down: int) -> str:
-    """A cell has one list of nodes: down the pyramid, then up. A lateral belongs to the node that it feeds."""
-    match name.split("."):
+def _to_effdet_key(key: str, num_top_down: int) -> str:
+    """effdet lists a layer's top-down nodes and then its bottom-up nodes. A lateral belongs to the node it feeds."""
+    match key.split("."):
         case ["backbone", "body", *rest]:
             return ".".join(["backbone", *rest])
-        case ["bifpn", "laterals", place, layer, tensor]:
-            node = nodes_down - 1 - int(place)
-            return f"fpn.cell.0.fnode.{node}.combine.resample.{place}.conv.{_LAYERS[layer]}.{tensor}"
-        case ["bifpn", "skip_laterals", place, layer, tensor]:
-            node = nodes_down + int(place)
-            return f"fpn.cell.0.fnode.{node}.combine.resample.{int(place) + 1}.conv.{_LAYERS[layer]}.{tensor}"
+        case ["bifpn", "laterals", index, layer, tensor]:
+            node = num_top_down - 1 - int(index)
+            return f"fpn.cell.0.fnode.{node}.combine.resample.{index}.conv.{_LAYERS[layer]}.{tensor}"
+        case ["bifpn", "skip_laterals", index, layer, tensor]:
+            node = num_top_down + int(index)
+            return f"fpn.cell.0.fnode.{node}.combine.resample.{int(index) + 1}.conv.{_LAYERS[layer]}.{tensor}"
         case ["bifpn", "p6_lateral", layer, tensor]:
             return f"fpn.resample.3.conv.{_LAYERS[layer]}.{tensor}"
-        case ["bifpn", "cells", cell, path, place, *rest]:
-            node = int(place) + (nodes_down if path == "bottom_up" else 0)
+        case ["bifpn", "cells", cell, direction, index, *rest]:
+            node = int(index) + (num_top_down if direction == "bottom_up" else 0)
             part = "combine.edge_weights" if rest == ["fusion"] else f"after_combine.conv.{_LAYERS[rest[0]]}.{rest[1]}"
             return f"fpn.cell.{cell}.fnode.{node}.{part}"
-        case [head, "layers", depth, "norms", place, tensor]:
-            return f"{_HEADS[head]}.bn_rep.{depth}.{place}.bn.{tensor}"
+        case [head, "layers", depth, "norms", index, tensor]:
+            return f"{_HEADS[head]}.bn_rep.{depth}.{index}.bn.{tensor}"
         case [head, "layers", depth, layer, tensor]:
             return f"{_HEADS[head]}.conv_rep.{depth}.{_LAYERS[layer]}.{tensor}"
         case [head, layer, tensor]:
             return f"{_HEADS[head]}.predict.{_LAYERS[layer]}.{tensor}"
-    raise ValueError(f"{name} is not a tensor of a standard EfficientDet")
+    raise ValueError(f"{key} is not a tensor of a standard EfficientDet")

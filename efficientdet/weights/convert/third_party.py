@@ -1,4 +1,4 @@
-"""Recognizing another project's checkpoint by its content, and giving its tensors our names."""
+"""Recognizing a checkpoint of YAED or effdet by its contents, and converting its state dict to our keys."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -17,65 +17,74 @@ from efficientdet.model.spec import AnchorSpec, ModelSpec
 from efficientdet.weights.convert import effdet, yaed
 from efficientdet.weights.state_dict import BOX_OUTPUT, CLASS_OUTPUT, StateDict, check_state_dict, expected_state_dict
 
+# Where a checkpoint may keep its state dict. EMA weights are preferred.
+_STATE_DICT_KEYS = ("state_dict_ema", "model_ema", "state_dict", "model_state_dict", "model")
+_WRAPPER_PREFIXES = re.compile(r"^(?:(?:module|model|_orig_mod)\.)+")
+_SIZE_IN_NAME = re.compile(r"(?:(?<![a-z0-9])|(?<=det))d\dx?(?![a-z0-9])")
+
 
 class Project(NamedTuple):
+    """Another implementation of EfficientDet whose checkpoints can be converted."""
+
     name: str
-    their_names: Callable[[Sequence[str], ModelSize], list[str]]
+    to_their_keys: Callable[[Sequence[str], ModelSize], list[str]]
     is_unused: Callable[[str, ModelSize], bool]
     zero_pool_padding: bool
-    supported: str
+    supported: str  # names the supported models in error messages
 
-    def their_name(self, ours: str, size: ModelSize = SIZES[0]) -> str:
-        return self.their_names([ours], size)[0]
+    def to_their_key(self, our_key: str) -> str:
+        """Return this project's key for `our_key`, which must belong to a head."""
+        return self.to_their_keys([our_key], SIZES[0])[0]
 
 
-YAED = Project("YAED", yaed.their_names, yaed.is_unused, True, "YAED's unmodified D0 to D7x")
-EFFDET = Project("effdet", effdet.their_names, effdet.is_unused, False, "effdet's tf_efficientdet_d0 to d7x")
-
-_HOLDERS = ("state_dict_ema", "model_ema", "state_dict", "model_state_dict", "model")  # averaged weights first
-_WRAPPERS = re.compile(r"^(?:(?:module|model|_orig_mod)\.)+")
-_SIZE_IN_NAME = re.compile(r"(?:(?<![a-z0-9])|(?<=det))d\dx?(?![a-z0-9])")
+YAED = Project("YAED", yaed.to_their_keys, yaed.is_unused, True, "YAED's unmodified D0 to D7x")
+EFFDET = Project("effdet", effdet.to_their_keys, effdet.is_unused, False, "effdet's tf_efficientdet_d0 to d7x")
 
 
 @dataclass(frozen=True, eq=False)
 class ThirdPartyCheckpoint:
-    """Weights tell how many classes and anchors there are, but not which: `spec` has none, and the usual anchors."""
+    """A converted checkpoint. Its shapes show how many classes and anchors there are, but not which ones."""
 
     project: str
-    spec: ModelSpec
-    model: StateDict
-    slots: int
+    spec: ModelSpec  # without classes, and with the default anchors
+    model: StateDict  # with our keys
+    num_classes: int
     anchors_per_cell: int
 
 
 def convert(path: Path, contents: Any, settings: Settings) -> ThirdPartyCheckpoint:
-    project, found = _recognize(path, contents)
-    spec = ModelSpec.standard(_compound_coef(path, project, found, effdet.model_name(contents), settings), ())
+    """Convert the `contents` of the file `path`. `settings` may choose between D6 and D7, which have equal shapes."""
+    project, weights = _detect_project(path, contents)
+    spec = ModelSpec.standard(_infer_compound_coef(path, project, weights, effdet.model_name(contents), settings), ())
     require_architecture(path, spec, settings)
     spec = replace(spec, zero_pool_padding=project.zero_pool_padding, **effdet.preprocessing(path, contents))
-    box_rows, class_rows = (_rows(found, project.their_name(f"{x}.weight")) for x in (BOX_OUTPUT, CLASS_OUTPUT))
-    per_cell = max(box_rows // 4, 1)
-    slots = max(class_rows // per_cell, 1)
+    per_cell = max(_out_channels(project, weights, BOX_OUTPUT) // 4, 1)
+    num_classes = max(_out_channels(project, weights, CLASS_OUTPUT) // per_cell, 1)
 
     ours = expected_state_dict(
-        replace(spec, classes=("",) * slots, anchors=AnchorSpec(1.0, (1.0,) * per_cell, ((1.0, 1.0),)))
+        replace(spec, classes=("",) * num_classes, anchors=AnchorSpec(1.0, (1.0,) * per_cell, ((1.0, 1.0),)))
     )
-    names = dict(zip(project.their_names(list(ours), spec.size), ours, strict=True))
-    # No result depends on BatchNorm's counters, which some files lack.
-    counters = {name: torch.tensor(0) for name in names if name.endswith("num_batches_tracked")}
-    found = {name: tensor for name, tensor in found.items() if not project.is_unused(name, spec.size)} | counters
-    wanted = {theirs: ours[name] for theirs, name in names.items()}
+    key_map = dict(zip(project.to_their_keys(list(ours), spec.size), ours, strict=True))
+    # Some files lack BatchNorm's counters, and no result depends on them.
+    counters = {key: torch.tensor(0) for key in key_map if key.endswith("num_batches_tracked")}
+    weights = {key: tensor for key, tensor in weights.items() if not project.is_unused(key, spec.size)} | counters
+    expected = {their_key: ours[our_key] for their_key, our_key in key_map.items()}
     check_state_dict(
-        path, found, wanted, f"{project.name}'s {spec.size.name}", f"Only {project.supported} can be loaded."
+        path, weights, expected, f"{project.name}'s {spec.size.name}", f"Only {project.supported} can be loaded."
     )
-    if broken := next((name for name, tensor in found.items() if not tensor.isfinite().all()), None):
-        raise InputError(f"{path}: {broken} holds NaN or infinity, as after a run diverges. Use an earlier checkpoint.")
-    model = {name: found[theirs].detach().to(ours[name].dtype) for theirs, name in names.items()}
-    return ThirdPartyCheckpoint(project.name, spec, model, slots, per_cell)
+    if bad_key := next((key for key, tensor in weights.items() if not tensor.isfinite().all()), None):
+        raise InputError(
+            f"{path}: {bad_key} holds NaN or infinity, so its training may have diverged. Use an earlier checkpoint."
+        )
+    model = {our_key: weights[their_key].detach().to(ours[our_key].dtype) for their_key, our_key in key_map.items()}
+    return ThirdPartyCheckpoint(project.name, spec, model, num_classes, per_cell)
 
 
 def require_architecture(path: Path, spec: ModelSpec, settings: Settings) -> None:
-    """Refuse a size or a backbone that contradicts the file's. A tag only says where a backbone's weights began."""
+    """Raise InputError if `settings` name another size or backbone than the `spec` of the file `path`.
+
+    A timm tag, such as ".in1k", is ignored. It only names the backbone's initial weights.
+    """
     if settings.compound_coef is not None and settings.compound_coef != spec.compound_coef:
         raise InputError(
             f"{path} holds a {spec.size.name}, but compound_coef is {settings.compound_coef} "
@@ -88,44 +97,46 @@ def require_architecture(path: Path, spec: ModelSpec, settings: Settings) -> Non
         )
 
 
-def _recognize(path: Path, contents: Any) -> tuple[Project, StateDict]:
+def _detect_project(path: Path, contents: Any) -> tuple[Project, StateDict]:
     if isinstance(contents, Mapping):
-        held = next((contents[key] for key in _HOLDERS if isinstance(contents.get(key), Mapping)), contents)
-        found = {
-            effdet.usual_name(_WRAPPERS.sub("", name)): tensor
-            for name, tensor in held.items()
-            if isinstance(name, str) and isinstance(tensor, Tensor)
+        stored = next((contents[key] for key in _STATE_DICT_KEYS if isinstance(contents.get(key), Mapping)), contents)
+        weights = {
+            effdet.normalize_key(_WRAPPER_PREFIXES.sub("", key)): tensor
+            for key, tensor in stored.items()
+            if isinstance(key, str) and isinstance(tensor, Tensor)
         }
         for project in (YAED, EFFDET):
-            if project.their_name("box_head.depthwise.weight") in found:
-                return project, found
+            if project.to_their_key("box_head.depthwise.weight") in weights:
+                return project, weights
     raise InputError(
         f"{path}: not a checkpoint of a known detector. "
         f"Only those of `efficientdet train`, {YAED.supported} and {EFFDET.supported} can be loaded."
     )
 
 
-def _rows(found: StateDict, name: str) -> int:
-    """0 for a tensor that is not there, which the comparison of all names then reports."""
-    return len(found[name]) if name in found and found[name].ndim and found[name].numel() else 0
+def _out_channels(project: Project, weights: StateDict, our_layer: str) -> int:
+    """Return 0 for a missing layer, which `check_state_dict` reports later."""
+    weight = weights.get(project.to_their_key(f"{our_layer}.weight"))
+    return len(weight) if weight is not None and weight.ndim and weight.numel() else 0
 
 
-def _compound_coef(path: Path, project: Project, found: StateDict, model_name: str, settings: Settings) -> int:
-    width = _rows(found, project.their_name("box_head.depthwise.weight"))
-    fitting = [coef for coef, size in enumerate(SIZES) if size.width == width]
-    if not fitting:
-        raise InputError(f"{path}: its heads have {width} channels. Only {project.supported} can be loaded.")
-    levels = 6 if project.their_name("box_head.layers.0.norms.5.weight") in found else 5
-    fitting = [coef for coef in fitting if SIZES[coef].levels == levels] or fitting
-    if settings.compound_coef is not None and settings.compound_coef in fitting:
+def _infer_compound_coef(path: Path, project: Project, weights: StateDict, model_name: str, settings: Settings) -> int:
+    """Decide by the shapes, then by the settings, then by the stored model name, and then by the file name."""
+    channels = _out_channels(project, weights, "box_head.depthwise")
+    candidates = [coef for coef, size in enumerate(SIZES) if size.fpn_channels == channels]
+    if not candidates:
+        raise InputError(f"{path}: its heads have {channels} channels. Only {project.supported} can be loaded.")
+    levels = 6 if project.to_their_key("box_head.layers.0.norms.5.weight") in weights else 5
+    candidates = [coef for coef in candidates if SIZES[coef].levels == levels] or candidates
+    if settings.compound_coef is not None and settings.compound_coef in candidates:
         return settings.compound_coef
-    if len(fitting) == 1:
-        return fitting[0]
+    if len(candidates) == 1:
+        return candidates[0]
     for name in (model_name, path.name) if settings.compound_coef is None else ():
-        named = [coef for coef in fitting if SIZES[coef].name.lower() in _SIZE_IN_NAME.findall(name.lower())]
+        named = [coef for coef in candidates if SIZES[coef].name.lower() in _SIZE_IN_NAME.findall(name.lower())]
         if len(named) == 1:
             return named[0]
     raise InputError(
-        f"{path} holds a {' or a '.join(SIZES[coef].name for coef in fitting)}, which have the same shapes. "
-        f"Say which with {' or '.join(f'-c {coef}' for coef in fitting)}."
+        f"{path} holds a {' or a '.join(SIZES[coef].name for coef in candidates)}, which have the same shapes. "
+        f"Choose one with {' or '.join(f'-c {coef}' for coef in candidates)}."
     )

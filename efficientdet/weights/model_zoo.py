@@ -1,0 +1,99 @@
+"""Where the published weights come from: COCO detectors from effdet's release, and ImageNet backbones from timm."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import timm
+import torch
+from huggingface_hub import constants, errors, get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
+
+from efficientdet.common.files import cache_folder
+from efficientdet.model.backbone import pretrained_config
+from efficientdet.model.efficientdet import EfficientDet
+from efficientdet.model.timm_internals import hide_unexpected_keys_warning
+from efficientdet.weights.download import DownloadError, call_with_timeout, download, has_hash
+
+RELEASE_URL = "https://github.com/rwightman/efficientdet-pytorch/releases/download/v0.1"
+MIRROR_VARIABLE = "EFFICIENTDET_WEIGHTS_URL"
+
+# Indexed by compound_coef. Each name ends with the first digits of the file's SHA-256 hash.
+COCO_FILES = (
+    "tf_efficientdet_d0_34-f153e0cf.pth",
+    "tf_efficientdet_d1_40-a30f94af.pth",
+    "tf_efficientdet_d2_43-8107aa99.pth",
+    "tf_efficientdet_d3_47-0b525f35.pth",
+    "tf_efficientdet_d4_49-f56376d9.pth",
+    "tf_efficientdet_d5_51-c79f9be6.pth",
+    "tf_efficientdet_d6_52-4eda3773.pth",
+    "tf_efficientdet_d7_53-6d1d7a95.pth",
+    "tf_efficientdet_d7x-f390b87c.pth",
+)
+
+
+def download_coco_weights(compound_coef: int, cache_dir: Path | None, connect_timeout: float) -> Path:
+    """Return the path of a verified file of COCO weights. It is downloaded unless our cache or effdet's has it.
+
+    Args:
+        compound_coef: The model size.
+        cache_dir: The cache folder, or None for the default.
+        connect_timeout: How many seconds to wait for the server's first response.
+    """
+    name = COCO_FILES[compound_coef]
+    hash_prefix = Path(name).stem.rpartition("-")[2]
+    torch_hub_path = Path(torch.hub.get_dir()) / "checkpoints" / name
+    if os.access(torch_hub_path, os.R_OK) and has_hash(torch_hub_path, hash_prefix):
+        return torch_hub_path
+    url = f"{(os.environ.get(MIRROR_VARIABLE) or RELEASE_URL).rstrip('/')}/{name}"
+    path = cache_folder(cache_dir, "weights") / name
+    try:
+        download(url, path, hash_prefix, connect_timeout)
+    except DownloadError as error:
+        raise DownloadError(
+            f"The COCO weights could not be downloaded ({error}). To supply them by hand, download {url} on another "
+            f"machine, then put it in {path.parent} or give it as -w FILE."
+        ) from error
+    return path
+
+
+def load_imagenet_weights(network: EfficientDet, connect_timeout: float) -> None:
+    """Load timm's weights into the backbone of `network`. The Hub must respond within `connect_timeout` seconds."""
+    name = network.spec.backbone
+    config = pretrained_config(name)
+    if config is None or not config.has_weights:
+        raise DownloadError(f"timm has no ImageNet weights for {name}. timm.list_pretrained() lists those that it has.")
+    options: dict[str, Any] = {"img_size": network.spec.image_size[::-1]} if network.backbone.fixed_size else {}
+    try:
+        if cached := _find_in_hub_cache(config):
+            options["pretrained_cfg_overlay"] = {"file": cached}
+        elif config.hf_hub_id:
+            _check_hub_responds(config.hf_hub_id, connect_timeout)
+        with torch.random.fork_rng(devices=[]), hide_unexpected_keys_warning():
+            pretrained = timm.create_model(name, features_only=True, pretrained=True, **options)
+    except Exception as error:  # Different releases of huggingface_hub raise the errors of different HTTP libraries.
+        reason = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+        hint = (
+            f"run `hf download {config.hf_hub_id}` on another machine, then copy that model's folder to "
+            f"{constants.HF_HUB_CACHE}"
+            if config.hf_hub_id
+            else f"download {config.url} on another machine, then put it in {torch.hub.get_dir()}/checkpoints"
+        )
+        raise DownloadError(
+            f"The ImageNet weights of {name} could not be loaded ({reason}). To supply them by hand, {hint}."
+        ) from error
+    network.backbone.body.load_state_dict(pretrained.state_dict())
+
+
+def _find_in_hub_cache(config: Any) -> str | None:
+    """Look without a request. A normal download would first ask the Hub whether the file has changed."""
+    names = [config.hf_hub_filename] if config.hf_hub_filename else ["model.safetensors", "pytorch_model.bin"]
+    paths = (try_to_load_from_cache(config.hf_hub_id, name) for name in names if config.hf_hub_id)
+    return next((path for path in paths if isinstance(path, str)), None)
+
+
+def _check_hub_responds(repo_id: str, connect_timeout: float) -> None:
+    """Send one request without retries, for a file so small that even a mirror responds at once."""
+    url = hf_hub_url(repo_id, "config.json")
+    with suppress(errors.EntryNotFoundError):  # "Not found" is a response too.
+        call_with_timeout(connect_timeout, lambda: get_hf_file_metadata(url, timeout=2 * connect_timeout))
