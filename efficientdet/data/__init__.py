@@ -1,1 +1,1 @@
-"""From files on disk to batches: layouts and readers, one packed index, transforms."""
+"""From files on disk to batches: annotation formats, the dataset index, image decoding, transforms and loading."""

@@ -1,8 +1,7 @@
-"""Files of flat arrays in the index cache. They are memory-mapped, so every process shares one copy."""
+"""The files of the index cache: NumPy arrays that are memory-mapped, so that all processes share one copy."""
 
 import hashlib
 import json
-import mmap
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -12,35 +11,32 @@ from typing import Any
 import numpy as np
 from filelock import FileLock
 
-from efficientdet.common.files import atomic_write
+from efficientdet.common.files import atomic_write, write_text
 from efficientdet.errors import InputError
 
-DAYS_KEPT_UNUSED = 30
-_ALIGNMENT = 64
-_DAY = 86400
+MAX_UNUSED_DAYS = 30
+_SECONDS_PER_DAY = 86400
 
-Contents = tuple[Mapping[str, np.ndarray], Any]  # arrays, and notes that JSON can hold
+StoreContents = tuple[Mapping[str, np.ndarray], Any]  # named arrays, and metadata that JSON can hold
 
 
 class ArrayStore:
-    """The arrays, then a JSON table of them, then that table's length. It pickles as its path."""
+    """One cache entry, opened from `path`. It pickles as that path.
+
+    `KEY.index` is a JSON file with the metadata and the names of the arrays. Each array is in `KEY.NAME.npy`.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        with path.open("rb") as file:
-            memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        table = json.loads(memory[-8 - int.from_bytes(memory[-8:], "little") : -8])
-        self.notes = table["notes"]
-        self.arrays = {
-            name: np.frombuffer(memory, dtype, int(np.prod(shape)), start).reshape(shape)
-            for name, (dtype, shape, start) in table["arrays"].items()
-        }
+        names, self.metadata = json.loads(path.read_bytes())
+        self.arrays = {name: np.asarray(np.load(_array_file(path, name), mmap_mode="r")) for name in names}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ArrayStore, (self.path,)
 
 
 def digest(*parts: object) -> str:
+    """Return a hash of `parts`, which are arrays or objects with a stable repr."""
     hasher = hashlib.sha256()
     for part in parts:
         if isinstance(part, np.ndarray):
@@ -51,51 +47,57 @@ def digest(*parts: object) -> str:
     return hasher.hexdigest()[:32]
 
 
-def load_or_create(folder: Path, key: str, make: Callable[[], Contents]) -> ArrayStore:
-    """What is stored under `key`. Of several processes that ask at once, one makes it and the others wait."""
+def load_or_create(folder: Path, key: str, create: Callable[[], StoreContents]) -> ArrayStore:
+    """Open the entry `key` in `folder`. If it is missing or damaged, one process calls `create` and the others wait."""
     path = folder.absolute() / f"{key}.index"
-    if stored := _open(path):
-        return stored
+    if store := _try_open(path):
+        return store
     try:
         with FileLock(path.with_suffix(".lock")):
-            if stored := _open(path):
-                return stored
-            _write(path, *make())
+            if store := _try_open(path):
+                return store
+            _write(path, *create())
         _remove_unused(folder)
         return ArrayStore(path)
     except OSError as error:
         raise InputError(
-            f"{folder}: cannot keep an index here ({error.strerror}). Give another --cache_dir."
+            f"{folder}: cannot write the dataset index here ({error.strerror or error}). Choose another --cache_dir."
         ) from error
 
 
-def _open(path: Path) -> ArrayStore | None:
+def _array_file(path: Path, name: str) -> Path:
+    return path.with_suffix(f".{name}.npy")
+
+
+def _try_open(path: Path) -> ArrayStore | None:
     try:
-        stored = ArrayStore(path)
-    except (OSError, ValueError, KeyError, TypeError):
-        return None  # absent or damaged: it is made again
-    with suppress(OSError):  # the cache may be another user's
-        path.touch()
-    return stored
+        store = ArrayStore(path)
+    except (OSError, EOFError, ValueError, TypeError):  # It is missing or damaged.
+        return None
+    with suppress(OSError):  # The cache may belong to another user.
+        for file in (path, *(_array_file(path, name) for name in store.arrays)):
+            file.touch()
+    return store
 
 
-def _write(path: Path, arrays: Mapping[str, np.ndarray], notes: Any) -> None:
-    places = {}
-    with atomic_write(path) as file:
-        for name, array in arrays.items():
-            file.write(bytes(-file.tell() % _ALIGNMENT))
-            places[name] = (array.dtype.str, array.shape, file.tell())
-            file.write(array.tobytes())
-        table = json.dumps({"arrays": places, "notes": notes}).encode()
-        file.write(table + len(table).to_bytes(8, "little"))
+def _write(path: Path, arrays: Mapping[str, np.ndarray], metadata: Any) -> None:
+    for name, array in arrays.items():
+        with atomic_write(_array_file(path, name)) as file:
+            np.save(file, array)
+    write_text(path, json.dumps([list(arrays), metadata]))  # This comes last, because it makes the entry visible.
 
 
 def _remove_unused(folder: Path) -> None:
-    swept, now = folder / "swept", time.time()
-    if swept.exists() and swept.stat().st_mtime > now - _DAY:
+    """Delete the entries that nothing has opened for MAX_UNUSED_DAYS. This runs at most once per day."""
+    marker = folder / "swept"
+    if marker.exists() and _age_in_days(marker) < 1:
         return
-    swept.touch()
+    marker.touch()
     for path in folder.iterdir():
-        with suppress(OSError):  # another process removed it first, or still has it open
-            if path.suffix in (".index", ".lock", ".partial") and path.stat().st_mtime < now - DAYS_KEPT_UNUSED * _DAY:
+        with suppress(OSError):  # Another process removed it first, or still has it open.
+            if path.suffix in (".index", ".npy", ".lock", ".partial") and _age_in_days(path) > MAX_UNUSED_DAYS:
                 path.unlink()
+
+
+def _age_in_days(path: Path) -> float:
+    return (time.time() - path.stat().st_mtime) / _SECONDS_PER_DAY

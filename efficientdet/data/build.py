@@ -1,4 +1,4 @@
-"""From a folder to its index: find the layout, choose the splits, and give them one list of classes."""
+"""Building a DatasetIndex from a folder: detect the format, choose the splits, and give them one list of classes."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -8,17 +8,20 @@ from pathlib import Path
 from efficientdet.common.console import log
 from efficientdet.common.files import cache_folder
 from efficientdet.config.settings import Settings
-from efficientdet.data.classes import choose_classes, report_unshared, with_classes
+from efficientdet.data.classes import choose_classes, relabel_split, report_unshared_classes
 from efficientdet.data.file_listing import FileListing, normalize_path, stem_of
 from efficientdet.data.formats import coco, find_sources
 from efficientdet.data.formats.raw_annotations import AnnotationSource
 from efficientdet.data.ids import unpack_text
 from efficientdet.data.index import DatasetIndex
 from efficientdet.data.index_cache import IndexedSplit, index_source, memory_map_split
-from efficientdet.data.problems import Problem, Problems
+from efficientdet.data.problems import Problem, ProblemList
 from efficientdet.errors import InputError
 
-RECORDS_LOGGED = 5
+MAX_RECORDS_LOGGED = 5
+_SPLIT_OF_NAME = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
+
+SetNames = Mapping[str, str | None]  # the settings train_set, val_set and test_set, keyed by train, val and test
 
 
 def load_dataset(
@@ -28,62 +31,75 @@ def load_dataset(
     optional: Sequence[str] = (),
     with_images: bool = True,
 ) -> DatasetIndex:
-    """The splits that `needs` names, and those of `optional` that exist. Only the needed ones decide the classes.
+    """Index a dataset folder in any supported format.
 
-    A split is train, val or test, or the dataset's own name for one. Without images, sizes are taken on trust.
+    Args:
+        settings: They name the folder, the sets to use, the classes (`obj_list`) and the cache folder.
+        needs: The required splits: train, val, test, or the dataset's own name for one. They decide the classes.
+        optional: Further splits, which are loaded if they exist.
+        with_images: If False, the images are not opened, and their declared sizes are trusted.
     """
-    tree, sources = _find(settings)
+    listing = FileListing(dataset_folder(settings))
+    sources = _require_sources(listing)
     cache = cache_folder(settings.cache_dir, "index")
-    problems = Problems(str(tree.root))
-    named = {"train": settings.train_set, "val": settings.val_set, "test": settings.test_set}
+    problems = ProblemList(str(listing.root))
+    set_names = {"train": settings.train_set, "val": settings.val_set, "test": settings.test_set}
     used: list[AnnotationSource] = []
 
-    def indexed(name: str) -> IndexedSplit:
-        used.append(choose_source(tree, sources, name, named))
-        return index_source(tree, used[-1], cache, with_images)
+    def index_split(name: str) -> IndexedSplit:
+        used.append(_choose_source(listing, sources, name, set_names))
+        return index_source(listing, used[-1], cache, with_images)
 
-    parts = {}
-    if {"train", "val"} & set(needs) and not has_split(sources, "val", named):
-        empty = (each.file for each in sources if each.role == "val" and each.is_empty())
-        problems.add("empty_split", "validation sets with no images are passed over", empty)
-        parts = _hold_out(indexed("train"), problems)
-    parts = {name: parts.get(name) or indexed(name) for name in needs}
+    indexed = {}
+    if {"train", "val"} & set(needs) and not _has_split(sources, "val", set_names):
+        empty = (source.file for source in sources if source.split == "val" and source.is_empty())
+        problems.add("empty_split", "validation sets with no images are ignored", empty)
+        indexed = _hold_out_validation(index_split("train"), problems)
+    indexed = {name: indexed.get(name) or index_split(name) for name in needs}
     for name in optional:
         try:
-            parts |= {name: indexed(name)} if has_split(sources, name, named) else {}
+            indexed |= {name: index_split(name)} if _has_split(sources, name, set_names) else {}
         except InputError as error:
-            problems.append(Problem("unusable_split", "warning", "", f"the {name} split is left out", str(error)))
+            problems.append(Problem("unusable_split", "warning", "", f"the {name} split is skipped", str(error)))
     if "train" in needs:
-        unused = (each.file for each in sources if each not in used and each.role is None)
-        problems.add("unused_file", "other annotations are not used", unused, "--train_set chooses.", "note")
-    if with_images and {"train", "val"} <= parts.keys() and parts["train"] is not parts["val"]:
-        shared = sorted(set(parts["val"].split.names.tolist()).intersection(parts["train"].split.names.tolist()))
-        message = "image files are in both train and val, which flatters AP"
-        problems.add("same_picture", message, map(unpack_text, shared), "Keep each in one split.")
-    return _assemble(used[0].layout, parts, needs, settings.obj_list, cache, problems)
+        unused = (source.file for source in sources if source not in used and source.split is None)
+        problems.add("unused_file", "other annotations are not used", unused, "Choose with --train_set.", "note")
+    if with_images and {"train", "val"} <= indexed.keys() and indexed["train"] is not indexed["val"]:
+        shared = sorted(set(indexed["val"].split.names.tolist()).intersection(indexed["train"].split.names.tolist()))
+        message = "image files are in both train and val, which inflates mAP"
+        problems.add("same_picture", message, map(unpack_text, shared), "Keep each image in one split.")
+    return _build_index(used[0].layout, indexed, needs, settings.obj_list, cache, problems)
 
 
 def load_coco_annotations(
     file: Path, cache_dir: Path | None = None, *, with_images: bool = False, obj_list: Sequence[str] | None = None
 ) -> DatasetIndex:
-    """One COCO JSON file as the split "val". Its images, if wanted, are looked for in the folders near it."""
+    """Index one COCO JSON file as the split "val".
+
+    Args:
+        file: The annotation file.
+        cache_dir: Where the index is cached. None is the default cache folder.
+        with_images: Whether to find and check the images, in the folders near `file`.
+        obj_list: The classes to keep. None keeps all.
+    """
     if not os.path.isfile(file):  # noqa: PTH113  (Path.is_file raises on a long name)
         raise InputError(f"{file}: there is no such file. Name a COCO JSON file of annotations.")
-    tree, name = _tree_around(file) if with_images else (FileListing(file.parent, ()), file.name)
-    tree.watch(name)
-    source, cache = coco.source_of(tree, name), cache_folder(cache_dir, "index")
-    parts = {"val": index_source(tree, source, cache, with_images)}
-    return _assemble(source.layout, parts, ["val"], obj_list, cache, Problems(str(file)))
+    listing, name = _list_files_near(file) if with_images else (FileListing(file.parent, ()), file.name)
+    listing.watch(name)
+    source = coco.make_source(listing, name)
+    cache = cache_folder(cache_dir, "index")
+    indexed = {"val": index_source(listing, source, cache, with_images)}
+    return _build_index(source.layout, indexed, ["val"], obj_list, cache, ProblemList(str(file)))
 
 
 def log_problems(index: DatasetIndex) -> None:
-    """Say briefly what was mended or left out. `efficientdet check` says more."""
+    """Log one line for each problem of `index`. `efficientdet check` gives more detail."""
     for problem in index.problems:
-        (log.info if problem.severity == "note" else log.warning)("%s", problem.describe(RECORDS_LOGGED))
+        (log.info if problem.severity == "note" else log.warning)("%s", problem.describe(MAX_RECORDS_LOGGED))
 
 
 def dataset_folder(settings: Settings) -> Path:
-    """A folder that can be read. The demo's is drawn first, if need be."""
+    """Return the dataset folder of `settings`, which must be readable. The `shapes` demo is generated if missing."""
     folder = settings.data_folder
     if settings.data is None and settings.project_name == "shapes" and not folder.exists():
         from efficientdet.data.synthetic import generate_shapes
@@ -91,127 +107,133 @@ def dataset_folder(settings: Settings) -> Path:
         log.info("Generating the shapes dataset in %s", folder)
         generate_shapes(folder)
     if os.path.isfile(folder):  # noqa: PTH113
-        raise InputError(f"{folder} is a file. Give the dataset's folder, unpacked if it came as an archive.")
+        raise InputError(f"{folder} is a file. Give the dataset's folder. If it is an archive, unpack it first.")
     if not os.path.isdir(folder):  # noqa: PTH112
-        mend = "Check the path." if settings.data else "Put the dataset there, or give --data DIR or --data_path DIR."
-        raise InputError(f"{folder}: there is no such folder. {mend}")
+        fix = "Check the path." if settings.data else "Put the dataset there, or give --data DIR or --data_path DIR."
+        raise InputError(f"{folder}: there is no such folder. {fix}")
     if not os.access(folder, os.R_OK | os.X_OK):
         raise InputError(f"{folder}: this folder cannot be read. Check its permissions.")
     return folder
 
 
-def _find(settings: Settings) -> tuple[FileListing, list[AnnotationSource]]:
-    tree = FileListing(folder := dataset_folder(settings))
-    if sources := find_sources(tree):
-        return tree, sources
-    other = f", and {xml[0]} is not Pascal VOC" if (xml := tree.files(".xml")) else ""
+def _require_sources(listing: FileListing) -> list[AnnotationSource]:
+    if sources := find_sources(listing):
+        return sources
+    not_voc = f", and {xml[0]} is not Pascal VOC" if (xml := listing.files(".xml")) else ""
     raise InputError(
-        f"{folder}: no annotations were found beside its {len(tree.images):,} images{other}. Expected COCO JSON "
-        "(such as annotations/instances_train.json), Pascal VOC XML files, or YOLO's data.yaml with labels/."
-        + ("" if tree.images else " If it is an export, make it again with its images.")
+        f"{listing.root}: no annotations were found beside its {len(listing.images):,} images{not_voc}. Expected COCO "
+        "JSON (such as annotations/instances_train.json), Pascal VOC XML files, or YOLO's data.yaml with labels/."
+        + ("" if listing.images else " If it is an export, export it again with its images.")
     )
 
 
-def _tree_around(file: Path) -> tuple[FileListing, str]:
+def _list_files_near(file: Path) -> tuple[FileListing, str]:
+    """List the folder of `file`, or its parent if it has no images. Also return the name of `file` in the listing."""
     folder = file.absolute().parent
-    tree = FileListing(file.parent)
-    if tree.images or len(folder.parts) <= 2:
-        return tree, file.name
+    listing = FileListing(file.parent)
+    if listing.images or len(folder.parts) <= 2:
+        return listing, file.name
     return FileListing(folder.parent), f"{folder.name}/{file.name}"
 
 
-def _hold_out(whole: IndexedSplit, problems: Problems) -> dict[str, IndexedSplit]:
-    train, val = whole.split.subset(~whole.held_out), whole.split.subset(whole.held_out)
+def _hold_out_validation(full: IndexedSplit, problems: ProblemList) -> dict[str, IndexedSplit]:
+    train, val = full.split.subset(~full.held_out), full.split.subset(full.held_out)
     if not (train.class_counts().any() and val.class_counts().any()):
         problems.add(
-            "no_validation", "too few images have boxes to hold any out, so validation uses the training images",
-            [whole.split.source], "Its AP says nothing of new images: label more.",
-        )  # fmt: skip
-        return {"train": whole, "val": whole}
+            "no_validation",
+            "too few images have boxes to hold any out, so validation uses the training images",
+            [full.split.source],
+            "This mAP does not predict the accuracy on new images. Label more images.",
+        )
+        return {"train": full, "val": full}
     problems.add(
-        "held_out", f"there is no validation split, so {len(val):,} of the {len(whole.split):,} images are held out, "
-        "the same ones every time", map(val.file_name, range(len(val))), severity="note",
-    )  # fmt: skip
-    return {"train": replace(whole, split=train), "val": replace(whole, split=val)}
+        "held_out",
+        f"there is no validation split, so {len(val):,} of the {len(full.split):,} images are held out, "
+        "the same ones every time",
+        map(val.file_name, range(len(val))),
+        severity="note",
+    )
+    return {"train": replace(full, split=train), "val": replace(full, split=val)}
 
 
-def _assemble(
+def _build_index(
     layout: str,
-    parts: Mapping[str, IndexedSplit],
+    indexed: Mapping[str, IndexedSplit],
     needs: Sequence[str],
     obj_list: Sequence[str] | None,
     cache: Path,
-    problems: Problems,
+    problems: ProblemList,
 ) -> DatasetIndex:
-    needed = [parts[name] for name in needs]
-    classes = choose_classes(needed, obj_list, problems)
-    report_unshared(parts, classes, problems)
-    splits = {name: replace(with_classes(part, classes, needed), name=name) for name, part in parts.items()}
+    required = [indexed[name] for name in needs]
+    classes = choose_classes(required, obj_list, problems)
+    report_unshared_classes(indexed, classes, problems)
+    splits = {name: replace(relabel_split(each, classes, required), name=name) for name, each in indexed.items()}
     for name in needs:
         if not splits[name].class_counts().any():
-            causes = "".join(f"\n  {each.describe(3)}" for each in parts[name].problems if each.severity != "note")
-            among = " of the classes in obj_list" if obj_list and parts[name].split.class_counts().any() else ""
-            raise InputError(f"{splits[name].source}: the {name} split has no usable box{among}. Label some.{causes}")
-    white_level = max(filter(None, (part.white_level for part in needed)), default=None)
-    found = dict.fromkeys([*(problem for part in parts.values() for problem in part.problems), *problems])
-    splits = {name: memory_map_split(split, cache) for name, split in splits.items()}
+            causes = "".join(f"\n  {each.describe(3)}" for each in indexed[name].problems if each.severity != "note")
+            scope = " of the classes in obj_list" if obj_list and indexed[name].split.class_counts().any() else ""
+            raise InputError(f"{splits[name].source}: the {name} split has no usable box{scope}. Label some.{causes}")
     return DatasetIndex(
-        layout, tuple(classes.values()), splits[needs[0]].category_ids, splits, white_level, tuple(found)
+        layout=layout,
+        classes=tuple(classes.values()),
+        category_ids=splits[needs[0]].category_ids,
+        splits={name: memory_map_split(split, cache) for name, split in splits.items()},
+        white_level=max(filter(None, (each.white_level for each in required)), default=None),
+        problems=tuple(
+            dict.fromkeys([*(problem for each in indexed.values() for problem in each.problems), *problems])
+        ),
     )
 
 
-_ROLE_WORDS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
-
-Named = Mapping[str, str | None]  # train_set, val_set and test_set, by their splits
-
-
-def has_split(sources: Sequence[AnnotationSource], split: str, named: Named) -> bool:
-    """Whether the dataset has this split, or the user says so. A set with nothing in it does not count."""
-    if fitting := _fitting(sources, split, named):
-        return not all(source.is_empty() for source in fitting)
-    return named.get(split) is not None
+def _has_split(sources: Sequence[AnnotationSource], split: str, set_names: SetNames) -> bool:
+    """Return whether the dataset has this split, or the user has named a set for it. An empty set does not count."""
+    if candidates := _sources_for_split(sources, split, set_names):
+        return not all(source.is_empty() for source in candidates)
+    return set_names.get(split) is not None
 
 
-def choose_source(tree: FileListing, sources: Sequence[AnnotationSource], split: str, named: Named) -> AnnotationSource:
-    """The source of train, val or test, or of a split that goes by the dataset's own name for it."""
-    fitting = _fitting(sources, split, named)
-    if len(fitting) == 1:
-        return fitting[0]
-    if fitting:
-        cause = f"the {split} split could be {_listed(fitting, ' or ')}"
+def _choose_source(
+    listing: FileListing, sources: Sequence[AnnotationSource], split: str, set_names: SetNames
+) -> AnnotationSource:
+    """Return the only source of `split`, which is train, val, test or the dataset's own name for a set."""
+    candidates = _sources_for_split(sources, split, set_names)
+    if len(candidates) == 1:
+        return candidates[0]
+    if candidates:
+        cause = f"the {split} split could be {_format_sources(candidates, ' or ')}"
     else:
-        wanted = named.get(split, split)
-        cause = f"there is no {split} split" if wanted is None else f"there is no set named {wanted!r}"
-        cause += f". It has {_listed(sources, ', ')}"
-    raise InputError(f"{tree.root}: {cause}. Choose with {f'--{split}_set' if split in named else '--split'} NAME.")
-
-
-def _fitting(sources: Sequence[AnnotationSource], split: str, named: Named) -> list[AnnotationSource]:
-    if (wanted := named.get(split, split)) is not None:
-        return _called(sources, wanted)
-    taken = [source for name in named.values() if name is not None for source in _called(sources, name)]
-    free = [source for source in sources if source not in taken]
-    return (
-        [source for source in free if _ROLE_WORDS.get(normalize_path(source.name)) == split]
-        or [source for source in free if source.role == split]
-        or [source for source in free if source.role is None and split == "train"]
+        name = set_names.get(split, split)
+        cause = f"there is no {split} split" if name is None else f"there is no set named {name!r}"
+        cause += f". It has {_format_sources(sources, ', ')}"
+    raise InputError(
+        f"{listing.root}: {cause}. Choose with {f'--{split}_set' if split in set_names else '--split'} NAME."
     )
 
 
-def _called(sources: Sequence[AnnotationSource], name: str) -> list[AnnotationSource]:
+def _sources_for_split(sources: Sequence[AnnotationSource], split: str, set_names: SetNames) -> list[AnnotationSource]:
+    if (set_name := set_names.get(split, split)) is not None:
+        return _sources_named(sources, set_name)
+    assigned = [source for name in set_names.values() if name is not None for source in _sources_named(sources, name)]
+    unassigned = [source for source in sources if source not in assigned]
+    return (
+        [source for source in unassigned if _SPLIT_OF_NAME.get(normalize_path(source.name)) == split]
+        or [source for source in unassigned if source.split == split]
+        or [source for source in unassigned if source.split is None and split == "train"]
+    )
+
+
+def _sources_named(sources: Sequence[AnnotationSource], name: str) -> list[AnnotationSource]:
+    """Return the sources that match `name`, by the strictest rule that matches any."""
     name = name.replace("\\", "/")
+    key = normalize_path(name)
     return (
         [source for source in sources if name in (source.name, source.file)]
-        or [
-            source
-            for source in sources
-            if normalize_path(name) in (normalize_path(source.name), normalize_path(stem_of(source.file)))
-        ]
-        or [source for source in sources if normalize_path(name) == normalize_path(source.name.rpartition("/")[2])]
-        or [source for source in sources if source.role == _ROLE_WORDS.get(normalize_path(name), "")]
+        or [source for source in sources if key in (normalize_path(source.name), normalize_path(stem_of(source.file)))]
+        or [source for source in sources if key == normalize_path(source.name.rpartition("/")[2])]
+        or [source for source in sources if source.split == _SPLIT_OF_NAME.get(key, "")]
     )
 
 
-def _listed(sources: Sequence[AnnotationSource], between: str) -> str:
-    shown = between.join(f"{source.name!r} ({source.file})" for source in sources[:10])
-    return shown + (f" and {len(sources) - 10} more" if len(sources) > 10 else "")
+def _format_sources(sources: Sequence[AnnotationSource], separator: str) -> str:
+    text = separator.join(f"{source.name!r} ({source.file})" for source in sources[:10])
+    return text + (f" and {len(sources) - 10} more" if len(sources) > 10 else "")

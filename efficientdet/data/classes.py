@@ -1,4 +1,4 @@
-"""One list of classes for all splits: matched by name, then narrowed or renamed by `obj_list`."""
+"""One list of classes for all splits. Classes are matched by name, and `obj_list` selects or renames them."""
 
 import difflib
 from collections.abc import Mapping, Sequence
@@ -9,78 +9,92 @@ from efficientdet.data.formats.raw_annotations import normalize_class_name
 from efficientdet.data.ids import EXCLUDED, Id
 from efficientdet.data.index import Split
 from efficientdet.data.index_cache import IndexedSplit
-from efficientdet.data.problems import Problems
+from efficientdet.data.problems import ProblemList
 from efficientdet.errors import InputError
 
-_PLACEHOLDERS = ("background", "_background_", "__background__", "__ignore__")  # from labelme and from mask formats
+_BACKGROUND_NAMES = ("background", "_background_", "__background__", "__ignore__")  # from labelme and mask formats
 
 
-def choose_classes(parts: Sequence[IndexedSplit], obj_list: Sequence[str] | None, problems: Problems) -> dict[str, str]:
-    """The dataset's name for each label, in order, with the name that it goes by."""
+def choose_classes(
+    splits: Sequence[IndexedSplit], obj_list: Sequence[str] | None, problems: ProblemList
+) -> dict[str, str]:
+    """Return the classes of `splits` in label order, as {name in the dataset: final name}.
+
+    `obj_list` selects or renames classes. Each class that is dropped or renamed is added to `problems`.
+    """
     ids: dict[str, Id] = {}
     used = set()
-    for part in parts:
-        for name, category_id in zip(part.classes, part.split.category_ids, strict=True):
+    for indexed in splits:
+        for name, category_id in zip(indexed.classes, indexed.split.category_ids, strict=True):
             ids.setdefault(name, category_id)
-        used |= {part.classes[label] for label in np.flatnonzero(np.bincount(part.split.labels))}
-    parents = [name for name in ids if name not in used and any(name in part.parents for part in parts)]
-    problems.add("parent_category", "categories that only group the others are left out", parents, severity="note")
-    unreal = [name for name in ids if name not in used and name not in parents and name.lower() in _PLACEHOLDERS]
-    problems.add("background_category", "categories that stand for no object are left out", unreal, severity="note")
-    real = [name for name in ids if name not in parents and name not in unreal]
+        used |= {indexed.classes[label] for label in np.flatnonzero(np.bincount(indexed.split.labels))}
+    parents = [name for name in ids if name not in used and any(name in each.supercategories for each in splits)]
+    problems.add("parent_category", "supercategories without boxes are skipped", parents, severity="note")
+    background = [
+        name for name in ids if name not in used and name not in parents and name.lower() in _BACKGROUND_NAMES
+    ]
+    problems.add("background_category", "background categories without boxes are skipped", background, severity="note")
+    classes = [name for name in ids if name not in parents and name not in background]
     if obj_list is None:
-        return {name: name for name in real}
+        return {name: name for name in classes}
 
-    listed = {
-        place + 1: normalize_class_name(name) for place, name in enumerate(obj_list) if normalize_class_name(name)
-    }
-    unknown = [name for name in listed.values() if name not in ids]
+    requested = {position: name for position, name in enumerate(map(normalize_class_name, obj_list), 1) if name}
+    unknown = [name for name in requested.values() if name not in ids]
     if not unknown:
-        others = (name for name in ids if name in used and name not in listed.values())
-        problems.add("unlisted_class", "classes that obj_list does not name are left out", others, severity="note")
-        return {name: name for name in listed.values()}
+        unlisted = (name for name in ids if name in used and name not in requested.values())
+        problems.add("unlisted_class", "classes that are not in obj_list are skipped", unlisted, severity="note")
+        return {name: name for name in requested.values()}
 
-    names = {str(ids[name]): name for name in real}
-    if names.keys() == set(map(str, listed)) and len(set(listed.values())) == len(listed):
-        renamed = {names[str(number)]: name for number, name in listed.items()}
-        if all(old == new or new not in ids for old, new in renamed.items()):  # else a typo would swap two classes
+    # If the positions in obj_list are exactly the category ids, obj_list renames the classes.
+    name_of_id = {str(ids[name]): name for name in classes}
+    if name_of_id.keys() == set(map(str, requested)) and len(set(requested.values())) == len(requested):
+        renamed = {name_of_id[str(position)]: name for position, name in requested.items()}
+        if all(old == new or new not in ids for old, new in renamed.items()):  # A typo must not swap two classes.
             changes = (f"{old} is now {new}" for old, new in renamed.items() if old != new)
             problems.add("renamed_class", "obj_list renames classes, by their category ids", changes)
             return renamed
-    nearest = difflib.get_close_matches(unknown[0], ids, 1) or [n for n in ids if n.lower() == unknown[0].lower()]
+    similar = difflib.get_close_matches(unknown[0], ids, 1) or [n for n in ids if n.lower() == unknown[0].lower()]
     raise InputError(
-        f"obj_list names {unknown[0]!r}, which is not a class of {parts[0].split.source}. "
-        + (f"Did you mean {nearest[0]!r}? " if nearest else "")
-        + f"Its classes are {', '.join(map(repr, list(names.values())[:30]))}{', ...' if len(names) > 30 else ''}."
+        f"obj_list names {unknown[0]!r}, which is not a class of {splits[0].split.source}. "
+        + (f"Did you mean {similar[0]!r}? " if similar else "")
+        + f"Its classes are {', '.join(map(repr, list(name_of_id.values())[:30]))}"
+        + (", ...." if len(name_of_id) > 30 else ".")
     )
 
 
-def with_classes(part: IndexedSplit, classes: Mapping[str, str], parts: Sequence[IndexedSplit]) -> Split:
-    """The split under the dataset's labels. A class that it does not list borrows an id that it does not use."""
-    ids = dict(zip(part.classes, part.split.category_ids, strict=True))
-    taken = {str(each) for each in (*ids.values(), *(each for each, _ in part.split.other_categories))}
-    for other in parts:
+def relabel_split(indexed: IndexedSplit, classes: Mapping[str, str], splits: Sequence[IndexedSplit]) -> Split:
+    """Return the split of `indexed`, with its labels numbered as in `classes`.
+
+    A class that it does not list gets its category id from the other `splits`, or an unused id if that one is taken.
+    """
+    ids = dict(zip(indexed.classes, indexed.split.category_ids, strict=True))
+    used_ids = {str(each) for each in (*ids.values(), *(each for each, _ in indexed.split.extra_categories))}
+    for other in splits:
         for name, category_id in zip(other.classes, other.split.category_ids, strict=True):
             if name in classes and name not in ids:
-                while str(category_id) in taken:
-                    category_id = category_id + 1 if isinstance(category_id, int) else len(taken)
+                while str(category_id) in used_ids:
+                    category_id = category_id + 1 if isinstance(category_id, int) else len(used_ids)
                 ids[name] = category_id
-                taken.add(str(category_id))
+                used_ids.add(str(category_id))
     labels = {name: label for label, name in enumerate(classes)}
-    return part.split.remap_labels(
-        [labels.get(name, EXCLUDED) for name in part.classes], [ids[name] for name in classes]
+    return indexed.split.remap_labels(
+        [labels.get(name, EXCLUDED) for name in indexed.classes], [ids[name] for name in classes]
     )
 
 
-def report_unshared(parts: Mapping[str, IndexedSplit], classes: Mapping[str, str], problems: Problems) -> None:
-    lacking: dict[str, list[str]] = {}
-    listed = {split: set(part.classes) for split, part in parts.items()}
-    for name in dict.fromkeys(name for part in parts.values() for name in part.classes):
-        having = [split for split in parts if name in listed[split]]
-        if len(having) < len(parts) and (name in classes or having == ["test"]):
-            lacking[name] = having
+def report_unshared_classes(
+    splits: Mapping[str, IndexedSplit], classes: Mapping[str, str], problems: ProblemList
+) -> None:
+    """Add to `problems` the `classes` that only some of `splits` list, and the classes that only the test split has."""
+    records = []
+    classes_of = {split: set(indexed.classes) for split, indexed in splits.items()}
+    for name in dict.fromkeys(name for indexed in splits.values() for name in indexed.classes):
+        present_in = [split for split in splits if name in classes_of[split]]
+        if len(present_in) < len(splits) and (name in classes or present_in == ["test"]):
+            records.append(f"{name} (only in {' and '.join(present_in)})")
     problems.add(
-        "unshared_class", "classes are listed by only some splits",
-        (f"{name} (only in {' and '.join(having)})" for name, having in lacking.items()),
-        "If two names mean one class, spell them alike.",
-    )  # fmt: skip
+        "unshared_class",
+        "classes are listed by only some splits",
+        records,
+        "If two names mean one class, spell them the same way.",
+    )

@@ -1,8 +1,9 @@
-"""Batches, made on request by worker processes that last as long as the loader."""
+"""A DataLoader with persistent workers that loads the batches it is asked for, and moves them to the device."""
 
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -18,35 +19,80 @@ from efficientdet.data.shared_memory import PREFETCH_FACTOR, SharedBatch, Shared
 from efficientdet.errors import EfficientDetError
 
 SHARED_MEMORY_ADVICE = (
-    "The loader's workers ran out of shared memory. Start the container with more (docker run --shm-size 8g), "
-    "or lower --num_workers; 0 needs none."
+    "The data loader's workers ran out of shared memory. Start the container with more (docker run --shm-size 8g), "
+    "or lower --num_workers. With 0 workers, no shared memory is needed."
 )
-_SHARED_MEMORY_SYMPTOMS = ("shared memory", "bus error", "/torch_")
 
 
 class BatchRequest(NamedTuple):
+    """Which batch to load. See `CocoDataset.sample` for `epoch` and `mosaic`."""
+
     indices: list[int]
     epoch: int = 0
     mosaic: bool = True
 
 
+class BatchLoader:
+    """Loads batches of `dataset` onto `device`, with `workers` processes. Leaving its `with` block stops them."""
+
+    def __init__(self, dataset: CocoDataset, device: torch.device, workers: int = 0) -> None:
+        self._device = device
+        self._loader: Any = DataLoader(
+            _BatchDataset(dataset),
+            batch_size=None,
+            sampler=_RequestSampler(),
+            num_workers=workers,
+            collate_fn=_identity,
+            pin_memory=devices.supports_pin_memory(device),
+            persistent_workers=workers > 0,
+            worker_init_fn=_init_worker,
+            prefetch_factor=PREFETCH_FACTOR if workers else None,
+            generator=torch.Generator(),  # Otherwise each epoch would advance the global generator.
+        )
+
+    def batches(self, requests: Iterable[BatchRequest]) -> Iterator[Batch]:
+        """Return an iterator with one batch on the device for each of `requests`, in order."""
+        self._loader.sampler.requests = requests
+        with _hide_main_module():
+            return devices.prefetch_to_device(self._device, map(_unwrap_result, iter(self._loader)))
+
+    def __enter__(self) -> "BatchLoader":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if (iterator := self._loader._iterator) is not None:
+            iterator._shutdown_workers()
+            for worker in iterator._workers:  # They ignore SIGTERM.
+                worker.kill()
+                worker.join()
+            self._loader._iterator = None
+
+
 def sequential_requests(indices: range, batch_size: int) -> list[BatchRequest]:
+    """Return the requests that load `indices` in order, in batches of `batch_size`."""
     return [BatchRequest(list(indices[start : start + batch_size])) for start in range(0, len(indices), batch_size)]
 
 
-def default_num_workers(device: torch.device, processes_here: int = 1) -> int:
-    """A CPU that trains needs its cores for that; an accelerator leaves them all for loading."""
-    cores = usable_cores() // processes_here
+def default_num_workers(device: torch.device, local_world_size: int = 1) -> int:
+    """Return the number of workers for each of the `local_world_size` processes that use a `device` on this machine.
+
+    Training on the CPU needs most cores itself. With an accelerator, they are free for loading.
+    """
+    cores = usable_cores() // local_world_size
     return cores // 8 if device.type == "cpu" else min(8, max(cores - 1, 1))
 
 
 def is_out_of_shared_memory(error: BaseException) -> bool:
-    return any(symptom in str(error).lower() for symptom in _SHARED_MEMORY_SYMPTOMS)
+    """Return whether the message of `error` is one that PyTorch gives when shared memory is full."""
+    return any(text in str(error).lower() for text in ("shared memory", "bus error", "/torch_"))
 
 
-class _Batches(Dataset[Batch | SharedBatch | EfficientDetError]):
-    def __init__(self, dataset: CocoDataset) -> None:
-        self.dataset, self._packer = dataset, SharedBatchPool()
+@dataclass(eq=False)
+class _BatchDataset(Dataset[Batch | SharedBatch | EfficientDetError]):
+    """A dataset whose keys are requests and whose items are whole batches."""
+
+    dataset: CocoDataset
+    pool: SharedBatchPool = field(default_factory=SharedBatchPool)
 
     def __getitem__(self, request: BatchRequest) -> Batch | SharedBatch | EfficientDetError:
         assert self.dataset.resizer is not None
@@ -54,8 +100,8 @@ class _Batches(Dataset[Batch | SharedBatch | EfficientDetError]):
             return empty_batch(self.dataset.resizer.size)
         try:
             batch = collate([self.dataset.sample(index, request.epoch, request.mosaic) for index in request.indices])
-            return self._packer.packed(batch) if torch.utils.data.get_worker_info() else batch
-        except EfficientDetError as error:  # sent as a value: a worker would bury its message in a traceback
+            return self.pool.pack(batch) if torch.utils.data.get_worker_info() else batch
+        except EfficientDetError as error:  # If a worker raised it, PyTorch would wrap the message in a traceback.
             return error
         except RuntimeError as error:
             if not is_out_of_shared_memory(error):
@@ -63,64 +109,34 @@ class _Batches(Dataset[Batch | SharedBatch | EfficientDetError]):
             return EfficientDetError(SHARED_MEMORY_ADVICE)
 
 
-class _Requests:
-    """A sampler that can be refilled."""
+class _RequestSampler:
+    """A sampler whose contents can be replaced while the workers keep running."""
 
-    waiting: Iterable[BatchRequest] = ()
+    requests: Iterable[BatchRequest] = ()
 
     def __iter__(self) -> Iterator[BatchRequest]:
-        return iter(self.waiting)
+        return iter(self.requests)
 
 
-class BatchLoader:
-    """Use it in a `with` block, which ends the workers."""
-
-    def __init__(self, dataset: CocoDataset, device: torch.device, workers: int = 0) -> None:
-        self._device, self._requests = device, _Requests()
-        self._loader: Any = DataLoader(
-            _Batches(dataset), batch_size=None, sampler=self._requests, num_workers=workers, collate_fn=_unchanged,
-            pin_memory=devices.supports_pin_memory(device), persistent_workers=workers > 0, worker_init_fn=_start_worker,
-            prefetch_factor=PREFETCH_FACTOR if workers else None,
-            generator=torch.Generator(),  # or each pass would draw from the global generator
-        )  # fmt: skip
-
-    def batches(self, requests: Iterable[BatchRequest]) -> Iterator[Batch]:
-        """A batch on the device for each request, in order."""
-        self._requests.waiting = requests
-        with _main_script_hidden():
-            made = iter(self._loader)
-        return devices.prefetch_to_device(self._device, map(_received, made))
-
-    def __enter__(self) -> "BatchLoader":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if (running := self._loader._iterator) is not None:
-            running._shutdown_workers()
-            for worker in running._workers:  # they ignore the polite signal
-                worker.kill()
-                worker.join()
-            self._loader._iterator = None
-
-
-def _unchanged(batch: Any) -> Any:
+def _identity(batch: Any) -> Any:
     return batch
 
 
-def _received(made: Batch | SharedBatch | EfficientDetError) -> Batch:
-    if isinstance(made, EfficientDetError):
-        raise made
-    return made.opened() if isinstance(made, SharedBatch) else made
+def _unwrap_result(result: Batch | SharedBatch | EfficientDetError) -> Batch:
+    if isinstance(result, EfficientDetError):
+        raise result
+    return result.unpack() if isinstance(result, SharedBatch) else result
 
 
-def _start_worker(_: int) -> None:
+def _init_worker(_: int) -> None:
     ignore_stop_signals()
 
 
 @contextmanager
-def _main_script_hidden() -> Iterator[None]:
-    """A spawned worker runs the main script again, unless it cannot see one. Ours need nothing from it."""
-    main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+def _hide_main_module() -> Iterator[None]:
+    """Stop spawned workers from running the user's main script again. They need nothing from it."""
+    main = sys.modules["__main__"]
+    sys.modules["__main__"] = ModuleType("__main__")
     try:
         yield
     finally:

@@ -1,4 +1,4 @@
-"""A split of a dataset as samples that are ready to be batched."""
+"""CocoDataset: one split of a dataset as a PyTorch Dataset."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,30 +14,46 @@ from efficientdet.data.index import DatasetIndex
 from efficientdet.data.transforms import Augmenter, Resizer, Sample, rescale_boxes
 from efficientdet.errors import InputError
 
-_AUGMENTATION_STREAM = 1  # keeps these random numbers apart from the order's
+_AUGMENTATION_STREAM = 1  # keeps these random numbers independent of the sampler's
 
 
 class CocoDataset(torch.utils.data.Dataset[Sample]):
-    """One split (`train`, `val` or `test`) of a dataset folder, in any layout that `--data` reads.
+    """One split of a dataset, in any format that `--data` reads. Each item is a `Sample`.
 
-    Augmentation is a function of `seed`, `epoch` and the image's index. Set `epoch` before each pass.
+    Augmentation depends only on `seed`, `epoch` and the image's index. Set `epoch` before each epoch.
+
+    Args:
+        data: The dataset's folder, or its index.
+        split: `train`, `val` or `test`.
+        augmenter: It is applied first. None means no augmentation.
+        resizer: It letterboxes each image to the input size. Batching needs it, unless there is an augmenter.
+        seed: The seed of the augmentation.
     """
 
     def __init__(
-        self, data: str | Path | DatasetIndex, split: str = "train", *,
-        augmenter: Augmenter | None = None, resizer: Resizer | None = None, seed: int = 0,
-    ) -> None:  # fmt: skip
+        self,
+        data: str | Path | DatasetIndex,
+        split: str = "train",
+        *,
+        augmenter: Augmenter | None = None,
+        resizer: Resizer | None = None,
+        seed: int = 0,
+    ) -> None:
         index = data if isinstance(data, DatasetIndex) else load_dataset(Settings(data=Path(data)), needs=(split,))
         if split not in index.splits:
             raise InputError(f"The dataset has no {split!r} split. It has: {', '.join(index.splits)}.")
-        self.classes, self.category_ids = index.classes, index.category_ids
-        self.augmenter, self.resizer, self.seed, self.epoch = augmenter, resizer, seed, 0
+        self.classes = index.classes
+        self.category_ids = index.category_ids
+        self.augmenter = augmenter
+        self.resizer = resizer
+        self.seed = seed
+        self.epoch = 0
         self.split = index.splits[split]
         if augmenter is None:
             self.image_cache = ImageCache(self.split, index.white_level, resizer.size if resizer else None)
         else:
             width, height = (side * augmenter.scale_jitter[1] for side in augmenter.size)
-            self.image_cache = ImageCache(self.split, index.white_level, (width, height), rough=True)
+            self.image_cache = ImageCache(self.split, index.white_level, (width, height), jpeg_draft=True)
 
     @property
     def pixels(self) -> ImageCache:
@@ -51,18 +67,20 @@ class CocoDataset(torch.utils.data.Dataset[Sample]):
         return self.sample(range(len(self))[index], self.epoch)
 
     def sample(self, index: int, epoch: int, mosaic: bool = True) -> Sample:
-        sample = self._plain(index)
+        """Return image `index` as it is augmented in `epoch`. `mosaic=False` turns the mosaic augmentation off."""
+        sample = self._load(index)
         if self.augmenter is not None:
             rng = np.random.default_rng([self.seed, _AUGMENTATION_STREAM, epoch, index])
-            another = (lambda: self._plain(int(rng.integers(len(self))))) if mosaic else None
-            sample = self.augmenter(sample, rng, another)
+            load_random = (lambda: self._load(int(rng.integers(len(self))))) if mosaic else None
+            sample = self.augmenter(sample, rng, load_random)
         return sample if self.resizer is None else self.resizer(sample)
-
-    def _plain(self, index: int) -> Sample:
-        image, (boxes, labels) = self.image_cache[index], self.split.objects(index)
-        return Sample(image, rescale_boxes(boxes, self.split.sizes[index], image.shape[1::-1]), labels, index)
 
     @staticmethod
     def collate(samples: Sequence[Sample]) -> Batch:
-        """The `collate_fn` for a DataLoader. It keeps every box."""
+        """The `collate_fn` for a DataLoader. It keeps every box of `samples`, and pads the labels with -1."""
         return collate(samples)
+
+    def _load(self, index: int) -> Sample:
+        image = self.image_cache[index]
+        boxes, labels = self.split.objects(index)
+        return Sample(image, rescale_boxes(boxes, self.split.sizes[index], image.shape[1::-1]), labels, index)

@@ -1,6 +1,10 @@
-"""One listing of a dataset's folder, which finding the layout, finding images and noticing changes all use."""
+"""The files of a dataset folder, and matching the image names in annotations to them.
+
+The folder is listed once. Format detection, image lookup and the index cache all use that listing.
+"""
 
 import hashlib
+import json
 import marshal
 import os
 import posixpath
@@ -8,203 +12,221 @@ import re
 import stat
 import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from urllib.parse import unquote
 
 from efficientdet.data.image_io import IMAGE_SUFFIXES
 
 MAX_FOLDER_DEPTH = 12
+SNIFF_BYTES = 1 << 16  # how much of a file is read to detect its format
+_EXACT_MATCH = 1000  # a match score above that of any partial match
 _ANNOTATION_SUFFIXES = frozenset({".json", ".xml", ".txt", ".yaml", ".yml", ".names", ".labels"})
-_ROLES = {
+_SPLIT_WORDS = {
     "train": ("train", "training", "trainval", "trainset"),
     "val": ("val", "valid", "validation", "validate", "valset", "minival", "eval", "dev"),
     "test": ("test", "testing", "testset"),
 }
 
 
-def normalize_path(name: str) -> str:
-    """Without what file systems and archives change: letter case, how accents are composed, and no-break spaces."""
-    return unicodedata.normalize("NFC", name).casefold().replace("\xa0", " ").replace("\u202f", " ")
-
-
-def suffix_of(name: str) -> str:
-    dot = name.rfind(".")
-    return name[dot:].lower() if dot >= 0 else ""
-
-
-def stem_of(name: str) -> str:
-    return without_suffix(name.replace("\\", "/").rpartition("/")[2])
-
-
-def without_suffix(name: str) -> str:
-    """`a.b` keeps its `.b`: only an image's or an annotation file's suffix goes."""
-    suffix = suffix_of(name)
-    return name[: -len(suffix)] if suffix in IMAGE_SUFFIXES or suffix in _ANNOTATION_SUFFIXES else name
-
-
-def short_names(files: Sequence[str]) -> list[str]:
-    """Stems, or whole paths where two would be alike. They are the image ids of formats that have none."""
-    stems = [stem_of(file) for file in files]
-    return stems if len(set(stems)) == len(stems) else list(files)
-
-
-def infer_split(path: str) -> str | None:
-    """train, val or test, if a word of the path says so. The last part that has such a word decides."""
-    for part in reversed(path.split("/")):
-        words = [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+", part)]
-        for role, names in _ROLES.items():
-            if any(word in names for word in words):
-                return role
-    return None
-
-
-def is_named_as_split(file: str) -> bool:
-    """train.txt or val2017.json, but not train_log.txt."""
-    return re.fullmatch(r"(?i)(train|trainval|val|valid|validation|test)\d*", stem_of(file)) is not None
-
-
 class FileListing:
-    """The images and possible annotation files under `root`, as relative paths with forward slashes."""
+    """The images and possible annotation files in the `folders` of `root`, as relative paths with forward slashes."""
 
     def __init__(self, root: Path, folders: Iterable[str] = ("",)) -> None:
         self.root = root
         self.images: list[str] = []
         self.folders: set[str] = set()
-        self._others: dict[str, list[str]] = {suffix: [] for suffix in _ANNOTATION_SUFFIXES}
-        self._states: list[str | int] = []
+        self._files_by_suffix: dict[str, list[str]] = {suffix: [] for suffix in _ANNOTATION_SUFFIXES}
+        self._file_stats: list[str | int] = []
         for folder in folders:
-            self.add(folder)
+            self.add_folder(folder)
 
     def files(self, *suffixes: str) -> list[str]:
-        return [name for suffix in suffixes for name in self._others[suffix]]
+        """Return the possible annotation files that have one of `suffixes`."""
+        return [name for suffix in suffixes for name in self._files_by_suffix[suffix]]
 
-    def shown(self, name: str) -> str:
+    def full_path(self, name: str) -> str:
+        """Return the path of the file `name`, including the root."""
         return str(self.root / name)
 
-    def head(self, name: str) -> bytes:
-        """A file's first bytes, to tell its format by. UTF-16 loses its zeros, and an unreadable file is empty."""
+    def head(self, name: str) -> str:
+        """Return the start of the text file `name`, to detect its format. It is empty if the file cannot be read."""
         try:
             with (self.root / name).open("rb") as file:
-                return file.read(1 << 16).replace(b"\0", b"")
+                return decode_leniently(file.read(SNIFF_BYTES))
         except OSError:
-            return b""
+            return ""
 
-    def state(self) -> str:
-        """Changes when a listed file is added, removed, renamed or written."""
-        return hashlib.sha256(marshal.dumps(self._states, 2)).hexdigest()  # later versions depend on object identity
+    def fingerprint(self) -> str:
+        """Return a hash that changes when a listed file is added, removed, renamed or written."""
+        # After version 2, marshal's output depends on object identity.
+        return hashlib.sha256(marshal.dumps(self._file_stats, 2)).hexdigest()
 
-    def add(self, folder: str, above: tuple[str, ...] = ()) -> None:
-        """List a folder too, which may lie outside the root."""
-        real = os.path.realpath(self.root / folder)
-        if folder in self.folders or real in above or len(above) > MAX_FOLDER_DEPTH:
+    def add_folder(self, folder: str, ancestors: tuple[str, ...] = ()) -> None:
+        """List `folder` recursively. It may be outside the root. The real paths in `ancestors` stop symlink loops."""
+        real_path = os.path.realpath(self.root / folder)
+        if folder in self.folders or real_path in ancestors or len(ancestors) > MAX_FOLDER_DEPTH:
             return
         try:
-            with os.scandir(real) as listing:
-                entries = {entry.name: entry for entry in listing if entry.name[0] != "." and entry.name != "__MACOSX"}
+            with os.scandir(real_path) as scan:
+                entries = {entry.name: entry for entry in scan if entry.name[0] != "." and entry.name != "__MACOSX"}
         except OSError:
-            return  # such as lost+found; an image that is wanted from here is reported as missing
-        if above and "config.yaml" in entries and entries.keys() & {"last.pth", "metrics.jsonl", "tensorboard"}:
-            return  # one of our run folders
+            return  # An example is lost+found. An image that is needed from here is reported as missing.
+        if ancestors and "config.yaml" in entries and entries.keys() & {"last.pth", "metrics.jsonl", "tensorboard"}:
+            return  # This is one of our run folders.
         self.folders.add(folder)
         prefix = f"{folder}/" if folder else ""
         for name in sorted(entries):
             try:
                 if entries[name].is_dir():
-                    self.add(prefix + name, (*above, real))
+                    self.add_folder(prefix + name, (*ancestors, real_path))
                 else:
-                    self._add_file(prefix + name, entries[name].stat)
+                    self._add_file(prefix + name, entries[name])
             except OSError:
-                continue  # a link that leads nowhere
+                continue  # This is a broken symlink.
 
     def watch(self, name: str) -> None:
-        """Count a file in the state, whatever it is called."""
+        """Include the file `name` in the fingerprint, whatever its suffix is."""
         status = (self.root / name).stat()
-        self._states += name, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        self._file_stats += name, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
-    def _add_file(self, name: str, read_status: Callable[[], os.stat_result]) -> None:
+    def _add_file(self, name: str, entry: os.DirEntry[str]) -> None:
         suffix = suffix_of(name)
-        files = self.images if suffix in IMAGE_SUFFIXES else self._others.get(suffix)
-        if files is not None and stat.S_ISREG((status := read_status()).st_mode):  # reading a pipe would never end
+        files = self.images if suffix in IMAGE_SUFFIXES else self._files_by_suffix.get(suffix)
+        if files is not None and stat.S_ISREG((status := entry.stat()).st_mode):  # Reading a pipe would never end.
             files.append(name)
-            self._states += name, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-
-
-_EXACT = 1000  # more than any count of matching folders
+            self._file_stats += name, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def find_image_files(
-    tree: FileListing, names: Sequence[str], folders: Sequence[str], role: str | None
+    listing: FileListing, names: Sequence[str], folders: Sequence[str], split: str | None
 ) -> list[list[str]]:
-    """The files that each name could mean, from the root. One is a find, none is missing and more are ambiguous."""
-    listed = set(tree.images)
+    """Return the files that each name could mean: one if it is found, none if missing, and several if ambiguous.
+
+    Args:
+        listing: The files of the dataset. The results are relative to its root.
+        names: The image names, as the annotations spell them.
+        folders: The folders to try first, the most likely one first.
+        split: train, val or test, if it is known.
+    """
+    images = set(listing.images)
     prefixes = [f"{folder}/" if folder else "" for folder in folders]
-    spelled = [posixpath.normpath(name.strip().replace("\\", "/")) for name in names]
-    found = [next(([prefix + name] for prefix in prefixes if prefix + name in listed), []) for name in spelled]
-    if all(found):
-        return found
-    search = _Search(tree, role, prefixes)
-    closeness = [_EXACT] * len(names)
-    for place, name in enumerate(spelled):
-        if not found[place]:
-            closeness[place], found[place] = search.nearest(name)
+    paths = [posixpath.normpath(name.strip().replace("\\", "/")) for name in names]
+    matches = [next(([prefix + path] for prefix in prefixes if prefix + path in images), []) for path in paths]
+    if all(matches):
+        return matches
+    matcher = _FuzzyPathMatcher(listing, split, prefixes)
+    scores = [_EXACT_MATCH] * len(names)
+    for i, path in enumerate(paths):
+        if not matches[i]:
+            scores[i], matches[i] = matcher.best_match(path)
 
-    # Where two names lead to one file, it belongs to the closer: b/1.jpg is missing, not a second a/1.jpg.
-    claims: dict[str, dict[str, float]] = defaultdict(dict)
-    for name, files, close in zip(spelled, found, closeness, strict=True):
+    # If two names match one file, the better match gets it: b/1.jpg is missing, and is not a second a/1.jpg.
+    scores_by_file: dict[str, dict[str, float]] = defaultdict(dict)
+    for path, files, score in zip(paths, matches, scores, strict=True):
         if len(files) == 1:
-            claims[files[0]][name] = close
-    for place, (name, files) in enumerate(zip(spelled, found, strict=True)):
-        rivals = claims[files[0]] if len(files) == 1 and closeness[place] < _EXACT else {}
-        if any(other != name and close >= closeness[place] for other, close in rivals.items()):
-            found[place] = []
-    return found
+            scores_by_file[files[0]][path] = score
+    for i, (path, files) in enumerate(zip(paths, matches, strict=True)):
+        competitors = scores_by_file[files[0]] if len(files) == 1 and scores[i] < _EXACT_MATCH else {}
+        if any(other != path and score >= scores[i] for other, score in competitors.items()):
+            matches[i] = []
+    return matches
 
 
-def _key(name: str, with_suffix: bool) -> list[str]:
-    return normalize_path(name if with_suffix else without_suffix(name)).split("/")
+def decode_leniently(data: bytes) -> str:
+    """Decode `data`, a part of a UTF-8, UTF-16 or UTF-32 file that includes its start. Invalid bytes are dropped."""
+    return data.decode(json.detect_encoding(data), "ignore")
 
 
-class _Search:
-    def __init__(self, tree: FileListing, role: str | None, prefixes: list[str]) -> None:
-        self._tree, self._prefixes = tree, prefixes
-        self._tails: dict[tuple[int, bool], dict[str, list[str]]] = {}
-        roles = {folder: infer_split(folder) for folder in tree.folders}
-        homes = {posixpath.dirname(image) for image in tree.images}
-        self._own = {home for home in homes if role and roles.get(home) == role}
-        # A split with a folder of its own never borrows another split's 0001.jpg.
-        self._foreign = {home for home in homes - self._own if self._own and roles.get(home)}
-        self._depth = 1 + max((image.count("/") for image in tree.images), default=0)
+def normalize_path(name: str) -> str:
+    """Remove from `name` what file systems and archives change: letter case, Unicode form and no-break spaces."""
+    return unicodedata.normalize("NFC", name).casefold().replace("\xa0", " ").replace("\u202f", " ")
 
-    def nearest(self, name: str) -> tuple[int, list[str]]:
-        """The files whose paths end most like `name`, and how closely. Another extension is the last resort."""
-        spellings = dict.fromkeys([name, unquote(name).replace("?d=", "/")])  # Label Studio writes URLs
+
+def suffix_of(name: str) -> str:
+    """Return the extension of `name` in lower case, with its dot."""
+    dot = name.rfind(".")
+    return name[dot:].lower() if dot >= 0 else ""
+
+
+def stem_of(name: str) -> str:
+    """Return the last part of the POSIX or Windows path `name`, without an image or annotation extension."""
+    return without_suffix(name.replace("\\", "/").rpartition("/")[2])
+
+
+def without_suffix(name: str) -> str:
+    """Remove an image or annotation extension from `name`. Any other stays, as in `a.b`."""
+    suffix = suffix_of(name)
+    return name[: -len(suffix)] if suffix in IMAGE_SUFFIXES or suffix in _ANNOTATION_SUFFIXES else name
+
+
+def image_ids_from_paths(files: Sequence[str]) -> list[int | str]:
+    """Return image ids for a format that has none: the stems of `files`, or their paths if two stems are equal."""
+    stems = [stem_of(file) for file in files]
+    return list(stems if len(set(stems)) == len(stems) else files)
+
+
+def infer_split(path: str) -> str | None:
+    """Return train, val or test if a word in `path` names that split. The last part with such a word decides."""
+    for part in reversed(path.split("/")):
+        words = [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+", part)]
+        for split, split_words in _SPLIT_WORDS.items():
+            if any(word in split_words for word in words):
+                return split
+    return None
+
+
+def is_named_as_split(file: str) -> bool:
+    """Return True if `file` has a name such as train.txt or val2017.json, and False for train_log.txt."""
+    return re.fullmatch(r"(?i)(train|trainval|val|valid|validation|test)\d*", stem_of(file)) is not None
+
+
+class _FuzzyPathMatcher:
+    """Finds images by the last parts of their paths, since annotations often hold the paths of another computer."""
+
+    def __init__(self, listing: FileListing, split: str | None, prefixes: list[str]) -> None:
+        self._listing = listing
+        self._prefixes = prefixes
+        self._tables: dict[tuple[int, bool], dict[str, list[str]]] = {}
+        split_of = {folder: infer_split(folder) for folder in {posixpath.dirname(image) for image in listing.images}}
+        self._own_folders = {folder for folder in split_of if split and split_of[folder] == split}
+        # A split that has its own folder must not use the 0001.jpg of another split.
+        self._other_folders = {
+            each for each in split_of.keys() - self._own_folders if self._own_folders and split_of[each]
+        }
+        self._max_depth = 1 + max((image.count("/") for image in listing.images), default=0)
+
+    def best_match(self, name: str) -> tuple[int, list[str]]:
+        """Return a score and the files whose paths end most like `name`. Other extensions are tried last."""
         for with_suffix in (True, False):
-            for spelling in spellings:
-                parts = _key(spelling, with_suffix)
-                for depth in range(min(len(parts), self._depth), 0, -1):
-                    files = self._ending(depth, with_suffix).get("/".join(parts[-depth:]), [])
+            for spelling in dict.fromkeys([name, unquote(name).replace("?d=", "/")]):  # Label Studio writes URLs.
+                parts = _path_parts(spelling, with_suffix)
+                for depth in range(min(len(parts), self._max_depth), 0, -1):
+                    files = self._images_by_ending(depth, with_suffix).get("/".join(parts[-depth:]), [])
                     if not infer_split("/".join(parts[-depth:-1])):
-                        files = [file for file in files if posixpath.dirname(file) not in self._foreign]
+                        files = [file for file in files if posixpath.dirname(file) not in self._other_folders]
                     if files:
-                        return depth + self._depth * with_suffix, self._likeliest(files, spelling)
+                        return depth + self._max_depth * with_suffix, self._break_tie(files, spelling)
             for prefix in self._prefixes if with_suffix else ():
                 unlisted = posixpath.normpath(posixpath.join(prefix, name))
-                if os.path.isfile(self._tree.root / unlisted):  # noqa: PTH113  (Path.is_file raises on a long name)
-                    return _EXACT, [unlisted]
+                if os.path.isfile(self._listing.root / unlisted):  # noqa: PTH113  (Path.is_file raises on a long name)
+                    return _EXACT_MATCH, [unlisted]
         return 0, []
 
-    def _ending(self, depth: int, with_suffix: bool) -> dict[str, list[str]]:
-        if (depth, with_suffix) not in self._tails:
-            tails = self._tails[depth, with_suffix] = defaultdict(list)
-            for image in self._tree.images:
-                tails["/".join(_key(image, with_suffix)[-depth:])].append(image)
-        return self._tails[depth, with_suffix]
+    def _images_by_ending(self, depth: int, with_suffix: bool) -> dict[str, list[str]]:
+        if (depth, with_suffix) not in self._tables:
+            table = self._tables[depth, with_suffix] = defaultdict(list)
+            for image in self._listing.images:
+                table["/".join(_path_parts(image, with_suffix)[-depth:])].append(image)
+        return self._tables[depth, with_suffix]
 
-    def _likeliest(self, files: list[str], name: str) -> list[str]:
-        if len(files) > 1:
-            files = [file for file in files if posixpath.dirname(file) in self._own] or files
-            within = ([file for file in files if file.startswith(prefix)] for prefix in self._prefixes)
-            files = next(filter(None, within), files)
-            files = [file for file in files if posixpath.basename(file) == posixpath.basename(name)] or files
-        return files
+    def _break_tie(self, files: list[str], name: str) -> list[str]:
+        """Prefer the split's own folders, then the most likely folder, then the exact spelling."""
+        files = [file for file in files if posixpath.dirname(file) in self._own_folders] or files
+        by_prefix = ([file for file in files if file.startswith(prefix)] for prefix in self._prefixes)
+        files = next(filter(None, by_prefix), files)
+        return [file for file in files if posixpath.basename(file) == posixpath.basename(name)] or files
+
+
+def _path_parts(name: str, with_suffix: bool) -> list[str]:
+    return normalize_path(name if with_suffix else without_suffix(name)).split("/")

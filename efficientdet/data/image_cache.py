@@ -1,4 +1,4 @@
-"""Decoding and shrinking each image once. Where the result is kept never changes it."""
+"""The cache of decoded and downscaled images, in RAM or on disk. The cache mode never changes the pixels."""
 
 import hashlib
 import os
@@ -7,8 +7,8 @@ import shutil
 import sys
 import tempfile
 import weakref
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -24,134 +24,149 @@ from efficientdet.data.transforms import fitted_size, resize_image
 from efficientdet.errors import InputError
 
 SHARD_BYTES = 1 << 30
-MAX_RAM_FRACTION, MAX_DISK_FRACTION = 0.35, 0.5  # of what is free, that `auto` will take
-_FORMAT = 1
+MAX_RAM_FRACTION = 0.35  # of the free memory, for `--cache auto`
+MAX_DISK_FRACTION = 0.5  # of the free disk space, for `--cache auto`
+_FORMAT_VERSION = 1
 
 
+@dataclass(eq=False)
 class ImageCache:
-    """A split's images, shrunk to fit `bounds`. `rough` lets JPEG's decoder do part of that, which is faster."""
+    """The images of a split. `cache[i]` is (H, W, 3) uint8 RGB. Until `fill` is called, each access decodes the file.
 
-    def __init__(
-        self, split: Split, white_level: int | None, bounds: tuple[float, float] | None, rough: bool = False
-    ) -> None:
-        self._split, self._white_level, self._bounds, self._rough = split, white_level, bounds, rough
-        self._sizes = np.array(split.sizes, np.int64)
-        if bounds is not None and len(split):
-            distinct, which = np.unique(self._sizes, axis=0, return_inverse=True)
-            shrunk = [min(tuple(size), fitted_size(size, bounds), key=sum) for size in distinct.tolist()]
-            self._sizes = np.array(shrunk, np.int64)[which.reshape(-1)]
+    Args:
+        split: The images.
+        white_level: See `read_image`.
+        max_size: Larger images are downscaled to fit this (width, height). None keeps the original size.
+        jpeg_draft: Whether the JPEG decoder does part of the downscaling, which is faster and less exact.
+    """
+
+    split: Split
+    white_level: int | None
+    max_size: tuple[float, float] | None
+    jpeg_draft: bool = False
+
+    def __post_init__(self) -> None:
+        self._sizes = np.array(self.split.sizes, np.int64)
+        if self.max_size is not None and len(self.split):
+            unique, inverse = np.unique(self._sizes, axis=0, return_inverse=True)
+            downscaled = [min(tuple(size), fitted_size(size, self.max_size), key=sum) for size in unique.tolist()]
+            self._sizes = np.array(downscaled, np.int64)[inverse.reshape(-1)]
         self._offsets = np.concatenate([[0], np.cumsum(self._sizes.prod(1) * 3)])
-        self._files: list[Path] = []  # the shards, if the images are kept
-        self._firsts: list[int] = []  # the first image of each
-        self._maps: dict[int, np.ndarray] = {}
+        self._shards: dict[Path, range] = {}  # each file and its images; empty while nothing is cached
+        self._memmaps: dict[Path, np.ndarray] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_maps": {}}  # a worker maps the files itself
+        return {**self.__dict__, "_memmaps": {}}  # A worker maps the files itself.
 
     @property
     def nbytes(self) -> int:
+        """The size of all the decoded images."""
         return int(self._offsets[-1])
 
-    def __getitem__(self, image: int) -> np.ndarray:
-        if not self._files:
-            return self._decode(image)
-        shard = int(np.searchsorted(self._firsts, image, "right")) - 1
-        if shard not in self._maps:
+    def __getitem__(self, index: int) -> np.ndarray:
+        path = next((path for path, indices in self._shards.items() if index < indices.stop), None)
+        if path is None:
+            return self._decode(index)
+        if path not in self._memmaps:
             try:
-                with open(self._files[shard], "rb", opener=_sharing) as file:
-                    self._maps[shard] = np.asarray(np.memmap(file, np.uint8, "r"))
-            except FileNotFoundError:  # another run has replaced it, or the cache was cleared
-                return self._decode(image)
-        start, end = self._offsets[image : image + 2] - self._offsets[self._firsts[shard]]
-        return self._maps[shard][start:end].reshape(*self._sizes[image, ::-1], 3)
-
-    def _decode(self, image: int) -> np.ndarray:
-        width, height = self._sizes[image].tolist()
-        pixels = self._split.read(image, self._white_level, (width, height) if self._rough else None)
-        return resize_image(pixels, (width, height))
+                with open(path, "rb", opener=_shared_opener) as file:
+                    self._memmaps[path] = np.asarray(np.memmap(file, np.uint8, "r"))
+            except FileNotFoundError:  # Another run has replaced the shard, or the cache was cleared.
+                return self._decode(index)
+        start, end = self._offsets[index : index + 2] - self._offsets[self._shards[path].start]
+        return self._memmaps[path][start:end].reshape(*self._sizes[index, ::-1], 3)
 
     def fill(self, mode: str, cache_dir: Path | None) -> str:
-        """Keep the images as `--cache` says, and tell where."""
-        if mode == "none" or not len(self._split):
+        """Cache the images as `mode` (auto, ram, disk or none) says, under `cache_dir`. Return the mode used."""
+        if mode == "none" or not len(self.split):
             return "none"
-        identity = (_FORMAT, self._split.path(0).resolve().parent, self._split.name, self._bounds, self._rough)
-        folder = cache_folder(cache_dir, f"images/{_digest(identity)}")
-        # One process decodes; the others wait here, and then use its work.
+        key = (_FORMAT_VERSION, self.split.path(0).resolve().parent, self.split.name, self.max_size, self.jpeg_draft)
+        folder = cache_folder(cache_dir, f"images/{_digest(key)}")
+        # One process decodes. The others wait here, and then use its result.
         with FileLock(folder / "lock"):
             try:
-                return self._keep(mode, folder)
+                if mode != "disk" and self._fill_ram(folder, required=mode == "ram"):
+                    return "ram"
+                return "disk" if self._fill_disk(folder, required=mode == "disk") else "none"
             except FileNotFoundError as error:
-                raise InputError(f"{error.filename}: gone since the dataset was read. Start again.") from error
+                raise InputError(f"{error.filename}: removed after the dataset was indexed. Start again.") from error
             except OSError as error:
-                mend = "Free some space, or use --cache_dir or --cache none."
-                raise InputError(f"{folder}: cannot keep the decoded images ({error.strerror}). {mend}") from error
+                raise InputError(
+                    f"{folder}: cannot cache the decoded images ({error.strerror}). "
+                    "Free some space, or use --cache_dir or --cache none."
+                ) from error
 
-    def _keep(self, mode: str, folder: Path) -> str:
-        everything, free = range(len(self._split)), available_memory()
-        if mode != "disk":
-            name, note = f"efficientdet-{self._content_key(everything)}", folder / f"ram-{_digest(platform.node())}"
-            if (file := _open_shared(note, name)) is not None:
-                return self._hold(file)
-            if mode == "ram" and self.nbytes > free:
-                sizes = f"need {format_bytes(self.nbytes)}, and {format_bytes(free)} is free"
-                raise InputError(f"--cache ram: the images {sizes}. Use --cache disk.")
-            if mode == "ram" or self.nbytes <= MAX_RAM_FRACTION * free:
-                file = _memory_file(name)
-                with Progress("Decoding", len(everything)) as progress:
-                    self._write(file, everything, progress)
-                note.write_text(str(_path_of(file)))
-                return self._hold(file)
-        shards = {folder / f"{self._content_key(images)}.shard": images for images in self._shards()}
-        missing = {file: images for file, images in shards.items() if not self._is_whole(file, images)}
+    def _decode(self, index: int) -> np.ndarray:
+        width, height = self._sizes[index].tolist()
+        image = self.split.read(index, self.white_level, (width, height) if self.jpeg_draft else None)
+        return resize_image(image, (width, height))
+
+    def _fill_ram(self, folder: Path, required: bool) -> bool:
+        indices = range(len(self.split))
+        name = f"efficientdet-{self._content_key(indices)}"
+        pointer = folder / f"ram-{_digest(platform.node())}"  # It tells other processes where the memory file is.
+        if (file := _open_existing_memory_file(pointer, name)) is None:
+            free = available_memory()
+            if required and self.nbytes > free:
+                raise InputError(
+                    f"--cache ram: the images need {format_bytes(self.nbytes)}, and {format_bytes(free)} is free. "
+                    "Use --cache disk."
+                )
+            if not required and self.nbytes > MAX_RAM_FRACTION * free:
+                return False
+            file = _create_memory_file(name)
+            with Progress("Decoding", len(indices)) as progress:
+                self._write(file, indices, progress)
+            pointer.write_text(str(_memory_file_path(file)))
+        weakref.finalize(self, file.close)
+        self._shards = {_memory_file_path(file): indices}
+        self._memmaps = {_memory_file_path(file): np.asarray(np.memmap(file, np.uint8, "r"))}
+        return True
+
+    def _fill_disk(self, folder: Path, required: bool) -> bool:
+        starts = np.unique(self._offsets[:-1] // SHARD_BYTES, return_index=True)[1].tolist()
+        ranges = [range(start, end) for start, end in pairwise([*starts, len(self.split)])]
+        shards = {folder / f"{self._content_key(indices)}.shard": indices for indices in ranges}
+        missing = {
+            path: indices
+            for path, indices in shards.items()
+            if not (path.exists() and path.stat().st_size == self._nbytes_of(indices))
+        }
         remove_partial_files(folder)
         for stale in set(folder.glob("*.shard")) - shards.keys():
             stale.unlink()
-        if (
-            mode == "auto"
-            and sum(map(self._bytes_of, missing.values())) > MAX_DISK_FRACTION * shutil.disk_usage(folder).free
-        ):
-            return "none"
+        needed = sum(map(self._nbytes_of, missing.values()))
+        if not required and needed > MAX_DISK_FRACTION * shutil.disk_usage(folder).free:
+            return False
         with Progress("Decoding", sum(map(len, missing.values()))) as progress:
-            for path, images in missing.items():
+            for path, indices in missing.items():
                 with atomic_write(path) as file:
-                    self._write(file, images, progress)
-        self._files, self._firsts = list(shards), [images.start for images in shards.values()]
-        return "disk"
+                    self._write(file, indices, progress)
+        self._shards = shards
+        return True
 
-    def _hold(self, file: BinaryIO) -> str:
-        weakref.finalize(self, file.close)
-        self._files, self._firsts = [_path_of(file)], [0]
-        self._maps = {0: np.asarray(np.memmap(file, np.uint8, "r"))}
-        return "ram"
+    def _nbytes_of(self, indices: range) -> int:
+        return int(self._offsets[indices.stop] - self._offsets[indices.start])
 
-    def _shards(self) -> Iterator[range]:
-        firsts = np.unique(self._offsets[:-1] // SHARD_BYTES, return_index=True)[1].tolist()
-        return (range(start, end) for start, end in pairwise([*firsts, len(self._split)]))
-
-    def _bytes_of(self, images: range) -> int:
-        return int(self._offsets[images.stop] - self._offsets[images.start])
-
-    def _is_whole(self, file: Path, images: range) -> bool:
-        return file.exists() and file.stat().st_size == self._bytes_of(images)
-
-    def _content_key(self, images: range) -> str:
-        stamps = [
+    def _content_key(self, indices: range) -> str:
+        file_stats = [
             (str(path.resolve()), (stat := path.stat()).st_size, stat.st_mtime_ns)
-            for path in map(self._split.path, images)
+            for path in map(self.split.path, indices)
         ]
-        return _digest((stamps, self._sizes[images].tobytes(), self._white_level, self._bounds, self._rough))
+        return _digest((file_stats, self._sizes[indices].tobytes(), self.white_level, self.max_size, self.jpeg_draft))
 
-    def _write(self, file: BinaryIO, images: range, progress: Progress) -> None:
+    def _write(self, file: BinaryIO, indices: range, progress: Progress) -> None:
         threads = min(usable_cores(), 16)
         with ThreadPoolExecutor(threads) as pool:
-            for start in range(0, len(images), 8 * threads):  # in runs, so that few images are in memory at once
-                for pixels in pool.map(self._decode, images[start : start + 8 * threads]):
-                    file.write(pixels.tobytes())
+            for start in range(0, len(indices), 8 * threads):  # Chunks limit how many images are in memory at once.
+                for image in pool.map(self._decode, indices[start : start + 8 * threads]):
+                    file.write(image.tobytes())
                     progress.advance()
         file.flush()
 
 
 def format_bytes(nbytes: float) -> str:
+    """Format `nbytes` in MB or GB."""
     return f"{nbytes / 1e9:,.1f} GB" if nbytes >= 1e9 else f"{nbytes / 1e6:.1f} MB"
 
 
@@ -159,26 +174,26 @@ def _digest(value: object) -> str:
     return hashlib.sha256(repr(value).encode()).hexdigest()[:24]
 
 
-def _memory_file(name: str) -> Any:
-    """Memory that other processes can map. On Linux it needs no room in /dev/shm, and a kill leaves nothing behind."""
+def _create_memory_file(name: str) -> BinaryIO:
+    """Create memory that other processes can map. On Linux it does not use /dev/shm, and a kill leaves no file."""
     if sys.platform == "linux":
         return os.fdopen(os.memfd_create(name), "w+b")
-    return tempfile.NamedTemporaryFile(prefix=name)
+    return tempfile.NamedTemporaryFile(prefix=name)  # type: ignore[return-value]
 
 
-def _sharing(path: str, flags: int) -> int:
-    """Windows opens a temporary file only for those who also declare it temporary."""
+def _shared_opener(path: str, flags: int) -> int:
+    """Windows lets a process open another one's temporary file only with O_TEMPORARY."""
     return os.open(path, flags if str(path).endswith(".shard") else flags | getattr(os, "O_TEMPORARY", 0))
 
 
-def _path_of(file: BinaryIO) -> Path:
+def _memory_file_path(file: BinaryIO) -> Path:
     return Path(f"/proc/{os.getpid()}/fd/{file.fileno()}" if sys.platform == "linux" else file.name)
 
 
-def _open_shared(note: Path, name: str) -> BinaryIO | None:
-    """The memory file that `note` points to, if its process still lives and it holds these very images."""
+def _open_existing_memory_file(pointer: Path, name: str) -> BinaryIO | None:
+    """Open the memory file whose path is in `pointer`, if its process is alive and it holds the same images."""
     try:
-        path = Path(note.read_text())
-        return open(path, "rb", opener=_sharing) if name in os.path.realpath(path) else None
-    except OSError:  # no note, or its process has ended or is someone else's
+        path = Path(pointer.read_text())
+        return open(path, "rb", opener=_shared_opener) if name in os.path.realpath(path) else None
+    except OSError:  # There is no pointer, or its process has ended or belongs to another user.
         return None

@@ -1,13 +1,17 @@
-"""The one decoder of training, scoring and prediction: any picture becomes upright uint8 RGB."""
+"""Image decoding for training, evaluation and prediction. Every image becomes upright (H, W, 3) uint8 RGB.
 
-import os
+Pillow's global limit, `Image.MAX_IMAGE_PIXELS`, is below the size of some phone photos. It belongs to the application,
+so this module applies its own limit, MAX_PIXELS, and opens files without going through Pillow's check.
+"""
+
+import io
 import struct
 import sys
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
@@ -15,7 +19,8 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 from efficientdet.errors import InputError
 
 MAX_PIXELS = 250_000_000
-_SUFFIXES = {
+# Only these formats are opened, because Pillow would pass an EPS file to Ghostscript.
+_SUFFIXES_OF_FORMAT = {
     "JPEG": ".jpg .jpeg .jpe .jfif .mpo",
     "PNG": ".png",
     "TIFF": ".tif .tiff",
@@ -26,15 +31,9 @@ _SUFFIXES = {
     "JPEG2000": ".jp2",
     "AVIF": ".avif",
 }
-IMAGE_SUFFIXES = frozenset(" ".join(_SUFFIXES.values()).split())
+IMAGE_SUFFIXES = frozenset(" ".join(_SUFFIXES_OF_FORMAT.values()).split())
 
-Image.init()
-_FORMATS = [name for name in _SUFFIXES if name in Image.OPEN]  # named, because Pillow would hand EPS to Ghostscript
-if Image.MAX_IMAGE_PIXELS is not None and Image.MAX_IMAGE_PIXELS < MAX_PIXELS:
-    Image.MAX_IMAGE_PIXELS = MAX_PIXELS  # Pillow's own limit is below a phone's camera
-    warnings.filterwarnings("error", category=Image.DecompressionBombWarning)
-
-_UPRIGHT = {
+_TRANSPOSE_OF_ORIENTATION = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -44,23 +43,31 @@ _UPRIGHT = {
     8: Image.Transpose.ROTATE_90,
 }
 _DECODING_ERRORS = (OSError, SyntaxError, ValueError, TypeError, EOFError, IndexError, OverflowError, struct.error)
-_TOO_LARGE = f"has more than the limit of {MAX_PIXELS:,} pixels. Cut it into tiles or scale it down"
+_PILLOW_DEFAULT_LIMIT = 89_478_485
+_PILLOW_LIMIT_LOCK = threading.Lock()
+
+Image.init()  # This fills Image.OPEN.
 
 
 class ImageError(InputError):
+    """The image at `path` cannot be used. `reason` continues a sentence that starts with the path."""
+
     def __init__(self, path: str | Path, reason: str) -> None:
         super().__init__(path, reason)
-        self.path, self.reason = path, reason
+        self.path = path
+        self.reason = reason
 
     def __str__(self) -> str:
         return f"{self.path}: {self.reason}."
 
 
 class ImageInfo(NamedTuple):
+    """What `inspect_image` finds."""
+
     width: int  # of the stored pixels, before any EXIF rotation
     height: int
-    turned: bool  # EXIF swaps the width and the height
-    deep: bool  # more than 8 bits a channel
+    transposed: bool  # The EXIF orientation swaps the width and the height.
+    high_bit_depth: bool  # It has more than 8 bits per channel.
 
 
 def read_image(
@@ -68,59 +75,63 @@ def read_image(
     white_level: int | None = None,
     *,
     apply_exif: bool = True,
-    at_least: tuple[int, int] | None = None,
+    min_size: tuple[int, int] | None = None,
 ) -> np.ndarray:
-    """Height x width x 3. With `at_least` (width, height), a JPEG may come smaller, but not below that size.
+    """Decode an image file to (H, W, 3) uint8 RGB, or raise ImageError.
 
-    `white_level` is the value of a deep image that becomes 255. None takes it from the image, by `white_level_of`.
+    Args:
+        path: The file.
+        white_level: The value that becomes 255 in an image of more than 8 bits. None applies `white_level_of`.
+        apply_exif: Whether to apply the EXIF orientation.
+        min_size: If given, a JPEG may be decoded at a smaller scale, but not below this (width, height).
     """
-    with _opened(path) as image:
-        orientation = _orientation(image)
-        if at_least is not None:
-            width, height = (max(1, side) for side in at_least)
+    with _open_file(path) as image:
+        orientation = _exif_orientation(image)
+        if min_size is not None:
+            width, height = (max(1, side) for side in min_size)
             image.draft(None, (height, width) if apply_exif and orientation > 4 else (width, height))
-        return _pixels(image, white_level, orientation, apply_exif)
+        return _decode(image, white_level, orientation, apply_exif)
 
 
 def to_rgb(image: Image.Image, white_level: int | None = None) -> np.ndarray:
-    """As `read_image`, for a picture that is already open."""
-    with _explained(getattr(image, "filename", "") or "The image"):
-        return _pixels(image, white_level, _orientation(image), apply_exif=True)
+    """Convert a PIL `image` to upright (H, W, 3) uint8 RGB. See `read_image` for `white_level`."""
+    with _translate_errors(getattr(image, "filename", "") or "The image"):
+        return _decode(image, white_level, _exif_orientation(image), apply_exif=True)
 
 
 def white_level_of(peak: float) -> int:
-    """The largest value of the fewest bits that hold `peak`: 4095 for 12-bit data, and 1 for floats from 0 to 1."""
+    """Return the largest value of the fewest bits that hold `peak`: 4095 for 12-bit data, 1 for floats from 0 to 1."""
     return 1 if peak <= 1 else max(255, 2 ** int(peak).bit_length() - 1)
 
 
 def read_white_level(path: str | Path) -> int:
-    with _opened(path) as image:
-        values = _deep_values(image)
+    """Return the white level of the image at `path`. It is 255 for an 8-bit image."""
+    with _open_file(path) as image:
+        values = _high_bit_depth_values(image)
         return 255 if values is None else white_level_of(values.max())
 
 
 def inspect_image(path: str | Path) -> ImageInfo:
-    """Goes through the whole file, and raises ImageError if it is broken."""
-    with _opened(path) as image:
-        size = image.size
-        if image.format == "TIFF":  # Pillow gives a TIFF's upright size
-            tags = image.getexif()
-            size = tags[ExifTags.Base.ImageWidth], tags[ExifTags.Base.ImageLength]
-        facts = ImageInfo(*size, _orientation(image) > 4, _is_deep_gray(image) or _deep_color_mode(image) is not None)
-        if _is_whole_png(image):
-            image.verify()  # its checksums show damage far sooner than decoding does
+    """Check the whole file at `path` and describe it. Raise ImageError if it is corrupt."""
+    with _open_file(path) as image:
+        high_bit_depth = _is_high_bit_depth_gray(image) or _raw_mode_of_16_bit_color(image) is not None
+        info = ImageInfo(*_stored_size(image), _exif_orientation(image) > 4, high_bit_depth)
+        if _is_complete_png(image):
+            image.verify()  # Checksums find damage much faster than decoding does.
         else:
             image.draft(None, (1, 1))
             image.load()
-        return facts
+        return info
 
 
 @contextmanager
-def _explained(path: str | Path) -> Iterator[None]:
+def _translate_errors(path: str | Path) -> Iterator[None]:
     try:
         yield
     except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
-        raise ImageError(path, _TOO_LARGE) from error
+        raise ImageError(
+            path, f"has more than the limit of {MAX_PIXELS:,} pixels. Cut it into tiles or scale it down"
+        ) from error
     except UnidentifiedImageError as error:
         raise ImageError(path, "is not an image, or is in a format that cannot be read. Save it as JPEG") from error
     except _DECODING_ERRORS as error:
@@ -129,51 +140,96 @@ def _explained(path: str | Path) -> Iterator[None]:
 
 
 @contextmanager
-def _opened(path: str | Path) -> Iterator[Image.Image]:
-    with _explained(path), Image.open(path, formats=_FORMATS) as image:
-        if image.width * image.height > MAX_PIXELS:
-            raise ImageError(path, _TOO_LARGE)
-        yield image
+def _open_file(path: str | Path) -> Iterator[Image.Image]:
+    with _translate_errors(path), Path(path).open("rb") as file:
+        yield _open_stream(file if file.seekable() else io.BytesIO(file.read()))
 
 
-def _is_whole_png(image: Any) -> bool:
+def _open_stream(file: IO[bytes]) -> Image.Image:
+    """Do what `Image.open` does, with MAX_PIXELS in place of Pillow's limit."""
+    file.seek(0)
+    header = file.read(16)
+    for factory, accepts in (Image.OPEN[name] for name in _SUFFIXES_OF_FORMAT if name in Image.OPEN):
+        # A string from `accepts` means that the codec is not installed. The errors mean an invalid header.
+        if accepts and (accepted := accepts(header)) and not isinstance(accepted, str):
+            with suppress(SyntaxError, IndexError, TypeError, struct.error):
+                image = _parse_header(factory, file, header)
+                if image.width * image.height > MAX_PIXELS:
+                    raise Image.DecompressionBombError
+                if image.format == "TIFF":  # The plugin checks Pillow's limit if it has to allocate the pixels.
+                    image.im = Image.new(image.mode, _stored_size(image), None).im
+                return image
+    raise UnidentifiedImageError
+
+
+def _parse_header(factory: Callable[..., Image.Image], file: IO[bytes], header: bytes) -> Image.Image:
+    """Call the plugin `factory`. The GIF and WebP plugins check Pillow's limit themselves, which cannot be avoided.
+
+    So only for such a file that is over that limit, the limit is raised while the header is parsed.
+    """
+    # For a large GIF, Pillow may only warn, so its size is read here. For a large WebP, it raises an error.
+    width, height = struct.unpack_from("<HH", header, 6) if header.startswith(b"GIF") else (0, 0)
+    if width * height > MAX_PIXELS:
+        raise Image.DecompressionBombError
+    with suppress(Image.DecompressionBombError):
+        if width * height <= _PILLOW_DEFAULT_LIMIT:
+            file.seek(0)
+            return factory(file, "")
+    with _PILLOW_LIMIT_LOCK:
+        limit = Image.MAX_IMAGE_PIXELS
+        try:
+            Image.MAX_IMAGE_PIXELS = MAX_PIXELS
+            file.seek(0)
+            return factory(file, "")
+        finally:
+            Image.MAX_IMAGE_PIXELS = limit
+
+
+def _stored_size(image: Any) -> tuple[int, int]:
+    """Return the size before EXIF rotation. For a TIFF, Pillow's `size` is the size after it."""
+    if image.format == "TIFF":
+        return image.tag_v2[ExifTags.Base.ImageWidth], image.tag_v2[ExifTags.Base.ImageLength]
+    return image.size
+
+
+def _is_complete_png(image: Any) -> bool:
     if image.format != "PNG":
         return False
-    image.fp.seek(-16, os.SEEK_END)
+    image.fp.seek(-16, io.SEEK_END)
     return b"IEND" in image.fp.read()
 
 
-def _orientation(image: Image.Image) -> int:
-    try:  # PNG's own getexif would decode the whole file
+def _exif_orientation(image: Image.Image) -> int:
+    try:  # The PNG plugin's own getexif would decode the whole file.
         value = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
     except _DECODING_ERRORS:
-        return 1  # viewers, and so labelers, show a picture with damaged EXIF as it is stored
-    return int(value) if value is not None and value in _UPRIGHT else 1
+        return 1  # Viewers and labeling tools show an image with damaged EXIF data as it is stored.
+    return int(value) if value is not None and value in _TRANSPOSE_OF_ORIENTATION else 1
 
 
-def _pixels(image: Image.Image, white_level: int | None, orientation: int, apply_exif: bool) -> np.ndarray:
-    if image.format == "TIFF":  # Pillow turns a TIFF upright as it loads it
+def _decode(image: Image.Image, white_level: int | None, orientation: int, apply_exif: bool) -> np.ndarray:
+    if image.format == "TIFF":  # Pillow applies a TIFF's orientation while loading, so it may have to be undone.
         orientation = 1 if apply_exif else {6: 8, 8: 6}.get(orientation, orientation)
     elif not apply_exif:
         orientation = 1
-    if (values := _deep_values(image)) is not None:
+    if (values := _high_bit_depth_values(image)) is not None:
         values *= 255 / (white_level or white_level_of(values.max()))
         image = Image.fromarray(values.clip(0, 255).round().astype(np.uint8))
     if image.has_transparency_data:
         image = image.convert("RGBA")
-        if image.getchannel("A").getbbox() is not None:  # an alpha of all zeros is an unused channel
+        if image.getchannel("A").getbbox() is not None:  # An alpha channel of all zeros is unused.
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
     if image.mode != "RGB":
         image = image.convert("RGB")
-    return np.array(image if orientation == 1 else image.transpose(_UPRIGHT[orientation]))
+    return np.array(image if orientation == 1 else image.transpose(_TRANSPOSE_OF_ORIENTATION[orientation]))
 
 
-def _is_deep_gray(image: Image.Image) -> bool:
+def _is_high_bit_depth_gray(image: Image.Image) -> bool:
     return image.mode.startswith(("I", "F"))
 
 
-def _deep_color_mode(image: Image.Image) -> str | None:
-    """How a file that is not yet decoded stores 16-bit color, of which Pillow would keep only the high bytes."""
+def _raw_mode_of_16_bit_color(image: Image.Image) -> str | None:
+    """Return Pillow's raw mode if `image` is 16-bit color and not yet decoded. Pillow keeps only its high bytes."""
     for *_, arguments in getattr(image, "tile", None) or ():
         mode = arguments[0] if isinstance(arguments, tuple) and arguments else arguments
         if isinstance(mode, str) and mode.startswith(("RGB", "LA")) and mode.endswith((";16B", ";16L", ";16N")):
@@ -181,20 +237,19 @@ def _deep_color_mode(image: Image.Image) -> str | None:
     return None
 
 
-def _deep_values(image: Any) -> np.ndarray | None:
-    """float32 values, or None for an 8-bit image."""
-    if _is_deep_gray(image):
+def _high_bit_depth_values(image: Any) -> np.ndarray | None:
+    """Return the float32 values, (H, W) or (H, W, 3), or None for an 8-bit image."""
+    if _is_high_bit_depth_gray(image):
         return np.nan_to_num(np.array(image, np.float32), copy=False, posinf=0, neginf=0)
-    mode = _deep_color_mode(image)
-    if mode is None:
+    if (mode := _raw_mode_of_16_bit_color(image)) is None:
         return None
-    # Decoded as if its byte order were the other one, the file gives up its low bytes. Gray with alpha has no other
-    # order, but its four bytes can be read as RGBA.
+    # Decoding the file again with the opposite byte order gives the low bytes. Gray with alpha has no raw mode for
+    # the opposite order, but its four bytes can be read as RGBA.
     big_endian = mode.endswith("B") or (mode.endswith("N") and sys.byteorder == "big")
     swapped = "RGBA" if mode.startswith("LA") else mode[:-1] + ("L" if big_endian else "B")
-    again: Any = Image.open(image.fp, formats=_FORMATS)
-    again.tile = [
-        tile._replace(args=swapped if isinstance(tile.args, str) else (swapped, *tile.args[1:])) for tile in again.tile
+    copy: Any = _open_stream(image.fp)
+    copy.tile = [
+        tile._replace(args=swapped if isinstance(tile.args, str) else (swapped, *tile.args[1:])) for tile in copy.tile
     ]
-    low = np.asarray(again)[..., slice(1, 2) if mode.startswith("LA") else slice(3)]
-    return np.asarray(image)[..., :3].astype(np.float32) * 256 + low
+    low_bytes = np.asarray(copy)[..., slice(1, 2) if mode.startswith("LA") else slice(3)]
+    return np.asarray(image)[..., :3].astype(np.float32) * 256 + low_bytes

@@ -1,4 +1,4 @@
-"""The packed index that every reader produces: flat arrays, which workers share instead of copying."""
+"""The dataset index: each split's images and boxes as flat arrays, which workers share instead of copying."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -12,67 +12,68 @@ from efficientdet.data.ids import EXCLUDED, Id, lookup_ids, unpack_id, unpack_te
 from efficientdet.data.image_io import read_image
 from efficientdet.data.problems import Problem
 
-SAME_BOX_TOLERANCE = 0.011  # pixels: results files round to two places
+SAME_BOX_TOLERANCE = 0.011  # in pixels; results files are rounded to two decimals
 
 
 @dataclass(frozen=True, eq=False)
 class Split:
-    """One split's images and boxes. Image `i` owns the rows `offsets[i]:offsets[i + 1]` of the box arrays."""
+    """The N images and B boxes of one split. The boxes of image `i` are the rows `offsets[i]:offsets[i + 1]`."""
 
     name: str  # train, val or test
     source: str  # the annotation file or folder, for messages
     root: Path
-    names: np.ndarray  # packed paths, from `root`
-    ids: np.ndarray  # packed image ids
-    sizes: np.ndarray  # images x 2 int32: width and height of what `read` returns; 0 if unknown without the images
-    unrotated: np.ndarray  # bool: labeled on the stored pixels, so EXIF is not applied
-    offsets: np.ndarray  # images + 1, int64
-    boxes: np.ndarray  # boxes x 4 float64: xyxy in original pixels
-    labels: np.ndarray  # int32, from 0
-    areas: np.ndarray  # float64, for scoring by size
-    crowd: np.ndarray  # bool
-    category_ids: tuple[Id, ...]  # this split's own id of each label
+    names: np.ndarray  # (N,) image paths relative to `root`, from `pack_texts`
+    ids: np.ndarray  # (N,) image ids, from `pack_ids`
+    sizes: np.ndarray  # (N, 2) int32 width and height of what `read` returns; 0 if unknown without the images
+    ignore_exif: np.ndarray  # (N,) bool: the image was labeled without its EXIF rotation
+    offsets: np.ndarray  # (N + 1,) int64
+    boxes: np.ndarray  # (B, 4) float64 xyxy in original pixels
+    labels: np.ndarray  # (B,) int32 from 0
+    areas: np.ndarray  # (B,) float64, for the mAP of small, medium and large objects
+    crowd: np.ndarray  # (B,) bool: COCO's `iscrowd`
+    category_ids: tuple[Id, ...]  # this split's own id for each label
 
-    # What the annotations say and the index does not, so that results can be mended in the same way.
-    other_categories: tuple[tuple[Id, int], ...]  # further ids, each with its label or LEFT_OUT
-    left_out_ids: np.ndarray  # packed image ids
-    mended_owners: np.ndarray  # mended boxes x 3 int64: image, label, and whether the box repeats another
-    mended_boxes: np.ndarray  # mended boxes x 2 x 4: as given and as kept (NaN when left out)
+    # How the index differs from the annotations, so that `sanitize_results` can treat detections in the same way.
+    extra_categories: tuple[tuple[Id, int], ...]  # further category ids, each with its label or EXCLUDED
+    excluded_ids: np.ndarray  # the ids of skipped images, from `pack_ids`
+    fixed_box_info: np.ndarray  # (F, 3) int64 for each changed box: image index, label, and 1 if it is a duplicate
+    fixed_boxes: np.ndarray  # (F, 2, 4) float64 xyxy: as annotated, and as kept (NaN if it was dropped)
 
-    stored: ArrayStore | None = field(default=None, repr=False)
+    store: ArrayStore | None = field(default=None, repr=False)  # where the arrays are memory-mapped from
 
     def __len__(self) -> int:
         return len(self.sizes)
 
-    def path(self, image: int) -> Path:
-        return self.root / unpack_text(self.names[image])
+    def path(self, index: int) -> Path:
+        """Return the file of image `index`."""
+        return self.root / unpack_text(self.names[index])
 
-    def file_name(self, image: int) -> str:
-        """The image's path in the dataset, with forward slashes. It is relative and never leads upwards."""
-        parts = unpack_text(self.names[image]).replace("\\", "/").split("/")
+    def file_name(self, index: int) -> str:
+        """Return the path of image `index` in the dataset. It is relative, with forward slashes and without `..`."""
+        parts = unpack_text(self.names[index]).replace("\\", "/").split("/")
         return "/".join(part for part in parts if part not in ("", ".", "..") and not part.endswith(":"))
 
-    def image_id(self, image: int) -> Id:
-        """As the dataset's image list gave it."""
-        return unpack_id(self.ids[image])
+    def image_id(self, index: int) -> Id:
+        """Return the id of image `index`, as the dataset's image list gives it."""
+        return unpack_id(self.ids[index])
 
-    def objects(self, image: int) -> tuple[np.ndarray, np.ndarray]:
-        """The float32 boxes and int64 labels to train on: crowds are left out."""
-        rows = slice(self.offsets[image], self.offsets[image + 1])
-        kept = ~self.crowd[rows]
-        return self.boxes[rows][kept].astype(np.float32), self.labels[rows][kept].astype(np.int64)
+    def objects(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+        """Return image `index`'s non-crowd objects: (M, 4) float32 xyxy in original pixels, (M,) int64 labels."""
+        rows = slice(self.offsets[index], self.offsets[index + 1])
+        keep = ~self.crowd[rows]
+        return self.boxes[rows][keep].astype(np.float32), self.labels[rows][keep].astype(np.int64)
 
     def box_image_indices(self) -> np.ndarray:
-        """The image that owns each box."""
+        """Return the (B,) image index of each box."""
         return np.repeat(np.arange(len(self)), np.diff(self.offsets))
 
     def class_counts(self) -> np.ndarray:
-        """The boxes to train on, by label."""
+        """Return the number of non-crowd boxes of each label."""
         return np.bincount(self.labels[~self.crowd], minlength=len(self.category_ids))
 
-    def box_sizes_at(self, canvas: tuple[int, int]) -> np.ndarray:
-        """The width and height of each box to train on, once its image is fitted to the canvas."""
-        scales = (np.array(canvas) / self.sizes).min(1)[self.box_image_indices()]
+    def box_sizes_at(self, input_size: tuple[int, int]) -> np.ndarray:
+        """Return the (M, 2) float64 width and height of the non-crowd boxes, after letterboxing to `input_size`."""
+        scales = (np.array(input_size) / self.sizes).min(1)[self.box_image_indices()]
         return ((self.boxes[:, 2:] - self.boxes[:, :2]) * scales[:, None])[~self.crowd]
 
     def mosaic_fraction(self, input_size: tuple[int, int]) -> float:
@@ -81,103 +82,135 @@ class Split:
         return round(float(is_small.mean()), 1) if len(is_small) else 0.0
 
     def boxes_per_image(self) -> np.ndarray:
-        """The boxes to train on, by image."""
+        """Return the (N,) number of non-crowd boxes in each image."""
         return np.bincount(self.box_image_indices()[~self.crowd], minlength=len(self))
 
-    def read(self, image: int, white_level: int | None, at_least: tuple[int, int] | None = None) -> np.ndarray:
-        """uint8 RGB pixels, height x width x 3. With `at_least`, a JPEG may come smaller, but not below that size."""
-        return read_image(self.path(image), white_level, apply_exif=not self.unrotated[image], at_least=at_least)
+    def read(self, index: int, white_level: int | None, min_size: tuple[int, int] | None = None) -> np.ndarray:
+        """Decode image `index` to (H, W, 3) uint8 RGB. See `read_image` for `white_level` and `min_size`."""
+        return read_image(self.path(index), white_level, apply_exif=not self.ignore_exif[index], min_size=min_size)
 
     def fingerprint(self) -> str:
-        """Changes with the images' names and sizes and with the boxes, but not when the dataset moves."""
+        """Return a hash of the image names, the image sizes and the boxes. Moving the dataset does not change it."""
         return digest(self.names, self.sizes, self.offsets, self.boxes, self.labels, self.crowd)
 
     def find_images(self, ids: Sequence[object]) -> np.ndarray:
-        """The image of each id: LEFT_OUT for one that only the annotations have, and UNKNOWN for any other."""
-        left_out = [(unpack_id(each), EXCLUDED) for each in self.left_out_ids.tolist()]
-        return lookup_ids(left_out + [(unpack_id(each), image) for image, each in enumerate(self.ids.tolist())], ids)
+        """Return the int64 image index of each of `ids`: EXCLUDED for a skipped image, and UNKNOWN for any other id."""
+        excluded = [(unpack_id(each), EXCLUDED) for each in self.excluded_ids.tolist()]
+        return lookup_ids(excluded + [(unpack_id(each), index) for index, each in enumerate(self.ids.tolist())], ids)
 
     def find_labels(self, ids: Sequence[object]) -> np.ndarray:
-        """The label of each category id, or LEFT_OUT or UNKNOWN as in `find_images`."""
+        """Return the int64 label of each category id in `ids`, or EXCLUDED or UNKNOWN as in `find_images`."""
         return lookup_ids(
-            [*self.other_categories, *((each, label) for label, each in enumerate(self.category_ids))], ids
+            [*self.extra_categories, *((each, label) for label, each in enumerate(self.category_ids))], ids
         )
 
     def sanitize_results(
         self, images: np.ndarray, labels: np.ndarray, boxes: np.ndarray, scores: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Which detections to score, and their xyxy boxes. One that copies a mended annotation shares its fate."""
-        kept, mended = (images >= 0) & (labels >= 0), np.array(boxes, np.float64)
+        """Clip or drop each detection that equals an annotation which was clipped or dropped.
+
+        So the ground truth, given as results, scores an mAP of 1.
+
+        Args:
+            images: (D,) image indices, from `find_images`.
+            labels: (D,) labels, from `find_labels`.
+            boxes: (D, 4) xyxy in original pixels.
+            scores: (D,) confidence scores.
+
+        Returns:
+            A (D,) bool mask of the detections to evaluate, and the (D, 4) float64 xyxy boxes.
+        """
+        keep = (images >= 0) & (labels >= 0)
+        fixed = np.array(boxes, np.float64)
         order = np.lexsort((-scores, images))
         starts = np.searchsorted(images[order], np.arange(len(self) + 1))
-        for repeats in (False, True):  # a repeat is known by its mended box, so those come second
-            chosen = self.mended_owners[:, 2] == repeats
-            for (image, label, _), (given, now) in zip(
-                self.mended_owners[chosen], self.mended_boxes[chosen], strict=True
-            ):
-                rows = order[starts[image] : starts[image + 1]]
-                rows = rows[kept[rows] & (labels[rows] == label)]
-                same = np.isclose((mended if repeats else boxes)[rows], given, 0, SAME_BOX_TOLERANCE, equal_nan=True)
-                rows = rows[same.all(1)]
-                if repeats:
-                    kept[rows[1:][-1:]] = False
-                elif np.isnan(now).any():
-                    kept[rows] = False
-                else:
-                    mended[rows] = now
-        return kept, mended
+        # A duplicate is recognized by its fixed box, so duplicates come last.
+        for i in np.argsort(self.fixed_box_info[:, 2], kind="stable"):
+            image, label, is_duplicate = self.fixed_box_info[i]
+            before, after = self.fixed_boxes[i]
+            rows = order[starts[image] : starts[image + 1]]
+            rows = rows[keep[rows] & (labels[rows] == label)]
+            same = np.isclose((fixed if is_duplicate else boxes)[rows], before, 0, SAME_BOX_TOLERANCE, equal_nan=True)
+            rows = rows[same.all(1)]
+            if is_duplicate:
+                keep[rows[1:][-1:]] = False  # Drop the copy with the lowest score, unless it is the only one.
+            elif np.isnan(after).any():
+                keep[rows] = False
+            else:
+                fixed[rows] = after
+        return keep, fixed
 
-    def subset(self, images: np.ndarray) -> "Split":
-        """The images that a boolean mask chooses."""
-        rows, mended = images[self.box_image_indices()], images[self.mended_owners[:, 0]]
-        owners = self.mended_owners[mended]
-        owners[:, 0] = (np.cumsum(images) - 1)[owners[:, 0]]
+    def subset(self, mask: np.ndarray) -> "Split":
+        """Return the images that the (N,) bool `mask` selects."""
+        fixed_rows = mask[self.fixed_box_info[:, 0]]
+        info = self.fixed_box_info[fixed_rows]
+        info[:, 0] = (np.cumsum(mask) - 1)[info[:, 0]]
         return replace(
-            self._with_boxes(rows),
-            names=self.names[images], ids=self.ids[images], sizes=self.sizes[images], unrotated=self.unrotated[images],
-            offsets=offsets_of(np.diff(self.offsets)[images]),
-            left_out_ids=np.concatenate([self.left_out_ids, self.ids[~images]]),
-            mended_owners=owners, mended_boxes=self.mended_boxes[mended],
-        )  # fmt: skip
+            self._select_boxes(mask[self.box_image_indices()]),
+            names=self.names[mask],
+            ids=self.ids[mask],
+            sizes=self.sizes[mask],
+            ignore_exif=self.ignore_exif[mask],
+            offsets=counts_to_offsets(np.diff(self.offsets)[mask]),
+            excluded_ids=np.concatenate([self.excluded_ids, self.ids[~mask]]),
+            fixed_box_info=info,
+            fixed_boxes=self.fixed_boxes[fixed_rows],
+        )
 
     def remap_labels(self, labels: Sequence[int], category_ids: Sequence[Id]) -> "Split":
-        """With `labels[old]` for each old label. The boxes of a class that becomes LEFT_OUT go."""
-        new = np.array([*labels, EXCLUDED], np.int32)  # the last entry keeps LEFT_OUT as it is
-        others = [(each, int(new[label])) for each, label in self.other_categories]
-        others += [(each, EXCLUDED) for each, label in zip(self.category_ids, labels, strict=True) if label == EXCLUDED]
-        split = replace(self, category_ids=tuple(category_ids), other_categories=tuple(others))
+        """Replace each label `i` by `labels[i]`, and drop its boxes if that is EXCLUDED. Set the new `category_ids`."""
+        mapping = np.array([*labels, EXCLUDED], np.int32)  # The last entry maps EXCLUDED (-1) to itself.
+        extra = [(each, int(mapping[label])) for each, label in self.extra_categories]
+        extra += [(each, EXCLUDED) for each, label in zip(self.category_ids, labels, strict=True) if label == EXCLUDED]
+        split = replace(self, category_ids=tuple(category_ids), extra_categories=tuple(extra))
         if list(labels) == list(range(len(labels))):
             return split
-        rows, owners = new[self.labels] != EXCLUDED, self.mended_owners.copy()
-        owners[:, 1] = new[owners[:, 1]]
-        offsets = offsets_of(np.bincount(self.box_image_indices()[rows], minlength=len(self)))
-        return replace(split._with_boxes(rows), labels=new[self.labels[rows]], offsets=offsets, mended_owners=owners)
-
-    def _with_boxes(self, rows: np.ndarray) -> "Split":
-        columns: dict[str, Any] = {name: getattr(self, name)[rows] for name in ("boxes", "labels", "areas", "crowd")}
-        return replace(self, **columns, stored=None)
+        keep = mapping[self.labels] != EXCLUDED
+        info = self.fixed_box_info.copy()
+        info[:, 1] = mapping[info[:, 1]]
+        return replace(
+            split._select_boxes(keep),
+            labels=mapping[self.labels[keep]],
+            offsets=counts_to_offsets(np.bincount(self.box_image_indices()[keep], minlength=len(self))),
+            fixed_box_info=info,
+        )
 
     def arrays(self) -> dict[str, np.ndarray]:
+        """Return the fields that are arrays, by name."""
         return {name: value for name, value in vars(self).items() if isinstance(value, np.ndarray)}
 
+    def _select_boxes(self, mask: np.ndarray) -> "Split":
+        return replace(
+            self,
+            boxes=self.boxes[mask],
+            labels=self.labels[mask],
+            areas=self.areas[mask],
+            crowd=self.crowd[mask],
+            store=None,
+        )
+
     def __getstate__(self) -> dict[str, Any]:
-        mapped = self.stored.arrays if self.stored else {}
+        """Leave out the memory-mapped arrays. The receiving process maps them again."""
+        mapped = self.store.arrays if self.store else {}
         return {name: value for name, value in vars(self).items() if name not in mapped or mapped[name] is not value}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        mapped = state["stored"].arrays if state["stored"] else {}
+        mapped = state["store"].arrays if state["store"] else {}
         vars(self).update({name: mapped[name] for name in mapped.keys() & self.__dataclass_fields__}, **state)
-
-
-def offsets_of(counts: np.ndarray) -> np.ndarray:
-    return np.concatenate([[0], np.cumsum(counts)]).astype(np.int64)
 
 
 @dataclass(frozen=True, eq=False)
 class DatasetIndex:
-    layout: str
+    """The splits of a dataset, with one list of classes for all of them."""
+
+    layout: str  # the name of the format, such as "COCO (Roboflow)"
     classes: tuple[str, ...]
-    category_ids: tuple[Id, ...]  # the dataset's own id of each label, as its first split numbers them
+    category_ids: tuple[Id, ...]  # the dataset's own id for each label, as its first split numbers them
     splits: dict[str, Split]
-    white_level: int | None  # the 16-bit value that becomes 255; None when the set has no deep images
+    white_level: int | None  # the 16-bit value that becomes 255; None if all images have 8 bits
     problems: tuple[Problem, ...] = ()
+
+
+def counts_to_offsets(counts: np.ndarray) -> np.ndarray:
+    """Return the (N + 1,) int64 start offsets of N groups of rows with the sizes `counts`."""
+    return np.concatenate([[0], np.cumsum(counts)]).astype(np.int64)

@@ -1,4 +1,4 @@
-"""Indexing one source: read, find the images, mend the boxes, and keep the result until a file changes."""
+"""Indexing one split: read its annotations, check its images and boxes, and cache the result until a file changes."""
 
 import gc
 import re
@@ -10,102 +10,128 @@ from pathlib import Path
 
 import numpy as np
 
-from efficientdet.data.array_store import Contents, digest, load_or_create
+from efficientdet.data.array_store import StoreContents, digest, load_or_create
 from efficientdet.data.file_listing import FileListing, normalize_path, stem_of
 from efficientdet.data.formats.raw_annotations import AnnotationSource, RawAnnotations
 from efficientdet.data.ids import pack_ids, pack_texts
 from efficientdet.data.index import Split
-from efficientdet.data.problems import Problem, Problems
+from efficientdet.data.problems import Problem, ProblemList
 from efficientdet.data.sanitize import sanitize_boxes, scan_declared_sizes, scan_images
 
-VAL_FRACTION, MAX_VAL_IMAGES = 0.2, 5000
+VAL_FRACTION = 0.2  # of the images, held out if the dataset has no validation split
+MAX_VAL_IMAGES = 5000
 
 
 @dataclass(frozen=True)
 class IndexedSplit:
-    """A source's images, labeled by its own classes."""
+    """A split whose labels still refer to its own list of classes."""
 
     split: Split
     classes: list[str]
-    parents: list[str]
-    held_out: np.ndarray  # the images to validate on, should the dataset have no validation split
+    supercategories: list[str]
+    held_out: np.ndarray  # (N,) bool: the images to validate on if the dataset has no validation split
     white_level: int | None
     problems: list[Problem]
 
 
-def index_source(tree: FileListing, source: AnnotationSource, cache: Path, with_images: bool) -> IndexedSplit:
+def index_source(listing: FileListing, source: AnnotationSource, folder: Path, with_images: bool) -> IndexedSplit:
+    """Index one source, or load its index from the cache.
+
+    Args:
+        listing: The files of the dataset.
+        source: The split to index.
+        folder: The folder of the index cache.
+        with_images: Whether to find and check the images. Formats that need the image sizes always do.
+    """
     with_images = with_images or source.needs_images
-    root = tree.root.resolve()
-    key = digest(_code_state(), root, tree.state(), source.file, source.name, with_images)
-    stored = load_or_create(cache, key, lambda: _build(tree, source, with_images))
-    if unlisted := stored.notes["unlisted"]:  # the tree's state does not cover images outside it
-        key = digest(key, [_file_state(root / name) for name in unlisted])
-        stored = load_or_create(cache, key, lambda: _build(tree, source, with_images))
-    notes, arrays, shown = stored.notes, dict(stored.arrays), tree.shown(source.file)
-    held_out = arrays.pop("held_out")
+    root = listing.root.resolve()
+    key = digest(_code_fingerprint(), root, listing.fingerprint(), source.file, source.name, with_images)
+    store = load_or_create(folder, key, lambda: _build(listing, source, with_images))
+    if unlisted := store.metadata["unlisted_images"]:  # The listing's fingerprint does not cover these.
+        key = digest(key, [_size_and_mtime(root / name) for name in unlisted])
+        store = load_or_create(folder, key, lambda: _build(listing, source, with_images))
+    metadata = store.metadata
     split = Split(
-        name=source.name, source=shown, root=root, category_ids=tuple(notes["category_ids"]),
-        other_categories=tuple(map(tuple, notes["other_categories"])), stored=stored, **arrays,
-    )  # fmt: skip
-    problems = [replace(Problem(*values), file=shown, records=tuple(values[-1])) for values in notes["problems"]]
-    return IndexedSplit(split, notes["classes"], notes["parents"], held_out, notes["white_level"], problems)
+        name=source.name,
+        source=listing.full_path(source.file),
+        root=root,
+        category_ids=tuple(metadata["category_ids"]),
+        extra_categories=tuple(map(tuple, metadata["extra_categories"])),
+        store=store,
+        **{name: array for name, array in store.arrays.items() if name != "held_out"},
+    )
+    return IndexedSplit(
+        split=split,
+        classes=metadata["classes"],
+        supercategories=metadata["supercategories"],
+        held_out=store.arrays["held_out"],
+        white_level=metadata["white_level"],
+        problems=[replace(Problem(*row), file=split.source, records=tuple(row[-1])) for row in metadata["problems"]],
+    )
 
 
-def memory_map_split(split: Split, cache: Path) -> Split:
-    """The same split, with its arrays in the cache."""
-    if split.stored is not None:
+def memory_map_split(split: Split, folder: Path) -> Split:
+    """Return `split` with its arrays memory-mapped from the index cache in `folder`."""
+    if split.store is not None:
         return split
     arrays = split.arrays()
-    stored = load_or_create(cache, digest(*arrays, *arrays.values()), lambda: (arrays, None))
-    return replace(split, stored=stored, **stored.arrays)  # type: ignore[arg-type]
+    store = load_or_create(folder, digest(*arrays, *arrays.values()), lambda: (arrays, None))
+    return replace(split, store=store, **store.arrays)  # type: ignore[arg-type]
 
 
-def _build(tree: FileListing, source: AnnotationSource, with_images: bool) -> Contents:
-    problems = Problems(tree.shown(source.file))
-    with _collector_paused():
-        records = source.read(problems)
-        survey = scan_images(tree, source, records, problems) if with_images else scan_declared_sizes(records, problems)
+def _build(listing: FileListing, source: AnnotationSource, with_images: bool) -> StoreContents:
+    problems = ProblemList(listing.full_path(source.file))
+    with _pause_garbage_collection():
+        raw = source.read(problems)
+        scan = scan_images(listing, source, raw, problems) if with_images else scan_declared_sizes(raw, problems)
         split = Split(
-            name=source.name, source=problems.file, root=tree.root, names=pack_texts(survey.names),
-            ids=pack_ids(records.ids), sizes=survey.sizes, unrotated=survey.unrotated, category_ids=(),
-            other_categories=(), left_out_ids=pack_ids(records.unlisted_ids), stored=None,
-            **sanitize_boxes(records, survey, problems),
-        ).subset(survey.usable)  # fmt: skip
-        found = {name for name, usable in zip(survey.names, survey.usable, strict=True) if usable and with_images}
-        notes = {
-            "classes": records.classes,
-            "category_ids": records.category_ids,
-            "other_categories": records.other_categories,
-            "parents": records.parents,
-            "white_level": survey.white_level,
+            name=source.name,
+            source=problems.file,
+            root=listing.root,
+            names=pack_texts(scan.names),
+            ids=pack_ids(raw.image_ids),
+            sizes=scan.sizes,
+            ignore_exif=scan.ignore_exif,
+            category_ids=(),
+            extra_categories=(),
+            excluded_ids=pack_ids(raw.unlisted_image_ids),
+            store=None,
+            **sanitize_boxes(raw, scan, problems),
+        ).subset(scan.usable)
+        opened = {name for name, usable in zip(scan.names, scan.usable, strict=True) if usable and with_images}
+        metadata = {
+            "classes": raw.classes,
+            "category_ids": raw.category_ids,
+            "extra_categories": raw.extra_categories,
+            "supercategories": raw.supercategories,
+            "white_level": scan.white_level,
             "problems": [astuple(problem) for problem in problems],
-            "unlisted": sorted(found.difference(tree.images)),
+            "unlisted_images": sorted(opened.difference(listing.images)),
         }
-        held_out = _held_out(records)[survey.usable]
-        del records  # or the collector would wake to millions of objects
-    return split.arrays() | {"held_out": held_out}, notes
+        held_out = _choose_held_out(raw)[scan.usable]
+        del raw  # Otherwise the garbage collector would visit its millions of objects when it resumes.
+    return split.arrays() | {"held_out": held_out}, metadata
 
 
-def _held_out(records: RawAnnotations) -> np.ndarray:
-    """A share chosen by a hash of file names, so that no seed, order, path or missing image changes it."""
-    # Roboflow's augmented copies of one picture differ only after ".rf.", and must stay on one side.
-    names = [
-        re.sub(r"\.rf\.\w+$", "", normalize_path(stem_of(name))) or str(place)
-        for place, name in enumerate(records.names)
-    ]
-    if len(set(names)) < len(names) / 2 and not any(".rf." in name for name in records.names):
-        names = [normalize_path(name.replace("\\", "/")) or str(place) for place, name in enumerate(records.names)]
-    labeled = {names[place] for place in np.unique(records.images[records.images >= 0]).tolist()}
-    share = min(VAL_FRACTION, MAX_VAL_IMAGES / len(names))
-    chosen = sorted(labeled, key=digest)[: max(len(labeled) > 1, round(share * len(labeled)))]
-    background = set(names) - labeled
-    held_out = {*chosen, *sorted(background, key=digest)[: round(share * len(background))]}
-    return np.array([name in held_out for name in names], bool)
+def _choose_held_out(raw: RawAnnotations) -> np.ndarray:
+    """Choose validation images by a hash of their names, so that no seed, order, path or missing image changes them."""
+    # Roboflow's augmented copies of one image differ only after ".rf.", and must stay in the same split.
+    keys = [re.sub(r"\.rf\.\w+$", "", normalize_path(stem_of(name))) or str(i) for i, name in enumerate(raw.file_names)]
+    if len(set(keys)) < len(keys) / 2 and not any(".rf." in name for name in raw.file_names):
+        keys = [normalize_path(name.replace("\\", "/")) or str(i) for i, name in enumerate(raw.file_names)]
+    labeled = {keys[i] for i in np.unique(raw.image_indices[raw.image_indices >= 0]).tolist()}
+    background = set(keys) - labeled
+    fraction = min(VAL_FRACTION, MAX_VAL_IMAGES / len(keys))
+    held_out = {
+        *sorted(labeled, key=digest)[: max(len(labeled) > 1, round(fraction * len(labeled)))],
+        *sorted(background, key=digest)[: round(fraction * len(background))],
+    }
+    return np.array([key in held_out for key in keys], bool)
 
 
 @contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Parsing makes millions of objects and no cycles, and the collector would walk them again and again."""
+def _pause_garbage_collection() -> Iterator[None]:
+    """Parsing creates millions of objects and no cycles, and the garbage collector would visit them repeatedly."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -115,7 +141,7 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def _file_state(path: Path) -> tuple[int, int] | None:
+def _size_and_mtime(path: Path) -> tuple[int, int] | None:
     try:
         status = path.stat()
     except OSError:
@@ -124,6 +150,6 @@ def _file_state(path: Path) -> tuple[int, int] | None:
 
 
 @cache
-def _code_state() -> str:
-    """An index that other code made is not trusted."""
+def _code_fingerprint() -> str:
+    """Hash this package's source, so that an index made by another version is not used."""
     return digest(*(file.read_bytes() for file in sorted(Path(__file__).parent.rglob("*.py"))))

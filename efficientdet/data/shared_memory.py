@@ -1,12 +1,12 @@
-"""How a batch gets from a worker to the process that asked for it.
+"""Sending batches from a DataLoader worker to the training process through reused shared memory.
 
-New shared memory costs a page fault for every 4 kB, and each shared tensor a connection to the worker. So a batch
-travels in one block, and a few blocks are used in turn. The boxes are in it too: a worker that was killed halfway
-through a long message would leave its reader waiting for ever.
+New shared memory costs a page fault for every 4 kB, and each shared tensor costs a connection to the worker. So a
+batch is sent in one buffer, and each worker reuses a ring of buffers. The boxes are in the buffer too, which keeps the
+message short: if a worker were killed in the middle of a long message, the reader would wait forever.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from multiprocessing.util import Finalize
 
 import torch
@@ -14,54 +14,54 @@ from torch import Tensor
 
 from efficientdet.data.collate import Batch
 
-PREFETCH_FACTOR = 2  # the batches that a worker is asked for, beyond the one that is being opened
+PREFETCH_FACTOR = 2  # the batches that each worker prepares, in addition to the one that is being unpacked
 
 
 @dataclass(frozen=True, eq=False)
 class SharedBatch:
-    """A batch in a block that is on loan. It must be opened before the next one is asked for."""
+    """A batch in a buffer that its worker will reuse. It must be unpacked before the next batch is requested."""
 
-    block: Tensor
-    layout: list[tuple[torch.dtype, torch.Size]]  # of the labels, boxes and images: the widest type first, to align
+    buffer: Tensor  # 1-D uint8
+    layout: list[tuple[torch.dtype, torch.Size]]  # of the labels, boxes and images: widest dtype first, for alignment
     indices: list[int]
 
-    def opened(self) -> Batch:
-        return self._copied(Tensor.clone)
-
-    def pin_memory(self) -> Batch:
-        """The DataLoader's pinning thread calls this. Pinning copies, so it opens the parcel too."""
-        return self._copied(Tensor.pin_memory)
-
-    def _copied(self, copy: Callable[[Tensor], Tensor]) -> Batch:
+    def unpack(self, copy: Callable[[Tensor], Tensor] = Tensor.clone) -> Batch:
+        """Copy the batch out of the buffer, with the function `copy`."""
         labels, boxes, images = map(copy, self.views())
         return Batch(images, boxes, labels, self.indices)
 
+    def pin_memory(self) -> Batch:
+        """Unpack the batch into pinned memory. The DataLoader's pinning thread calls this."""
+        return self.unpack(Tensor.pin_memory)
+
     def views(self) -> list[Tensor]:
-        parts = self.block.split([dtype.itemsize * shape.numel() for dtype, shape in self.layout])
+        """Return the labels, boxes and images as views of the buffer."""
+        parts = self.buffer.split([dtype.itemsize * shape.numel() for dtype, shape in self.layout])
         return [part.view(dtype).view(shape) for part, (dtype, shape) in zip(parts, self.layout, strict=True)]
 
 
+@dataclass(eq=False)
 class SharedBatchPool:
-    """One worker's blocks."""
+    """One worker's ring of shared buffers."""
 
-    def __init__(self) -> None:
-        self._blocks: dict[int, Tensor] = {}
-        self._turn = 0
+    _buffers: dict[int, Tensor] = field(default_factory=dict)
+    _position: int = 0
 
-    def packed(self, batch: Batch) -> SharedBatch:
+    def pack(self, batch: Batch) -> SharedBatch:
+        """Copy `batch` into the next buffer."""
         tensors = batch.labels, batch.boxes, batch.images
-        block = self._next_block(sum(tensor.nbytes for tensor in tensors))
-        parcel = SharedBatch(block, [(tensor.dtype, tensor.shape) for tensor in tensors], batch.indices)
-        for view, tensor in zip(parcel.views(), tensors, strict=True):
+        buffer = self._next_buffer(sum(tensor.nbytes for tensor in tensors))
+        shared = SharedBatch(buffer, [(tensor.dtype, tensor.shape) for tensor in tensors], batch.indices)
+        for view, tensor in zip(shared.views(), tensors, strict=True):
             view.copy_(tensor)
-        return parcel
+        return shared
 
-    def _next_block(self, size: int) -> Tensor:
-        if not self._blocks:  # a worker ends without collecting garbage, and macOS's blocks are files that would stay
-            Finalize(None, self._blocks.clear, exitpriority=0)
-        self._turn = turn = (self._turn + 1) % (PREFETCH_FACTOR + 1)
-        if len(self._blocks.get(turn, ())) < size:
-            room = size + size // 64  # for more boxes
-            # Left to the queue's thread, a failure to share would hang the run.
-            self._blocks[turn] = torch.empty(room, dtype=torch.uint8).share_memory_()
-        return self._blocks[turn][:size]
+    def _next_buffer(self, size: int) -> Tensor:
+        if not self._buffers:  # A worker exits without garbage collection, and on macOS the buffers are files.
+            Finalize(None, self._buffers.clear, exitpriority=0)
+        self._position = (self._position + 1) % (PREFETCH_FACTOR + 1)
+        if len(self._buffers.get(self._position, ())) < size:
+            # The margin is for batches with more boxes. The buffer is shared here, because a failure to share it in
+            # the queue's thread would hang the run.
+            self._buffers[self._position] = torch.empty(size + size // 64, dtype=torch.uint8).share_memory_()
+        return self._buffers[self._position][:size]

@@ -1,4 +1,4 @@
-"""What happens to an image between the file and the network. Boxes follow their pixels through every step."""
+"""The transforms between a decoded image and the network's input: augmentation, letterboxing and normalization."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -16,64 +16,54 @@ from efficientdet.config.settings import IMAGENET_MEAN, IMAGENET_STD
 
 Boxes = TypeVar("Boxes", np.ndarray, Tensor)
 
-MIN_VISIBILITY = 0.2  # of a cropped box's area, for it to stay an object
+MIN_VISIBILITY = 0.2  # A cropped box is dropped unless more than this fraction of its area is visible.
 
 
 @dataclass(frozen=True, eq=False)
 class Sample:
-    image: np.ndarray  # uint8 RGB, height x width x 3
-    boxes: np.ndarray  # float32 xyxy, in the pixels of `image`
-    labels: np.ndarray  # int64, from 0
-    index: int = 0  # in the dataset
+    """One image and its ground truth."""
+
+    image: np.ndarray  # (H, W, 3) uint8 RGB
+    boxes: np.ndarray  # (M, 4) float32 xyxy in the pixels of `image`
+    labels: np.ndarray  # (M,) int64 from 0
+    index: int = 0  # of the image in the dataset
 
     @property
     def size(self) -> tuple[int, int]:
+        """The image's (width, height)."""
         return self.image.shape[1], self.image.shape[0]
 
 
-def fitted_size(size: Sequence[int], bounds: Sequence[float]) -> tuple[int, int]:
-    """The largest width and height of `size`'s proportions within `bounds`."""
-    scale = min(bounds[0] / size[0], bounds[1] / size[1])
-    return max(1, round(size[0] * scale)), max(1, round(size[1] * scale))
-
-
-def resize_image(image: np.ndarray, size: tuple[int, int]) -> np.ndarray:
-    """Pillow's bilinear filter, which a deployed model can reproduce without torch."""
-    if image.shape[1::-1] == size:
-        return image
-    return np.asarray(Image.fromarray(image).resize(size, Image.Resampling.BILINEAR))
-
-
-def rescale_boxes(boxes: np.ndarray, old: Sequence[int], new: Sequence[int]) -> np.ndarray:
-    across, down = new[0] / old[0], new[1] / old[1]
-    return (boxes.reshape(-1, 4) * (across, down, across, down)).astype(np.float32)
-
-
-def _blank_canvas(size: tuple[int, int], mean: Sequence[float]) -> np.ndarray:
-    row = np.tile(np.array([round(255 * channel) for channel in mean], np.uint8), (1, size[0], 1))
-    return row.repeat(size[1], 0)
-
-
 class Resizer:
-    """Fits an image to the top left of a canvas of the mean color, keeping its proportions."""
+    """Letterboxes an image: resizes it with its aspect ratio kept, and pads it on the right and at the bottom.
+
+    Args:
+        size: The input size of the network, as one side or as (width, height).
+        mean: The padding color, as RGB from 0 to 1.
+    """
 
     def __init__(self, size: int | tuple[int, int], mean: Sequence[float] = IMAGENET_MEAN) -> None:
-        self.size, self.mean = parsers.image_size(size), tuple(mean)
+        self.size = parsers.image_size(size)
+        self.mean = tuple(mean)
 
     def __call__(self, sample: Sample) -> Sample:
+        """Letterbox the image of `sample`, and scale its boxes to match."""
         if sample.size == self.size:
             return sample
         boxes = rescale_boxes(sample.boxes, sample.size, fitted_size(sample.size, self.size))
-        return replace(sample, image=self.on_canvas(sample.image), boxes=boxes)
+        return replace(sample, image=self.letterbox(sample.image), boxes=boxes)
 
-    def on_canvas(self, image: np.ndarray) -> np.ndarray:
+    def letterbox(self, image: np.ndarray) -> np.ndarray:
+        """Return the (H, W, 3) uint8 `image`, resized and padded to the input size."""
         width, height = fitted_size(image.shape[1::-1], self.size)
-        canvas = _blank_canvas(self.size, self.mean)
-        canvas[:height, :width] = resize_image(image, (width, height))
-        return canvas
+        output = _solid_image(self.size, self.mean)
+        output[:height, :width] = resize_image(image, (width, height))
+        return output
+
+    on_canvas = letterbox  # its former name
 
     def to_original(self, boxes: Boxes, original_size: Sequence[int]) -> Boxes:
-        """Boxes on the canvas, in the pixels of the (width, height) image that it was made from, and clipped to it."""
+        """Map (M, 4) xyxy `boxes` from input pixels to an image of `original_size` (width, height), and clip them."""
         size = [int(side) for side in original_size]
         restored = rescale_boxes(np.asarray(boxes), fitted_size(size, self.size), size)
         restored = restored.clip(0, np.array(size * 2, np.float32))
@@ -81,97 +71,84 @@ class Resizer:
 
 
 class Augmenter:
-    """Paints a randomly flipped, zoomed, cropped and recolored view of an image on a canvas of `size`.
+    """Applies random flips, scale jitter with cropping, color jitter and mosaic. The result has the input size.
 
-    A zoom of 1 is the size that `Resizer` gives. A mosaic cuts the canvas in four, with an image in each part.
+    Args:
+        size: The input size of the network, as one side or as (width, height).
+        mean: The padding color, as RGB from 0 to 1.
+        flip: The probability of a horizontal flip.
+        vertical_flip: The probability of a vertical flip.
+        scale_jitter: The range of the random scale. A scale of 1 is the size that `Resizer` gives.
+        color_jitter: Brightness, contrast and saturation are each multiplied by a factor within 1 +- this.
+        mosaic: The probability of a mosaic, which has four regions with a different image in each.
     """
 
     def __init__(
-        self, size: int | tuple[int, int], mean: Sequence[float] = IMAGENET_MEAN, *,
-        flip: float = 0.5, vertical_flip: float = 0.0, scale_jitter: tuple[float, float] = (0.7, 1.4),
-        color_jitter: float = 0.0, mosaic: float = 0.0,
-    ) -> None:  # fmt: skip
-        self.size, self.mean = parsers.image_size(size), tuple(mean)
-        self.flip, self.vertical_flip, self.scale_jitter = flip, vertical_flip, scale_jitter
-        self.color_jitter, self.mosaic = color_jitter, mosaic
+        self,
+        size: int | tuple[int, int],
+        mean: Sequence[float] = IMAGENET_MEAN,
+        *,
+        flip: float = 0.5,
+        vertical_flip: float = 0.0,
+        scale_jitter: tuple[float, float] = (0.7, 1.4),
+        color_jitter: float = 0.0,
+        mosaic: float = 0.0,
+    ) -> None:
+        self.size = parsers.image_size(size)
+        self.mean = tuple(mean)
+        self.flip = flip
+        self.vertical_flip = vertical_flip
+        self.scale_jitter = scale_jitter
+        self.color_jitter = color_jitter
+        self.mosaic = mosaic
 
     def __call__(self, sample: Sample, rng: np.random.Generator, another: Callable[[], Sample] | None = None) -> Sample:
-        """`another` draws a random sample. Without it there is no mosaic."""
+        """Augment `sample`, using `rng`. `another` returns a random sample; without it there is no mosaic."""
         width, height = self.size
-        parts = [(sample, (0, 0, width, height))]
+        tiles = [(sample, (0, 0, width, height))]
         if rng.random() < self.mosaic and another is not None:
             x, y = (int(side * rng.uniform(0.3, 0.7)) for side in self.size)
             regions = [(0, 0, x, y), (x, 0, width, y), (0, y, x, height), (x, y, width, height)]
-            parts = list(zip([sample, another(), another(), another()], regions, strict=True))
-        canvas = _blank_canvas(self.size, self.mean)
-        boxes, labels = zip(*(self._paint(canvas, part, region, rng) for part, region in parts), strict=True)
-        return replace(sample, image=canvas, boxes=np.concatenate(boxes), labels=np.concatenate(labels))
+            tiles = list(zip([sample, another(), another(), another()], regions, strict=True))
+        output = _solid_image(self.size, self.mean)
+        boxes, labels = zip(*(self._paste(output, tile, region, rng) for tile, region in tiles), strict=True)
+        return replace(sample, image=output, boxes=np.concatenate(boxes), labels=np.concatenate(labels))
 
-    def _paint(
-        self, canvas: np.ndarray, sample: Sample, region: tuple[int, int, int, int], rng: np.random.Generator
+    def _paste(
+        self, output: np.ndarray, sample: Sample, region: tuple[int, int, int, int], rng: np.random.Generator
     ) -> tuple[np.ndarray, np.ndarray]:
+        """Paste a random view of `sample` into the xyxy `region` of `output`. Return its visible boxes and labels."""
         left, top, right, bottom = region
-        room, zoom = (right - left, bottom - top), rng.uniform(*self.scale_jitter)
-        zoomed = fitted_size(sample.size, [side * zoom for side in self.size])
-        width, height = min(zoomed[0], room[0]), min(zoomed[1], room[1])
-        # Cropping whole source pixels first spares resizing what would be cut away.
-        columns = _random_span(sample.size[0], width * sample.size[0] / zoomed[0], room != self.size, rng)
-        rows = _random_span(sample.size[1], height * sample.size[1] / zoomed[1], room != self.size, rng)
-        x, y = left + int(rng.integers(room[0] - width + 1)), top + int(rng.integers(room[1] - height + 1))
+        region_size = (right - left, bottom - top)
+        scale = rng.uniform(*self.scale_jitter)
+        scaled_size = fitted_size(sample.size, [side * scale for side in self.size])
+        width, height = min(scaled_size[0], region_size[0]), min(scaled_size[1], region_size[1])
+        # Cropping comes first, at whole source pixels, so that no time is spent on resizing what is cut away.
+        columns = _random_crop(sample.size[0], width * sample.size[0] / scaled_size[0], region_size != self.size, rng)
+        rows = _random_crop(sample.size[1], height * sample.size[1] / scaled_size[1], region_size != self.size, rng)
+        x, y = (
+            left + int(rng.integers(region_size[0] - width + 1)),
+            top + int(rng.integers(region_size[1] - height + 1)),
+        )
         flips = rng.random() < self.flip, rng.random() < self.vertical_flip
 
-        pixels = _resampled(sample.image[rows, columns], (width, height), flips)
+        image = _resize_and_flip(sample.image[rows, columns], (width, height), flips)
         if self.color_jitter:
-            pixels = _recolored(pixels, *rng.uniform(1 - self.color_jitter, 1 + self.color_jitter, 3))
-        canvas[y : y + height, x : x + width] = pixels
+            image = _adjust_colors(image, *rng.uniform(1 - self.color_jitter, 1 + self.color_jitter, 3))
+        output[y : y + height, x : x + width] = image
 
-        scale = width / (columns.stop - columns.start), height / (rows.stop - rows.start)
-        corners = (sample.boxes.reshape(-1, 2, 2) - (columns.start, rows.start)) * scale
+        box_scale = width / (columns.stop - columns.start), height / (rows.stop - rows.start)
+        corners = (sample.boxes.reshape(-1, 2, 2) - (columns.start, rows.start)) * box_scale
         for axis, side in enumerate((width, height)):
             if flips[axis]:
                 corners[..., axis] = side - corners[:, ::-1, axis]
         visible = np.minimum(np.maximum(corners, 0), (width, height))
-        kept = _areas(visible) > MIN_VISIBILITY * _areas(corners)
-        return (visible[kept] + (x, y)).reshape(-1, 4).astype(np.float32), sample.labels[kept]
-
-
-def build_augmenter(params: dict[str, Any], size: tuple[int, int], mean: Sequence[float]) -> Augmenter | None:
-    """Return `Augmenter(size, mean, **params)`, or None if `params` turn every augmentation off."""
-    return None if params == NO_AUGMENTATION else Augmenter(size, mean, **params)
-
-
-def _random_span(side: int, length: float, in_mosaic: bool, rng: np.random.Generator) -> slice:
-    """A mosaic's small window would seldom show the borders, so it may fall outside and be pushed back in."""
-    length = max(round(length), 1)
-    slack, last = length if in_mosaic else 0, side - length
-    start = min(max(int(rng.integers(-slack, last + slack + 1)), 0), last)
-    return slice(start, start + length)
-
-
-def _areas(corners: np.ndarray) -> np.ndarray:
-    sides = corners[:, 1] - corners[:, 0]
-    return sides[:, 0] * sides[:, 1]
-
-
-def _resampled(image: np.ndarray, size: tuple[int, int], flips: tuple[bool, bool]) -> np.ndarray:
-    """torch's uint8 filter is Pillow's, vectorized."""
-    pixels = torch.from_numpy(np.array(image))[None].permute(0, 3, 1, 2)
-    pixels = F.interpolate(pixels, size[::-1], mode="bilinear", antialias=True)
-    result = (pixels.flip(3) if flips[0] else pixels)[0].permute(1, 2, 0).numpy()
-    return result[::-1] if flips[1] else result
-
-
-def _recolored(image: np.ndarray, brightness: float, contrast: float, saturation: float) -> np.ndarray:
-    """All three changes as one color matrix."""
-    luma = np.array([0.299, 0.587, 0.114])
-    mixing = contrast * (saturation * np.eye(3) + (1 - saturation) * luma)
-    lift = (1 - contrast) * float(image[::8, ::8].mean((0, 1)) @ luma)
-    matrix = brightness * np.column_stack([mixing, np.full(3, lift)])
-    return np.asarray(Image.fromarray(np.ascontiguousarray(image)).convert("RGB", tuple(matrix.flat)))
+        keep = _areas(visible) > MIN_VISIBILITY * _areas(corners)
+        return (visible[keep] + (x, y)).reshape(-1, 4).astype(np.float32), sample.labels[keep]
 
 
 class Normalizer(nn.Module):
-    """Turns uint8 N x H x W x 3 into the network's input, on its device. `mean` and `std` are RGB from 0 to 1."""
+    """Converts uint8 images to the network's input, on their device. `mean` and `std` are RGB from 0 to 1."""
 
     scale: Tensor
     shift: Tensor
@@ -182,8 +159,73 @@ class Normalizer(nn.Module):
         self.register_buffer("shift", -torch.tensor(mean) / torch.tensor(std), persistent=False)
 
     def forward(self, images: Tensor) -> Tensor:
+        """Normalize (N, H, W, 3) uint8 RGB `images` to (N, 3, H, W) float32, in the channels-last memory format."""
         _, height, width, _ = images.shape
-        # Whole rows vectorize, where a last axis of three does not.
+        # An operation on whole rows is vectorized, while one on a last axis of 3 is not.
         scale, shift = (factor.to(images.device).repeat(width) for factor in (self.scale, self.shift))
         rows = torch.addcmul(shift, images.flatten(2).to(scale.dtype), scale)
         return rows.view(-1, height, width, 3).permute(0, 3, 1, 2)
+
+
+def build_augmenter(params: dict[str, Any], size: tuple[int, int], mean: Sequence[float]) -> Augmenter | None:
+    """Return `Augmenter(size, mean, **params)`, or None if `params` turn every augmentation off."""
+    return None if params == NO_AUGMENTATION else Augmenter(size, mean, **params)
+
+
+def fitted_size(size: Sequence[int], max_size: Sequence[float]) -> tuple[int, int]:
+    """Return the largest (width, height) within `max_size` that has the aspect ratio of `size`."""
+    scale = min(max_size[0] / size[0], max_size[1] / size[1])
+    return max(1, round(size[0] * scale)), max(1, round(size[1] * scale))
+
+
+def resize_image(image: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    """Resize the (H, W, 3) uint8 `image` to `size` (width, height).
+
+    It uses Pillow's bilinear filter, which a deployed model can reproduce without torch.
+    """
+    if image.shape[1::-1] == size:
+        return image
+    return np.asarray(Image.fromarray(image).resize(size, Image.Resampling.BILINEAR))
+
+
+def rescale_boxes(boxes: np.ndarray, old_size: Sequence[int], new_size: Sequence[int]) -> np.ndarray:
+    """Map (M, 4) xyxy `boxes` from an image of `old_size` to one of `new_size` (width, height), as float32."""
+    scale_x, scale_y = new_size[0] / old_size[0], new_size[1] / old_size[1]
+    return (boxes.reshape(-1, 4) * (scale_x, scale_y, scale_x, scale_y)).astype(np.float32)
+
+
+def _solid_image(size: tuple[int, int], color: Sequence[float]) -> np.ndarray:
+    row = np.tile(np.array([round(255 * channel) for channel in color], np.uint8), (1, size[0], 1))
+    return row.repeat(size[1], 0)
+
+
+def _random_crop(side: int, length: float, in_mosaic: bool, rng: np.random.Generator) -> slice:
+    """Choose `length` of the `side` pixels along one axis.
+
+    A mosaic's small crop would rarely show the image's borders, so it may start outside and is then moved inside.
+    """
+    length = max(round(length), 1)
+    margin = length if in_mosaic else 0
+    start = min(max(int(rng.integers(-margin, side - length + margin + 1)), 0), side - length)
+    return slice(start, start + length)
+
+
+def _areas(corners: np.ndarray) -> np.ndarray:
+    return (corners[:, 1] - corners[:, 0]).prod(1)
+
+
+def _resize_and_flip(image: np.ndarray, size: tuple[int, int], flips: tuple[bool, bool]) -> np.ndarray:
+    """torch's antialiased uint8 filter is a vectorized version of Pillow's."""
+    tensor = torch.from_numpy(np.array(image))[None].permute(0, 3, 1, 2)
+    tensor = F.interpolate(tensor, size[::-1], mode="bilinear", antialias=True)
+    result = (tensor.flip(3) if flips[0] else tensor)[0].permute(1, 2, 0).numpy()
+    return result[::-1] if flips[1] else result
+
+
+def _adjust_colors(image: np.ndarray, brightness: float, contrast: float, saturation: float) -> np.ndarray:
+    """Apply all three factors as one color matrix."""
+    luma = np.array([0.299, 0.587, 0.114])
+    mixing = contrast * (saturation * np.eye(3) + (1 - saturation) * luma)
+    offset = (1 - contrast) * float(image[::8, ::8].mean((0, 1)) @ luma)
+    matrix = brightness * np.column_stack([mixing, np.full(3, offset)])
+    return np.asarray(Image.fromarray(np.ascontiguousarray(image)).convert("RGB", tuple(matrix.flat)))

@@ -61,22 +61,29 @@ def write(path, text, encoding="utf-8"):
     return path
 
 
-def save_all(pictures, folder):
-    for picture in pictures:
-        picture.save(folder)
+def save_all(examples, folder):
+    for example in examples:
+        example.save(folder)
 
 
-def coco_document(pictures, classes=CLASSES, first_id=1, prefix=""):
-    images, annotations = [], []
-    for image_id, picture in enumerate(pictures, first_id):
-        width, height = picture.size
-        images.append({"id": image_id, "file_name": prefix + picture.name, "width": width, "height": height})
-        for name, x1, y1, x2, y2 in picture.objects:
-            annotations.append({
-                "id": len(annotations) + first_id, "image_id": image_id, "category_id": classes.index(name) + first_id,
-                "bbox": [x1, y1, x2 - x1, y2 - y1], "area": (x2 - x1) * (y2 - y1), "iscrowd": 0,
-                "segmentation": [[x1, y1, x2, y1, x2, y2]],
-            })  # fmt: skip
+def coco_document(examples, classes=CLASSES, first_id=1, prefix=""):
+    images = []
+    annotations = []
+    for image_id, example in enumerate(examples, first_id):
+        width, height = example.size
+        images.append({"id": image_id, "file_name": prefix + example.name, "width": width, "height": height})
+        for name, x1, y1, x2, y2 in example.objects:
+            annotations.append(
+                {
+                    "id": len(annotations) + first_id,
+                    "image_id": image_id,
+                    "category_id": classes.index(name) + first_id,
+                    "bbox": [x1, y1, x2 - x1, y2 - y1],
+                    "area": (x2 - x1) * (y2 - y1),
+                    "iscrowd": 0,
+                    "segmentation": [[x1, y1, x2, y1, x2, y2]],
+                }
+            )
     categories = [
         {"id": number, "name": name, "supercategory": "none"} for number, name in enumerate(classes, first_id)
     ]
@@ -85,13 +92,13 @@ def coco_document(pictures, classes=CLASSES, first_id=1, prefix=""):
 
 def write_coco(root, dataset, file, images, spell=None, **options):
     """`file` and `images` are patterns over the split's name. `spell(document, split)` may change the document."""
-    for split, pictures in dataset.items():
-        document = coco_document(pictures, **options)
+    for split, examples in dataset.items():
+        document = coco_document(examples, **options)
         written = spell(document, split) if spell else None
         path = write(root / file.format(split), json.dumps(document, ensure_ascii=False))
         if isinstance(written, bytes):
             path.write_bytes(written)
-        save_all(pictures, root / images.format(split))
+        save_all(examples, root / images.format(split))
     return root
 
 
@@ -116,23 +123,23 @@ def roboflow(root, dataset):
     return write_coco(root, renamed(dataset, "train", "valid"), "{}/_annotations.coco.json", "{}", with_parent)
 
 
-def voc_text(picture):
+def voc_text(example):
     objects = "".join(
         f"\t<object>\n\t\t<name>{escape(name)}</name>\n\t\t<difficult>0</difficult>\n\t\t<bndbox><xmin>{x1}</xmin>"
         f"<ymin>{y1}</ymin><xmax>{x2}</xmax><ymax>{y2}</ymax></bndbox>\n\t</object>\n"
-        for name, x1, y1, x2, y2 in picture.objects
+        for name, x1, y1, x2, y2 in example.objects
     )
-    size = "<size><width>{}</width><height>{}</height><depth>3</depth></size>".format(*picture.size)
-    return f"<annotation>\n\t<filename>{picture.name}</filename>\n\t{size}\n{objects}</annotation>\n"
+    size = "<size><width>{}</width><height>{}</height><depth>3</depth></size>".format(*example.size)
+    return f"<annotation>\n\t<filename>{example.name}</filename>\n\t{size}\n{objects}</annotation>\n"
 
 
 def voc(root, dataset, labels="Annotations", images="JPEGImages", lists="ImageSets/Main", spell=str):
-    for split, pictures in dataset.items():
-        save_all(pictures, root / images.format(split))
-        for picture in pictures:
-            write_spelled(root / labels.format(split) / f"{picture.stem}.xml", spell(voc_text(picture)))
+    for split, examples in dataset.items():
+        save_all(examples, root / images.format(split))
+        for example in examples:
+            write_spelled(root / labels.format(split) / f"{example.stem}.xml", spell(voc_text(example)))
         if lists:
-            write(root / lists / f"{split}.txt", "".join(f"{picture.stem}\r\n" for picture in pictures))
+            write(root / lists / f"{split}.txt", "".join(f"{example.stem}\r\n" for example in examples))
     return root
 
 
@@ -140,28 +147,28 @@ def write_spelled(path, content):
     write(path, "").write_bytes(content if isinstance(content, bytes) else content.encode())
 
 
-def yolo_text(picture, classes=CLASSES):
-    width, height = picture.size
+def yolo_text(example, classes=CLASSES):
+    width, height = example.size
     return "".join(
         f"{classes.index(name)} {(x1 + x2) / 2 / width:.6f} {(y1 + y2) / 2 / height:.6f} "
         f"{(x2 - x1) / width:.6f} {(y2 - y1) / height:.6f}\n"
-        for name, x1, y1, x2, y2 in picture.objects
+        for name, x1, y1, x2, y2 in example.objects
     )
 
 
 def yolo(root, dataset, images="images/{}", labels="labels/{}", spell=str, **description):
-    for split, pictures in dataset.items():
-        save_all(pictures, root / images.format(split))
-        for picture in pictures:
-            write_spelled(root / labels.format(split) / f"{picture.stem}.txt", spell(yolo_text(picture)))
+    for split, examples in dataset.items():
+        save_all(examples, root / images.format(split))
+        for example in examples:
+            write_spelled(root / labels.format(split) / f"{example.stem}.txt", spell(yolo_text(example)))
     description = {"train": "images/train", "val": "images/val", "names": dict(enumerate(CLASSES))} | description
     write(root / "data.yaml", yaml.safe_dump(description, allow_unicode=True))
     return root
 
 
 def yolo_lists(root, dataset):
-    for split, pictures in dataset.items():
-        write(root / f"{split}.txt", "".join(f"/home/me/old/images/{picture.name}\n" for picture in pictures))
+    for split, examples in dataset.items():
+        write(root / f"{split}.txt", "".join(f"/home/me/old/images/{example.name}\n" for example in examples))
     return yolo(root, dataset, "images", "labels", train="train.txt", val="val.txt")
 
 
@@ -172,8 +179,8 @@ def yolo_bare(root, dataset, *folders):
 
 
 def darknet(root, dataset):
-    for split, pictures in renamed(dataset, "train", "valid").items():
-        write(root / f"{split}.txt", "".join(f"data/obj/{picture.name}\r\n" for picture in pictures))
+    for split, examples in renamed(dataset, "train", "valid").items():
+        write(root / f"{split}.txt", "".join(f"data/obj/{example.name}\r\n" for example in examples))
     (yolo_bare(root, dataset, "obj", "obj") / "classes.txt").rename(root / "obj.names")
     return root
 
@@ -191,21 +198,21 @@ def label_studio_yolo(root, dataset):
 
 
 def among_labelme_files(root, dataset):
-    for stem in [*range(201), *(picture.stem for picture in merged(dataset)["default"])]:
+    for stem in [*range(201), *(example.stem for example in merged(dataset)["default"])]:
         write(root / "photos" / f"{stem}.json", '{"version": "5", "shapes": []}')
     return write_coco(root, dataset, "runs/{} set.json", "photos")
 
 
 def voc_listed(root, dataset, file, line):
-    for split, pictures in dataset.items():
-        write(root / file.format(split), "".join(line.format(picture) + "\n" for picture in pictures))
+    for split, examples in dataset.items():
+        write(root / file.format(split), "".join(line.format(example) + "\n" for example in examples))
     return voc(root, dataset, lists=None)
 
 
 def vott(root, dataset, file="{}_{}.txt"):
-    for split, pictures in dataset.items():
+    for split, examples in dataset.items():
         for tag in CLASSES[:3]:
-            lines = (f"{p.name} {1 if any(each[0] == tag for each in p.objects) else -1}" for p in pictures)
+            lines = (f"{p.name} {1 if any(each[0] == tag for each in p.objects) else -1}" for p in examples)
             write(root / "ImageSets/Main" / file.format(tag, split), "\r\n".join(lines))
     return voc(root, dataset, lists=None)
 
@@ -290,25 +297,26 @@ def opened(root, *needs, **settings):
     return load_dataset(Settings(data=root, **settings), needs or ("train", "val"))
 
 
-def expected(pictures):
-    return {PurePosixPath(picture.name).name: (picture.size, sorted(picture.objects)) for picture in pictures}
+def expected(examples):
+    return {PurePosixPath(example.name).name: (example.size, sorted(example.objects)) for example in examples}
 
 
 def contents(index, name):
     """In the form of `expected`. Boxes are rounded to the hundredth of a pixel."""
-    split, found = index.splits[name], {}
+    split = index.splits[name]
+    result = {}
     for image in range(len(split)):
         boxes, labels = split.objects(image)
         rounded = boxes.astype(float).round(2).tolist()
         objects = sorted((index.classes[label], *box) for label, box in zip(labels, rounded, strict=True))
-        found[split.path(image).name] = tuple(split.sizes[image].tolist()), objects
-    return found
+        result[split.path(image).name] = tuple(split.sizes[image].tolist()), objects
+    return result
 
 
 def assert_reads(root, dataset, **settings):
     index = opened(root, **settings)
-    for name, pictures in dataset.items():
-        assert contents(index, name) == expected(pictures)
+    for name, examples in dataset.items():
+        assert contents(index, name) == expected(examples)
     return index
 
 

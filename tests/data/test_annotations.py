@@ -127,7 +127,7 @@ def test_ids_come_back_as_the_lists_gave_them(tmp_path):
     assert val.find_images([2, "2", "002", 2.0, 99, None, [2]]).tolist() == [1, 1, 1, 1, -2, -2, -2]
 
 
-def test_only_an_empty_parent_category_is_left_out(tmp_path):
+def test_only_an_empty_parent_category_is_skipped(tmp_path):
     def spell(document, _):
         document["categories"][0]["supercategory"] = "animals"
         document["categories"][1]["supercategory"] = "cat"
@@ -142,7 +142,7 @@ def test_only_an_empty_parent_category_is_left_out(tmp_path):
     assert x.records(index, "parent_category") == ["animals"]
 
 
-def test_a_background_category_is_left_out_unless_it_has_boxes(tmp_path):
+def test_a_background_category_is_skipped_unless_it_has_boxes(tmp_path):
     index = x.opened(x.yaed(tmp_path / "labelme", DATASET, classes=("_background_", *x.CLASSES), first_id=0))
     assert (index.classes, index.category_ids) == (x.CLASSES, (1, 2, 3, 4))
     assert x.records(index, "background_category") == ["_background_"]
@@ -150,10 +150,10 @@ def test_a_background_category_is_left_out_unless_it_has_boxes(tmp_path):
     assert x.opened(x.yaed(tmp_path / "used", x.random_dataset(classes=names), classes=names)).classes == names
 
 
-def test_cvats_turned_boxes_give_their_bounds(tmp_path):
+def test_cvats_rotated_boxes_give_their_bounds(tmp_path):
     turns = iter([90, math.degrees(math.atan2(3, 4)), 180, 0.0])
-    pictures = [x.Picture(f"{n}.png", (100, 80), [("cat", 30, 30, 70, 50)]) for n in range(4)]
-    x.yaed(tmp_path, {"val": pictures}, each("annotations", attributes=lambda _: {"rotation": next(turns)}))
+    images = [x.Picture(f"{n}.png", (100, 80), [("cat", 30, 30, 70, 50)]) for n in range(4)]
+    x.yaed(tmp_path, {"val": images}, each("annotations", attributes=lambda _: {"rotation": next(turns)}))
     index = x.opened(tmp_path, "val")
     assert index.splits["val"].boxes.round(6).tolist() == [[40, 20, 60, 60], [28, 20, 72, 60], *[[30, 30, 70, 50]] * 2]
     assert len(x.records(index, "turned_box")) == 2
@@ -205,13 +205,13 @@ def faulty(tmp_path):
         good = {"image_id": 1, "category_id": 1, "bbox": [10, 10, 20, 20], "area": 123}
         document["annotations"] = [good | {"id": number} | fault for number, fault in FAULTS.items()]
 
-    pictures = [x.Picture("a.png", (100, 80), []), x.Picture("lost.png", (100, 80), [])]
-    x.yaed(tmp_path, {"val": pictures}, spell)
+    images = [x.Picture("a.png", (100, 80), []), x.Picture("lost.png", (100, 80), [])]
+    x.yaed(tmp_path, {"val": images}, spell)
     (tmp_path / "val/lost.png").unlink()
     return tmp_path
 
 
-def test_faulty_boxes_are_mended_or_left_out_and_named(faulty):
+def test_faulty_boxes_are_fixed_or_skipped_and_reported(faulty):
     index = x.opened(faulty, "val")
     val = index.splits["val"]
     assert val.boxes.tolist() == [
@@ -225,9 +225,15 @@ def test_faulty_boxes_are_mended_or_left_out_and_named(faulty):
     assert val.objects(0)[1].tolist() == [0, 0, 0, 1]  # the crowd is not an object
     named = {p.kind: [int(record.split()[1]) for record in p.records] for p in index.problems if "ann" in p.records[0]}
     assert named == {
-        "clipped_box": [2], "empty_box": [3, 4], "invalid_box": [5], "duplicate_box": [6, 12], "unknown_image": [7],
-        "unknown_category": [8], "outside_box": [9], "large_area": [10],
-    }  # fmt: skip
+        "clipped_box": [2],
+        "empty_box": [3, 4],
+        "invalid_box": [5],
+        "duplicate_box": [6, 12],
+        "unknown_image": [7],
+        "unknown_category": [8],
+        "outside_box": [9],
+        "large_area": [10],
+    }
 
 
 def score(tmp_path, results, *words):
@@ -302,8 +308,8 @@ def text_changed(change):
 
 REFUSED = {
     "look like corners": boxes_as(lambda x, y, w, h, *_: [x, y, x + w, y + h]),
-    "look like fractions": boxes_as(lambda x, y, w, h, across, down: [x / across, y / down, w / across, h / down]),
-    r"look like \[center x": boxes_as(lambda x, y, w, h, across, down: [across * 0.75, y + h / 2, across * 0.5, h]),
+    "look like fractions": boxes_as(lambda x, y, w, h, width, height: [x / width, y / height, w / width, h / height]),
+    r"look like \[center x": boxes_as(lambda x, y, w, h, width, height: [width * 0.75, y + h / 2, width * 0.5, h]),
     "no `categories`, and its annotations have no `category_id`": together(
         each("annotations", category_id=...), lambda d, _: d.pop("categories")
     ),
@@ -332,22 +338,22 @@ def test_an_unusable_file_is_refused_with_its_cause(tmp_path, cause):
 
 
 def test_large_objects_that_could_be_corners_are_read_with_a_warning(tmp_path):
-    pictures = [x.Picture(f"{n}.png", (64, 64), [("cat", n, 2, 40 + n, 50)]) for n in range(12)]
-    index = x.opened(x.yaed(tmp_path, {"val": pictures}), "val")
-    assert x.contents(index, "val") == x.expected(pictures)
+    images = [x.Picture(f"{n}.png", (64, 64), [("cat", n, 2, 40 + n, 50)]) for n in range(12)]
+    index = x.opened(x.yaed(tmp_path, {"val": images}), "val")
+    assert x.contents(index, "val") == x.expected(images)
     assert x.warnings_of(index) == {"maybe_corners"}
 
 
 def test_close_ups_that_reach_the_edges_are_not_taken_for_corners(tmp_path):
-    pictures = [x.Picture(f"{n}.png", (64, 64), [("cat", n, 12 - n, 52 + n, 64 - n)]) for n in range(12)]
-    assert x.warnings_of(x.opened(x.yaed(tmp_path, {"val": pictures}), "val")) == set()
+    images = [x.Picture(f"{n}.png", (64, 64), [("cat", n, 12 - n, 52 + n, 64 - n)]) for n in range(12)]
+    assert x.warnings_of(x.opened(x.yaed(tmp_path, {"val": images}), "val")) == set()
 
 
 def test_annotations_open_without_images_or_sizes(tmp_path):
     document = x.coco_document(DATASET["val"])
     each("images", width=..., height=..., file_name=...)(document, "val")
     val = load_coco_annotations(x.write(tmp_path / "truth.json", json.dumps(document))).splits["val"]
-    assert val.boxes.tolist() == [list(box) for picture in DATASET["val"] for _, *box in picture.objects]
+    assert val.boxes.tolist() == [list(box) for image in DATASET["val"] for _, *box in image.objects]
 
 
 def test_obj_list_picks_classes_by_name(tmp_path):
@@ -366,6 +372,6 @@ def test_obj_list_renames_classes_whose_ids_are_its_positions(tmp_path):
 
 
 @pytest.mark.parametrize("names", [("caat",), ("no", "caat", "010", x.CLASSES[3])])
-def test_a_slip_in_obj_list_is_refused(tmp_path, names):
+def test_a_typo_in_obj_list_is_refused(tmp_path, names):
     with pytest.raises(InputError, match=r"obj_list names 'caat'.*Did you mean 'cat'"):
         x.opened(x.yaed(tmp_path, DATASET), obj_list=names)

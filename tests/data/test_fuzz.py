@@ -1,4 +1,4 @@
-"""Whatever a file holds, reading it ends in sound boxes or in one InputError."""
+"""Whatever a file holds, reading it ends in valid boxes or in one InputError."""
 
 import json
 import math
@@ -9,7 +9,6 @@ from contextlib import suppress
 
 import numpy as np
 import pytest
-from tests.data.test_images import exif
 
 from efficientdet.config.project import load_settings
 from efficientdet.config.settings import Settings, parse_settings
@@ -17,6 +16,7 @@ from efficientdet.data.image_io import inspect_image, read_image
 from efficientdet.dataset_check.summary import check_dataset
 from efficientdet.errors import InputError
 from tests.data import exports as x
+from tests.data.test_image_io import exif
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "error::SyntaxWarning")
 
@@ -37,9 +37,9 @@ ODD_TEXT = [
 def scrambled_text(text, rng):
     words = re.findall(r"[\w.]+|\W", text)
     for _ in range(rng.randint(1, 3)):
-        place = rng.randrange(len(words) + 1)
-        words[place : place + rng.choice([0, 1, 1, 4])] = rng.choice(
-            [[], [rng.choice(ODD_TEXT)], words[place - 1 : place]]
+        position = rng.randrange(len(words) + 1)
+        words[position : position + rng.choice([0, 1, 1, 4])] = rng.choice(
+            [[], [rng.choice(ODD_TEXT)], words[position - 1 : position]]
         )
     return "".join(words)
 
@@ -47,14 +47,15 @@ def scrambled_text(text, rng):
 def scrambled_json(text, rng):
     document = json.loads(text)
     for _ in range(rng.randint(1, 3)):
-        holder, key = [document], 0
-        while isinstance(holder[key], dict | list) and holder[key] and (holder[key] is document or rng.random() < 0.85):
-            holder = holder[key]
-            key = rng.choice(list(holder) if isinstance(holder, dict) else range(len(holder)))
+        parent = [document]
+        key = 0
+        while isinstance(parent[key], dict | list) and parent[key] and (parent[key] is document or rng.random() < 0.85):
+            parent = parent[key]
+            key = rng.choice(list(parent) if isinstance(parent, dict) else range(len(parent)))
         if rng.random() < 0.25:
-            del holder[key]
+            del parent[key]
         else:
-            holder[key] = json.loads(json.dumps(rng.choice(ODD_VALUES)))
+            parent[key] = json.loads(json.dumps(rng.choice(ODD_VALUES)))
     return json.dumps(document)
 
 
@@ -73,38 +74,45 @@ def without_boxes(root, dataset):
 )  # fmt: skip
 def test_readers(tmp_path, export, files, scrambled):
     export(tmp_path / "set", DATASET)
-    rng, results = random.Random(0), 0
+    rng = random.Random(0)
+    accepted = 0
     for _ in range(ROUNDS):
         file = rng.choice(sorted(tmp_path.rglob(files)))
         original = file.read_bytes()
         x.write(file, scrambled(original.decode(), rng))
         with suppress(InputError):
-            inspection = check_dataset(Settings(data=tmp_path / "set", recipe="paper"))
-            json.dumps(inspection.document(), allow_nan=False), inspection.text().encode()
-            for split in inspection.index.splits.values():
+            summary = check_dataset(Settings(data=tmp_path / "set", recipe="paper"))
+            json.dumps(summary.document(), allow_nan=False), summary.text().encode()
+            for split in summary.index.splits.values():
                 boxes = split.boxes.astype(np.float32)
                 assert (boxes >= 0).all() and (boxes[:, 2:] <= split.sizes[split.box_image_indices()]).all()
                 assert (boxes[:, 2:] > boxes[:, :2]).all() and np.isfinite(split.areas).all()
-                assert set(split.labels) <= set(range(len(inspection.index.classes)))
-            results += 1
+                assert set(split.labels) <= set(range(len(summary.index.classes)))
+            accepted += 1
         file.write_bytes(original)
-    assert results > ROUNDS / 20
+    assert accepted > ROUNDS / 20
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("suffix", [".jpg", ".png", ".tif", ".webp", ".bmp", ".gif"])
 def test_images(tmp_path, suffix):
     x.noise((24, 16)).save(file := tmp_path / f"a{suffix}", exif=exif(6))
-    original, rng = file.read_bytes(), random.Random(0)
+    assert read_image(file).size == 24 * 16 * 3
+    original = file.read_bytes()
+    rng = random.Random(0)
+    accepted = 0
     for _ in range(ROUNDS):
         damaged = bytearray(original)
         damaged[rng.randrange(min(len(damaged), 250))] = rng.randrange(256)
         file.write_bytes(damaged)
         with suppress(InputError):
-            facts = inspect_image(file)
+            info = inspect_image(file)
             assert read_image(file).shape == (
-                (facts.width, facts.height, 3) if facts.turned else (facts.height, facts.width, 3)
+                (info.width, info.height, 3) if info.transposed else (info.height, info.width, 3)
             )
+            accepted += 1
+    # PNG has checksums over everything, so it detects almost any damage. The other formats tolerate some.
+    assert accepted > ROUNDS / 20 or suffix == ".png"
 
 
 def test_project_files(tmp_path):
@@ -113,13 +121,17 @@ def test_project_files(tmp_path):
         "image_size: 64x96\nanchors_ratios: '[(1.0, 1.0), (1.4, 0.7)]'\nsearch:\n  lr: &range {low: 1}\n  x: *range\n"
     )
     rng = random.Random(0)
+    accepted = 0
     for _ in range(5 * ROUNDS):
         with suppress(InputError):
             Settings(**load_settings(x.write(tmp_path / "a.yml", scrambled_text(text, rng)), {}))
+            accepted += 1
+    assert accepted > 0
 
 
 def test_anchor_arithmetic():
-    rng, results = random.Random(0), 0
+    rng = random.Random(0)
+    accepted = 0
 
     def expression(depth):
         if depth == 0 or rng.random() < 0.3:
@@ -132,5 +144,5 @@ def test_anchor_arithmetic():
             typed = scrambled_text(text, rng) if rng.random() < 0.5 else text
             scales = parse_settings({"anchors_scales": typed}).get("anchors_scales", ())
             assert all(0 < scale < math.inf for scale in scales)
-            results += 1
-    assert results > ROUNDS
+            accepted += 1
+    assert accepted > ROUNDS

@@ -51,15 +51,15 @@ def test_the_index_is_made_once_with_its_problems(tmp_path):
 
 def test_the_index_notices_every_change(tmp_path):
     file = x.yaed(tmp_path, DATASET) / "annotations/instances_train.json"
-    picture = DATASET["train"][0]
+    image = DATASET["train"][0]
     x.opened(tmp_path)
     status = file.stat()
     file.write_bytes(file.read_bytes().replace(b'"cat"', b'"dog"'))
     assert x.opened(tmp_path).classes[0] == "dog"
     assert file.stat().st_size == status.st_size
-    (tmp_path / "train" / picture.name).unlink()
+    (tmp_path / "train" / image.name).unlink()
     assert len(x.opened(tmp_path).splits["train"]) == 7
-    replace(picture, size=(200, 111)).save(tmp_path / "train")
+    replace(image, size=(200, 111)).save(tmp_path / "train")
     assert x.opened(tmp_path).splits["train"].sizes[0].tolist() == [200, 111]
 
 
@@ -71,12 +71,14 @@ def test_the_index_notices_a_changed_yolo_label(tmp_path):
     x.assert_reads(tmp_path, {"val": [first, *rest]})
 
 
-@pytest.mark.parametrize("kept", [0, 100, -20])
-def test_a_damaged_index_is_made_again(tmp_path, kept):
-    root, cache = x.yaed(tmp_path / "set", DATASET), tmp_path / "cache"
+@pytest.mark.parametrize("pattern", ["*.index", "*.boxes.npy"])
+@pytest.mark.parametrize("length", [0, 100, -20])
+def test_a_damaged_index_is_rebuilt(tmp_path, length, pattern):
+    root = x.yaed(tmp_path / "set", DATASET)
+    cache = tmp_path / "cache"
     x.opened(root, cache_dir=cache)
-    for file in cache.rglob("*.index"):
-        x.write(cut := file.with_suffix(".cut"), "").write_bytes(file.read_bytes()[:kept])
+    for file in cache.rglob(pattern):
+        x.write(cut := file.with_suffix(".cut"), "").write_bytes(file.read_bytes()[:length])
         cut.replace(file)
     x.assert_reads(root, DATASET, cache_dir=cache)
 
@@ -86,11 +88,13 @@ def test_indexes_that_no_one_uses_are_removed(tmp_path):
     x.opened(x.yaed(tmp_path / "old", DATASET), cache_dir=cache)
     abandoned = inodes(cache).keys()
     x.opened(x.yaed(tmp_path / "used", DATASET), cache_dir=cache)
+    (cache / "index" / "from_release.index").write_bytes(bytes(100))
     for file in cache.rglob("*"):
         os.utime(file, (time.time() - 40 * 86400,) * 2)
     x.opened(tmp_path / "used", cache_dir=cache)
     x.opened(x.yaed(tmp_path / "new", DATASET), cache_dir=cache)
     assert (len(inodes(cache)), inodes(cache).keys() & abandoned) == (4, set())
+    assert {file.name.split(".")[0] + ".index" for file in cache.rglob("*.npy")} == inodes(cache).keys()
 
 
 def test_a_cache_folder_that_cannot_be_made_is_explained(tmp_path):

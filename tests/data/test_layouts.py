@@ -40,7 +40,7 @@ def test_every_unsplit_layout_holds_out_the_same_fifth(tmp_path, seed):
 
 
 @pytest.mark.parametrize("val_set", [None, "val"])
-def test_an_empty_validation_set_is_named_and_passed_over(tmp_path, val_set):
+def test_an_empty_validation_set_is_named_and_ignored(tmp_path, val_set):
     x.yaed(tmp_path, DATASET | {"val": []})
     index = x.opened(tmp_path, val_set=val_set)
     assert x.records(index, "empty_split") == ["annotations/instances_val.json"]
@@ -48,7 +48,7 @@ def test_an_empty_validation_set_is_named_and_passed_over(tmp_path, val_set):
     assert x.contents(x.opened(tmp_path, "train", val_set=val_set), "train") == x.contents(index, "train")
 
 
-def test_a_validation_set_that_has_lost_its_images_is_not_passed_over(tmp_path):
+def test_a_validation_set_that_has_lost_its_images_is_not_ignored(tmp_path):
     x.edit_json(x.yaed(tmp_path / "coco", DATASET) / "annotations/instances_val.json", lambda d: d["images"].clear())
     with pytest.raises(InputError, match="lists no `images`"):
         x.opened(tmp_path / "coco")
@@ -65,7 +65,7 @@ def test_a_lost_image_moves_no_other_between_the_splits(tmp_path):
     assert x.contents(x.opened(tmp_path), "train") == x.contents(before, "train")
 
 
-def test_augmented_copies_of_a_picture_are_held_out_together(tmp_path):
+def test_augmented_copies_of_an_image_are_held_out_together(tmp_path):
     copies = [x.Picture(f"p{n}_jpg.rf.{c}a.jpg", (40, 40), [("cat", 1, 1, 9, 9)]) for n in range(10) for c in range(3)]
     index = x.opened(x.yaed(tmp_path, {"train": copies}))
     train, val = ({name.split(".")[0] for name in x.contents(index, split)} for split in ("train", "val"))
@@ -114,7 +114,7 @@ def test_scoring_needs_only_the_validation_split(tmp_path):
 
 
 @pytest.mark.parametrize("layout", ["yaed", "roboflow", "fiftyone", "via", "coco, one image folder"])
-def test_a_damaged_validation_file_is_not_passed_over(tmp_path, layout):
+def test_a_damaged_validation_file_is_not_ignored(tmp_path, layout):
     x.SPLIT_LAYOUTS[layout](tmp_path, DATASET)
     (file,) = (file for file in tmp_path.rglob("*.json") if "val" in str(file.relative_to(tmp_path)))
     file.write_bytes(b"")
@@ -145,7 +145,7 @@ def test_one_annotation_file_finds_the_images_near_it(tmp_path, layout):
 def test_folders_that_hold_no_dataset_are_explained(tmp_path):
     with pytest.raises(InputError, match="nothing: there is no such folder"):
         x.opened(tmp_path / "nothing")
-    with pytest.raises(InputError, match="make it again with its images"):
+    with pytest.raises(InputError, match="export it again with its images"):
         x.opened(x.write(tmp_path / "obj_train_data/a.txt", "0 0.5 0.5 0.1 0.1").parent)
     x.save_all(DATASET["val"], tmp_path)
     with pytest.raises(InputError, match="no annotations were found beside its 4 images"):

@@ -4,9 +4,9 @@ import subprocess
 import sys
 
 import pytest
-from tests.data.test_images import png_bytes
 
 from tests.data import exports as x
+from tests.data.test_image_io import png_bytes
 from tests.support import environment
 
 CAPPED = """
@@ -27,8 +27,11 @@ ENTITIES = "".join(f'<!ENTITY e{n + 1} "{f"&e{n};" * 10}">' for n in range(10))
 def assert_refused(cause, *words):
     done = subprocess.run(
         [sys.executable, "-c", CAPPED, "check", *map(str, words)],
-        env=environment(OPENBLAS_NUM_THREADS="1"), capture_output=True, text=True, timeout=60,
-    )  # fmt: skip
+        env=environment(OPENBLAS_NUM_THREADS="1"),
+        capture_output=True,
+        text=True,
+        timeout=60,
+    )
     assert done.returncode == 2, done.stderr
     assert done.stderr.startswith("Error: ") and cause in done.stderr
 

@@ -30,10 +30,10 @@ def last_metrics(run):
 
 @pytest.mark.parametrize("name", REAL)
 def test_check_counts_what_training_uses(shared, name):
-    found = json.loads(succeeded("check", "--data", shared / "datasets" / name, "--json").stdout)
-    counts = [split[key] for split in found["splits"].values() for key in ("images", "boxes")]
-    assert (len(found["classes"]), *counts) == REAL[name]
-    assert "similar_picture" in {problem["kind"] for problem in found["problems"]}
+    summary = json.loads(succeeded("check", "--data", shared / "datasets" / name, "--json").stdout)
+    counts = [split[key] for split in summary["splits"].values() for key in ("images", "boxes")]
+    assert (len(summary["classes"]), *counts) == REAL[name]
+    assert "similar_picture" in {problem["kind"] for problem in summary["problems"]}
 
 
 @pytest.mark.parametrize("name", REAL)

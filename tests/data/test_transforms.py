@@ -9,10 +9,11 @@ from efficientdet.data.transforms import Sample
 BLACK = (0, 0, 0)
 
 
-def painted(rng):
-    """A black picture with a rectangle in each color channel: the channel is the label."""
+def random_sample(rng):
+    """A black image with a rectangle in each color channel: the channel is the label."""
     width, height = rng.integers(60, 400, 2)
-    image, boxes = np.zeros((height, width, 3), np.uint8), []
+    image = np.zeros((height, width, 3), np.uint8)
+    boxes = []
     for channel in range(3):
         w, h = rng.integers((width // 5, height // 5), (width // 2, height // 2))
         x, y = rng.integers(0, (width - w, height - h))
@@ -24,18 +25,19 @@ def painted(rng):
 def assert_boxes_sit_on_their_pixels(sample):
     for (x1, y1, x2, y2), label in zip(sample.boxes, sample.labels, strict=True):
         rows, columns = np.nonzero(sample.image[..., label] > 127)
-        found = columns.min(), rows.min(), columns.max() + 1, rows.max() + 1
-        np.testing.assert_allclose(found, (x1, y1, x2, y2), atol=1.0)
+        extent = columns.min(), rows.min(), columns.max() + 1, rows.max() + 1
+        np.testing.assert_allclose(extent, (x1, y1, x2, y2), atol=1.0)
 
 
 @pytest.mark.parametrize("seed", range(40))
 def test_boxes_follow_their_pixels_through_the_resizer_and_come_back(seed):
     rng = np.random.default_rng(seed)
-    original, resizer = painted(rng), Resizer(tuple(rng.integers(100, 500, 2)), BLACK)
-    fitted = resizer(original)
-    assert fitted.size == resizer.size
-    assert_boxes_sit_on_their_pixels(fitted)
-    np.testing.assert_allclose(resizer.to_original(fitted.boxes, original.size), original.boxes, atol=1e-3)
+    original = random_sample(rng)
+    resizer = Resizer(tuple(rng.integers(100, 500, 2)), BLACK)
+    resized = resizer(original)
+    assert resized.size == resizer.size
+    assert_boxes_sit_on_their_pixels(resized)
+    np.testing.assert_allclose(resizer.to_original(resized.boxes, original.size), original.boxes, atol=1e-3)
 
 
 @pytest.mark.parametrize("seed", range(80))
@@ -43,16 +45,17 @@ def test_boxes_follow_their_pixels_through_the_augmenter(seed):
     rng = np.random.default_rng(seed)
     size = tuple(rng.integers(150, 300, 2))
     augmenter = Augmenter(size, BLACK, vertical_flip=0.5, scale_jitter=(0.5, 2), color_jitter=0.05 * (seed % 2))
-    sample = augmenter(painted(rng), rng)
+    sample = augmenter(random_sample(rng), rng)
     assert sample.size == size
     assert_boxes_sit_on_their_pixels(sample)
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_each_box_of_a_mosaic_is_filled_with_its_color(seed):
-    rng, drawn = np.random.default_rng(seed), []
+    rng = np.random.default_rng(seed)
+    drawn = []
     augmenter = Augmenter(256, BLACK, mosaic=1.0, scale_jitter=(0.5, 0.8))
-    sample = augmenter(painted(rng), rng, lambda: drawn.append(1) or painted(rng))
+    sample = augmenter(random_sample(rng), rng, lambda: drawn.append(1) or random_sample(rng))
     assert len(drawn) == 3 and len(sample.boxes) > 3
     for (x1, y1, x2, y2), label in zip(sample.boxes.round().astype(int), sample.labels, strict=True):
         assert (sample.image[y1 + 1 : y2 - 1, x1 + 1 : x2 - 1, label] > 127).all()
@@ -63,10 +66,10 @@ def test_zooming_out_keeps_every_box_however_small():
     assert len(Augmenter(64, scale_jitter=(0.1, 1.0))(sample, np.random.default_rng(0)).boxes) == 1
 
 
-def test_the_canvas_has_the_mean_color_and_normalizes_to_nothing():
+def test_the_padding_has_the_mean_color_and_normalizes_to_zero():
     mean, std = (0.2, 0.4, 0.6), (0.5, 0.25, 0.1)
-    canvas = Resizer((64, 32), mean).on_canvas(np.full((10, 10, 3), 255, np.uint8))
-    result = Normalizer(mean, std)(torch.from_numpy(canvas)[None])
+    image = Resizer((64, 32), mean).letterbox(np.full((10, 10, 3), 255, np.uint8))
+    result = Normalizer(mean, std)(torch.from_numpy(image)[None])
     assert result.is_contiguous(memory_format=torch.channels_last)
     torch.testing.assert_close(result[0, :, 0, 0], torch.tensor([1.6, 2.4, 4.0]))
     torch.testing.assert_close(result[0, :, :, 32:], torch.zeros(3, 32, 32))
@@ -91,7 +94,8 @@ def test_augmentation_is_a_function_of_seed_epoch_and_index(few_shapes):
 
 def test_a_mosaic_shows_the_corners_of_its_images_too():
     boxes = np.float32([[0, 0, 3, 3], [61, 61, 64, 64], [30, 30, 33, 33]])
-    sample, rng = Sample(np.zeros((64, 64, 3), np.uint8), boxes, np.arange(3)), np.random.default_rng(0)
+    sample = Sample(np.zeros((64, 64, 3), np.uint8), boxes, np.arange(3))
+    rng = np.random.default_rng(0)
     augmenter = Augmenter(64, mosaic=1.0)
     *corners, middle = np.bincount(np.concatenate([augmenter(sample, rng, lambda: sample).labels for _ in range(150)]))
     assert min(corners) > middle / 5

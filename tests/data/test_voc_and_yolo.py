@@ -79,13 +79,13 @@ def test_voc_trains_on_the_rest_when_only_validation_is_listed(tmp_path):
     x.assert_reads(tmp_path, DATASET)
 
 
-def test_a_broken_xml_file_is_named_and_its_image_left_out(tmp_path):
+def test_a_broken_xml_file_is_named_and_its_image_skipped(tmp_path):
     x.write(x.voc(tmp_path, DATASET) / f"Annotations/{FIRST.stem}.xml", x.voc_text(FIRST)[:-30])
     index = x.assert_reads(tmp_path, DATASET | {"train": DATASET["train"][1:]})
     assert f"{FIRST.stem}.xml: not valid XML" in x.records(index, "broken_annotation")[0]
 
 
-def test_a_comma_that_could_part_thousands_is_not_guessed_at(tmp_path):
+def test_a_comma_that_could_be_a_thousands_separator_is_invalid(tmp_path):
     wide = x.Picture("a.jpg", (1300, 40), [("cat", 1, 2, 30, 31), ("cat", 1100, 2, 1200, 31)])
     index = x.opened(x.voc(tmp_path, {"val": [wide]}, spell=lambda text: text.replace(">1100<", ">1,100<")), "val")
     assert index.splits["val"].boxes.tolist() == [[1, 2, 30, 31]]
@@ -101,10 +101,10 @@ def test_images_without_xml_are_background_only_when_listed(tmp_path):
     assert x.records(index, "unlabelled_image") == ["JPEGImages/new.jpg"]
 
 
-def test_cvats_turned_voc_box_gives_its_bounds(tmp_path):
-    turn = "<attributes><attribute><name>rotation</name><value>270.0</value></attribute></attributes></object>"
-    picture = x.Picture("a.jpg", (100, 80), [("cat", 30, 30, 70, 50)])
-    x.voc(tmp_path, {"val": [picture]}, spell=lambda text: text.replace("</object>", turn))
+def test_cvats_rotated_voc_box_gives_its_bounds(tmp_path):
+    rotation = "<attributes><attribute><name>rotation</name><value>270.0</value></attribute></attributes></object>"
+    image = x.Picture("a.jpg", (100, 80), [("cat", 30, 30, 70, 50)])
+    x.voc(tmp_path, {"val": [image]}, spell=lambda text: text.replace("</object>", rotation))
     assert x.contents(x.opened(tmp_path, "val"), "val") == {"a.jpg": ((100, 80), [("cat", 40, 20, 60, 60)])}
 
 
@@ -121,7 +121,7 @@ def test_cvats_own_xml_is_explained(tmp_path):
         x.opened(tmp_path)
 
 
-def test_bad_yolo_lines_are_named_and_left_out(tmp_path):
+def test_bad_yolo_lines_are_named_and_skipped(tmp_path):
     bad = "9 0.5 0.5 0.1 0.1\n0 0.5 0.5\n0 0.5 0.5 0 0.1\n0 nan 0.5 0.1 0.1\n1.5 0.5 0.5 0.1 0.1\n"
     x.write(x.yolo(tmp_path, DATASET) / f"labels/train/{FIRST.stem}.txt", bad + x.yolo_text(FIRST))
     index = x.assert_reads(tmp_path, DATASET)
@@ -148,7 +148,7 @@ def test_yolo_names_stay_the_text_that_was_typed(tmp_path):
     assert (index.classes, index.category_ids) == (("on", "no", "010", "1e3"), (0, 1, 2, 3))
 
 
-def test_yolo_keypoints_are_not_taken_for_an_outline(tmp_path):
+def test_yolo_keypoints_are_not_taken_for_a_polygon(tmp_path):
     x.yolo(tmp_path, DATASET, spell=lambda text: text.replace("\n", " 0.1 0.1 0.9 0.9\n"), kpt_shape=[2, 2])
     x.assert_reads(tmp_path, DATASET)
 
@@ -165,7 +165,7 @@ def test_yolo_images_may_lie_outside_the_yamls_folder(tmp_path):
     [
         ("look like pixels", {"spell": lines_as(lambda c, *box: f"{c} " + " ".join(str(v * 40) for v in box))}),
         ("`names` must be a list", {"names": "cat dog"}),
-        ("train names 'night', which is not there", {"train": ["images/train", "night"]}),
+        ("train names 'night', which does not exist", {"train": ["images/train", "night"]}),
         (r"(?s)no usable box.*no label file", {"labels": "elsewhere/{}"}),
     ],
 )

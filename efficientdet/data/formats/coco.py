@@ -1,4 +1,4 @@
-"""Finding COCO JSON files, as COCO itself, Roboflow, CVAT, Label Studio, FiftyOne and converters lay them out."""
+"""Finding and reading COCO JSON files, as COCO, Roboflow, CVAT, Label Studio, FiftyOne and converters write them."""
 
 import json
 import posixpath
@@ -12,162 +12,178 @@ from typing import Any
 import numpy as np
 
 from efficientdet.common.files import read_text
-from efficientdet.data.file_listing import FileListing, infer_split, is_named_as_split, stem_of
+from efficientdet.data.file_listing import (
+    SNIFF_BYTES,
+    FileListing,
+    decode_leniently,
+    infer_split,
+    is_named_as_split,
+    stem_of,
+)
 from efficientdet.data.formats.coco_segmentation import segmentation_to_box
 from efficientdet.data.formats.raw_annotations import (
     MAX_NAME_LENGTH,
-    NO_BOX,
+    NAN_BOX,
     AnnotationSource,
     RawAnnotations,
-    declared_sizes,
+    clean_image_sizes,
     normalize_class_name,
     parse_number,
 )
 from efficientdet.data.ids import EXCLUDED, Id, as_id, lookup_ids
-from efficientdet.data.problems import Problems
+from efficientdet.data.problems import ProblemList
 from efficientdet.errors import InputError
 
-MAX_FILES_SNIFFED = 200  # more JSON files than this in a folder are one an image, not one a split
-_SNIFFED_BYTES = 1 << 16
-_LAYOUT_OF_NAME = {"_annotations.coco": "Roboflow", "result": "Label Studio", "labels": "FiftyOne"}
-_OTHER_TASKS = ("captions_", "person_keypoints_", "stuff_", "panoptic_", "image_info_")
-_COCO_KEY = re.compile(rb'"(images|annotations|categories)"\s*:\s*\[')
+MAX_FILES_SNIFFED = 200  # A folder with more JSON files than this has one per image, and not one per split.
+_MAX_EMPTY_SPLIT_BYTES = 1 << 20  # of a file that lists only categories
+_TOOL_OF_STEM = {"_annotations.coco": "Roboflow", "result": "Label Studio", "labels": "FiftyOne"}
+_OTHER_TASK_PREFIXES = ("captions_", "person_keypoints_", "stuff_", "panoptic_", "image_info_")
+_FILE_NAME_KEYS = ("file_name", "filename", "path", "coco_url")
+_COCO_KEY = re.compile(r'"(images|annotations|categories)"\s*:\s*\[')
+_POLYGONS = re.compile(r'"segmentation"\s*:\s*\[[^"{}]*\]')
+
+JsonObject = dict[str, Any]
 
 
-def find(tree: FileListing) -> list[AnnotationSource]:
-    files = _candidates(tree)
-    found = [file for file in files if _is_surely_named(file) or _looks_like_coco(tree, file)]
-    found = [file for file in found if not stem_of(file).startswith(_OTHER_TASKS)] or found
-    if found:  # a damaged val.json must be refused, not passed over for a held-out share
-        roles = {infer_split(file) for file in found} | {None}
-        kin = {posixpath.dirname(file) for file in found}, {posixpath.basename(file) for file in found}
-        found += [
-            file
-            for file in files
-            if infer_split(file) not in roles
-            and (posixpath.basename(file) in kin[1] or (posixpath.dirname(file) in kin[0] and is_named_as_split(file)))
-        ]
-    return [source_of(tree, file) for file in found]
+def find(listing: FileListing) -> list[AnnotationSource]:
+    """Return a source for each COCO annotation file in `listing`."""
+    candidates = _candidate_files(listing)
+    files = [file for file in candidates if _has_coco_name(file) or _looks_like_coco(listing.root / file)]
+    files = [file for file in files if not stem_of(file).startswith(_OTHER_TASK_PREFIXES)] or files
+    # A damaged val.json must give an error. Otherwise training would silently hold out images instead.
+    splits = {infer_split(file) for file in files} | {None}
+    folders, names = set(map(posixpath.dirname, files)), set(map(posixpath.basename, files))
+    files += [
+        file
+        for file in candidates
+        if infer_split(file) not in splits
+        and (posixpath.basename(file) in names or (posixpath.dirname(file) in folders and is_named_as_split(file)))
+    ]
+    return [make_source(listing, file) for file in files]
 
 
-def find_any_json(tree: FileListing) -> list[AnnotationSource]:
-    """The last resort. Reading the file either works or says what it is instead."""
-    return [source_of(tree, file) for file in tree.files(".json")[:1]]
+def find_any_json(listing: FileListing) -> list[AnnotationSource]:
+    """Return the first JSON file in `listing`, as a last resort. Reading it either works or says what the file is."""
+    return [make_source(listing, file) for file in listing.files(".json")[:1]]
 
 
-def source_of(tree: FileListing, file: str) -> AnnotationSource:
+def make_source(listing: FileListing, file: str) -> AnnotationSource:
+    """Describe the COCO JSON `file` of `listing`: its name, its split, and where its images are likely to be."""
     folder, stem = posixpath.dirname(file), stem_of(file)
     name = re.sub(r"(?i)^instances_", "", stem)
-    if folder and (stem in _LAYOUT_OF_NAME or (infer_split(folder) and not infer_split(stem))):
+    if folder and (stem in _TOOL_OF_STEM or (infer_split(folder) and not infer_split(stem))):
         name = re.sub(r"(?i)/annotations$", "", folder)
-    above = posixpath.dirname(folder)
-    homes = [
-        posixpath.join(base, *inner)
-        for base in (folder, above)
-        for inner in ([name], ["images", name], [name, "images"])
-    ]
-    homes += [posixpath.join(base, inner).rstrip("/") for base in (folder, above) for inner in ("", "data", "images")]
-    folders = tuple(home for home in dict.fromkeys(homes) if home in tree.folders)
-    layout = _LAYOUT_OF_NAME.get(stem, "CVAT" if name in ("default", "Train", "Validation", "Test") else "COCO")
-    layout = layout if layout == "COCO" else f"COCO ({layout})"
-    read, empty = partial(read_coco, tree.root / file), partial(is_empty, tree.root / file)
-    return AnnotationSource(layout, name, infer_split(file), file, folders, read, is_empty=empty)
+    bases = (folder, posixpath.dirname(folder))
+    guesses = [posixpath.join(base, *inner) for base in bases for inner in ([name], ["images", name], [name, "images"])]
+    guesses += [posixpath.join(base, inner).rstrip("/") for base in bases for inner in ("", "data", "images")]
+    tool = _TOOL_OF_STEM.get(stem, "CVAT" if name in ("default", "Train", "Validation", "Test") else None)
+    return AnnotationSource(
+        layout=f"COCO ({tool})" if tool else "COCO",
+        name=name,
+        split=infer_split(file),
+        file=file,
+        image_folders=tuple(guess for guess in dict.fromkeys(guesses) if guess in listing.folders),
+        read=partial(_read, listing.root / file),
+        is_empty=partial(_is_empty, listing.root / file),
+    )
 
 
-def _is_surely_named(file: str) -> bool:
+def _has_coco_name(file: str) -> bool:
     return stem_of(file).lower().startswith(("instances_", "_annotations.coco"))
 
 
-def _candidates(tree: FileListing) -> list[str]:
-    """The JSON files that may hold a split. A converter leaves its output among labelme's files, one an image."""
-    files = tree.files(".json")
+def _candidate_files(listing: FileListing) -> list[str]:
+    """Return the JSON files that may hold a split. A converter may leave one among labelme's per-image files."""
+    files = listing.files(".json")
     if len(files) <= MAX_FILES_SNIFFED:
         return files
-    pictured = set(map(stem_of, tree.images))
-    others = [file for file in files if stem_of(file) not in pictured]
-    in_folder = Counter(map(posixpath.dirname, others))
-    uncrowded = {file for file in others if in_folder[posixpath.dirname(file)] <= MAX_FILES_SNIFFED}
-    return [file for file in files if file in uncrowded or _is_surely_named(file) or is_named_as_split(file)]
+    image_stems = set(map(stem_of, listing.images))
+    others = [file for file in files if stem_of(file) not in image_stems]
+    folder_counts = Counter(map(posixpath.dirname, others))
+    in_small_folders = {file for file in others if folder_counts[posixpath.dirname(file)] <= MAX_FILES_SNIFFED}
+    return [file for file in files if file in in_small_folders or _has_coco_name(file) or is_named_as_split(file)]
 
 
-def _looks_like_coco(tree: FileListing, file: str) -> bool:
+def _looks_like_coco(path: Path) -> bool:
+    """Look for COCO's keys at the start and at the end of the file."""
     try:
-        with (tree.root / file).open("rb") as stream:
-            ends = stream.read(_SNIFFED_BYTES)
-            size = stream.seek(0, 2)
-            stream.seek(max(0, size - _SNIFFED_BYTES))
-            ends += stream.read()
+        with path.open("rb") as file:
+            start = file.read(SNIFF_BYTES)
+            size = file.seek(0, 2)
+            file.seek(max(0, size - SNIFF_BYTES))
+            text = decode_leniently(start + file.read())
     except OSError:
-        return True  # reading it will say why it cannot be read
-    ends = ends.replace(b"\0", b"")  # UTF-16
-    keys = set(_COCO_KEY.findall(ends))
-    if size <= 2 * _SNIFFED_BYTES:  # seen whole: Label Studio's notes.json, beside YOLO labels, has only categories
-        keys.discard(b"categories")
-    return bool(keys) and not ends.lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n").startswith(b"[")
+        return True  # Reading it will report the error.
+    keys = set(_COCO_KEY.findall(text))
+    if size <= 2 * SNIFF_BYTES:  # All of it was seen. Label Studio's notes.json for YOLO has only categories.
+        keys.discard("categories")
+    return bool(keys) and not text.lstrip().startswith("[")
 
 
-Entry = dict[str, Any]
-
-_POLYGONS = re.compile(r'"segmentation"\s*:\s*\[[^"{}]*\]')
-_NAME_KEYS = ("file_name", "filename", "path", "coco_url")
-_MAX_EMPTY_BYTES = 1 << 20  # of a file that lists only categories
-
-
-def read_coco(path: Path, problems: Problems) -> RawAnnotations:
-    document = _parse(path, with_polygons=False)
-    listed, annotations, categories = (_entries(path, document, key) for key in ("images", "annotations", "categories"))
-    if not listed:
+def _read(path: Path, problems: ProblemList) -> RawAnnotations:
+    document = _load_json(path, with_polygons=False)
+    images, annotations, categories = (
+        _get_list(path, document, key) for key in ("images", "annotations", "categories")
+    )
+    if not images:
         raise InputError(f"{path}: lists no `images`. Export the dataset again as COCO JSON.")
-    ids, names, sizes = _images(path, listed)
-    image_ids = [each.get("image_id") for each in annotations]
-    images = lookup_ids(((each, place) for place, each in enumerate(ids)), image_ids)
+    image_ids, file_names, sizes = _parse_images(path, images)
+    box_image_ids = [each.get("image_id") for each in annotations]
+    image_indices = lookup_ids(((each, i) for i, each in enumerate(image_ids)), box_image_ids)
 
-    wanted = [each.get("category_id") for each in annotations]
-    if not categories:
-        categories = _categories_from_ids(path, wanted, problems)
-    classes, category_ids, others, parents = _classes(path, categories, wanted, problems)
+    box_category_ids = [each.get("category_id") for each in annotations]
+    categories = categories or _categories_from_ids(path, box_category_ids, problems)
+    classes, category_ids, extra, supercategories = _parse_categories(path, categories, box_category_ids, problems)
     if len(classes) == 1:
-        wanted = [category_ids[0] if each is None else each for each in wanted]
-    labels = lookup_ids([*others, *((each, label) for label, each in enumerate(category_ids))], wanted)
+        box_category_ids = [category_ids[0] if each is None else each for each in box_category_ids]
+    labels = lookup_ids([*extra, *((each, label) for label, each in enumerate(category_ids))], box_category_ids)
 
-    def describe(row: int) -> str:
-        own_id = as_id(annotations[row].get("id"))
-        where = names[images[row]] if images[row] >= 0 else f"image_id {image_ids[row]!r:.60}"
-        what = "" if labels[row] >= 0 else f", category_id {wanted[row]!r:.60}"
-        return f"annotation {f'number {row + 1}' if own_id is None else f'{own_id!s:.60}'} ({where}{what})"
+    def describe_box(row: int) -> str:
+        box_id = as_id(annotations[row].get("id"))
+        image = file_names[image_indices[row]] if image_indices[row] >= 0 else f"image_id {box_image_ids[row]!r:.60}"
+        category = "" if labels[row] >= 0 else f", category_id {box_category_ids[row]!r:.60}"
+        return f"annotation {f'number {row + 1}' if box_id is None else f'{box_id!s:.60}'} ({image}{category})"
 
     return RawAnnotations(
-        names, ids, sizes, classes, category_ids, images, labels,
-        _boxes(path, annotations), "xywh", describe,
-        areas=_numbers([each.get("area") for each in annotations]),
-        crowd=np.array([bool(flag) and _is_set(flag) for flag in (each.get("iscrowd") for each in annotations)], bool),
-        turns=_turns(annotations),
-        parents=parents,
-        other_categories=others + [(each, EXCLUDED) for each in _unmatched(wanted, labels)],
-        unlisted_ids=_unmatched(image_ids, images),
-    )  # fmt: skip
+        file_names=file_names,
+        image_ids=image_ids,
+        sizes=sizes,
+        classes=classes,
+        category_ids=category_ids,
+        image_indices=image_indices,
+        labels=labels,
+        boxes=_parse_boxes(path, annotations),
+        box_format="xywh",
+        describe_box=describe_box,
+        areas=_parse_numbers([each.get("area") for each in annotations]),
+        crowd=np.array([bool(flag) and _is_true(flag) for flag in (each.get("iscrowd") for each in annotations)], bool),
+        rotations=_parse_rotations(annotations),
+        supercategories=supercategories,
+        extra_categories=extra + [(each, EXCLUDED) for each in _unmatched_ids(box_category_ids, labels)],
+        unlisted_image_ids=_unmatched_ids(box_image_ids, image_indices),
+    )
 
 
-def is_empty(path: Path) -> bool:
+def _is_empty(path: Path) -> bool:
     try:
-        if path.stat().st_size > _MAX_EMPTY_BYTES:
+        if path.stat().st_size > _MAX_EMPTY_SPLIT_BYTES:
             return False
-        document = _parse(path, with_polygons=False)
+        document = _load_json(path, with_polygons=False)
     except (OSError, InputError):
-        return False  # reading it will say what is wrong
+        return False  # Reading it will report the error.
     return not (document["images"] or document.get("annotations"))
 
 
-def _parse(path: Path, *, with_polygons: bool) -> Entry:
-    """Polygons are most of a large file, and skipping them is far quicker than parsing them."""
+def _load_json(path: Path, *, with_polygons: bool) -> JsonObject:
+    """Polygons are most of a large file, and removing them first is much faster than parsing them."""
     text = read_text(path) if with_polygons else _POLYGONS.sub('"segmentation":1', read_text(path))
     try:
         document = json.loads(text, strict=False)
     except json.JSONDecodeError as error:
         if not with_polygons:
-            return _parse(path, with_polygons=True)  # for the true line and column
+            return _load_json(path, with_polygons=True)  # This gives the true line and column.
         raise InputError(
-            f"{path}, line {error.lineno}, column {error.colno}: {_syntax_fault(error)}. Export it again."
+            f"{path}, line {error.lineno}, column {error.colno}: {_describe_syntax_error(error)}. Export it again."
         ) from error
     except (RecursionError, ValueError) as error:
         raise InputError(f"{path}: the JSON is nested too deeply, or has a number that is too long.") from error
@@ -176,16 +192,16 @@ def _parse(path: Path, *, with_polygons: bool) -> Entry:
     if isinstance(document, dict) and "images" in keys:
         return document
     if isinstance(document, list) and keys & {"score", "bbox"}:
-        raise InputError(f"{path}: a results file (detections), not annotations. Score it with `eval --results`.")
+        raise InputError(f"{path}: a results file (detections), not annotations. Evaluate it with `eval --results`.")
     if "shapes" in keys:
-        raise InputError(f"{path}: labelme's own format, one file an image. Convert the folder to COCO JSON.")
+        raise InputError(f"{path}: labelme's own format, with one file per image. Convert the folder to COCO JSON.")
     raise InputError(
         f"{path}: not COCO annotations, which have lists of `images`, `annotations` and `categories`. "
         "Export the dataset as COCO JSON, Pascal VOC or YOLO."
     )
 
 
-def _syntax_fault(error: json.JSONDecodeError) -> str:
+def _describe_syntax_error(error: json.JSONDecodeError) -> str:
     before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :].strip()
     if not before and not after:
         return "the file is empty"
@@ -196,29 +212,30 @@ def _syntax_fault(error: json.JSONDecodeError) -> str:
     return f"not valid JSON ({error.msg}, at {after[:20]!r})"
 
 
-def _entries(path: Path, document: Entry, key: str) -> list[Entry]:
+def _get_list(path: Path, document: JsonObject, key: str) -> list[JsonObject]:
     entries = document.get(key) or []
     if not isinstance(entries, list):
         raise InputError(f"{path}: `{key}` must be a list, as in COCO's own files.")
-    for place, entry in enumerate(entries):
+    for position, entry in enumerate(entries, 1):
         if not isinstance(entry, dict) and entry is not None:
-            raise InputError(f"{path}: entry {place + 1} of `{key}` is {entry!r:.60}, not an object with keys.")
+            raise InputError(f"{path}: entry {position} of `{key}` is {entry!r:.60}, not a JSON object.")
     return [entry for entry in entries if entry]
 
 
-def _own_id(path: Path, entry: Entry, kind: str, place: int) -> Id:
-    found = as_id(entry.get("id"))
-    if found is None or len(str(found)) > MAX_NAME_LENGTH:
-        raise InputError(f"{path}: {kind} number {place + 1} needs an `id`: a number or a short text.")
-    return found
+def _require_id(path: Path, entry: JsonObject, kind: str, position: int) -> Id:
+    entry_id = as_id(entry.get("id"))
+    if entry_id is None or len(str(entry_id)) > MAX_NAME_LENGTH:
+        raise InputError(f"{path}: {kind} number {position} needs an `id`: a number or a short string.")
+    return entry_id
 
 
-def _images(path: Path, listed: list[Entry]) -> tuple[list[Id], list[str], np.ndarray]:
+def _parse_images(path: Path, images: list[JsonObject]) -> tuple[list[Id], list[str], np.ndarray]:
+    """Return the ids, the file names and the (N, 2) declared sizes of `images`."""
     names: dict[Id, str] = {}
     sizes: list[Any] = []
-    for place, entry in enumerate(listed):
-        image_id = _own_id(path, entry, "image", place)
-        name = str(next(filter(None, map(entry.get, _NAME_KEYS)), ""))
+    for position, entry in enumerate(images, 1):
+        image_id = _require_id(path, entry, "image", position)
+        name = str(next(filter(None, map(entry.get, _FILE_NAME_KEYS)), ""))
         if len(name) > MAX_NAME_LENGTH:
             raise InputError(f"{path}: the file_name of image {image_id!r} is over {MAX_NAME_LENGTH} characters.")
         if image_id not in names:
@@ -227,14 +244,14 @@ def _images(path: Path, listed: list[Entry]) -> tuple[list[Id], list[str], np.nd
         elif names[image_id] != name:
             raise InputError(
                 f"{path}: image id {image_id!r} is given to both {names[image_id]!r} and {name!r}, so its boxes could "
-                "belong to either. Give each image an id of its own."
+                "belong to either. Give each image a unique id."
             )
-    return list(names), list(names.values()), declared_sizes(_numbers(sizes))
+    return list(names), list(names.values()), clean_image_sizes(_parse_numbers(sizes))
 
 
-def _categories_from_ids(path: Path, wanted: list[Any], problems: Problems) -> list[Entry]:
-    ids = [each for each in dict.fromkeys(map(as_id, wanted)) if each is not None]
-    if wanted and not ids:
+def _categories_from_ids(path: Path, box_category_ids: list[Any], problems: ProblemList) -> list[JsonObject]:
+    ids = [each for each in dict.fromkeys(map(as_id, box_category_ids)) if each is not None]
+    if box_category_ids and not ids:
         raise InputError(
             f"{path}: has no `categories`, and its annotations have no `category_id`. "
             "Give each box a class in the labeling tool and export again."
@@ -243,77 +260,82 @@ def _categories_from_ids(path: Path, wanted: list[Any], problems: Problems) -> l
     return [{"id": each} for each in ids]
 
 
-def _classes(
-    path: Path, categories: list[Entry], wanted: list[Any], problems: Problems
+def _parse_categories(
+    path: Path, categories: list[JsonObject], box_category_ids: list[Any], problems: ProblemList
 ) -> tuple[list[str], list[Id], list[tuple[Id, int]], list[str]]:
-    """Class names in the order of their ids, the id of each, their further ids, and which are others' parents."""
+    """Return the class names in id order, their ids, the (id, label) of repeated names, and the supercategories."""
     names: dict[Id, str] = {}
-    parents, repeated = set(), []
-    for place, entry in enumerate(categories):
-        category_id = _own_id(path, entry, "category", place)
+    parents = set()
+    repeated = []
+    for position, entry in enumerate(categories, 1):
+        category_id = _require_id(path, entry, "category", position)
         name = normalize_class_name("" if entry.get("name") is None else entry["name"]) or str(category_id)
         if category_id in names:
             repeated.append(name)
         if names.setdefault(category_id, name) != name:
             raise InputError(
                 f"{path}: category id {category_id!r} is given to both {names[category_id]!r} and {name!r}. "
-                "Give each class an id of its own."
+                "Give each class a unique id."
             )
         if entry.get("supercategory") is not None and normalize_class_name(entry["supercategory"]) != name:
             parents.add(normalize_class_name(entry["supercategory"]))
     ids = sorted(names, key=lambda each: np.nan_to_num(parse_number(each), nan=np.inf))
-    used = set(lookup_ids(((each, place) for place, each in enumerate(ids)), wanted).tolist())
-    own: dict[str, int] = {}
-    for place in sorted(range(len(ids)), key=lambda place: place not in used):  # Roboflow's parent may share a name
-        own.setdefault(names[ids[place]], place)
-    labels = {name: label for label, name in enumerate(sorted(own, key=own.__getitem__))}
-    others = [(each, labels[names[each]]) for place, each in enumerate(ids) if own[names[each]] != place]
-    repeated += [names[each] for each, _ in others]
+    used = set(lookup_ids(((each, i) for i, each in enumerate(ids)), box_category_ids).tolist())
+    # Roboflow's supercategory may have the name of a class, so an id that has boxes is preferred.
+    main_index: dict[str, int] = {}
+    for i in sorted(range(len(ids)), key=lambda i: i not in used):
+        main_index.setdefault(names[ids[i]], i)
+    labels = {name: label for label, name in enumerate(sorted(main_index, key=main_index.__getitem__))}
+    extra = [(each, labels[names[each]]) for i, each in enumerate(ids) if main_index[names[each]] != i]
     problems.add(
-        "repeated_category", "categories listed more than once are one class", dict.fromkeys(repeated), "", "note"
+        "repeated_category",
+        "categories that are listed more than once are merged",
+        dict.fromkeys(repeated + [names[each] for each, _ in extra]),
+        severity="note",
     )
-    return list(labels), [ids[own[name]] for name in labels], others, [name for name in labels if name in parents]
+    return list(labels), [ids[main_index[name]] for name in labels], extra, [name for name in labels if name in parents]
 
 
-def _unmatched(values: Sequence[object], found: np.ndarray) -> list[Id]:
-    ids = dict.fromkeys(as_id(values[row]) for row in np.flatnonzero(found < 0).tolist())
+def _unmatched_ids(values: Sequence[object], indices: np.ndarray) -> list[Id]:
+    ids = dict.fromkeys(as_id(values[row]) for row in np.flatnonzero(indices < 0).tolist())
     return [each for each in ids if each is not None and len(str(each)) <= MAX_NAME_LENGTH]
 
 
-def _numbers(values: list[Any]) -> np.ndarray:
+def _parse_numbers(values: list[Any]) -> np.ndarray:
     return np.array([value if type(value) is float else parse_number(value) for value in values], np.float64)
 
 
-def _boxes(path: Path, annotations: list[Entry]) -> np.ndarray:
+def _parse_boxes(path: Path, annotations: list[JsonObject]) -> np.ndarray:
+    """Return (B, 4) float64 xywh. An annotation without a `bbox` gets the box of its `segmentation`."""
     values: list[Any] = [each.get("bbox") for each in annotations]
     try:
         boxes = np.array(values, np.float64).reshape(len(values), 4)
     except (ValueError, TypeError, OverflowError):
-        boxes = np.array([_box(value) for value in values], np.float64)
-    boxless = np.flatnonzero(np.isnan(boxes).all(1) | ~boxes.any(1)).tolist()
-    if outlined := [row for row in boxless if annotations[row].get("segmentation")]:
-        whole = _entries(path, _parse(path, with_polygons=True), "annotations")
-        for row in outlined:
-            left, top, right, bottom = segmentation_to_box(whole[row]["segmentation"])
+        boxes = np.array([_parse_box(value) for value in values], np.float64)
+    without_box = np.flatnonzero(np.isnan(boxes).all(1) | ~boxes.any(1)).tolist()
+    if segmented := [row for row in without_box if annotations[row].get("segmentation")]:
+        with_polygons = _get_list(path, _load_json(path, with_polygons=True), "annotations")
+        for row in segmented:
+            left, top, right, bottom = segmentation_to_box(with_polygons[row]["segmentation"])
             boxes[row] = left, top, right - left, bottom - top
     return boxes
 
 
-def _box(value: Any) -> list[float]:
+def _parse_box(value: Any) -> list[float]:
     if isinstance(value, str):
         value = re.split(r"[\s,;]+", value.strip("[]() "))
     elif isinstance(value, dict):
         value = [value.get(key, value.get(key[0])) for key in ("x", "y", "width", "height")]
     elif isinstance(value, list) and len(value) == 1:
         value = value[0]
-    return [parse_number(each) for each in value] if isinstance(value, list) and len(value) == 4 else NO_BOX
+    return [parse_number(each) for each in value] if isinstance(value, list) and len(value) == 4 else NAN_BOX
 
 
-def _turns(annotations: list[Entry]) -> np.ndarray:
-    """CVAT writes a turned box as it was before turning, with the angle among its attributes."""
+def _parse_rotations(annotations: list[JsonObject]) -> np.ndarray:
+    """CVAT writes a rotated box as it was before the rotation, with the angle in its attributes."""
     attributes = (each.get("attributes") for each in annotations)
-    return _numbers([each.get("rotation") if isinstance(each, dict) else 0.0 for each in attributes])
+    return _parse_numbers([each.get("rotation") if isinstance(each, dict) else 0.0 for each in attributes])
 
 
-def _is_set(flag: Any) -> bool:
+def _is_true(flag: Any) -> bool:
     return parse_number(flag) > 0 or str(flag).strip().lower() in ("true", "yes")

@@ -17,8 +17,14 @@ def test_the_checkpoint_keeps_the_white_level_of_12_bit_data(tmp_path):
             values = np.array(image.convert("L"), np.uint16) * 16
         Image.fromarray(values).save(file, "PNG")
     run = efficientdet.train(
-        data=data, backbone=TINY_BACKBONE, pretrained="none", image_size=64, batch_size=4, num_epochs=1, device="cpu",
+        data=data,
+        backbone=TINY_BACKBONE,
+        pretrained="none",
+        image_size=64,
+        batch_size=4,
+        num_epochs=1,
+        device="cpu",
         output=tmp_path / "run",
-    )  # fmt: skip
+    )
     for file in (run.best, run.folder / "last.pth"):
         assert load_checkpoint(file).spec.white_level == 4095
