@@ -1,4 +1,4 @@
-"""Time the index against pycocotools on a made-up dataset of COCO's size, and on a tenth of it.
+"""Time the index against pycocotools on a synthetic dataset of COCO's size, and on a tenth of it.
 
     python utils/benchmark_index.py FOLDER [--images 118000] [--write_only]
 
@@ -30,9 +30,9 @@ from efficientdet.common.console import format_table
 from efficientdet.config.settings import Settings
 from efficientdet.data.build import load_coco_annotations, load_dataset
 
-BOXES_AN_IMAGE = 860_000 / 118_000
-POINTS_A_POLYGON = 28  # gives a file of the size of COCO's train2017
-LINKS_A_FILE = 1000
+BOXES_PER_IMAGE = 860_000 / 118_000
+POINTS_PER_POLYGON = 28  # gives a file of the size of COCO's train2017
+LINKS_PER_FILE = 1000
 
 
 def annotation_file(folder: Path, split: str = "train") -> Path:
@@ -42,24 +42,27 @@ def annotation_file(folder: Path, split: str = "train") -> Path:
 def write_split(folder: Path, split: str, count: int) -> None:
     rng = np.random.default_rng(0)
     (folder / split).mkdir(parents=True)
-    picture = Image.fromarray(rng.integers(0, 256, (30, 40, 3), np.uint8)).resize((640, 480))
+    image = Image.fromarray(rng.integers(0, 256, (30, 40, 3), np.uint8)).resize((640, 480))
     names = [f"{number:012}.jpg" for number in range(count)]
     for number, name in enumerate(names):
-        if number % LINKS_A_FILE:
-            os.link(folder / split / names[number - number % LINKS_A_FILE], folder / split / name)
+        if number % LINKS_PER_FILE:
+            os.link(folder / split / names[number - number % LINKS_PER_FILE], folder / split / name)
         else:
-            picture.save(folder / split / name)
+            image.save(folder / split / name)
     images = [{"id": number, "file_name": name, "width": 640, "height": 480} for number, name in enumerate(names)]
     categories = [{"id": number, "name": f"class {number}"} for number in range(1, 81)]
-    polygons = [json.dumps([points]) for points in rng.uniform(0, 480, (1000, 2 * POINTS_A_POLYGON)).round(2).tolist()]
-    boxes = rng.uniform(4, 240, (round(count * BOXES_AN_IMAGE), 4)).round(2).tolist()
+    polygons = [
+        json.dumps([points]) for points in rng.uniform(0, 480, (1000, 2 * POINTS_PER_POLYGON)).round(2).tolist()
+    ]
+    boxes = rng.uniform(4, 240, (round(count * BOXES_PER_IMAGE), 4)).round(2).tolist()
     annotation_file(folder).parent.mkdir(exist_ok=True)
     with annotation_file(folder, split).open("w") as file:
         file.write(f'{{"images": {json.dumps(images)}, "categories": {json.dumps(categories)}, "annotations": [')
-        for number, (box, owner) in enumerate(zip(boxes, rng.integers(0, count, len(boxes)).tolist(), strict=True)):
+        for number, (box, image_id) in enumerate(zip(boxes, rng.integers(0, count, len(boxes)).tolist(), strict=True)):
             file.write(
                 f'{"," if number else ""}{{"segmentation": {polygons[number % 1000]}, "area": {box[2] * box[3] / 2}, '
-                f'"iscrowd": 0, "image_id": {owner}, "bbox": {box}, "category_id": {number % 80 + 1}, "id": {number}}}'
+                f'"iscrowd": 0, "image_id": {image_id}, "bbox": {box}, '
+                f'"category_id": {number % 80 + 1}, "id": {number}}}'
             )
         file.write("]}")
 
@@ -78,10 +81,10 @@ def index_dataset(folder: Path, cache: Path) -> Any:
 
 
 def timed(job: Callable[[Path, Path], Any], folder: Path, cache: Path) -> tuple[float, float]:
-    """Seconds, and the process's peak memory in MB."""
-    began = time.perf_counter()
-    kept = job(folder, cache)  # noqa: F841  (freeing it is not part of the time)
-    seconds = time.perf_counter() - began
+    """Return the seconds that `job` takes, and the process's peak memory in MB."""
+    start = time.perf_counter()
+    result = job(folder, cache)  # noqa: F841  (freeing it is not part of the time)
+    seconds = time.perf_counter() - start
     return seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
 
 
@@ -90,13 +93,14 @@ def pickled_split(folder: Path, cache: Path) -> bytes:
 
 
 def worker_growth(pickled: bytes) -> float:
-    """The MB, not backed by a shared file, that a worker gains by visiting every image's record."""
+    """Return the private (not shared) memory, in MB, that a worker gains by reading every image's annotations."""
 
     def private() -> int:
         memory = psutil.Process().memory_info()
         return memory.rss - getattr(memory, "shared", 0)
 
-    before, split = private(), pickle.loads(pickled)
+    before = private()
+    split = pickle.loads(pickled)
     for image in range(len(split)):
         split.objects(image), split.file_name(image), split.image_id(image)
     return (private() - before) / 1e6
@@ -108,22 +112,22 @@ def in_fresh_process(function: Callable[..., Any], *arguments: object) -> Any:
 
 
 def measure(folder: Path) -> dict[str, str]:
-    figures = {"annotation file": f"{annotation_file(folder).stat().st_size / 1e6:.0f} MB"}
+    results = {"annotation file": f"{annotation_file(folder).stat().st_size / 1e6:.0f} MB"}
     jobs = {
         "pycocotools": load_with_pycocotools,
         "index of the file": index_file,
         "index with the images": index_dataset,
         "the same again": index_dataset,
     }
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as temporary:
         for name, job in jobs.items():
-            cache = Path(scratch) / job.__name__
-            figures[name] = "{:.2f} s, {:,.0f} MB".format(*in_fresh_process(timed, job, folder, cache))
-        figures["index on disk"] = f"{sum(file.stat().st_size for file in cache.rglob('*.index')) / 1e6:.1f} MB"
+            cache = Path(temporary) / job.__name__
+            results[name] = "{:.2f} s, {:,.0f} MB".format(*in_fresh_process(timed, job, folder, cache))
+        results["index on disk"] = f"{sum(file.stat().st_size for file in cache.rglob('*.*')) / 1e6:.1f} MB"
         pickled = in_fresh_process(pickled_split, folder, cache)
-        figures["sent to a worker"] = f"{len(pickled):,} bytes"
-        figures["a worker's own copy"] = f"{in_fresh_process(worker_growth, pickled):.1f} MB"
-    return figures
+        results["sent to a worker"] = f"{len(pickled):,} bytes"
+        results["a worker's own copy"] = f"{in_fresh_process(worker_growth, pickled):.1f} MB"
+    return results
 
 
 def main() -> None:

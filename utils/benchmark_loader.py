@@ -1,4 +1,4 @@
-"""The loader on 12-megapixel JPEGs, at 512 pixels with light augmentation, on one thread.
+"""Measure the data loader on 12-megapixel JPEGs, at input size 512 with light augmentation, on one thread.
 
 python utils/benchmark_loader.py
 """
@@ -21,63 +21,67 @@ from efficientdet.config.recipes import AUGMENTATION_PRESETS
 from efficientdet.data.dataloader import BatchLoader, sequential_requests
 from efficientdet.data.synthetic import generate_shapes
 
-COUNT, SIZE, TURNS = 16, (4000, 3000), 5
+NUM_IMAGES = 16
+IMAGE_SIZE = (4000, 3000)
+REPEATS = 5
 
 
 def write_photographs(folder: Path) -> None:
-    """Drawn shapes, enlarged and given grain, so that the files are of a camera's size."""
-    generate_shapes(folder, COUNT, 1, (400, 300))
-    grain = np.random.default_rng(0).integers(-6, 7, (*SIZE[::-1], 3), np.int16)
+    """Write the shapes dataset, enlarged and with noise, so that the files are as large as a camera's."""
+    generate_shapes(folder, NUM_IMAGES, 1, (400, 300))
+    noise = np.random.default_rng(0).integers(-6, 7, (*IMAGE_SIZE[::-1], 3), np.int16)
     file = folder / "annotations" / "instances_train.json"
     coco = json.loads(file.read_text())
     for image in coco["images"]:
-        drawn = folder / "train" / image["file_name"]
-        pixels = np.asarray(Image.open(drawn).resize(SIZE)) + grain
-        Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(drawn.with_suffix(".jpg"), quality=92)
-        image |= {"file_name": drawn.with_suffix(".jpg").name, "width": SIZE[0], "height": SIZE[1]}
+        path = folder / "train" / image["file_name"]
+        pixels = np.asarray(Image.open(path).resize(IMAGE_SIZE)) + noise
+        Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(path.with_suffix(".jpg"), quality=92)
+        image |= {"file_name": path.with_suffix(".jpg").name, "width": IMAGE_SIZE[0], "height": IMAGE_SIZE[1]}
     for annotation in coco["annotations"]:
         annotation["bbox"] = [10 * value for value in annotation["bbox"]]
     file.write_text(json.dumps(coco))
 
 
-def decoding_rate(folder: Path) -> float:
-    began = time.perf_counter()
+def decoding_throughput(folder: Path) -> float:
+    start = time.perf_counter()
     for file in (folder / "train").glob("*.jpg"):
         Image.open(file).load()
-    return COUNT / (time.perf_counter() - began)
+    return NUM_IMAGES / (time.perf_counter() - start)
 
 
-def loader_rate(folder: Path, cache: str, epochs: int, **changes: float) -> float:
+def loader_throughput(folder: Path, cache: str, epochs: int, **overrides: float) -> float:
     dataset = CocoDataset(
-        folder, augmenter=Augmenter(512, **AUGMENTATION_PRESETS["light"] | changes), resizer=Resizer(512)
+        folder, augmenter=Augmenter(512, **AUGMENTATION_PRESETS["light"] | overrides), resizer=Resizer(512)
     )
     dataset.image_cache.fill(cache, folder.parent)
     requests = [
-        request._replace(epoch=epoch) for epoch in range(epochs) for request in sequential_requests(range(COUNT), 8)
+        request._replace(epoch=epoch)
+        for epoch in range(epochs)
+        for request in sequential_requests(range(NUM_IMAGES), 8)
     ]
     with BatchLoader(dataset, CPU, workers=1) as loader:
         batches = loader.batches(requests)
         next(batches)
-        began = time.perf_counter()
-        return sum(map(len, batches)) / (time.perf_counter() - began)
+        start = time.perf_counter()
+        return sum(map(len, batches)) / (time.perf_counter() - start)
 
 
 def main() -> None:
     tune_malloc()
     torch.set_num_threads(1)
-    with tempfile.TemporaryDirectory() as scratch:
-        write_photographs(folder := Path(scratch) / "photographs")
-        ways = {
-            "decoding each in full, and nothing else": lambda: decoding_rate(folder),
-            "--cache none": lambda: loader_rate(folder, "none", 2),
-            "--cache ram": lambda: loader_rate(folder, "ram", 60),
-            "--cache disk": lambda: loader_rate(folder, "disk", 60),
-            "--cache ram --mosaic 0": lambda: loader_rate(folder, "ram", 60, mosaic=0),
+    with tempfile.TemporaryDirectory() as temporary:
+        write_photographs(folder := Path(temporary) / "photographs")
+        cases = {
+            "full-size decoding only": lambda: decoding_throughput(folder),
+            "--cache none": lambda: loader_throughput(folder, "none", 2),
+            "--cache ram": lambda: loader_throughput(folder, "ram", 60),
+            "--cache disk": lambda: loader_throughput(folder, "disk", 60),
+            "--cache ram --mosaic 0": lambda: loader_throughput(folder, "ram", 60, mosaic=0),
         }
-        turns = [[measure() for measure in ways.values()] for _ in range(TURNS)]
+        repeats = [[measure() for measure in cases.values()] for _ in range(REPEATS)]
     rows = [
-        (name, *(f"{summary(rates):.1f}" for summary in (statistics.median, min, max)))
-        for name, *rates in zip(ways, *turns, strict=True)
+        (name, *(f"{summary(throughputs):.1f}" for summary in (statistics.median, min, max)))
+        for name, *throughputs in zip(cases, *repeats, strict=True)
     ]
     print(format_table([("images/s", "median", "slowest", "fastest"), *rows]))
 

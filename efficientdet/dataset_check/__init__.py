@@ -1,1 +1,1 @@
-"""Inspecting a dataset before training on it. Only the pictures of the report need torch."""
+"""The `check` command: inspecting a dataset before training. Only the images in the HTML report need torch."""

@@ -1,4 +1,4 @@
-"""Pictures that are trained on and then validated or tested on, under whatever name, size or compression."""
+"""Finding training images that are also in the val or test split, under any name, size or compression."""
 
 import hashlib
 from collections.abc import Iterable
@@ -11,90 +11,100 @@ from PIL import Image
 from efficientdet.common.console import Progress
 from efficientdet.common.system import usable_cores
 from efficientdet.data.index import DatasetIndex, Split
-from efficientdet.data.problems import Problem, Problems
+from efficientdet.data.problems import Problem, ProblemList
 from efficientdet.errors import InputError
 
-MAX_IMAGES_COMPARED = 20_000  # by their pixels; a larger dataset is searched for identical files
-_SIDE = 32
-_SAME_WITHIN = 10  # levels of 255, at every pixel of a thumbnail
-_SIMILAR_FROM = 0.95  # the correlation of two thumbnails: neighboring frames of a video pass it
-_CHUNK = 512
+MAX_IMAGES_COMPARED = 20_000  # by their pixels; a larger dataset is only searched for identical files
+_THUMBNAIL_SIZE = 32
+_MAX_PIXEL_DIFFERENCE = 10  # out of 255, at every pixel of two thumbnails of the same image
+_MIN_CORRELATION = 0.95  # of two similar thumbnails; neighboring frames of a video exceed it
+_CHUNK_SIZE = 512
 
 
-class _Pair(NamedTuple):
-    ours: int
-    theirs: int
-    same: bool  # or only similar
+class _Match(NamedTuple):
+    train_index: int
+    other_index: int
+    is_same: bool  # If False, the images are only similar.
 
 
 def find_duplicates(index: DatasetIndex) -> list[Problem]:
+    """Report the images in the other splits of `index` that are the same as, or similar to, a training image."""
     train = index.splits["train"]
-    problems = Problems("")
-    trained_on = None
+    problems = ProblemList("")
+    train_thumbnails = None
     if sum(map(len, index.splits.values())) <= MAX_IMAGES_COMPARED:
-        trained_on = _thumbnails(train, index.white_level)
+        train_thumbnails = _thumbnails(train, index.white_level)
     else:
-        message = f"with over {MAX_IMAGES_COMPARED:,} images, only identical files are looked for in two splits"
+        message = f"with over {MAX_IMAGES_COMPARED:,} images, the splits are only checked for identical files"
         problems.append(Problem("large_dataset", "note", problems.file, message, ""))
     for name, other in index.splits.items():
         if other is train:
             continue
-        found = (
-            _identical(train, other)
-            if trained_on is None
-            else _alike(trained_on, _thumbnails(other, index.white_level))
+        matches = (
+            _identical_files(train, other)
+            if train_thumbnails is None
+            else _similar_images(train_thumbnails, _thumbnails(other, index.white_level))
         )
-        pairs: dict[bool, list[str]] = {True: [], False: []}
-        reported = np.isin(other.names, train.names) & (name == "val")  # when the dataset was opened
-        for pair in found:
-            if not reported[pair.theirs]:
-                pairs[pair.same].append(f"{other.file_name(pair.theirs)} and {train.file_name(pair.ours)}")
+        already_reported = np.isin(other.names, train.names) & (name == "val")  # by load_dataset
+        records = [
+            (match.is_same, f"{other.file_name(match.other_index)} and {train.file_name(match.train_index)}")
+            for match in matches
+            if not already_reported[match.other_index]
+        ]
         problems.add(
-            "same_picture", f"the same picture is in both {name} and train, which flatters AP", pairs[True],
+            "same_picture",
+            f"the same image is in both {name} and train, which inflates mAP",
+            (record for is_same, record in records if is_same),
             "Remove these duplicates from one split.",
-        )  # fmt: skip
+        )
         problems.add(
-            "similar_picture", f"pictures in {name} look much like pictures in train", pairs[False],
-            "If they are frames of one video or shots of one scene, keep them in one split.", "note",
-        )  # fmt: skip
+            "similar_picture",
+            f"images in {name} are very similar to images in train",
+            (record for is_same, record in records if not is_same),
+            "If they are frames of one video or photos of one scene, keep them in one split.",
+            "note",
+        )
     return problems
 
 
 def _thumbnails(split: Split, white_level: int | None) -> np.ndarray:
-    def thumbnail(image: int) -> np.ndarray:
-        pixels = split.read(image, white_level, (4 * _SIDE, 4 * _SIDE))
-        return np.asarray(Image.fromarray(pixels).resize((_SIDE, _SIDE), Image.Resampling.BILINEAR))
+    def make_thumbnail(index: int) -> np.ndarray:
+        image = split.read(index, white_level, (4 * _THUMBNAIL_SIZE, 4 * _THUMBNAIL_SIZE))
+        return np.asarray(Image.fromarray(image).resize((_THUMBNAIL_SIZE, _THUMBNAIL_SIZE), Image.Resampling.BILINEAR))
 
-    thumbnails = np.empty((len(split), _SIDE, _SIDE, 3), np.uint8)
+    thumbnails = np.empty((len(split), _THUMBNAIL_SIZE, _THUMBNAIL_SIZE, 3), np.uint8)
     with Progress("Comparing images", len(split)) as progress, ThreadPoolExecutor(min(4, usable_cores())) as pool:
-        for image, pixels in enumerate(pool.map(thumbnail, range(len(split)))):
-            thumbnails[image] = pixels
+        for index, thumbnail in enumerate(pool.map(make_thumbnail, range(len(split)))):
+            thumbnails[index] = thumbnail
             progress.advance()
     return thumbnails
 
 
-def _alike(ours: np.ndarray, theirs: np.ndarray) -> Iterable[_Pair]:
-    """The nearest is found at a quarter of the size, and then compared in full."""
-    coarse, others = (each.reshape(-1, _SIDE // 4, 4, _SIDE // 4, 4, 3).mean((2, 4)) for each in (ours, theirs))
-    coarse, others = coarse.reshape(len(ours), -1), others.reshape(len(theirs), -1)
-    for start in range(0, len(theirs), _CHUNK):
-        nearest = ((coarse**2).sum(1) - 2 * others[start : start + _CHUNK] @ coarse.T).argmin(1)
-        for place, image in enumerate(nearest.tolist(), start):
-            one, other = (each.astype(np.float32).reshape(-1, 3) for each in (ours[image], theirs[place]))
-            same = bool(np.abs(one - other).max() <= _SAME_WITHIN)
-            one, other = one - one.mean(0), other - other.mean(0)
-            if same or (one * other).sum() > _SIMILAR_FROM * np.linalg.norm(one) * np.linalg.norm(other):
-                yield _Pair(image, place, same)
+def _similar_images(train: np.ndarray, other: np.ndarray) -> Iterable[_Match]:
+    """Find each thumbnail's nearest neighbor in `train` at a quarter of the size, then compare the two in full."""
+    train_small, other_small = (
+        each.reshape(-1, _THUMBNAIL_SIZE // 4, 4, _THUMBNAIL_SIZE // 4, 4, 3).mean((2, 4)).reshape(len(each), -1)
+        for each in (train, other)
+    )
+    for start in range(0, len(other), _CHUNK_SIZE):
+        nearest = ((train_small**2).sum(1) - 2 * other_small[start : start + _CHUNK_SIZE] @ train_small.T).argmin(1)
+        for other_index, train_index in enumerate(nearest.tolist(), start):
+            a, b = (each.astype(np.float32).reshape(-1, 3) for each in (train[train_index], other[other_index]))
+            is_same = bool(np.abs(a - b).max() <= _MAX_PIXEL_DIFFERENCE)
+            a, b = a - a.mean(0), b - b.mean(0)
+            if is_same or (a * b).sum() > _MIN_CORRELATION * np.linalg.norm(a) * np.linalg.norm(b):
+                yield _Match(train_index, other_index, is_same)
 
 
-def _identical(ours: Split, theirs: Split) -> Iterable[_Pair]:
+def _identical_files(train: Split, other: Split) -> Iterable[_Match]:
+    """Only files whose size occurs in both splits are hashed."""
     try:
-        lengths = [np.array([each.path(image).stat().st_size for image in range(len(each))]) for each in (ours, theirs)]
-        known, others = (
-            {image: hashlib.sha256(each.path(image).read_bytes()).digest() for image in np.flatnonzero(alike).tolist()}
-            for each, alike in ((ours, np.isin(lengths[0], lengths[1])), (theirs, np.isin(lengths[1], lengths[0])))
+        sizes = [np.array([split.path(i).stat().st_size for i in range(len(split))]) for split in (train, other)]
+        train_hashes, other_hashes = (
+            {i: hashlib.sha256(split.path(i).read_bytes()).digest() for i in np.flatnonzero(mask).tolist()}
+            for split, mask in ((train, np.isin(sizes[0], sizes[1])), (other, np.isin(sizes[1], sizes[0])))
         )
     except OSError as error:
         raise InputError(f"{error.filename}: cannot be read ({error.strerror}).") from error
-    by_content = {content: image for image, content in known.items()}
-    return [_Pair(by_content[content], image, True) for image, content in others.items() if content in by_content]
+    train_index = {digest: i for i, digest in train_hashes.items()}
+    return [_Match(train_index[digest], i, True) for i, digest in other_hashes.items() if digest in train_index]

@@ -1,72 +1,81 @@
-"""What will hold training back, as far as the index shows. No image is opened, so training runs this too."""
+"""Checks for rare classes, small boxes and poor anchors. They open no image, so training runs them too."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from efficientdet.data.build import log_problems
 from efficientdet.data.index import DatasetIndex
-from efficientdet.data.problems import Problem, Problems
+from efficientdet.data.problems import Problem, ProblemList
 from efficientdet.model.autoanchor import SMALLEST_SIDE, coverage, fit_anchors, image_size_for_small_boxes
 from efficientdet.model.spec import ModelSpec
 
-RARE_BELOW = 10  # training boxes
-POOR_COVERAGE = 0.8
+MIN_BOXES_PER_CLASS = 10  # in the training split
+MIN_ANCHOR_COVERAGE = 0.8
 _MIRRORED = {"left": "right", "right": "left"}
 
 
 def log_quick_checks(index: DatasetIndex, spec: ModelSpec) -> None:
+    """Log the problems of `index`, and those that `run_quick_checks` finds for the model `spec`."""
     log_problems(replace(index, problems=(*index.problems, *run_quick_checks(index, spec))))
 
 
 def run_quick_checks(index: DatasetIndex, spec: ModelSpec) -> list[Problem]:
-    return [*_class_findings(index), *_size_findings(index, spec)]
+    """Return the problems that would limit the accuracy of the model `spec` on the dataset `index`."""
+    return [*_check_class_counts(index), *_check_box_sizes(index, spec)]
 
 
 def left_right_classes(classes: Sequence[str]) -> list[str]:
-    """Names that differ only by left and right, which a flipped image would mislabel."""
-    words = {
+    """Return the `classes` whose names differ only by left and right. A horizontal flip would mislabel them."""
+    words_of = {
         name: tuple(word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[^\W_]", name))
         for name in classes
     }
-    mirrored = {name: tuple(_MIRRORED.get(word, word) for word in own) for name, own in words.items()}
-    known = set(words.values())
-    return [name for name in classes if mirrored[name] != words[name] and mirrored[name] in known]
+    mirrored = {name: tuple(_MIRRORED.get(word, word) for word in words) for name, words in words_of.items()}
+    known = set(words_of.values())
+    return [name for name in classes if mirrored[name] != words_of[name] and mirrored[name] in known]
 
 
-def _class_findings(index: DatasetIndex) -> list[Problem]:
-    found: list[Problem] = []
+def _check_class_counts(index: DatasetIndex) -> Iterator[Problem]:
     for name, split in index.splits.items():
-        counts, problems = dict(zip(index.classes, split.class_counts().tolist(), strict=True)), Problems(split.source)
-        consequence = "cannot be learned" if name == "train" else "are not scored"
+        counts = dict(zip(index.classes, split.class_counts().tolist(), strict=True))
+        problems = ProblemList(split.source)
         problems.add(
-            "missing_class", f"classes with no box in {name} {consequence}",
-            (each for each, count in counts.items() if not count), "Add examples, or leave them out of obj_list.",
-        )  # fmt: skip
+            "missing_class",
+            f"classes with no box in {name} {'cannot be learned' if name == 'train' else 'are not evaluated'}",
+            (class_name for class_name, count in counts.items() if not count),
+            "Add examples, or leave them out of obj_list.",
+        )
         if name == "train":
             problems.add(
-                "rare_class", f"classes with fewer than {RARE_BELOW} boxes in train will be learned poorly",
-                (f"{each} has {count}" for each, count in counts.items() if 0 < count < RARE_BELOW), "Label more.",
-            )  # fmt: skip
-        found += problems
-    return found
+                "rare_class",
+                f"classes with fewer than {MIN_BOXES_PER_CLASS} boxes in train will be learned poorly",
+                (
+                    f"{class_name} has {count}"
+                    for class_name, count in counts.items()
+                    if 0 < count < MIN_BOXES_PER_CLASS
+                ),
+                "Label more.",
+            )
+        yield from problems
 
 
-def _size_findings(index: DatasetIndex, spec: ModelSpec) -> list[Problem]:
+def _check_box_sizes(index: DatasetIndex, spec: ModelSpec) -> Iterator[Problem]:
     train = index.splits["train"]
-    sizes, found = train.box_sizes_at(spec.image_size), []
-    if larger := image_size_for_small_boxes(sizes, spec):
-        share = (np.sqrt(sizes.prod(1)) < SMALLEST_SIDE).mean()
-        message = "{:.0%} of the boxes are under {:g} pixels across at {}x{}, too small to be found well"
-        mend = "Train with --image_size {}x{}.".format(*larger)
-        if max(larger) > min(2048, 2 * train.sizes.max()):
-            mend = "Raise --image_size as far as memory allows, or cut the images into tiles."
-        message = message.format(share, SMALLEST_SIDE, *spec.image_size)
-        found.append(Problem("small_boxes", "warning", train.source, message, mend))
-    elif (covered := coverage(sizes, spec)) < POOR_COVERAGE and fit_anchors(sizes, spec) != spec.anchors:
-        message = f"only {covered:.0%} of the boxes have an anchor of about their shape"
-        mend = "Change anchor_scale, anchors_scales and anchors_ratios; the default recipe fits them when none is set."
-        found.append(Problem("anchor_coverage", "warning", train.source, message, mend))
-    return found
+    sizes = train.box_sizes_at(spec.image_size)
+    if larger_size := image_size_for_small_boxes(sizes, spec):
+        fraction = (np.sqrt(sizes.prod(1)) < SMALLEST_SIDE).mean()
+        message = (
+            f"{fraction:.0%} of the boxes are smaller than {SMALLEST_SIDE:g} pixels at the input size "
+            f"{spec.image_size[0]}x{spec.image_size[1]}, which is too small to detect well"
+        )
+        fix = "Train with --image_size {}x{}.".format(*larger_size)
+        if max(larger_size) > min(2048, 2 * train.sizes.max()):
+            fix = "Raise --image_size as far as memory allows, or cut the images into tiles."
+        yield Problem("small_boxes", "warning", train.source, message, fix)
+    elif (covered := coverage(sizes, spec)) < MIN_ANCHOR_COVERAGE and fit_anchors(sizes, spec) != spec.anchors:
+        message = f"only {covered:.0%} of the boxes have an anchor of a similar shape"
+        fix = "Change anchor_scale, anchors_scales and anchors_ratios. The default recipe fits them if none is set."
+        yield Problem("anchor_coverage", "warning", train.source, message, fix)

@@ -1,4 +1,4 @@
-"""The check as one self-contained page, with plots and with pictures as the network will see them."""
+"""The HTML report of `check`: one self-contained page, with plots and with images as the network will see them."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -15,74 +15,80 @@ from efficientdet.data.dataset import CocoDataset
 from efficientdet.data.index import Split
 from efficientdet.data.problems import Problem
 from efficientdet.data.transforms import Resizer, build_augmenter
-from efficientdet.dataset_check.summary import RECORDS_SHOWN, DatasetSummary
+from efficientdet.dataset_check.summary import MAX_RECORDS_SHOWN, DatasetSummary
 from efficientdet.model.autoanchor import COVERING_IOU, best_ious
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-PICTURES = 6  # in each gallery
-POINTS_PLOTTED = 2000
+IMAGES_PER_GALLERY = 6
+MAX_POINTS_PLOTTED = 2000
 
 
-def write_report(path: Path, inspection: DatasetSummary, settings: Settings) -> None:
-    index, spec = inspection.index, inspection.spec
-    (split_header, *splits), (class_header, *classes) = inspection.split_rows(), inspection.class_rows()
+def write_report(path: Path, summary: DatasetSummary, settings: Settings) -> None:
+    """Write `summary` to `path` as HTML. `settings` decide how the example images are augmented."""
+    index = summary.index
+    spec = summary.spec
+    split_header, *splits = summary.split_rows()
+    class_header, *classes = summary.class_rows()
     counts = index.splits["train"].class_counts()
     classes = [[*row[:2], html.bar(n / counts.max(), row[2]), *row[3:]] for row, n in zip(classes, counts, strict=True)]
-    sizes = np.random.default_rng(0).permutation(inspection.sizes)[:POINTS_PLOTTED]
+    sizes = np.random.default_rng(0).permutation(summary.box_sizes)[:MAX_POINTS_PLOTTED]
     plots = [
-        html.plot(partial(_plot_shapes, sizes, inspection), "Training boxes and anchors, in pixels on the canvas."),
+        html.plot(partial(_plot_box_sizes, sizes, summary), "Training boxes and anchors, in input pixels."),
         html.plot(
-            partial(_plot_fit, sizes, inspection),
-            f"Each box's IoU with the anchor nearest in shape. From {COVERING_IOU} it counts as covered.",
+            partial(_plot_anchor_ious, sizes, summary),
+            f"Each box's IoU with the anchor of the most similar shape. {COVERING_IOU} or more counts as covered.",
         ),
-        html.plot(partial(_plot_centers, index.splits["train"]), "Where the centers of the training boxes lie."),
-        html.plot(partial(_plot_crowding, index.splits["train"]), "How many boxes the training images have."),
+        html.plot(partial(_plot_centers, index.splits["train"]), "The centers of the training boxes."),
+        html.plot(partial(_plot_boxes_per_image, index.splits["train"]), "The number of boxes per training image."),
     ]
     resizer = Resizer(spec.image_size, spec.mean)
-    galleries = {f"Pictures of {name}": CocoDataset(index, name, resizer=resizer) for name in index.splits}
+    galleries = {f"Images of {name}": CocoDataset(index, name, resizer=resizer) for name in index.splits}
     params = augmentation_params(settings, index.splits["train"].mosaic_fraction(spec.image_size))
     if augmenter := build_augmenter(params, spec.image_size, spec.mean):
-        galleries["Pictures of train, augmented"] = CocoDataset(index, augmenter=augmenter, seed=settings.seed)
+        galleries["Images of train, augmented"] = CocoDataset(index, augmenter=augmenter, seed=settings.seed)
     html.write_page(
         path,
         f"Dataset check: {index.splits['train'].root.name}",
-        html.paragraph(f"Layout: {index.layout}. The counts are of what training would use."),
-        html.section("Problems", *(map(_problem, inspection.problems) if inspection.problems else ["None was found."])),
+        html.paragraph(f"Layout: {index.layout}. The counts include only what training would use."),
+        html.section("Problems", *(map(_problem_html, summary.problems) if summary.problems else ["None was found."])),
         html.section("Splits and classes", html.table(split_header, splits), html.table(class_header, classes)),
-        html.section("Boxes and anchors", *map(html.paragraph, inspection.box_lines()), html.gallery(plots)),
-        *(html.section(title, html.gallery(_pictures(dataset), 320)) for title, dataset in galleries.items()),
+        html.section("Boxes and anchors", *map(html.paragraph, summary.box_lines()), html.gallery(plots)),
+        *(html.section(title, html.gallery(_example_figures(dataset), 320)) for title, dataset in galleries.items()),
     )
 
 
-def _problem(problem: Problem) -> html.Html:
+def _problem_html(problem: Problem) -> html.Html:
     count = f" ({problem.count:,})" if problem.records else ""
     heading = html.tag("strong", f"{problem.severity.capitalize()}: {problem.message}{count}.")
     records = html.bullets(problem.records)
-    if len(problem.records) > RECORDS_SHOWN // 4:
+    if len(problem.records) > MAX_RECORDS_SHOWN // 4:
         records = html.tag("details", html.tag("summary", f"Show {len(problem.records):,}"), records)
-    return html.tag("div", html.paragraph(heading, f" {problem.mend} ", html.tag("code", problem.file)), records)
+    return html.tag("div", html.paragraph(heading, f" {problem.fix} ", html.tag("code", problem.file)), records)
 
 
-def _pictures(dataset: CocoDataset) -> Iterator[html.Html]:
-    for image in _chosen(dataset.split):
-        sample = dataset[image]
+def _example_figures(dataset: CocoDataset) -> Iterator[html.Html]:
+    for index in _choose_examples(dataset.split):
+        sample = dataset[index]
         captions = [dataset.classes[label] for label in sample.labels]
         drawn = draw_boxes(sample.image, sample.boxes, captions, sample.labels)
-        yield html.image_figure(drawn, dataset.split.file_name(image))
+        yield html.image_figure(drawn, dataset.split.file_name(index))
 
 
-def _chosen(split: Split) -> list[int]:
-    """An image of each of the rarest classes, then others at random."""
-    rng, counts, owners = np.random.default_rng(0), split.class_counts(), split.box_image_indices()
-    rarest = [label for label in np.argsort(counts).tolist() if counts[label]][: PICTURES - 2]
-    examples = [int(rng.choice(owners[(split.labels == label) & ~split.crowd])) for label in rarest]
-    return list(dict.fromkeys([*examples, *rng.permutation(len(split))[:PICTURES].tolist()]))[:PICTURES]
+def _choose_examples(split: Split) -> list[int]:
+    """Choose an image for each of the rarest classes, then others at random."""
+    rng = np.random.default_rng(0)
+    counts = split.class_counts()
+    rarest = [label for label in np.argsort(counts).tolist() if counts[label]][: IMAGES_PER_GALLERY - 2]
+    examples = [int(rng.choice(split.box_image_indices()[(split.labels == label) & ~split.crowd])) for label in rarest]
+    return list(dict.fromkeys([*examples, *rng.permutation(len(split))[:IMAGES_PER_GALLERY].tolist()]))[
+        :IMAGES_PER_GALLERY
+    ]
 
 
-def _plot_shapes(sizes: np.ndarray, inspection: DatasetSummary, axes: "Axes") -> None:
-    spec = inspection.spec
+def _plot_box_sizes(sizes: np.ndarray, summary: DatasetSummary, axes: "Axes") -> None:
+    spec = summary.spec
     anchors = np.concatenate([np.array(spec.anchors.shapes()) * 2**level for level in range(3, 3 + spec.size.levels)])
     axes.scatter(sizes[:, 0], sizes[:, 1], s=6, alpha=0.35, linewidths=0, label="boxes", rasterized=True)
     axes.scatter(anchors[:, 0], anchors[:, 1], s=18, marker="+", color="black", linewidths=0.8, label="anchors")
@@ -93,25 +99,27 @@ def _plot_shapes(sizes: np.ndarray, inspection: DatasetSummary, axes: "Axes") ->
     axes.legend()
 
 
-def _plot_fit(sizes: np.ndarray, inspection: DatasetSummary, axes: "Axes") -> None:
+def _plot_anchor_ious(sizes: np.ndarray, summary: DatasetSummary, axes: "Axes") -> None:
     edges = np.linspace(0, 1, 41).tolist()
-    axes.hist(best_ious(sizes, inspection.spec), edges, label="as training uses them")
-    if inspection.given != inspection.spec:
-        axes.hist(best_ious(sizes, inspection.given), edges, histtype="step", color="black", label="before fitting")
+    axes.hist(best_ious(sizes, summary.spec), edges, label="anchors used in training")
+    if summary.initial_spec != summary.spec:
+        axes.hist(best_ious(sizes, summary.initial_spec), edges, histtype="step", color="black", label="before fitting")
         axes.legend(loc="upper left")
     axes.axvline(COVERING_IOU, color="gray", linestyle=":")
-    axes.set(xlabel="IoU", ylabel="boxes" if len(sizes) == len(inspection.sizes) else f"boxes, of {len(sizes):,} drawn")
+    axes.set(
+        xlabel="IoU", ylabel="boxes" if len(sizes) == len(summary.box_sizes) else f"boxes ({len(sizes):,} sampled)"
+    )
 
 
 def _plot_centers(split: Split, axes: "Axes") -> None:
     centers = ((split.boxes[:, :2] + split.boxes[:, 2:]) / 2 / split.sizes[split.box_image_indices()])[~split.crowd]
     counts = np.histogram2d(centers[:, 1], centers[:, 0], 24, [(0, 1), (0, 1)])[0]
     axes.figure.colorbar(axes.imshow(counts, "Blues", extent=(0, 1, 1, 0), aspect="auto"), label="boxes")
-    axes.set(xlabel="across", ylabel="down")
+    axes.set(xlabel="x / image width", ylabel="y / image height")
 
 
-def _plot_crowding(split: Split, axes: "Axes") -> None:
+def _plot_boxes_per_image(split: Split, axes: "Axes") -> None:
     counts = split.boxes_per_image()
     step = counts.max() // 50 + 1
     axes.hist(counts, (np.arange(0, counts.max() + step + 1, step) - 0.5).tolist())
-    axes.set(xlabel="boxes in an image", ylabel="images")
+    axes.set(xlabel="boxes per image", ylabel="images")

@@ -1,4 +1,4 @@
-"""The whole check of a dataset, as data for programs and as text for people."""
+"""Running every check on a dataset, and summarizing the result as JSON and as text."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -16,90 +16,107 @@ from efficientdet.dataset_check.quick_checks import run_quick_checks
 from efficientdet.model.autoanchor import coverage, with_fitted_anchors
 from efficientdet.model.spec import ModelSpec
 
-RECORDS_SHOWN = 20
+MAX_RECORDS_SHOWN = 20
 _QUANTILES = {"smallest": 0.0, "10%": 0.1, "median": 0.5, "90%": 0.9, "largest": 1.0}
 
 
 @dataclass(frozen=True)
 class DatasetSummary:
+    """The result of `check_dataset`."""
+
     index: DatasetIndex
-    given: ModelSpec  # as the settings and the size's defaults have it
+    initial_spec: ModelSpec  # from the settings and the model size's defaults, before the anchors are fitted
     spec: ModelSpec  # as training would use it
-    sizes: np.ndarray  # of the training boxes, on the canvas
+    box_sizes: np.ndarray  # (M, 2) width and height of the training boxes, in input pixels
     problems: Sequence[Problem]
 
     def document(self) -> dict[str, Any]:
+        """Return what `check --json` prints."""
         return {
             "layout": self.index.layout,
             "classes": list(self.index.classes),
-            "splits": {name: _summary(split, self.index.classes) for name, split in self.index.splits.items()},
+            "splits": {name: _split_to_json(split, self.index.classes) for name, split in self.index.splits.items()},
             "image_size": list(self.spec.image_size),
             "box_sizes": self._box_sides(),
-            "anchors": {**asdict(self.spec.anchors), "coverage": coverage(self.sizes, self.spec)},
-            "problems": [asdict(problem) for problem in self.problems],
+            "anchors": {**asdict(self.spec.anchors), "coverage": coverage(self.box_sizes, self.spec)},
+            "problems": [problem.to_json() for problem in self.problems],
         }
 
     def text(self) -> str:
-        parts = [f"Layout: {self.index.layout}", format_table(self.split_rows()), format_table(self.class_rows())]
-        parts.append("\n".join(self.box_lines()))
-        parts += [f"{problem.severity.capitalize()}: {problem.describe(RECORDS_SHOWN)}" for problem in self.problems]
-        return "\n\n".join(parts if self.problems else [*parts, "No problem was found."])
+        """Return what `check` prints."""
+        problems = [f"{each.severity.capitalize()}: {each.describe(MAX_RECORDS_SHOWN)}" for each in self.problems]
+        return "\n\n".join(
+            [
+                f"Layout: {self.index.layout}",
+                format_table(self.split_rows()),
+                format_table(self.class_rows()),
+                "\n".join(self.box_lines()),
+                *(problems or ["No problem was found."]),
+            ]
+        )
 
     def split_rows(self) -> list[list[object]]:
-        rows: list[list[object]] = [["split", "images", "no boxes", "boxes", "crowds", "most in one", "usual size"]]
+        """Return a table with a header and one row per split."""
+        rows: list[list[object]] = [["split", "images", "no boxes", "boxes", "crowds", "max per image", "common size"]]
         for name, split in self.index.splits.items():
             counts = split.boxes_per_image()
-            sizes, repeats = np.unique(split.sizes, axis=0, return_counts=True)
+            sizes, frequencies = np.unique(split.sizes, axis=0, return_counts=True)
             numbers = len(split), (counts == 0).sum(), counts.sum(), split.crowd.sum(), counts.max()
-            rows.append([name, *(f"{each:,}" for each in numbers), "{}x{}".format(*sizes[repeats.argmax()])])
+            rows.append([name, *(f"{each:,}" for each in numbers), "{}x{}".format(*sizes[frequencies.argmax()])])
         return rows
 
     def class_rows(self) -> list[list[object]]:
+        """Return a table with a header and one row per class, which counts its boxes in each split."""
         counts = np.array([split.class_counts() for split in self.index.splits.values()]).T
-        named = zip(self.index.classes, self.index.category_ids, counts, strict=True)
-        rows: list[list[object]] = [[name, own_id, *(f"{each:,}" for each in row)] for name, own_id, row in named]
+        classes = zip(self.index.classes, self.index.category_ids, counts, strict=True)
+        rows: list[list[object]] = [[name, class_id, *(f"{each:,}" for each in row)] for name, class_id, row in classes]
         return [["class", "id", *self.index.splits], *rows]
 
     def box_lines(self) -> list[str]:
+        """Return sentences about the box sizes, the anchors and the white level."""
         sides = ", ".join(
             f"{name} {side:.3g}" if side < 100 else f"{name} {side:.0f}" for name, side in self._box_sides().items()
         )
-        lines = ["Box sides in pixels, at the training size of {}x{}: {}.".format(*self.spec.image_size, sides)]
-        lines.append(f"The anchors cover {coverage(self.sizes, self.given):.1%} of the boxes.")
-        if (fitted := self.spec.anchors) != self.given.anchors:
+        lines = [
+            "Box sides in pixels, at the input size {}x{}: {}.".format(*self.spec.image_size, sides),
+            f"The anchors cover {coverage(self.box_sizes, self.initial_spec):.1%} of the boxes.",
+        ]
+        if (fitted := self.spec.anchors) != self.initial_spec.anchors:
             lines[-1] += (
-                f" Training fits them to cover {coverage(self.sizes, self.spec):.1%}: anchor_scale {fitted.scale:g}, "
-                f"anchors_ratios {list(fitted.ratios)}."
+                f" Training fits them to cover {coverage(self.box_sizes, self.spec):.1%}: "
+                f"anchor_scale {fitted.scale:g}, anchors_ratios {list(fitted.ratios)}."
             )
         if self.index.white_level is not None:
             lines.append(f"In images of more than 8 bits, the value {self.index.white_level} is white.")
         return lines
 
     def _box_sides(self) -> dict[str, float]:
-        sides = np.quantile(np.sqrt(self.sizes.prod(1)), list(_QUANTILES.values()))
+        sides = np.quantile(np.sqrt(self.box_sizes.prod(1)), list(_QUANTILES.values()))
         return dict(zip(_QUANTILES, sides.tolist(), strict=True))
 
 
 def check_dataset(settings: Settings) -> DatasetSummary:
-    """Raises InputError where training would."""
+    """Run every check on the dataset of `settings`. Raise InputError if training would refuse the dataset."""
     index = load_dataset(settings, optional=("test",))
-    given = ModelSpec.standard(settings.compound_coef or 0, index.classes, index.category_ids).with_overrides(settings)
-    spec = with_fitted_anchors(given, settings, index.splits["train"].box_sizes_at(given.image_size))
+    initial = ModelSpec.standard(settings.compound_coef or 0, index.classes, index.category_ids).with_overrides(
+        settings
+    )
+    spec = with_fitted_anchors(initial, settings, index.splits["train"].box_sizes_at(initial.image_size))
     problems = [*index.problems, *run_quick_checks(index, spec), *find_duplicates(index)]
     problems.sort(key=lambda problem: problem.severity == "note")
-    return DatasetSummary(index, given, spec, index.splits["train"].box_sizes_at(spec.image_size), problems)
+    return DatasetSummary(index, initial, spec, index.splits["train"].box_sizes_at(spec.image_size), problems)
 
 
 def error_json(message: str) -> dict[str, Any]:
-    problem = Problem("unusable", "error", "", message, "")
-    return {"classes": [], "splits": {}, "problems": [asdict(problem)]}
+    """Return what `check --json` prints for a dataset that cannot be used, with the error `message`."""
+    return {"classes": [], "splits": {}, "problems": [Problem("unusable", "error", "", message, "").to_json()]}
 
 
-def _summary(split: Split, classes: Sequence[str]) -> dict[str, Any]:
-    fractions = (split.boxes / np.tile(split.sizes, 2)[split.box_image_indices()])[~split.crowd]
+def _split_to_json(split: Split, classes: Sequence[str]) -> dict[str, Any]:
+    normalized_boxes = (split.boxes / np.tile(split.sizes, 2)[split.box_image_indices()])[~split.crowd]
     return {
         "images": len(split),
-        "boxes": len(fractions),
+        "boxes": len(normalized_boxes),
         "per_class": dict(zip(classes, split.class_counts().tolist(), strict=True)),
-        "mean_box": fractions.mean(0).tolist() if len(fractions) else None,
+        "mean_box": normalized_boxes.mean(0).tolist() if len(normalized_boxes) else None,
     }

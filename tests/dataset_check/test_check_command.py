@@ -30,22 +30,22 @@ def kinds(document):
 
 
 def squares(side, count=12):
-    pictures = [x.Picture(f"{n}.png", (256, 128), [("cat", 100, 9, 100 + side, 9 + side)], n) for n in range(count + 2)]
-    return {"train": pictures[2:], "val": pictures[:2]}
+    images = [x.Picture(f"{n}.png", (256, 128), [("cat", 100, 9, 100 + side, 9 + side)], n) for n in range(count + 2)]
+    return {"train": images[2:], "val": images[:2]}
 
 
-def test_the_document_counts_every_split_under_its_usual_name(tmp_path):
+def test_the_document_counts_every_split_under_its_standard_name(tmp_path):
     dataset = DATASET | {"test": x.random_dataset(1)["val"]}
     x.yaed(tmp_path, dict(zip(("training", "validation", "testing"), dataset.values(), strict=True)))
     document = check(tmp_path)
     assert document["classes"] == list(x.CLASSES)
     assert list(document["splits"]) == list(dataset)
-    for name, pictures in dataset.items():
-        boxes = [np.divide(box, picture.size * 2) for picture in pictures for _, *box in picture.objects]
+    for name, images in dataset.items():
+        boxes = [np.divide(box, image.size * 2) for image in images for _, *box in image.objects]
         assert document["splits"][name] == {
-            "images": len(pictures),
+            "images": len(images),
             "boxes": len(boxes),
-            "per_class": Counter(each[0] for picture in pictures for each in picture.objects),
+            "per_class": Counter(each[0] for image in images for each in image.objects),
             "mean_box": pytest.approx(np.mean(boxes, 0)),
         }
 
@@ -64,7 +64,7 @@ def test_an_unusable_test_split_does_not_stop_training(tmp_path):
     assert "unusable_split" in kinds(document)
 
 
-def test_a_sound_dataset_has_no_problem(tmp_path):
+def test_a_clean_dataset_has_no_problem(tmp_path):
     x.yaed(tmp_path, squares(40), classes=["cat"])
     assert "No problem was found" in cli("check", "--data", tmp_path).stdout
     document = check(tmp_path, "--image_size", "384x384")
@@ -91,7 +91,7 @@ def test_small_boxes_get_fitted_anchors_or_a_warning(tmp_path):
     assert problem["mend"] == "Train with --image_size 320x320."
 
 
-def test_a_picture_in_both_splits_is_found_under_any_name_size_or_format(tmp_path):
+def test_an_image_in_both_splits_is_found_under_any_name_size_or_format(tmp_path):
     x.yaed(tmp_path, squares(40), classes=["cat"])
     shutil.copy(tmp_path / "val/0.png", tmp_path / "train/5.png")
     with Image.open(tmp_path / "val/1.png") as image:
@@ -110,8 +110,11 @@ def test_a_file_that_both_splits_list_is_reported_once(tmp_path):
 
 def test_left_and_right_are_noticed_in_class_names():
     assert left_right_classes(["leftHand", "rightHand", "Turn_LEFT", "turn right", "left foot", "bright", "bleft"]) == [
-        "leftHand", "rightHand", "Turn_LEFT", "turn right",
-    ]  # fmt: skip
+        "leftHand",
+        "rightHand",
+        "Turn_LEFT",
+        "turn right",
+    ]
 
 
 def test_the_report_stands_alone_and_keeps_names_as_text(tmp_path):
@@ -121,8 +124,10 @@ def test_the_report_stands_alone_and_keeps_names_as_text(tmp_path):
     assert outcome.returncode == 0 and "\x1b" not in outcome.stdout
     assert [path.name for path in (tmp_path / "out").iterdir()] == ["report.html"]
     visit = open_in_browser(tmp_path / "out/report.html")
-    assert all(name in visit.text for name in (*names[:3], "Pictures of train, augmented"))
+    assert all(name in visit.text for name in (*names[:3], "Images of train, augmented"))
     assert (visit.requests, visit.console, "script" in visit.tags) == (["/report.html"], [], False)
     assert Counter(address.split(";")[0] for address in visit.addresses) == {
-        "data:image/svg+xml": 4, "data:image/jpeg": 6 + 4 + 6, "data:,": 1,
-    }  # fmt: skip
+        "data:image/svg+xml": 4,
+        "data:image/jpeg": 6 + 4 + 6,
+        "data:,": 1,
+    }
