@@ -17,9 +17,9 @@ import efficientdet
 from efficientdet.cli import COMMANDS
 from efficientdet.cli.flags import Parser
 from efficientdet.config.settings import OPTIONS, canonical_key, parse_settings
-from tests.evaluation.scenes import detections, write_json
+from tests.evaluation.coco_files import detections, write_json
 from tests.examples import PAGES, SHELLS, blocks, efficientdet_args, inline_code, shell_lines
-from tests.inference.media import shape_pictures, write_video
+from tests.inference.media import shape_images, write_video
 from tests.support import TINY_BACKBONE, cli
 
 PAGES_WITH_RUNNABLE_BASH = ("evaluation.md", "prediction.md", "deployment.md")
@@ -40,7 +40,7 @@ def example_folder(trained_run, few_shapes, tmp_path, monkeypatch):
     shutil.copytree(few_shapes / "val", "photos")
     shutil.copytree(trained_run.folder, "logs/cells/first")
     shutil.copy(trained_run.best, "best.pth")
-    images = shape_pictures(few_shapes, 4)
+    images = shape_images(few_shapes, 4)
     images[0].save("slide.jpg")
     Image.fromarray(np.hstack(images * 2)).save("survey.tif")
     write_video("clip.mp4", images)

@@ -102,7 +102,7 @@ def worker_growth(pickled: bytes) -> float:
     before = private()
     split = pickle.loads(pickled)
     for image in range(len(split)):
-        split.objects(image), split.file_name(image), split.image_id(image)
+        split.ground_truth(image), split.file_name(image), split.image_id(image)
     return (private() - before) / 1e6
 
 

@@ -13,7 +13,7 @@ from PIL import Image
 
 from efficientdet.config.settings import Settings
 from efficientdet.data.build import load_dataset
-from efficientdet.data.index import DatasetIndex
+from efficientdet.data.dataset_index import DatasetIndex
 
 GRID_SIZE = 4
 
@@ -36,7 +36,7 @@ def write_dataset(folder: Path, index: DatasetIndex, side: int, cell: tuple[int,
             row = number * side**2 + position
             left, top = position % side * cell[0], position // side * cell[1]
             mosaic.paste(Image.fromarray(split.read(row, index.white_level)), (left, top))
-            for (x1, y1, x2, y2), label in zip(*(each.tolist() for each in split.objects(row)), strict=True):
+            for (x1, y1, x2, y2), label in zip(*(each.tolist() for each in split.ground_truth(row)), strict=True):
                 box = [x1 + left, y1 + top, x2 - x1, y2 - y1]
                 annotations.append({"image_id": number, "category_id": label, "bbox": box})
         mosaic.save(folder / f"{number}.png", compress_level=1)
@@ -54,7 +54,7 @@ def main(weights: str, data: str) -> None:
         arguments = ["-m", "efficientdet", "eval", "-w", weights, "--annotations", str(annotations), "--json", *flags]
         return json.loads(subprocess.run([sys.executable, *arguments], capture_output=True, check=True).stdout)["AP50"]
 
-    index = load_dataset(Settings(data=Path(data)), needs=("val",))
+    index = load_dataset(Settings(data=Path(data)), required=("val",))
     width, height = index.splits["val"].sizes[: GRID_SIZE**2].max(axis=0).tolist()
     with tempfile.TemporaryDirectory() as scratch:
         single, mosaic = (

@@ -32,11 +32,11 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     from efficientdet.dataset_check.summary import check_dataset, error_json
 
     try:
-        settings = Settings(**requested_settings(args, but=["output"]))
+        settings = Settings(**requested_settings(args, exclude=["output"]))
         summary = check_dataset(settings)
     except InputError as error:
         raise InputErrorWithJson(str(error), error_json(str(error))) from error
-    print(summary.text())
+    print(summary.to_text())
     if args.output is not None:
         from efficientdet.dataset_check.report import write_report
 
@@ -44,4 +44,4 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         with report_write_errors(report_path):
             write_report(report_path, summary, settings)
         print(f"\nThe report is {printable(str(report_path))}")
-    return summary.document()
+    return summary.to_json()

@@ -10,7 +10,7 @@ from efficientdet.common.console import format_table, printable
 from efficientdet.config import parsers
 from efficientdet.config.settings import Settings
 from efficientdet.errors import InputError
-from efficientdet.weights.paths import model_file
+from efficientdet.weights.paths import resolve_model_path
 
 COCO_METRICS = ("AP", "AP50", "AP75", "APs", "APm", "APl", "AR1", "AR10", "AR100", "ARs", "ARm", "ARl")
 
@@ -57,7 +57,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
 
     evaluator = Evaluator(values, args.annotations, args.split or "val", args.output)
     if args.results is None:
-        weights = model_file(args.weights or _default_weights(Settings(**values)))
+        weights = resolve_model_path(args.weights or _default_weights(Settings(**values)))
         result = evaluator.evaluate_model(
             weights, flags, tile=args.tile, cuda=args.cuda, float16=args.float16, override=args.override
         )

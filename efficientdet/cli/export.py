@@ -10,7 +10,7 @@ from efficientdet.cli.model_flags import PROJECT_PURPOSE, add_model_flags, model
 from efficientdet.common.console import format_command, log, printable
 from efficientdet.config import parsers
 from efficientdet.errors import InputError, require_extra
-from efficientdet.weights.paths import is_onnx, model_file
+from efficientdet.weights.paths import is_onnx, resolve_model_path
 
 FORMATS = ("onnx", "pt2")
 
@@ -38,7 +38,7 @@ def add_arguments(parser: Parser) -> None:
 def run(args: argparse.Namespace) -> dict[str, Any]:
     """Export as `args` says, and return the file's name and its differences from the checkpoint."""
     values, flags = model_settings(args)
-    weights = model_file(args.weights)
+    weights = resolve_model_path(args.weights)
     if is_onnx(weights):
         raise InputError(f"{weights}: this model is already exported. Give the checkpoint that it came from.")
     path, format = _output_path_and_format(weights, args.output, args.format)

@@ -135,14 +135,14 @@ def argument_type(parse: parsers.Parser) -> parsers.Parser:
     return convert
 
 
-def flag_settings(args: argparse.Namespace, *, but: Iterable[str] = ()) -> dict[str, Any]:
-    """Return the settings in `args`, as unparsed text. `but` names flags that mean something else in this command."""
-    return {key: value for key, value in vars(args).items() if key in OPTIONS and key not in but}
+def flag_settings(args: argparse.Namespace, *, exclude: Iterable[str] = ()) -> dict[str, Any]:
+    """Return the settings in `args`, as unparsed text. `exclude` names flags that have another meaning here."""
+    return {key: value for key, value in vars(args).items() if key in OPTIONS and key not in exclude}
 
 
-def requested_settings(args: argparse.Namespace, *, but: Iterable[str] = ()) -> dict[str, Any]:
-    """Return the parsed settings of the flags in `args` and of the project file. `but` is as in `flag_settings`."""
-    return load_settings(args.project, flag_settings(args, but=but))
+def requested_settings(args: argparse.Namespace, *, exclude: Iterable[str] = ()) -> dict[str, Any]:
+    """Return the parsed settings of the flags in `args` and of the project file. `exclude` is as in `flag_settings`."""
+    return load_settings(args.project, flag_settings(args, exclude=exclude))
 
 
 class _StoreLast(argparse.Action):

@@ -50,5 +50,5 @@ def model_settings(args: argparse.Namespace) -> tuple[dict[str, Any], dict[str, 
     This reports a bad value before the slow import of torch. `--output` is skipped, because in these commands it is
     not the setting that names a run folder.
     """
-    flags = flag_settings(args, but=["output"])
+    flags = flag_settings(args, exclude=["output"])
     return load_settings(args.project, flags), flags

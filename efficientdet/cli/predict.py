@@ -9,7 +9,7 @@ from efficientdet.cli.model_flags import PROJECT_PURPOSE, add_inference_flags, a
 from efficientdet.common.console import format_table, printable
 from efficientdet.config import parsers
 from efficientdet.errors import require_extra
-from efficientdet.weights.paths import model_file
+from efficientdet.weights.paths import resolve_model_path
 
 
 def add_arguments(parser: Parser) -> None:
@@ -48,7 +48,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     from efficientdet.inference.sources import check_no_overwrite, find_sources
 
     values, flags = model_settings(args)
-    weights = model_file(args.weights)
+    weights = resolve_model_path(args.weights)
     sources = find_sources(args.sources, args.output)
     if all(source.is_video for source in sources):
         require_extra("video", "Video", "av")
@@ -57,7 +57,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
 
     from efficientdet.inference.backends import ModelLoader
     from efficientdet.inference.pipeline import Pipeline, default_threshold
-    from efficientdet.inference.predict import PREDICTIONS, predict
+    from efficientdet.inference.predict_files import PREDICTIONS, predict
 
     loader = ModelLoader.create(values, flags)
     backend = loader.build_backend(weights, loader.load_checkpoint(weights))

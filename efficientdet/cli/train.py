@@ -24,7 +24,7 @@ def run(args: argparse.Namespace) -> dict[str, Any] | None:
         dataset_folder(settings)
 
     from efficientdet.training.api import run_training
-    from efficientdet.training.parallel.comm import World, launched_world
+    from efficientdet.training.parallel.distributed import World, launched_world
 
     result = run_training(request)
     paths = {"folder": str(result.folder), "best": str(result.best), "last": str(result.last)}

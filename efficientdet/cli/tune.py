@@ -18,8 +18,8 @@ from efficientdet.tuning.resources import (
     MAX_DEFAULT_CPUS,
     MAX_TRIALS,
     SearchOptions,
-    address,
-    gpu_count,
+    parse_address,
+    parse_gpu_count,
 )
 from efficientdet.tuning.search_space import parse_space
 
@@ -39,7 +39,7 @@ def add_arguments(parser: Parser) -> None:
         "The number of trials, including those before a resume.",
         DEFAULT_TRIALS,
     )
-    add("--address", address, "HOST:PORT", "The Ray cluster to join.", "a private Ray instance on this machine")
+    add("--address", parse_address, "HOST:PORT", "The Ray cluster to join.", "a private Ray instance on this machine")
     add(
         "--cpus_per_trial",
         parsers.integer(1, 1024),
@@ -47,7 +47,13 @@ def add_arguments(parser: Parser) -> None:
         "CPU cores per trial.",
         f"in proportion to its GPUs on the node; without GPUs, up to {MAX_DEFAULT_CPUS}",
     )
-    add("--gpus_per_trial", gpu_count, "N", "GPUs per trial. 0.5 runs two trials on each GPU.", "1 if there are any")
+    add(
+        "--gpus_per_trial",
+        parse_gpu_count,
+        "N",
+        "GPUs per trial. 0.5 runs two trials on each GPU.",
+        "1 if there are any",
+    )
     add(
         "--max_concurrent",
         parsers.integer(1, MAX_TRIALS),

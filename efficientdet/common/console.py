@@ -16,7 +16,7 @@ from tqdm import tqdm
 
 log = logging.getLogger("efficientdet")
 
-SECONDS_BETWEEN_PLAIN_LINES = 15  # between progress lines, when standard error is not a terminal
+PROGRESS_LOG_INTERVAL = 15  # between progress lines, when standard error is not a terminal
 
 
 def print_line(text: str, stream: TextIO) -> None:
@@ -77,7 +77,7 @@ class Progress:
         if self._bar is not None:
             self._bar.set_postfix_str(note, refresh=False)
             self._bar.update(count)
-        elif (now := time.monotonic()) - self._last_log_time >= SECONDS_BETWEEN_PLAIN_LINES:
+        elif (now := time.monotonic()) - self._last_log_time >= PROGRESS_LOG_INTERVAL:
             self._last_log_time = now
             rate = (self._done - self._done_at_start) / (now - self._start_time)
             parts = [f"{self._done:,}" + (f"/{self._total:,}" if self._total else ""), f"{rate:,.1f} {self._unit}/s"]

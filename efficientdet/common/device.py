@@ -65,7 +65,7 @@ def set_device(device: torch.device) -> None:
         torch.accelerator.set_device_index(device)
 
 
-def describe(device: torch.device) -> str:
+def describe_device(device: torch.device) -> str:
     """Return the name of `device` for messages, with the GPU model or the number of CPU threads."""
     if device.type == "cpu":
         return f"CPU, {torch.get_num_threads()} threads"

@@ -15,7 +15,7 @@ from efficientdet.common.console import log, printable
 Color = tuple[int, int, int]
 
 MAX_NAME_LENGTH = 40  # Longer class names are truncated in captions.
-PANEL_SIDE = 640  # the longer side of each half of a side-by-side image
+PANEL_SIZE = 640  # the longer side of each half of a side-by-side image
 DEFAULT_FONT = Path(matplotlib.get_data_path()) / "fonts" / "ttf" / "DejaVuSans.ttf"
 _PANEL_GAP = 8
 _TITLE_WIDTH, _TITLE_HEIGHT = 104, 22
@@ -76,7 +76,7 @@ def draw_gt_and_predictions(
     scores: ArrayLike,
     classes: Sequence[str],
 ) -> Image.Image:
-    """Return two copies of an image, each resized to `PANEL_SIDE`: ground truth on the left, predictions on the right.
+    """Return two copies of an image, each resized to `PANEL_SIZE`: ground truth on the left, predictions on the right.
 
     Args:
         pixels: (H, W, 3) uint8 RGB.
@@ -88,7 +88,7 @@ def draw_gt_and_predictions(
         classes: The name of each label.
     """
     height, width = pixels.shape[:2]
-    new_width, new_height = (max(1, round(side * PANEL_SIDE / max(width, height))) for side in (width, height))
+    new_width, new_height = (max(1, round(side * PANEL_SIZE / max(width, height))) for side in (width, height))
     resized = np.asarray(Image.fromarray(np.ascontiguousarray(pixels)).resize((new_width, new_height)))
     scale = np.array([new_width / width, new_height / height] * 2)
     gt_names = [classes[label] for label in np.asarray(gt_labels).tolist()]

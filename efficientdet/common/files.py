@@ -74,7 +74,7 @@ def make_folder(folder: Path) -> Path:
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise InputError(f"{folder}: cannot make this folder ({error.strerror}). Choose another.") from error
+        raise InputError(f"{folder}: cannot create this folder ({error.strerror}). Choose another.") from error
     return folder
 
 

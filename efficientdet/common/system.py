@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 
 CGROUP_ROOT = Path("/sys/fs/cgroup")
-OWN_CGROUPS = Path("/proc/self/cgroup")
+PROC_CGROUP_FILE = Path("/proc/self/cgroup")
 # Parameters of mallopt, from glibc's malloc.h.
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_MAX = -4
@@ -58,7 +58,7 @@ def tune_malloc() -> None:
 
 def _cgroup_folders(controller: str) -> Iterator[Path]:
     """Yield the folders whose limits apply to this process, for cgroups version 1 or 2."""
-    for line in OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.exists() else ():
+    for line in PROC_CGROUP_FILE.read_text().splitlines() if PROC_CGROUP_FILE.exists() else ():
         _, controllers, cgroup_path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             relative = Path(cgroup_path.lstrip("/"))

@@ -15,8 +15,8 @@ from efficientdet.config.settings import Settings, parse_settings, serialize_set
 from efficientdet.config.yaml_loader import read_yaml
 from efficientdet.errors import InputError
 
-BUILT_IN = Path(__file__).parent / "projects"
-SEARCH_FOLDERS = (Path("projects"), Path("configs"), BUILT_IN)
+BUILTIN_PROJECTS = Path(__file__).parent / "projects"
+SEARCH_FOLDERS = (Path("projects"), Path("configs"), BUILTIN_PROJECTS)
 
 
 def find_project(project: str | Path) -> Path:

@@ -9,11 +9,11 @@ from efficientdet.common.console import log
 from efficientdet.common.files import cache_folder
 from efficientdet.config.settings import Settings
 from efficientdet.data.classes import choose_classes, relabel_split, report_unshared_classes
+from efficientdet.data.dataset_index import DatasetIndex
 from efficientdet.data.file_listing import FileListing, normalize_path, stem_of
 from efficientdet.data.formats import coco, find_sources
 from efficientdet.data.formats.raw_annotations import AnnotationSource
 from efficientdet.data.ids import unpack_text
-from efficientdet.data.index import DatasetIndex
 from efficientdet.data.index_cache import IndexedSplit, index_source, memory_map_split
 from efficientdet.data.problems import Problem, ProblemList
 from efficientdet.errors import InputError
@@ -26,7 +26,7 @@ SetNames = Mapping[str, str | None]  # the settings train_set, val_set and test_
 
 def load_dataset(
     settings: Settings,
-    needs: Sequence[str] = ("train", "val"),
+    required: Sequence[str] = ("train", "val"),
     *,
     optional: Sequence[str] = (),
     with_images: bool = True,
@@ -35,7 +35,7 @@ def load_dataset(
 
     Args:
         settings: They name the folder, the sets to use, the classes (`obj_list`) and the cache folder.
-        needs: The required splits: train, val, test, or the dataset's own name for one. They decide the classes.
+        required: The required splits: train, val, test, or the dataset's own name for one. They decide the classes.
         optional: Further splits, which are loaded if they exist.
         with_images: If False, the images are not opened, and their declared sizes are trusted.
     """
@@ -51,24 +51,24 @@ def load_dataset(
         return index_source(listing, used[-1], cache, with_images)
 
     indexed = {}
-    if {"train", "val"} & set(needs) and not _has_split(sources, "val", set_names):
+    if {"train", "val"} & set(required) and not _has_split(sources, "val", set_names):
         empty = (source.file for source in sources if source.split == "val" and source.is_empty())
         problems.add("empty_split", "validation sets with no images are ignored", empty)
         indexed = _hold_out_validation(index_split("train"), problems)
-    indexed = {name: indexed.get(name) or index_split(name) for name in needs}
+    indexed = {name: indexed.get(name) or index_split(name) for name in required}
     for name in optional:
         try:
             indexed |= {name: index_split(name)} if _has_split(sources, name, set_names) else {}
         except InputError as error:
             problems.append(Problem("unusable_split", "warning", "", f"the {name} split is skipped", str(error)))
-    if "train" in needs:
+    if "train" in required:
         unused = (source.file for source in sources if source not in used and source.split is None)
         problems.add("unused_file", "other annotations are not used", unused, "Choose with --train_set.", "note")
     if with_images and {"train", "val"} <= indexed.keys() and indexed["train"] is not indexed["val"]:
         shared = sorted(set(indexed["val"].split.names.tolist()).intersection(indexed["train"].split.names.tolist()))
         message = "image files are in both train and val, which inflates mAP"
         problems.add("same_picture", message, map(unpack_text, shared), "Keep each image in one split.")
-    return _build_index(used[0].layout, indexed, needs, settings.obj_list, cache, problems)
+    return _build_index(used[0].layout, indexed, required, settings.obj_list, cache, problems)
 
 
 def load_coco_annotations(
@@ -159,16 +159,16 @@ def _hold_out_validation(full: IndexedSplit, problems: ProblemList) -> dict[str,
 def _build_index(
     layout: str,
     indexed: Mapping[str, IndexedSplit],
-    needs: Sequence[str],
+    required: Sequence[str],
     obj_list: Sequence[str] | None,
     cache: Path,
     problems: ProblemList,
 ) -> DatasetIndex:
-    required = [indexed[name] for name in needs]
-    classes = choose_classes(required, obj_list, problems)
+    required_splits = [indexed[name] for name in required]
+    classes = choose_classes(required_splits, obj_list, problems)
     report_unshared_classes(indexed, classes, problems)
-    splits = {name: replace(relabel_split(each, classes, required), name=name) for name, each in indexed.items()}
-    for name in needs:
+    splits = {name: replace(relabel_split(each, classes, required_splits), name=name) for name, each in indexed.items()}
+    for name in required:
         if not splits[name].class_counts().any():
             causes = "".join(f"\n  {each.describe(3)}" for each in indexed[name].problems if each.severity != "note")
             scope = " of the classes in obj_list" if obj_list and indexed[name].split.class_counts().any() else ""
@@ -176,9 +176,9 @@ def _build_index(
     return DatasetIndex(
         layout=layout,
         classes=tuple(classes.values()),
-        category_ids=splits[needs[0]].category_ids,
+        category_ids=splits[required[0]].category_ids,
         splits={name: memory_map_split(split, cache) for name, split in splits.items()},
-        white_level=max(filter(None, (each.white_level for each in required)), default=None),
+        white_level=max(filter(None, (each.white_level for each in required_splits)), default=None),
         problems=tuple(
             dict.fromkeys([*(problem for each in indexed.values() for problem in each.problems), *problems])
         ),

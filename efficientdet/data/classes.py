@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from efficientdet.data.dataset_index import Split
 from efficientdet.data.formats.raw_annotations import normalize_class_name
 from efficientdet.data.ids import EXCLUDED, Id
-from efficientdet.data.index import Split
 from efficientdet.data.index_cache import IndexedSplit
 from efficientdet.data.problems import ProblemList
 from efficientdet.errors import InputError

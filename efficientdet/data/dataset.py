@@ -9,8 +9,8 @@ import torch.utils.data
 from efficientdet.config.settings import Settings
 from efficientdet.data.build import load_dataset
 from efficientdet.data.collate import Batch, collate
+from efficientdet.data.dataset_index import DatasetIndex
 from efficientdet.data.image_cache import ImageCache
-from efficientdet.data.index import DatasetIndex
 from efficientdet.data.transforms import Augmenter, Resizer, Sample, rescale_boxes
 from efficientdet.errors import InputError
 
@@ -39,7 +39,7 @@ class CocoDataset(torch.utils.data.Dataset[Sample]):
         resizer: Resizer | None = None,
         seed: int = 0,
     ) -> None:
-        index = data if isinstance(data, DatasetIndex) else load_dataset(Settings(data=Path(data)), needs=(split,))
+        index = data if isinstance(data, DatasetIndex) else load_dataset(Settings(data=Path(data)), required=(split,))
         if split not in index.splits:
             raise InputError(f"The dataset has no {split!r} split. It has: {', '.join(index.splits)}.")
         self.classes = index.classes
@@ -82,5 +82,5 @@ class CocoDataset(torch.utils.data.Dataset[Sample]):
 
     def _load(self, index: int) -> Sample:
         image = self.image_cache[index]
-        boxes, labels = self.split.objects(index)
+        boxes, labels = self.split.ground_truth(index)
         return Sample(image, rescale_boxes(boxes, self.split.sizes[index], image.shape[1::-1]), labels, index)

@@ -19,7 +19,7 @@ from filelock import FileLock
 from efficientdet.common.console import Progress
 from efficientdet.common.files import atomic_write, cache_folder, remove_partial_files
 from efficientdet.common.system import available_memory, usable_cores
-from efficientdet.data.index import Split
+from efficientdet.data.dataset_index import Split
 from efficientdet.data.transforms import fitted_size, resize_image
 from efficientdet.errors import InputError
 

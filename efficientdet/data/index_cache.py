@@ -11,10 +11,10 @@ from pathlib import Path
 import numpy as np
 
 from efficientdet.data.array_store import StoreContents, digest, load_or_create
+from efficientdet.data.dataset_index import Split
 from efficientdet.data.file_listing import FileListing, normalize_path, stem_of
 from efficientdet.data.formats.raw_annotations import AnnotationSource, RawAnnotations
 from efficientdet.data.ids import pack_ids, pack_texts
-from efficientdet.data.index import Split
 from efficientdet.data.problems import Problem, ProblemList
 from efficientdet.data.sanitize import sanitize_boxes, scan_declared_sizes, scan_images
 

@@ -9,10 +9,10 @@ import numpy as np
 
 from efficientdet.common.console import Progress
 from efficientdet.common.system import usable_cores
+from efficientdet.data.dataset_index import counts_to_offsets
 from efficientdet.data.file_listing import FileListing, find_image_files
 from efficientdet.data.formats.raw_annotations import AnnotationSource, RawAnnotations
 from efficientdet.data.image_io import ImageError, ImageInfo, inspect_image, read_white_level
-from efficientdet.data.index import counts_to_offsets
 from efficientdet.data.problems import ProblemList, Severity
 from efficientdet.errors import InputError
 

@@ -10,7 +10,7 @@ from PIL import Image
 
 from efficientdet.common.console import Progress
 from efficientdet.common.system import usable_cores
-from efficientdet.data.index import DatasetIndex, Split
+from efficientdet.data.dataset_index import DatasetIndex, Split
 from efficientdet.data.problems import Problem, ProblemList
 from efficientdet.errors import InputError
 

@@ -7,9 +7,9 @@ from dataclasses import replace
 import numpy as np
 
 from efficientdet.data.build import log_problems
-from efficientdet.data.index import DatasetIndex
+from efficientdet.data.dataset_index import DatasetIndex
 from efficientdet.data.problems import Problem, ProblemList
-from efficientdet.model.autoanchor import SMALLEST_SIDE, coverage, fit_anchors, image_size_for_small_boxes
+from efficientdet.model.autoanchor import MIN_BOX_SIDE, coverage, fit_anchors, image_size_for_small_boxes
 from efficientdet.model.spec import ModelSpec
 
 MIN_BOXES_PER_CLASS = 10  # in the training split
@@ -66,9 +66,9 @@ def _check_box_sizes(index: DatasetIndex, spec: ModelSpec) -> Iterator[Problem]:
     train = index.splits["train"]
     sizes = train.box_sizes_at(spec.image_size)
     if larger_size := image_size_for_small_boxes(sizes, spec):
-        fraction = (np.sqrt(sizes.prod(1)) < SMALLEST_SIDE).mean()
+        fraction = (np.sqrt(sizes.prod(1)) < MIN_BOX_SIDE).mean()
         message = (
-            f"{fraction:.0%} of the boxes are smaller than {SMALLEST_SIDE:g} pixels at the input size "
+            f"{fraction:.0%} of the boxes are smaller than {MIN_BOX_SIDE:g} pixels at the input size "
             f"{spec.image_size[0]}x{spec.image_size[1]}, which is too small to detect well"
         )
         fix = "Train with --image_size {}x{}.".format(*larger_size)

@@ -12,11 +12,11 @@ from efficientdet.common.drawing import draw_boxes
 from efficientdet.config.recipes import augmentation_params
 from efficientdet.config.settings import Settings
 from efficientdet.data.dataset import CocoDataset
-from efficientdet.data.index import Split
+from efficientdet.data.dataset_index import Split
 from efficientdet.data.problems import Problem
 from efficientdet.data.transforms import Resizer, build_augmenter
 from efficientdet.dataset_check.summary import MAX_RECORDS_SHOWN, DatasetSummary
-from efficientdet.model.autoanchor import COVERING_IOU, best_ious
+from efficientdet.model.autoanchor import COVERAGE_IOU, best_ious
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -38,7 +38,7 @@ def write_report(path: Path, summary: DatasetSummary, settings: Settings) -> Non
         html.plot(partial(_plot_box_sizes, sizes, summary), "Training boxes and anchors, in input pixels."),
         html.plot(
             partial(_plot_anchor_ious, sizes, summary),
-            f"Each box's IoU with the anchor of the most similar shape. {COVERING_IOU} or more counts as covered.",
+            f"Each box's IoU with the anchor of the most similar shape. {COVERAGE_IOU} or more counts as covered.",
         ),
         html.plot(partial(_plot_centers, index.splits["train"]), "The centers of the training boxes."),
         html.plot(partial(_plot_boxes_per_image, index.splits["train"]), "The number of boxes per training image."),
@@ -89,7 +89,9 @@ def _choose_examples(split: Split) -> list[int]:
 
 def _plot_box_sizes(sizes: np.ndarray, summary: DatasetSummary, axes: "Axes") -> None:
     spec = summary.spec
-    anchors = np.concatenate([np.array(spec.anchors.shapes()) * 2**level for level in range(3, 3 + spec.size.levels)])
+    anchors = np.concatenate(
+        [np.array(spec.anchors.shapes()) * 2**level for level in range(3, 3 + spec.size.num_levels)]
+    )
     axes.scatter(sizes[:, 0], sizes[:, 1], s=6, alpha=0.35, linewidths=0, label="boxes", rasterized=True)
     axes.scatter(anchors[:, 0], anchors[:, 1], s=18, marker="+", color="black", linewidths=0.8, label="anchors")
     axes.set(xscale="log", yscale="log", xlabel="width", ylabel="height")
@@ -105,7 +107,7 @@ def _plot_anchor_ious(sizes: np.ndarray, summary: DatasetSummary, axes: "Axes") 
     if summary.initial_spec != summary.spec:
         axes.hist(best_ious(sizes, summary.initial_spec), edges, histtype="step", color="black", label="before fitting")
         axes.legend(loc="upper left")
-    axes.axvline(COVERING_IOU, color="gray", linestyle=":")
+    axes.axvline(COVERAGE_IOU, color="gray", linestyle=":")
     axes.set(
         xlabel="IoU", ylabel="boxes" if len(sizes) == len(summary.box_sizes) else f"boxes ({len(sizes):,} sampled)"
     )

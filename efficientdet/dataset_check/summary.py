@@ -9,7 +9,7 @@ import numpy as np
 from efficientdet.common.console import format_table
 from efficientdet.config.settings import Settings
 from efficientdet.data.build import load_dataset
-from efficientdet.data.index import DatasetIndex, Split
+from efficientdet.data.dataset_index import DatasetIndex, Split
 from efficientdet.data.problems import Problem
 from efficientdet.dataset_check.duplicates import find_duplicates
 from efficientdet.dataset_check.quick_checks import run_quick_checks
@@ -30,7 +30,7 @@ class DatasetSummary:
     box_sizes: np.ndarray  # (M, 2) width and height of the training boxes, in input pixels
     problems: Sequence[Problem]
 
-    def document(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, Any]:
         """Return what `check --json` prints."""
         return {
             "layout": self.index.layout,
@@ -42,7 +42,7 @@ class DatasetSummary:
             "problems": [problem.to_json() for problem in self.problems],
         }
 
-    def text(self) -> str:
+    def to_text(self) -> str:
         """Return what `check` prints."""
         problems = [f"{each.severity.capitalize()}: {each.describe(MAX_RECORDS_SHOWN)}" for each in self.problems]
         return "\n\n".join(

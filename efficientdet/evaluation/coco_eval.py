@@ -7,7 +7,7 @@ import numpy as np
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from efficientdet.data.index import Split
+from efficientdet.data.dataset_index import Split
 from efficientdet.evaluation.fast_coco_eval import Curves, box_areas, image_ranks
 from efficientdet.evaluation.results import Results, to_xywh
 

@@ -14,8 +14,8 @@ from efficientdet.common.console import log, printable
 from efficientdet.common.files import make_folder, report_write_errors, write_text
 from efficientdet.config.settings import Settings, parse_settings
 from efficientdet.data.build import load_coco_annotations, load_dataset, log_problems
+from efficientdet.data.dataset_index import Split
 from efficientdet.data.image_io import ImageError
-from efficientdet.data.index import Split
 from efficientdet.errors import InputError
 from efficientdet.evaluation.metrics import Evaluation, evaluate
 from efficientdet.evaluation.report import write_report
@@ -78,7 +78,7 @@ class Evaluator:
         evaluation = evaluate(split, classes, results, settings.max_detections or DEFAULT_MAX_DETECTIONS)
         if self.output is not None and self.annotations is None:
             try:
-                index = load_dataset(settings, needs=(self.split,))
+                index = load_dataset(settings, required=(self.split,))
                 return EvaluationRun(evaluation, results, path, index.splits[self.split], index.white_level)
             except InputError as error:
                 log.info("The report will have no images. %s", str(error).partition("\n")[0])
@@ -107,7 +107,7 @@ class Evaluator:
         has_dataset = self.annotations is not None or self.values.keys() & {"data", "project_name"}
         ground_truth = self._load_ground_truth(self.values) if has_dataset else None
 
-        from efficientdet.evaluation.inference_on_dataset import (
+        from efficientdet.evaluation.eval_loop import (
             inference_on_dataset,
             map_classes,
             max_detections_per_image,
@@ -141,7 +141,7 @@ class Evaluator:
     def _load_ground_truth(self, values: dict[str, Any], with_images: bool = True) -> tuple[Split, tuple[str, ...]]:
         settings = Settings(**values)
         if self.annotations is None:
-            index = load_dataset(settings, needs=(self.split,), with_images=with_images)
+            index = load_dataset(settings, required=(self.split,), with_images=with_images)
         else:
             index = load_coco_annotations(
                 self.annotations, settings.cache_dir, with_images=with_images, obj_list=settings.obj_list

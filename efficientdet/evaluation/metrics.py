@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from efficientdet.data.index import Split
+from efficientdet.data.dataset_index import Split
 from efficientdet.evaluation.advice import Metrics, advise
 from efficientdet.evaluation.coco_eval import pycocotools_curves
 from efficientdet.evaluation.error_analysis import ERROR_TYPES, ErrorAnalysis

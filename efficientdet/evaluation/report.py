@@ -245,7 +245,12 @@ def _worst_images_section(evaluation: Evaluation, read_image: ImageReader) -> Ht
         shown = results[(results.image_indices == index) & (results.scores >= metrics["confusion"]["threshold"])]
         shown = shown[np.argsort(-shown.scores)]
         comparison = draw_gt_and_predictions(
-            image, *evaluation.split.objects(index), shown.boxes, shown.labels, shown.scores, list(metrics["per_class"])
+            image,
+            *evaluation.split.ground_truth(index),
+            shown.boxes,
+            shown.labels,
+            shown.scores,
+            list(metrics["per_class"]),
         )
         figures.append(image_figure(comparison, f"{name}. False positives: {num_fp}. False negatives: {num_fn}."))
     return section(

@@ -10,9 +10,9 @@ import numpy as np
 
 from efficientdet.common.console import log
 from efficientdet.common.files import read_text, write_text
+from efficientdet.data.dataset_index import Split
 from efficientdet.data.formats.raw_annotations import parse_number
 from efficientdet.data.ids import UNKNOWN
-from efficientdet.data.index import Split
 from efficientdet.errors import InputError
 
 _KEYS = ("image_id", "category_id", "bbox", "score")

@@ -139,7 +139,7 @@ class ModelLoader:
         return cls(Settings(**values), Settings(**{"precision": "fp32", **parse_settings(flags)}))
 
     def load_checkpoint(self, path: Path) -> Checkpoint | None:
-        """Load the checkpoint at `path`, which `model_file` returned. Return None for an .onnx file."""
+        """Load the checkpoint at `path`, which `resolve_model_path` returned. Return None for an .onnx file."""
         return None if is_onnx(path) else load_checkpoint(path, self.settings)
 
     def build_network(self, checkpoint: Checkpoint) -> EfficientDet:
@@ -200,7 +200,7 @@ def unpad_detections(outputs: Sequence[np.ndarray], spec: ModelSpec) -> list[Ima
 def export_metadata(spec: ModelSpec) -> dict[str, str]:
     """Return the metadata that an exported file stores for `spec`. Each value is JSON."""
     width, height = spec.image_size
-    padding_color = Resizer((32, 33), spec.mean).on_canvas(np.zeros((32, 32, 3), np.uint8))[-1, -1]
+    padding_color = Resizer((32, 33), spec.mean).letterbox(np.zeros((32, 32, 3), np.uint8))[-1, -1]
     metadata = {
         **spec.to_dict(),
         "efficientdet_export_version": EXPORT_VERSION,

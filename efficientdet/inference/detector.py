@@ -17,7 +17,7 @@ from efficientdet.data.image_io import read_image, to_rgb, white_level_of
 from efficientdet.errors import InputError
 from efficientdet.inference.backends import Backend, ModelLoader
 from efficientdet.inference.pipeline import Pipeline, default_threshold
-from efficientdet.weights.paths import model_file
+from efficientdet.weights.paths import resolve_model_path
 
 ImageInput = str | os.PathLike[str] | Image.Image | np.ndarray | torch.Tensor
 
@@ -181,7 +181,7 @@ def load(
         "compound_coef": compound_coef,
     }
     loader = ModelLoader.create(load_settings(project, flags), flags)
-    path = model_file(_parse("weights", os.fspath(weights), parsers.path))
+    path = resolve_model_path(_parse("weights", os.fspath(weights), parsers.path))
     return Detector(loader.build_backend(path, loader.load_checkpoint(path)))
 
 

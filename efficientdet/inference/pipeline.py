@@ -59,7 +59,7 @@ class Pipeline:
                 pending.append((key, image, windows))
                 yield from (image[top:bottom, left:right] for left, top, right, bottom in windows)
 
-        inputs = self.prefetch(resizer.on_canvas, crops())
+        inputs = self.prefetch(resizer.letterbox, crops())
         while batch := list(islice(inputs, self.batch_size)):
             for detections in self.backend(np.stack(batch), min_score):
                 key, image, windows = pending[0]

@@ -13,9 +13,9 @@ from efficientdet.config.recipes import RECIPES
 from efficientdet.config.settings import Settings
 from efficientdet.model.spec import AnchorSpec, ModelSpec
 
-COVERING_IOU = 0.5
+COVERAGE_IOU = 0.5
 GOOD_COVERAGE = 0.9
-SMALLEST_SIDE = 4.0  # Half of the finest stride. Neighboring objects that are smaller fall into the same cell.
+MIN_BOX_SIDE = 4.0  # Half of the finest stride. Neighboring objects that are smaller fall into the same cell.
 _MIN_SCALE = 1.0  # Anchors that are narrower than their stride leave gaps between them.
 _FINEST_STRIDE = 8
 _MIN_GAIN_FOR_NEW_RATIOS = 0.1  # in coverage
@@ -25,15 +25,15 @@ _MAX_SAMPLES = 4000
 def best_ious(sizes: np.ndarray, spec: ModelSpec) -> np.ndarray:
     """Return the (boxes,) highest IoU of each box of `sizes` with an anchor of `spec` that has the same center."""
     input_size = np.array(spec.image_size)
-    strides = np.array([input_size / np.ceil(input_size / 2**level) for level in range(3, 3 + spec.size.levels)])
+    strides = np.array([input_size / np.ceil(input_size / 2**level) for level in range(3, 3 + spec.size.num_levels)])
     shapes = (strides[:, None] * np.array(spec.anchors.shapes())).reshape(-1, 2)
     intersection = np.minimum(sizes[:, None, 0], shapes[:, 0]) * np.minimum(sizes[:, None, 1], shapes[:, 1])
     return (intersection / (sizes.prod(1)[:, None] + shapes.prod(1) - intersection)).max(1)
 
 
 def coverage(sizes: np.ndarray, spec: ModelSpec) -> float:
-    """Return the fraction of `sizes` that have an IoU of at least `COVERING_IOU` with an anchor of `spec`."""
-    return float((best_ious(_subsample(sizes), spec) >= COVERING_IOU).mean()) if len(sizes) else 1.0
+    """Return the fraction of `sizes` that have an IoU of at least `COVERAGE_IOU` with an anchor of `spec`."""
+    return float((best_ious(_subsample(sizes), spec) >= COVERAGE_IOU).mean()) if len(sizes) else 1.0
 
 
 def fit_anchors(sizes: np.ndarray, spec: ModelSpec) -> AnchorSpec:
@@ -66,10 +66,10 @@ def with_fitted_anchors(spec: ModelSpec, settings: Settings, sizes: np.ndarray) 
 
 def image_size_for_small_boxes(sizes: np.ndarray, spec: ModelSpec) -> tuple[int, int] | None:
     """Return an input size at which the first quartile of `sizes` is large enough, or None if `spec` has one."""
-    side = float(np.quantile(np.sqrt(sizes.prod(1)), 0.25)) if len(sizes) else SMALLEST_SIDE
-    if side >= SMALLEST_SIDE:
+    side = float(np.quantile(np.sqrt(sizes.prod(1)), 0.25)) if len(sizes) else MIN_BOX_SIDE
+    if side >= MIN_BOX_SIDE:
         return None
-    width, height = (math.ceil(length * 1.5 * SMALLEST_SIDE / side / 32) * 32 for length in spec.image_size)
+    width, height = (math.ceil(length * 1.5 * MIN_BOX_SIDE / side / 32) * 32 for length in spec.image_size)
     return min(width, MAX_IMAGE_SIDE), min(height, MAX_IMAGE_SIDE)
 
 

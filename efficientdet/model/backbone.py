@@ -47,7 +47,7 @@ class Backbone(nn.Module):
         features = self.body(images)
         return [features[i].permute(0, 3, 1, 2) if self.is_nhwc else features[i] for i in self.out_indices]
 
-    def probe(self) -> Tensor:
+    def example_input(self) -> Tensor:
         """Return a small (1, 3, H, W) example input, for finding out how the layers are connected."""
         width, height = self._probe_size
         noise = torch.randn(1, 3, height, width, generator=torch.Generator().manual_seed(0))

@@ -25,7 +25,7 @@ class BiFPN(nn.Module):
 
     def __init__(self, in_channels: Sequence[int], size: ModelSize, zero_pool_padding: bool) -> None:
         super().__init__()
-        self.num_levels = size.levels
+        self.num_levels = size.num_levels
         self.pool = MaxPoolSame(zero_pool_padding)
         self.laterals = nn.ModuleList(LateralConv(channels, size.fpn_channels) for channels in in_channels)
         self.skip_laterals = nn.ModuleList(LateralConv(channels, size.fpn_channels) for channels in in_channels[1:])
@@ -59,9 +59,9 @@ class BiFPNLayer(nn.Module):
         super().__init__()
         self.pool = pool
         self.top_down = nn.ModuleList(
-            FusionNode(2, size.fpn_channels, size.weighted_fusion) for _ in range(size.levels - 1)
+            FusionNode(2, size.fpn_channels, size.weighted_fusion) for _ in range(size.num_levels - 1)
         )
-        input_counts = [3] * (size.levels - 2) + [2]
+        input_counts = [3] * (size.num_levels - 2) + [2]
         self.bottom_up = nn.ModuleList(
             FusionNode(num_inputs, size.fpn_channels, size.weighted_fusion) for num_inputs in input_counts
         )

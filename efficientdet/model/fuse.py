@@ -28,7 +28,7 @@ _MBCONV_LAYER_TYPES = {  # after BatchNorm folding
 def fuse_for_inference(network: EfficientDet) -> EfficientDet:
     """Return a frozen copy of `network`, with each BatchNorm folded into the convolution before it where possible."""
     fused = _frozen_copy(network)
-    probe = fused.backbone.probe()
+    probe = fused.backbone.example_input()
     expected, pairs = _trace_conv_bn_pairs(fused, probe)
     for conv, norm_name in pairs:
         norm: Any = fused.get_submodule(norm_name)

@@ -71,7 +71,7 @@ class HeadLayer(nn.Module):
         super().__init__()
         self.depthwise = depthwise3x3(size.fpn_channels)
         self.pointwise = nn.Conv2d(size.fpn_channels, size.fpn_channels, 1)
-        self.norms = nn.ModuleList(BatchNorm(size.fpn_channels, nn.SiLU()) for _ in range(size.levels))
+        self.norms = nn.ModuleList(BatchNorm(size.fpn_channels, nn.SiLU()) for _ in range(size.num_levels))
 
     def forward(self, levels: list[Tensor]) -> list[Tensor]:
         """Map each (N, C, H, W) feature map of `levels` to one of the same shape."""

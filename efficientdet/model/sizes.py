@@ -14,7 +14,7 @@ class ModelSize(NamedTuple):
     head_layers: int
     anchor_scale: float
     weighted_fusion: bool
-    levels: int  # the number of pyramid levels, starting at P3
+    num_levels: int  # the number of pyramid levels, starting at P3
     drop_path_rate: float  # for stochastic depth in the backbone
 
 

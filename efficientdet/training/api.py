@@ -22,8 +22,8 @@ from efficientdet.model.loss import CRITERIA
 from efficientdet.training.diagnostics import explain_out_of_memory
 from efficientdet.training.hardware import device_name, num_processes, setup_device
 from efficientdet.training.logger import log_summary
-from efficientdet.training.parallel.comm import World, current_world, launched_world, log_on_main_only
-from efficientdet.training.parallel.launch import launch
+from efficientdet.training.parallel.distributed import World, current_world, launched_world, log_on_main_only
+from efficientdet.training.parallel.spawn import launch
 from efficientdet.training.resume import ResumePlan, dataset_fingerprints, plan_resume, prepare_start, state_if_finished
 from efficientdet.training.run_folder import Run
 from efficientdet.training.trainer import Callback, Trainer

@@ -28,9 +28,9 @@ from efficientdet.model.efficientdet import EfficientDet
 from efficientdet.model.spec import ModelSpec
 from efficientdet.training.diagnostics import explain_out_of_memory
 from efficientdet.training.hardware import describe_hardware, device_name, num_processes, setup_device
-from efficientdet.training.parallel.comm import World, current_world, launched_world, log_on_main_only
 from efficientdet.training.parallel.data_parallel import shard_batch
-from efficientdet.training.parallel.launch import launch
+from efficientdet.training.parallel.distributed import World, current_world, launched_world, log_on_main_only
+from efficientdet.training.parallel.spawn import launch
 from efficientdet.training.resume import RunStart
 from efficientdet.training.trainer import MicroBatch, Trainer
 

@@ -8,7 +8,7 @@ from efficientdet.common.console import format_list, log
 from efficientdet.common.device import is_out_of_memory
 from efficientdet.config.resolved_settings import ResolvedSettings
 from efficientdet.data.dataloader import SHARED_MEMORY_ADVICE, is_out_of_shared_memory
-from efficientdet.data.index import Split
+from efficientdet.data.dataset_index import Split
 from efficientdet.errors import DivergedError, TrainingError
 from efficientdet.training.train_state import StepResult, TrainState
 

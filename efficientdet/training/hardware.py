@@ -12,8 +12,8 @@ from efficientdet.common.system import usable_cores
 from efficientdet.config.resolved_settings import ResolvedSettings
 from efficientdet.config.settings import Settings
 from efficientdet.data.dataloader import default_num_workers
-from efficientdet.training.parallel.comm import World
 from efficientdet.training.parallel.data_parallel import needs_sync_bn
+from efficientdet.training.parallel.distributed import World
 
 
 def device_name(settings: Settings) -> str:
@@ -65,5 +65,5 @@ def describe_hardware(settings: ResolvedSettings, world: World) -> str:
     """Return one line about the processes of `world`, and the device and precision of `settings`."""
     processes = f"DDP with {world.size} processes, each on " if world.size > 1 else ""
     precision = settings.precision + " mixed precision" * (settings.precision != "fp32")
-    device = devices.describe(torch.device(settings.device))
+    device = devices.describe_device(torch.device(settings.device))
     return f"Hardware: {processes}{device}; {precision}; {settings.num_workers} data loader workers"

@@ -25,7 +25,7 @@ from efficientdet.errors import Interrupted
 from efficientdet.model.efficientdet import EfficientDet
 from efficientdet.model.postprocess import postprocess
 from efficientdet.training.hardware import describe_hardware
-from efficientdet.training.parallel.comm import World
+from efficientdet.training.parallel.distributed import World
 from efficientdet.training.run_folder import Run, explain_write_errors
 from efficientdet.training.train_state import StepResult, TrainState
 from efficientdet.training.validator import ValidationResult, draw_batch

@@ -13,7 +13,7 @@ from efficientdet.config.resolved_settings import ResolvedSettings
 from efficientdet.config.settings import Settings
 from efficientdet.data.dataloader import BatchLoader, sequential_requests
 from efficientdet.data.dataset import CocoDataset
-from efficientdet.data.index import DatasetIndex
+from efficientdet.data.dataset_index import DatasetIndex
 from efficientdet.data.transforms import Normalizer
 from efficientdet.model.activation_checkpoint import apply_activation_checkpointing
 from efficientdet.model.autoanchor import with_fitted_anchors
@@ -56,7 +56,7 @@ def freeze(network: EfficientDet, settings: ResolvedSettings) -> None:
 def _freeze_unused_parameters(network: EfficientDet) -> None:
     """Some timm models have layers that no feature map depends on, and DDP would wait for their gradients."""
     parameters = list(network.backbone.parameters())
-    features = network.backbone.eval()(network.backbone.probe())
+    features = network.backbone.eval()(network.backbone.example_input())
     gradients = torch.autograd.grad([x.sum() for x in features], parameters, allow_unused=True)
     for parameter, gradient in zip(parameters, gradients, strict=True):
         parameter.requires_grad_(gradient is not None)

@@ -1,6 +1,5 @@
-"""The optimizer with its parameter groups, the fp16 loss scaler, and the EMA of the weights."""
+"""The optimizer with its parameter groups, and the fp16 loss scaler."""
 
-import copy
 from typing import Any
 
 import torch
@@ -76,25 +75,3 @@ class LossScaler:
         """Restore `state`, unless the precision has changed since it was saved."""
         if self.enabled and state["enabled"]:
             vars(self).update(state)
-
-
-class ModelEMA:
-    """An exponential moving average (EMA) of the weights and BatchNorm statistics of `network`.
-
-    The decay starts low and rises to `decay`, so that the random initial weights are soon forgotten.
-    """
-
-    def __init__(self, network: EfficientDet, decay: float) -> None:
-        self.network = copy.deepcopy(network).eval().requires_grad_(False)
-        self.decay = decay
-        self.updates = 0
-        self._ema_tensors, self._model_tensors = (
-            [tensor for tensor in each.state_dict().values() if tensor.is_floating_point()]
-            for each in (self.network, network)
-        )
-
-    def update(self) -> None:
-        """Move the average toward the current weights."""
-        self.updates += 1
-        decay = min(self.decay, self.updates / (self.updates + 9))
-        torch._foreach_lerp_(self._ema_tensors, self._model_tensors, 1 - decay)

@@ -13,7 +13,7 @@ from efficientdet.common.files import atomic_write
 from efficientdet.config.project import TrainRequest
 from efficientdet.config.recipes import Origin, apply_recipe
 from efficientdet.config.settings import OPTIONS, Settings, parse_settings, serialize_settings
-from efficientdet.data.index import DatasetIndex
+from efficientdet.data.dataset_index import DatasetIndex
 from efficientdet.dataset_check.quick_checks import left_right_classes
 from efficientdet.errors import InputError
 from efficientdet.model.efficientdet import EfficientDet

@@ -18,7 +18,7 @@ from efficientdet.config.resolved_settings import ResolvedSettings
 from efficientdet.data.collate import Batch, dummy_batch
 from efficientdet.data.dataloader import BatchLoader, BatchRequest
 from efficientdet.data.dataset import CocoDataset
-from efficientdet.data.index import DatasetIndex
+from efficientdet.data.dataset_index import DatasetIndex
 from efficientdet.data.sampler import BatchSampler
 from efficientdet.data.transforms import Normalizer, Resizer, build_augmenter
 from efficientdet.model.batch_norm import running_stats
@@ -27,11 +27,12 @@ from efficientdet.model.loss import CRITERIA
 from efficientdet.training import logger, model_setup
 from efficientdet.training.checkpointer import Checkpointer
 from efficientdet.training.diagnostics import Diagnostics
+from efficientdet.training.ema import ModelEMA
 from efficientdet.training.logger import OUT_OF_TIME, TensorBoardWriter
 from efficientdet.training.lr_scheduler import LRScheduler
-from efficientdet.training.optimizer import LossScaler, ModelEMA, build_optimizer, clamp_fusion_weights
-from efficientdet.training.parallel.comm import World
+from efficientdet.training.optimizer import LossScaler, build_optimizer, clamp_fusion_weights
 from efficientdet.training.parallel.data_parallel import CustomDataParallel, Shard, shard_batch
+from efficientdet.training.parallel.distributed import World
 from efficientdet.training.resume import ResumePlan, RunStart
 from efficientdet.training.run_folder import Run, create_run_folder
 from efficientdet.training.train_state import RunningMetrics, StepResult

@@ -28,7 +28,7 @@ from efficientdet.model.efficientdet import EfficientDet, compute_losses
 from efficientdet.model.fuse import fuse_for_inference
 from efficientdet.model.loss import Criterion
 from efficientdet.model.postprocess import postprocess, topk_candidates
-from efficientdet.training.parallel.comm import World
+from efficientdet.training.parallel.distributed import World
 
 NUM_LOGGED_IMAGES = 4
 # The RMS error that rounding may cause in each output is its tolerance here, plus 10% of its standard deviation.

@@ -44,7 +44,7 @@ class TrialResources:
         return f"{self.cpus} CPU{'s' * (self.cpus > 1)}{gpus} each, {self.max_concurrent} at a time"
 
 
-def address(value: Any) -> str:
+def parse_address(value: Any) -> str:
     """Check `value` for `--address`, and return it as a string."""
     parse_host_and_port(value)
     return str(value)
@@ -58,7 +58,7 @@ def parse_host_and_port(value: Any) -> tuple[str, int]:
     return match[1] or match[2], int(match[3])
 
 
-def gpu_count(value: Any) -> float:
+def parse_gpu_count(value: Any) -> float:
     """Parse `value` for `--gpus_per_trial`, or raise ValueError."""
     count = parsers.number(0, 64)(value)
     if (count > 1 and count != int(count)) or 0 < count < 0.01:

@@ -16,8 +16,8 @@ from efficientdet.config.recipes import AUGMENTATION_PRESETS, NO_AUGMENTATION
 from efficientdet.config.settings import DEFAULTS, OPTIONS, Settings, parse_settings, serialize_settings
 from efficientdet.data.build import load_dataset
 from efficientdet.data.dataset import CocoDataset
+from efficientdet.data.dataset_index import DatasetIndex
 from efficientdet.data.image_cache import MAX_DISK_FRACTION
-from efficientdet.data.index import DatasetIndex
 from efficientdet.data.transforms import Resizer, build_augmenter
 from efficientdet.dataset_check.quick_checks import log_quick_checks
 from efficientdet.errors import InputError, Interrupted, TrainingError

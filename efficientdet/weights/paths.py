@@ -11,7 +11,7 @@ LAST = "last.pth"
 BEST = "best.pth"
 
 
-def model_file(path: Path) -> Path:
+def resolve_model_path(path: Path) -> Path:
     """Return the readable checkpoint or .onnx file that `path` names. A run folder means its best.pth."""
     if os.path.isdir(path):  # noqa: PTH112  (Path.is_dir raises on a long name)
         if os.path.exists(path / LAST) and not os.path.exists(path / BEST):  # noqa: PTH110

@@ -3,7 +3,7 @@ import pytest
 from matplotlib.font_manager import findSystemFonts
 from matplotlib.ft2font import FT2Font
 
-from efficientdet.common.drawing import PANEL_SIDE, class_color, draw_boxes, draw_gt_and_predictions
+from efficientdet.common.drawing import PANEL_SIZE, class_color, draw_boxes, draw_gt_and_predictions
 
 
 def black(width, height):
@@ -36,7 +36,7 @@ def test_unusual_images_boxes_and_names_are_drawn(size):
     boxes = [[-5, -5, 1e9, 1e9], [2, 2, 2, 2], [9, 9, 1, 1]]
     names = ["a\nb\0", "x" * 5000, "\udcff"]
     image = draw_gt_and_predictions(black(*size), boxes, [0, 1, 2], boxes, [0, 1, 2], [0.9, 0.8, 0.7], names)
-    assert max(image.size) >= PANEL_SIDE
+    assert max(image.size) >= PANEL_SIZE
 
 
 def test_names_in_other_scripts_are_not_identical_empty_squares():

@@ -61,14 +61,14 @@ def test_the_users_values_are_kept_even_when_they_are_zero():
 )
 def test_the_mosaic_probability_is_the_fraction_of_boxes_that_fit_in_one(tmp_path, num_large, flags, probability):
     boxes = [("cat", 30, 20, 90 if number < num_large else 60, 30) for number in range(10)]
-    images = [exports.Picture(f"{number}.png", (100, 50), [box]) for number, box in enumerate(boxes)]
+    images = [exports.LabeledImage(f"{number}.png", (100, 50), [box]) for number, box in enumerate(boxes)]
     index = exports.opened(exports.yaed(tmp_path, {"train": images, "val": images[:1]}))
     settings = Settings(backbone=TINY_BACKBONE, pretrained="none", image_size=(64, 64), **flags)
     assert prepare_start(ResumePlan(settings, {}, {}), index).config["mosaic"] == probability
 
 
 def test_boxes_as_tall_as_a_wide_image_do_not_fit_in_a_mosaic(tmp_path):
-    images = [exports.Picture("0.png", (256, 64), [("cat", 100, 8, 130, 58)])]
+    images = [exports.LabeledImage("0.png", (256, 64), [("cat", 100, 8, 130, 58)])]
     assert exports.opened(exports.yaed(tmp_path, {"val": images}), "val").splits["val"].mosaic_fraction((256, 64)) == 0
 
 

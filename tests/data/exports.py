@@ -16,7 +16,7 @@ CLASSES = ("cat", "no", "010", "猫 & <b>")
 
 
 @dataclass(frozen=True)
-class Picture:
+class LabeledImage:
     name: str
     size: tuple
     objects: list  # of (class name, x1, y1, x2, y2)
@@ -51,7 +51,7 @@ def random_dataset(seed=0, counts=(8, 4), classes=CLASSES):
                 objects.append((str(name), *corner.tolist(), *far.tolist()))
             stem = rng.choice(["img", "Frame 1.", "снимок_", "é"])
             name = f"{stem}{split[0]}{number}{rng.choice(['.jpg', '.png', '.JPG'])}"
-            dataset[split].append(Picture(name, size, objects, int(rng.integers(1 << 30))))
+            dataset[split].append(LabeledImage(name, size, objects, int(rng.integers(1 << 30))))
     return dataset
 
 
@@ -306,7 +306,7 @@ def contents(index, name):
     split = index.splits[name]
     result = {}
     for image in range(len(split)):
-        boxes, labels = split.objects(image)
+        boxes, labels = split.ground_truth(image)
         rounded = boxes.astype(float).round(2).tolist()
         objects = sorted((index.classes[label], *box) for label, box in zip(labels, rounded, strict=True))
         result[split.path(image).name] = tuple(split.sizes[image].tolist()), objects

@@ -152,7 +152,7 @@ def test_a_background_category_is_skipped_unless_it_has_boxes(tmp_path):
 
 def test_cvats_rotated_boxes_give_their_bounds(tmp_path):
     turns = iter([90, math.degrees(math.atan2(3, 4)), 180, 0.0])
-    images = [x.Picture(f"{n}.png", (100, 80), [("cat", 30, 30, 70, 50)]) for n in range(4)]
+    images = [x.LabeledImage(f"{n}.png", (100, 80), [("cat", 30, 30, 70, 50)]) for n in range(4)]
     x.yaed(tmp_path, {"val": images}, each("annotations", attributes=lambda _: {"rotation": next(turns)}))
     index = x.opened(tmp_path, "val")
     assert index.splits["val"].boxes.round(6).tolist() == [[40, 20, 60, 60], [28, 20, 72, 60], *[[30, 30, 70, 50]] * 2]
@@ -205,7 +205,7 @@ def faulty(tmp_path):
         good = {"image_id": 1, "category_id": 1, "bbox": [10, 10, 20, 20], "area": 123}
         document["annotations"] = [good | {"id": number} | fault for number, fault in FAULTS.items()]
 
-    images = [x.Picture("a.png", (100, 80), []), x.Picture("lost.png", (100, 80), [])]
+    images = [x.LabeledImage("a.png", (100, 80), []), x.LabeledImage("lost.png", (100, 80), [])]
     x.yaed(tmp_path, {"val": images}, spell)
     (tmp_path / "val/lost.png").unlink()
     return tmp_path
@@ -222,7 +222,7 @@ def test_faulty_boxes_are_fixed_or_skipped_and_reported(faulty):
         [10, 10, 30, 30],
     ]
     assert val.areas.tolist() == [123, 300, 100, 700, 123]
-    assert val.objects(0)[1].tolist() == [0, 0, 0, 1]  # the crowd is not an object
+    assert val.ground_truth(0)[1].tolist() == [0, 0, 0, 1]  # the crowd is not an object
     named = {p.kind: [int(record.split()[1]) for record in p.records] for p in index.problems if "ann" in p.records[0]}
     assert named == {
         "clipped_box": [2],
@@ -268,8 +268,8 @@ def test_no_detections_score_zero(faulty):
 
 def test_an_image_of_150_objects_keeps_them_all_and_scores_one(tmp_path):
     objects = [("cat", 10 * i, 10 * j, 10 * i + 8, 10 * j + 8) for i in range(15) for j in range(10)]
-    x.yaed(tmp_path, {"val": [x.Picture("full.png", (150, 100), objects)]})
-    assert len(x.opened(tmp_path, "val").splits["val"].objects(0)[0]) == 150
+    x.yaed(tmp_path, {"val": [x.LabeledImage("full.png", (150, 100), objects)]})
+    assert len(x.opened(tmp_path, "val").splits["val"].ground_truth(0)[0]) == 150
     results = x.as_results(tmp_path / "annotations/instances_val.json")
     assert score(tmp_path, results, "--data", tmp_path, "--max_detections", 300)["AP"] == pytest.approx(1)
     assert score(tmp_path, results, "--data", tmp_path)["AP"] == pytest.approx(100 / 150, abs=0.01)
@@ -338,14 +338,14 @@ def test_an_unusable_file_is_refused_with_its_cause(tmp_path, cause):
 
 
 def test_large_objects_that_could_be_corners_are_read_with_a_warning(tmp_path):
-    images = [x.Picture(f"{n}.png", (64, 64), [("cat", n, 2, 40 + n, 50)]) for n in range(12)]
+    images = [x.LabeledImage(f"{n}.png", (64, 64), [("cat", n, 2, 40 + n, 50)]) for n in range(12)]
     index = x.opened(x.yaed(tmp_path, {"val": images}), "val")
     assert x.contents(index, "val") == x.expected(images)
     assert x.warnings_of(index) == {"maybe_corners"}
 
 
 def test_close_ups_that_reach_the_edges_are_not_taken_for_corners(tmp_path):
-    images = [x.Picture(f"{n}.png", (64, 64), [("cat", n, 12 - n, 52 + n, 64 - n)]) for n in range(12)]
+    images = [x.LabeledImage(f"{n}.png", (64, 64), [("cat", n, 12 - n, 52 + n, 64 - n)]) for n in range(12)]
     assert x.warnings_of(x.opened(x.yaed(tmp_path, {"val": images}), "val")) == set()
 
 
@@ -359,7 +359,7 @@ def test_annotations_open_without_images_or_sizes(tmp_path):
 def test_obj_list_picks_classes_by_name(tmp_path):
     index = x.opened(x.yaed(tmp_path, DATASET), obj_list=("010", "", "cat"))
     assert (index.classes, index.category_ids) == (("010", "cat"), (3, 1))
-    kept = [x.Picture(p.name, p.size, [o for o in p.objects if o[0] in index.classes]) for p in DATASET["train"]]
+    kept = [x.LabeledImage(p.name, p.size, [o for o in p.objects if o[0] in index.classes]) for p in DATASET["train"]]
     assert x.contents(index, "train") == x.expected(kept)
     assert index.splits["val"].find_labels([1, 2, 3, 5]).tolist() == [1, -1, 0, -2]
 

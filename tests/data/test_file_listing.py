@@ -12,7 +12,7 @@ from tests.data import exports as x
 from tests.data.test_image_io import exif
 
 BOX = [("cat", 4, 6, 20, 30)]
-IMAGES = [x.Picture(f"{number}.jpg", (64, 40), BOX, number) for number in range(30)]
+IMAGES = [x.LabeledImage(f"{number}.jpg", (64, 40), BOX, number) for number in range(30)]
 
 
 def export(root, images, **first_image):
@@ -25,7 +25,7 @@ def files(index):
 
 @pytest.mark.parametrize("prefix", ["", "D:\\set\\"])
 def test_one_base_name_in_two_folders_is_two_images(tmp_path, prefix):
-    images = [x.Picture("a/1.png", (64, 40), BOX), x.Picture("b/1.png", (50, 50), BOX)]
+    images = [x.LabeledImage("a/1.png", (64, 40), BOX), x.LabeledImage("b/1.png", (50, 50), BOX)]
     index = x.opened(x.yaed(tmp_path, {"val": images}, prefix=prefix), "val")
     assert files(index) == ["val/a/1.png", "val/b/1.png"]
     assert index.splits["val"].read(1, None).shape == (50, 50, 3)

@@ -12,7 +12,7 @@ from efficientdet import Augmenter, CocoDataset, InputError, Resizer
 from efficientdet.common import system
 from efficientdet.data import image_cache
 from efficientdet.data.dataloader import BatchLoader, sequential_requests
-from efficientdet.data.index import Split
+from efficientdet.data.dataset_index import Split
 from tests.support import environment
 
 
@@ -68,7 +68,7 @@ def test_another_process_and_its_spawned_workers_use_the_same_memory_with_no_mai
     script = folder.parent / "script.py"
     script.write_text(f"""
 import multiprocessing, pathlib
-from efficientdet.data.index import Split
+from efficientdet.data.dataset_index import Split
 from tests.data.test_image_cache import all_batches, cached_dataset
 multiprocessing.set_start_method("spawn")
 Split.read = None
@@ -125,7 +125,7 @@ def test_auto_respects_a_containers_limit(folder, tmp_path, monkeypatch, line, s
     (tmp_path / "own").write_text(line + "\n")
     assert cached_dataset(folder, "auto", 50)[1] == "ram"
     monkeypatch.setattr(system, "CGROUP_ROOT", tmp_path / "cgroup")
-    monkeypatch.setattr(system, "OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(system, "PROC_CGROUP_FILE", tmp_path / "own")
     assert system.available_memory() == 50_000
     with pytest.raises(InputError, match="Use --cache disk"):
         cached_dataset(folder, "ram")

@@ -66,7 +66,9 @@ def test_a_lost_image_moves_no_other_between_the_splits(tmp_path):
 
 
 def test_augmented_copies_of_an_image_are_held_out_together(tmp_path):
-    copies = [x.Picture(f"p{n}_jpg.rf.{c}a.jpg", (40, 40), [("cat", 1, 1, 9, 9)]) for n in range(10) for c in range(3)]
+    copies = [
+        x.LabeledImage(f"p{n}_jpg.rf.{c}a.jpg", (40, 40), [("cat", 1, 1, 9, 9)]) for n in range(10) for c in range(3)
+    ]
     index = x.opened(x.yaed(tmp_path, {"train": copies}))
     train, val = ({name.split(".")[0] for name in x.contents(index, split)} for split in ("train", "val"))
     assert (len(train), len(val), train & val) == (8, 2, set())

@@ -17,7 +17,7 @@ if sys.platform == "linux":
 from efficientdet.cli import main
 sys.exit(main(sys.argv[1:]))
 """
-ONE = {"train": [x.Picture("a.png", (40, 40), [("cat", 1, 1, 30, 30)])]}
+ONE = {"train": [x.LabeledImage("a.png", (40, 40), [("cat", 1, 1, 30, 30)])]}
 LAUGHS = "a0: &a0 [x, x, x, x, x, x, x, x, x]\n" + "".join(
     f"a{n + 1}: &a{n + 1} [{', '.join([f'*a{n}'] * 9)}]\n" for n in range(9)
 )

@@ -55,7 +55,7 @@ def test_a_folder_is_all_that_training_needs(shared, tmp_path, name):
 @pytest.mark.slow
 def test_background_images_and_whole_batches_of_them_are_trained_on(tmp_path):
     dataset = x.random_dataset(0, (2, 2))
-    dataset["train"] += [x.Picture(f"empty{number}.png", (40, 40), [], number) for number in range(6)]
+    dataset["train"] += [x.LabeledImage(f"empty{number}.png", (40, 40), [], number) for number in range(6)]
     succeeded(
         "train", "--data", x.yaed(tmp_path / "set", dataset), *TINY, "--batch_size", 2, "--output", tmp_path / "run"
     )

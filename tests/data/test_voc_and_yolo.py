@@ -60,7 +60,7 @@ def test_every_yolo_spelling_gives_the_same_boxes(tmp_path, spelling):
 
 
 def test_voc_numbers_its_classes_over_all_splits(tmp_path):
-    x.voc(tmp_path, DATASET | {"val": [x.Picture("v.jpg", (40, 40), [("no", 1, 2, 30, 31)])]})
+    x.voc(tmp_path, DATASET | {"val": [x.LabeledImage("v.jpg", (40, 40), [("no", 1, 2, 30, 31)])]})
     index = x.opened(tmp_path, "val")
     assert (index.classes, index.category_ids) == (("010", "cat", "no", x.CLASSES[3]), (1, 2, 3, 4))
     assert (index.splits["val"].image_id(0), index.splits["val"].labels.tolist()) == ("v", [2])
@@ -86,7 +86,7 @@ def test_a_broken_xml_file_is_named_and_its_image_skipped(tmp_path):
 
 
 def test_a_comma_that_could_be_a_thousands_separator_is_invalid(tmp_path):
-    wide = x.Picture("a.jpg", (1300, 40), [("cat", 1, 2, 30, 31), ("cat", 1100, 2, 1200, 31)])
+    wide = x.LabeledImage("a.jpg", (1300, 40), [("cat", 1, 2, 30, 31), ("cat", 1100, 2, 1200, 31)])
     index = x.opened(x.voc(tmp_path, {"val": [wide]}, spell=lambda text: text.replace(">1100<", ">1,100<")), "val")
     assert index.splits["val"].boxes.tolist() == [[1, 2, 30, 31]]
     assert x.records(index, "invalid_box") == ["Annotations/a.xml, object 2"]
@@ -95,7 +95,7 @@ def test_a_comma_that_could_be_a_thousands_separator_is_invalid(tmp_path):
 def test_images_without_xml_are_background_only_when_listed(tmp_path):
     background = DATASET["train"][-1]
     (x.voc(tmp_path, DATASET) / f"Annotations/{background.stem}.xml").unlink()
-    x.Picture("new.jpg", (40, 40), []).save(tmp_path / "JPEGImages")
+    x.LabeledImage("new.jpg", (40, 40), []).save(tmp_path / "JPEGImages")
     index = x.assert_reads(tmp_path, DATASET)
     assert x.records(index, "no_annotation") == [background.stem]
     assert x.records(index, "unlabelled_image") == ["JPEGImages/new.jpg"]
@@ -103,7 +103,7 @@ def test_images_without_xml_are_background_only_when_listed(tmp_path):
 
 def test_cvats_rotated_voc_box_gives_its_bounds(tmp_path):
     rotation = "<attributes><attribute><name>rotation</name><value>270.0</value></attribute></attributes></object>"
-    image = x.Picture("a.jpg", (100, 80), [("cat", 30, 30, 70, 50)])
+    image = x.LabeledImage("a.jpg", (100, 80), [("cat", 30, 30, 70, 50)])
     x.voc(tmp_path, {"val": [image]}, spell=lambda text: text.replace("</object>", rotation))
     assert x.contents(x.opened(tmp_path, "val"), "val") == {"a.jpg": ((100, 80), [("cat", 40, 20, 60, 60)])}
 

@@ -30,7 +30,9 @@ def kinds(document):
 
 
 def squares(side, count=12):
-    images = [x.Picture(f"{n}.png", (256, 128), [("cat", 100, 9, 100 + side, 9 + side)], n) for n in range(count + 2)]
+    images = [
+        x.LabeledImage(f"{n}.png", (256, 128), [("cat", 100, 9, 100 + side, 9 + side)], n) for n in range(count + 2)
+    ]
     return {"train": images[2:], "val": images[:2]}
 
 

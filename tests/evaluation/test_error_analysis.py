@@ -3,7 +3,7 @@
 import pytest
 
 from efficientdet.evaluation.metrics import class_table
-from tests.evaluation.scenes import detections, ground_truth, metrics_of, run_eval
+from tests.evaluation.coco_files import detections, ground_truth, metrics_of, run_eval
 
 CAT, DOG = 1, 2
 A, B, C, D, NOWHERE = ([200 * index, 0, 100, 100] for index in range(5))

@@ -7,7 +7,7 @@ from PIL import Image
 
 from efficientdet.common.device import accelerator
 from efficientdet.weights.checkpoint import load_checkpoint, save_checkpoint
-from tests.evaluation.scenes import COCO_METRICS, metrics_of, pycocotools_metrics, write_json
+from tests.evaluation.coco_files import COCO_METRICS, metrics_of, pycocotools_metrics, write_json
 from tests.support import cli
 
 VAL = "annotations/instances_val.json"

@@ -9,7 +9,7 @@ from efficientdet.evaluation import fast_coco_eval
 from efficientdet.evaluation.coco_eval import pycocotools_curves
 from efficientdet.evaluation.fast_coco_eval import accumulate, compute_coco_scores
 from efficientdet.evaluation.results import Results, read_results
-from tests.evaluation.scenes import detections, ground_truth, pycocotools_metrics, write_json
+from tests.evaluation.coco_files import detections, ground_truth, pycocotools_metrics, write_json
 
 
 def random_files(folder, seed, crowded):

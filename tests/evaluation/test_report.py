@@ -3,7 +3,7 @@ from PIL import Image
 
 from efficientdet.common import html
 from tests.browser import open_in_browser
-from tests.evaluation.scenes import detections, ground_truth, write_json
+from tests.evaluation.coco_files import detections, ground_truth, write_json
 from tests.support import cli
 
 NAMES = ["<script>alert(1)</script>", '"><img src=x>', "$\\frac{$ &amp;", "白细胞", "خلية", *map(str, range(75))]

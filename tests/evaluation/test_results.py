@@ -3,7 +3,7 @@ import math
 
 import pytest
 
-from tests.evaluation.scenes import COCO_METRICS, detections, ground_truth, metrics_of, run_eval, write_json
+from tests.evaluation.coco_files import COCO_METRICS, detections, ground_truth, metrics_of, run_eval, write_json
 from tests.support import cli
 
 BOX = [10, 10, 50, 50]

@@ -15,9 +15,9 @@ from efficientdet.export import exporter
 from efficientdet.export.graph import Graph
 from efficientdet.export.verify import verify_export
 from efficientdet.weights.checkpoint import load_checkpoint
-from tests.evaluation.scenes import metrics_of, write_json
+from tests.evaluation.coco_files import metrics_of, write_json
 from tests.examples import blocks
-from tests.inference.media import assert_same, predictions_in, save_rotated, shape_pictures
+from tests.inference.media import assert_same, predictions_in, save_rotated, shape_images
 from tests.release.snapshot import assert_released, key_paths
 from tests.support import ROOT, cli
 from tests.weights.other_projects import effdet_network, yaed_weights
@@ -25,7 +25,7 @@ from tests.weights.other_projects import effdet_network, yaed_weights
 
 @pytest.fixture(scope="module")
 def letterboxed(shapes):
-    return np.stack([efficientdet.Resizer(96).on_canvas(np.asarray(each)) for each in shape_pictures(shapes, 3)])
+    return np.stack([efficientdet.Resizer(96).letterbox(np.asarray(each)) for each in shape_images(shapes, 3)])
 
 
 def assert_padded(outputs, expected):
@@ -72,7 +72,7 @@ def documented_detect(exported_onnx, monkeypatch):
 def test_every_interface_agrees_on_wide_tall_and_rotated_images(
     exported_onnx, documented_detect, trained_run, detector, shapes, tmp_path
 ):
-    first, second, third = shape_pictures(shapes, 3)
+    first, second, third = shape_images(shapes, 3)
     (tmp_path / "in").mkdir()
     Image.fromarray(np.hstack([first, second])).resize((517, 241)).save(tmp_path / "in/wide.jpg")
     Image.fromarray(np.vstack([second, third])).resize((53, 91)).save(tmp_path / "in/tall.png")

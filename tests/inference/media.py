@@ -8,7 +8,7 @@ import numpy as np
 from PIL import ExifTags, Image
 
 
-def shape_pictures(shapes, count):
+def shape_images(shapes, count):
     return [Image.open(file).convert("RGB") for file in sorted((shapes / "val").iterdir())[:count]]
 
 

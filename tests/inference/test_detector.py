@@ -14,7 +14,7 @@ from efficientdet.common.device import accelerator
 from efficientdet.inference import backends, pipeline
 from efficientdet.inference.backends import TorchBackend
 from efficientdet.weights.checkpoint import load_checkpoint
-from tests.inference.media import save_rotated, shape_pictures
+from tests.inference.media import save_rotated, shape_images
 
 
 def assert_equal(first, second):
@@ -24,7 +24,7 @@ def assert_equal(first, second):
 
 def test_boxes_are_on_the_objects_in_original_pixels(detector, shapes):
     annotations = json.loads((shapes / "annotations/instances_val.json").read_text())["annotations"]
-    enlarged = [image.resize((5 * 96, 5 * 80)) for image in shape_pictures(shapes, 24)]
+    enlarged = [image.resize((5 * 96, 5 * 80)) for image in shape_images(shapes, 24)]
     results = detector.predict(enlarged)
     hits = 0
     for each in annotations:
@@ -73,7 +73,7 @@ def test_any_collection_is_several_images(detector, shapes):
 
 def test_an_iterator_may_refill_one_buffer(detector, shapes, monkeypatch):
     monkeypatch.setattr(pipeline, "default_num_workers", lambda device: 2)
-    images = [np.asarray(image) for image in shape_pictures(shapes, 8)]
+    images = [np.asarray(image) for image in shape_images(shapes, 8)]
 
     def camera():
         buffer = np.empty_like(images[0])
@@ -88,7 +88,7 @@ def test_an_iterator_may_refill_one_buffer(detector, shapes, monkeypatch):
 
 def test_the_default_threshold_is_the_best_in_validation(detector, trained_run, shapes):
     assert detector.threshold == load_checkpoint(trained_run.best).spec.score_threshold
-    (image,) = shape_pictures(shapes, 1)
+    (image,) = shape_images(shapes, 1)
     everything = detector.predict(image, threshold=0)
     assert 0 < len(detector.predict(image)) == (everything.scores >= detector.threshold).sum() < len(everything)
     assert (np.diff(everything.scores) <= 0).all()
@@ -145,7 +145,7 @@ def test_loading_takes_options_and_refuses_bad_ones(trained_run, shapes, tmp_pat
 
 
 def test_conf_and_batch_are_aliases(detector, shapes):
-    images = shape_pictures(shapes, 3)
+    images = shape_images(shapes, 3)
     expected = detector.predict(images, threshold=0.01)
     assert len(expected[0]) > len(detector.predict(images[0]))
     with mock.patch.object(TorchBackend, "__call__", autospec=True, side_effect=TorchBackend.__call__) as backend:
@@ -194,7 +194,7 @@ def test_load_refuses_a_bad_or_conflicting_alias(trained_run, options, message):
 @pytest.mark.skipif(accelerator() is None, reason="needs an accelerator")
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_an_accelerator_finds_what_the_cpu_does(detector, trained_run, shapes, precision):
-    images = shape_pictures(shapes, 12)
+    images = shape_images(shapes, 12)
     on_accelerator = efficientdet.load(trained_run.best, precision=precision).predict(images, threshold=0.05)
     for actual, expected in zip(on_accelerator, detector.predict(images, threshold=0.05), strict=True):
         assert actual.boxes.dtype == np.float32

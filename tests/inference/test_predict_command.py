@@ -11,8 +11,8 @@ from PIL import Image
 from pycocotools.coco import COCO
 
 from efficientdet import errors
-from efficientdet.inference import predict as prediction
-from tests.inference.media import assert_same, predictions_in, save_rotated, shape_pictures, write_video
+from efficientdet.inference import predict_files
+from tests.inference.media import assert_same, predictions_in, save_rotated, shape_images, write_video
 from tests.support import cli
 
 OUT = Path("out")
@@ -27,7 +27,7 @@ def predict(trained_run, tmp_path, monkeypatch):
 @pytest.fixture
 def save(shapes):
     def save(*names):
-        for name, image in zip(names, shape_pictures(shapes, len(names)), strict=True):
+        for name, image in zip(names, shape_images(shapes, len(names)), strict=True):
             Path(name).parent.mkdir(parents=True, exist_ok=True)
             image.save(name)
 
@@ -52,7 +52,7 @@ def test_files_folders_and_patterns_keep_files_with_equal_names_apart(predict, s
 
 
 def test_the_copy_of_a_rotated_image_is_upright(predict, shapes, detector):
-    (image,) = shape_pictures(shapes, 1)
+    (image,) = shape_images(shapes, 1)
     save_rotated(image, "rotated.png")
     predict("rotated.png", "--threshold", 0.1)
     assert_same(predictions_in(OUT), detector.predict(image, threshold=0.1))
@@ -109,7 +109,7 @@ def test_an_output_that_is_a_file_gets_one_message(predict, save):
 def test_copies_that_cannot_be_written_lose_no_detections(predict, save, shapes):
     save("in/a.png", "in/deep/b.png", "in/z.png")
     for name in ("in/a.mp4", "in/deep/b.mp4", "in/z.mp4"):
-        write_video(name, shape_pictures(shapes, 3))
+        write_video(name, shape_images(shapes, 3))
     assert predict("in", "--threshold", 0.05, "--output", "whole").returncode == 0
     for folder in ("a.png", "a.mp4"):
         (OUT / folder).mkdir(parents=True)
@@ -122,7 +122,7 @@ def test_copies_that_cannot_be_written_lose_no_detections(predict, save, shapes)
 
 def test_a_video_in_an_unknown_codec_is_named(predict, save, shapes):
     save("a.png")
-    clip = write_video(Path("clip.mkv"), shape_pictures(shapes, 2))
+    clip = write_video(Path("clip.mkv"), shape_images(shapes, 2))
     clip.write_bytes(clip.read_bytes().replace(b"V_MPEG4/ISO/AVC", b"V_OTHER/ISO/XYZ"))
     outcome = predict("a.png", clip)
     assert outcome.returncode == 0 and "clip.mkv" in outcome.stderr
@@ -143,7 +143,7 @@ def test_the_coco_file_is_a_dataset(predict, save, trained_run):
 
 
 def test_tiles_match_the_python_api(predict, shapes, detector):
-    Image.fromarray(np.hstack(shape_pictures(shapes, 4))).save("wide.png")
+    Image.fromarray(np.hstack(shape_images(shapes, 4))).save("wide.png")
     predict("wide.png", "--tile", 96, "--batch_size", 2)
     assert_same(predictions_in(OUT), detector.predict("wide.png", tile=96))
     assert len(predictions_in(OUT)) > len(detector.predict("wide.png"))
@@ -151,8 +151,8 @@ def test_tiles_match_the_python_api(predict, shapes, detector):
 
 @pytest.mark.skipif(os.name == "nt", reason="SIGTERM cannot be caught on Windows")
 def test_a_stop_signal_keeps_the_detections_so_far(predict, shapes, monkeypatch):
-    write_video("clip.mp4", shape_pictures(shapes, 20))
-    draw = prediction.draw_boxes
+    write_video("clip.mp4", shape_images(shapes, 20))
+    draw = predict_files.draw_boxes
     calls = []
 
     def stop_at_third_frame(*arguments):
@@ -161,7 +161,7 @@ def test_a_stop_signal_keeps_the_detections_so_far(predict, shapes, monkeypatch)
             signal.raise_signal(signal.SIGTERM)
         return draw(*arguments)
 
-    monkeypatch.setattr(prediction, "draw_boxes", stop_at_third_frame)
+    monkeypatch.setattr(predict_files, "draw_boxes", stop_at_third_frame)
     assert predict("clip.mp4", "--threshold", 0.05).returncode == 128 + signal.SIGTERM
     assert {entry["frame"] for entry in predictions_in(OUT)} == {0, 1, 2}
     assert len(frames_of(OUT / "clip.mp4")[0]) == 3
@@ -174,7 +174,7 @@ def frames_of(path):
 
 @pytest.mark.parametrize(("turns", "mirrored"), [(0, False), (1, False), (2, False), (-1, False), (0, True), (1, True)])
 def test_video_follows_its_rotation_and_keeps_its_frame_rate(predict, shapes, detector, turns, mirrored):
-    upright = [np.asarray(image) for image in shape_pictures(shapes, 5)]
+    upright = [np.asarray(image) for image in shape_images(shapes, 5)]
     # The file tells a player to rotate each frame counterclockwise, and then to mirror it.
     stored = [np.rot90(pixels[:, ::-1] if mirrored else pixels, -turns) for pixels in upright]
     write_video("clip.mov", stored, rotation=90 * turns, mirrored=mirrored)

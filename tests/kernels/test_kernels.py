@@ -17,7 +17,7 @@ from efficientdet.model.fuse import fuse_mbconv_blocks
 from efficientdet.model.layers import FastConv2d, SqueezeExcite, convert_fast_layers
 from efficientdet.model.loss import CRITERIA
 from efficientdet.model.timm_internals import InvertedResidual, TimmSqueezeExcite
-from tests.model.samples import gradient_of, lively_network, random_boxes, random_images, relative_error
+from tests.model.samples import gradient_of, random_boxes, random_images, random_network, relative_error
 
 pytestmark = pytest.mark.skipif(platform.system() != "Linux" or not shutil.which("g++"), reason="needs Linux and g++")
 
@@ -141,7 +141,7 @@ def test_the_whole_model_with_its_loss(loss, monkeypatch):
     results = []
     for switch in "10":
         monkeypatch.setenv("EFFICIENTDET_KERNELS", switch)
-        model = ModelWithLoss(lively_network(size=(200, 130)), CRITERIA[loss]([30, 2, 9]))
+        model = ModelWithLoss(random_network(size=(200, 130)), CRITERIA[loss]([30, 2, 9]))
         total = model(random_images(4, (200, 130)), *random_boxes([3, 0, 9, 1], (200, 130))).total
         total.backward()
         results.append((total, gradient_of(model)))

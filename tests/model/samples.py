@@ -13,7 +13,7 @@ CPU = torch.device("cpu")
 STANDARD = AnchorSpec()
 
 
-def lively_network(compound_coef=0, backbone=TINY_BACKBONE, size=(96, 64), classes="abc"):
+def random_network(compound_coef=0, backbone=TINY_BACKBONE, size=(96, 64), classes="abc"):
     """Return a network with a random last box layer. Its default zeros would hide every gradient before it."""
     torch.manual_seed(0)
     spec = ModelSpec.standard(compound_coef, classes)

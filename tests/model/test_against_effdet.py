@@ -30,7 +30,7 @@ def effdet_config(name, size):
 @pytest.mark.parametrize(("coef", "size"), [(0, (512, 512)), (1, (640, 384)), (7, (256, 256)), (8, (512, 256))])
 def test_anchors(coef, size):
     model_size = SIZES[coef]
-    ours = grid_anchors(size, AnchorSpec(model_size.anchor_scale), model_size.levels).boxes
+    ours = grid_anchors(size, AnchorSpec(model_size.anchor_scale), model_size.num_levels).boxes
     theirs = Anchors.from_config(effdet_config(model_size.name, size)).boxes[:, XYXY_TO_YXYX]
     torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-3)
 

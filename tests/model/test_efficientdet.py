@@ -14,7 +14,7 @@ from efficientdet.model.layers import SqueezeExcite
 from efficientdet.model.loss import CRITERIA
 from efficientdet.model.spec import ModelSpec
 from efficientdet.model.timm_internals import TimmSqueezeExcite
-from tests.model.samples import gradient_of, lively_network, random_boxes, random_images, relative_error
+from tests.model.samples import gradient_of, random_boxes, random_images, random_network, relative_error
 from tests.support import TINY_BACKBONE
 
 PUBLISHED_PARAMETER_COUNTS = [3880067, 6625898, 8097039, 12032296, 20723675, 33653315, 51871782, 51871782, 77147166]
@@ -32,7 +32,7 @@ def test_parameter_counts_are_the_published_ones(coef, count):
 )
 def test_any_image_size_has_one_anchor_for_each_prediction(size, anchors):
     with torch.no_grad():
-        outputs = lively_network(backbone=None).eval()(random_images(1, size))
+        outputs = random_network(backbone=None).eval()(random_images(1, size))
     assert outputs.logits.shape == (1, anchors, 3)
     assert outputs.deltas.shape == (1, anchors, 4)
     assert outputs.anchors.boxes.shape == (anchors, 4)
@@ -40,7 +40,7 @@ def test_any_image_size_has_one_anchor_for_each_prediction(size, anchors):
 
 @pytest.mark.parametrize("name", ["tf_efficientnet_b0", "resnet18", "mobilenetv3_small_050", "convnext_atto"])
 def test_backbones_keep_timms_results_and_train(name):
-    network = lively_network(backbone=name, size=(100, 70))
+    network = random_network(backbone=name, size=(100, 70))
     images = random_images(2, (100, 70))
     original = timm.create_model(name, features_only=True)
     original.load_state_dict(network.backbone.body.state_dict())
@@ -61,13 +61,13 @@ def test_backbones_keep_timms_results_and_train(name):
 )
 def test_an_unsuitable_backbone_is_refused(name, message):
     with pytest.raises(InputError, match=message):
-        lively_network(backbone=name)
+        random_network(backbone=name)
 
 
 @pytest.mark.parametrize("loss", CRITERIA)
 def test_model_loss_and_backward_run_on_the_meta_device(loss):
     """Meta tensors have no values and cannot be mixed with others, so a stray CPU tensor or a host sync fails."""
-    model = ModelWithLoss(lively_network(1, None), CRITERIA[loss]([30, 2, 9])).to("meta")
+    model = ModelWithLoss(random_network(1, None), CRITERIA[loss]([30, 2, 9])).to("meta")
     batch = [t.to("meta") for t in (random_images(2, (96, 64)), *random_boxes([3, 0], (96, 64)))]
     model(*batch).total.backward()
     assert all(parameter.grad.is_meta for parameter in model.parameters())
@@ -75,7 +75,7 @@ def test_model_loss_and_backward_run_on_the_meta_device(loss):
 
 @pytest.mark.parametrize("loss", CRITERIA)
 def test_network_and_loss_trace_without_a_graph_break(loss):
-    network = lively_network()
+    network = random_network()
     criterion = CRITERIA[loss]([30, 2, 9])
     images = random_images(2, (96, 64))
     expected = network(images)
@@ -87,7 +87,7 @@ def test_network_and_loss_trace_without_a_graph_break(loss):
 
 @pytest.mark.parametrize("backbone", ["tf_efficientnet_b0", "resnet18"])
 def test_folding_removes_batch_norms_and_keeps_the_result(backbone):
-    network = lively_network(backbone=backbone)
+    network = random_network(backbone=backbone)
     images = random_images(4, (96, 64))
     for _ in range(3):
         network(images)
@@ -103,7 +103,7 @@ def test_folding_removes_batch_norms_and_keeps_the_result(backbone):
 @pytest.mark.parametrize("backbone", [TINY_BACKBONE, "resnet18"])
 def test_activation_checkpointing_saves_fewer_tensors_and_changes_no_result(backbone, kernels, monkeypatch):
     monkeypatch.setenv("EFFICIENTDET_KERNELS", kernels)
-    plain = lively_network(backbone=backbone)
+    plain = random_network(backbone=backbone)
     apply_activation_checkpointing(checkpointed := copy.deepcopy(plain))
     num_saved = []
     for network in (plain, checkpointed):

@@ -21,11 +21,11 @@ from efficientdet.data.synthetic import generate_shapes
 from efficientdet.model.efficientdet import ModelWithLoss
 from efficientdet.model.loss import QualityLoss
 from efficientdet.training.hardware import setup_device
-from efficientdet.training.parallel.comm import World
 from efficientdet.training.parallel.data_parallel import shard_batch
+from efficientdet.training.parallel.distributed import World
 from efficientdet.training.resume import RunStart
 from efficientdet.training.trainer import Trainer
-from tests.model.samples import gradient_of, lively_network, random_boxes, random_images
+from tests.model.samples import gradient_of, random_boxes, random_images, random_network
 
 SIZE = (160, 136)
 SEVEN = [3, 0, 1, 12, 2, 5, 1]
@@ -68,7 +68,7 @@ def tiny_index():
 def trainer_and_batch(world, box_counts, **changes):
     """A Trainer that writes nothing, and this rank's micro-batches of a batch with these numbers of boxes."""
     settings = resolved(world=world, cache="none", **PLAIN_SGD | changes)
-    network = lively_network(1, None, SIZE) if changes.get("compound_coef") else lively_network(size=SIZE)
+    network = random_network(1, None, SIZE) if changes.get("compound_coef") else random_network(size=SIZE)
     trainer = Trainer(settings, tiny_index(), RunStart(network, {}), world, ExitStack())
     generator = torch.Generator().manual_seed(1)
     images = torch.randint(256, (len(box_counts), *SIZE[::-1], 3), dtype=torch.uint8, generator=generator)
@@ -138,7 +138,7 @@ def own_loops(world):
         results[count] = out["pair"][0].tolist(), out["pair"][1].item(), echo.factor.grad.item(), echo.greeting
         results[count] += [(f["name"], f["row"].tolist()) for f in out["found"]], list(echo.state_dict())
         results[count] += out["extras"].names, out["extras"].weights.tolist(), out["extras"].note
-    model = CustomDataParallel(ModelWithLoss(lively_network(size=SIZE), QualityLoss([30, 2, 9])), "cpu")
+    model = CustomDataParallel(ModelWithLoss(random_network(size=SIZE), QualityLoss([30, 2, 9])), "cpu")
     model(random_images(7, SIZE), *random_boxes(SEVEN, SIZE)).total.backward()
     with torch.no_grad():
         scores = torch.stack([each["scores"][:5] for each in model.eval()(random_images(7, SIZE))])

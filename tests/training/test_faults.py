@@ -16,7 +16,7 @@ import efficientdet
 from efficientdet import TrainingError
 from efficientdet.common.process import GracefulStop
 from efficientdet.data.transforms import Normalizer
-from efficientdet.training.parallel.comm import World
+from efficientdet.training.parallel.distributed import World
 from efficientdet.training.trainer import Trainer
 from tests.support import COMMAND, cli, environment
 from tests.training.in_processes import SEVEN, trainer_and_batch

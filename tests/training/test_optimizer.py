@@ -1,4 +1,4 @@
-"""The parameter groups, the EMA and the loss scaler, tested by their effects."""
+"""The parameter groups and the loss scaler, tested by their effects."""
 
 import copy
 
@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch import nn
 
-from efficientdet.training.optimizer import LossScaler, ModelEMA, build_optimizer
-from efficientdet.training.parallel.comm import World
-from tests.model.samples import lively_network
+from efficientdet.training.optimizer import LossScaler, build_optimizer
+from efficientdet.training.parallel.distributed import World
+from tests.model.samples import random_network
 from tests.training.in_processes import resolved, trainer_and_batch
 
 
@@ -18,7 +18,7 @@ def changed_parameters(network, before):
 
 @pytest.mark.parametrize("optim", ["adamw", "sgd"])
 def test_weight_decay_shrinks_convolution_weights_and_nothing_else(optim):
-    network = lively_network()
+    network = random_network()
     for parameter in network.parameters():
         parameter.data.fill_(1.0)
         parameter.grad = torch.zeros_like(parameter)
@@ -43,38 +43,10 @@ def test_the_backbone_moves_by_its_fraction_of_the_learning_rate():
 
 
 def test_each_trainable_parameter_is_in_exactly_one_group():
-    network = lively_network()
+    network = random_network()
     network.bifpn.requires_grad_(False)
     grouped = [id(p) for group in build_optimizer(network, resolved()).param_groups for p in group["params"]]
     assert sorted(grouped) == sorted(id(p) for p in network.parameters() if p.requires_grad)
-
-
-def tiny_model_with_ema(decay):
-    model = nn.Sequential(nn.Conv2d(8, 8, 3), nn.BatchNorm2d(8))
-    return model, ModelEMA(model, decay)
-
-
-def floats(model):
-    return [tensor for tensor in model.state_dict().values() if tensor.is_floating_point()]
-
-
-def test_the_ema_soon_forgets_the_initial_weights_and_statistics_whatever_its_decay():
-    model, ema = tiny_model_with_ema(0.9998)
-    for tensor in floats(model):
-        tensor.fill_(5.0)
-    for _ in range(10):
-        ema.update()
-    assert all((tensor - 5).abs().max() < 1e-3 for tensor in floats(ema.network))
-
-
-@pytest.mark.parametrize(("decay", "lowest", "highest"), [(0.0, 0.9, 1.1), (0.99, 0.02, 0.15)])
-def test_the_ema_smooths_noise_unless_its_decay_is_zero(decay, lowest, highest):
-    torch.manual_seed(0)
-    model, ema = tiny_model_with_ema(decay)
-    for _ in range(1000):
-        model[0].weight.data.normal_()
-        ema.update()
-    assert lowest < ema.network[0].weight.std() < highest
 
 
 def test_the_loss_scale_settles_just_below_overflow():

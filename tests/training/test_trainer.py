@@ -8,7 +8,7 @@ import yaml
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import efficientdet
-from efficientdet.training.parallel.comm import World
+from efficientdet.training.parallel.distributed import World
 from tests.support import cli
 from tests.training.in_processes import SEVEN, trainer_and_batch
 from tests.training.runs import TINY, assert_same_weights, curves, metrics, stored, train

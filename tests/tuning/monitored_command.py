@@ -79,7 +79,7 @@ class MonitoredCommand:
         return matches
 
     def record_sockets(self):
-        """Add the status and IP address of both ends of connection open socket to `addresses`."""
+        """Add the status and IP address of both ends of each open socket to `addresses`."""
         for process in self.alive():
             with contextlib.suppress(psutil.NoSuchProcess):
                 for connection in process.net_connections("inet"):

@@ -9,7 +9,7 @@ import pytest
 from efficientdet.config.settings import Settings
 from efficientdet.errors import TrainingError
 from efficientdet.training.diagnostics import explain_out_of_memory
-from efficientdet.training.parallel import launch
+from efficientdet.training.parallel import spawn
 from efficientdet.tuning import ray_driver, report
 from efficientdet.tuning.ray_trainable import KEEP_RUNNING_FILE
 from efficientdet.tuning.resources import TrialResources
@@ -19,7 +19,7 @@ from efficientdet.tuning.trial_process import error_outcome
 
 @pytest.mark.parametrize(("code", "message"), [(-15, "was killed by SIGTERM"), (3, "ended with status 3")])
 def test_a_trial_that_loses_one_of_its_processes_has_died_and_not_failed(tmp_path, code, message):
-    error = launch._read_result(tmp_path, [None, code], 0)
+    error = spawn._read_result(tmp_path, [None, code], 0)
     assert error_outcome(error) == {"status": "died", "error": f"Rank 1 {message}."}
 
 

@@ -71,7 +71,7 @@ def test_ctrl_c_saves_a_trial_of_two_processes(cluster, few_shapes, tmp_path):
         assert search.finish() == 128 + signal.SIGINT, search.text
     log = (tmp_path / "trial-001" / "train.log").read_text()
     assert "2 processes" in log and log.endswith("Stopped.\n")
-    assert cluster.nodes.find_processes("efficientdet.training.parallel.launch") == []
+    assert cluster.nodes.find_processes("efficientdet.training.parallel.spawn") == []
     assert SearchState.load(tmp_path).trials[0].status == "unfinished"
     assert f"--address {cluster.address}" in search.text
 

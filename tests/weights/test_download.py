@@ -128,7 +128,7 @@ def test_two_processes_download_once(server, cached):
 
 def test_a_waiting_process_shows_the_progress(server, cached, logs, monkeypatch):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: False)
-    monkeypatch.setattr(console, "SECONDS_BETWEEN_PLAIN_LINES", 0.5)
+    monkeypatch.setattr(console, "PROGRESS_LOG_INTERVAL", 0.5)
     server.faults = ["stall"]
     with ThreadPoolExecutor() as pool:
         futures = [pool.submit(fetch, cached) for _ in range(2)]

@@ -14,7 +14,7 @@ from efficientdet.common import device as devices
 from efficientdet.model.batch_norm import SyncBatchInfo, batch_norms, running_stats
 from efficientdet.model.layers import StochasticDepth, convert_sync_batchnorm
 from efficientdet.training.parallel import scatter_gather
-from efficientdet.training.parallel.comm import World, current_world
+from efficientdet.training.parallel.distributed import World, current_world
 
 MIN_IMAGES_WITHOUT_SYNC_BN = 8
 _DROP_PATH_STREAM = 2  # keeps these random numbers independent of the data's

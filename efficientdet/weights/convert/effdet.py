@@ -47,7 +47,7 @@ def preprocessing(path: Path, contents: Mapping[str, Any]) -> dict[str, Any]:
 
 def to_their_keys(our_keys: Sequence[str], size: ModelSize) -> list[str]:
     """Return effdet's key for each of `our_keys`, which belong to a network of `size`."""
-    return [_to_effdet_key(key, size.levels - 1) for key in our_keys]
+    return [_to_effdet_key(key, size.num_levels - 1) for key in our_keys]
 
 
 def _to_effdet_key(key: str, num_top_down: int) -> str:

@@ -127,7 +127,7 @@ def _infer_compound_coef(path: Path, project: Project, weights: StateDict, model
     if not candidates:
         raise InputError(f"{path}: its heads have {channels} channels. Only {project.supported} can be loaded.")
     levels = 6 if project.to_their_key("box_head.layers.0.norms.5.weight") in weights else 5
-    candidates = [coef for coef in candidates if SIZES[coef].levels == levels] or candidates
+    candidates = [coef for coef in candidates if SIZES[coef].num_levels == levels] or candidates
     if settings.compound_coef is not None and settings.compound_coef in candidates:
         return settings.compound_coef
     if len(candidates) == 1:

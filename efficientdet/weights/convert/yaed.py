@@ -66,7 +66,7 @@ def _to_yaed_key(key: str, size: ModelSize, flat_index: dict[tuple[str, ...], in
         case ["bifpn", "cells", cell, direction, index, *rest]:
             # YAED names a node after how its input is resampled, so a top-down node is called "up".
             top_down = direction == "top_down"
-            level = size.levels + 1 - int(index) if top_down else 4 + int(index)
+            level = size.num_levels + 1 - int(index) if top_down else 4 + int(index)
             if rest == ["fusion"]:
                 return f"bifpn.{cell}.p{level}_w{1 if top_down else 2}"
             return f"bifpn.{cell}.conv{level}_{'up' if top_down else 'down'}.{_SEPARABLE[rest[0]]}.{rest[1]}"

@@ -8,9 +8,9 @@ from timm.layers import BatchNormAct2d
 from torch import nn
 
 from efficientdet import CustomDataParallel, TrainingError
-from efficientdet.training.parallel.comm import World, launched_world, master_address
 from efficientdet.training.parallel.data_parallel import shard_batch
-from efficientdet.training.parallel.launch import launch
+from efficientdet.training.parallel.distributed import World, launched_world, master_address
+from efficientdet.training.parallel.spawn import launch
 from tests.model.samples import relative_error
 from tests.training import in_processes
 from tests.training.in_processes import CASES, one_step, own_loops

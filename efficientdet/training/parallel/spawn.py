@@ -23,7 +23,7 @@ from efficientdet.common.console import log, setup_logging
 from efficientdet.common.process import GracefulStop, describe_exit, exit_when, python_module_command, pythonpath_env
 from efficientdet.common.system import tune_malloc, usable_cores
 from efficientdet.errors import EfficientDetError, Interrupted, ProcessLostError, TrainingError
-from efficientdet.training.parallel.comm import TIMEOUT, World, init_process_group
+from efficientdet.training.parallel.distributed import TIMEOUT, World, init_process_group
 
 T = TypeVar("T")
 

@@ -57,7 +57,7 @@ class Split:
         """Return the id of image `index`, as the dataset's image list gives it."""
         return unpack_id(self.ids[index])
 
-    def objects(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+    def ground_truth(self, index: int) -> tuple[np.ndarray, np.ndarray]:
         """Return image `index`'s non-crowd objects: (M, 4) float32 xyxy in original pixels, (M,) int64 labels."""
         rows = slice(self.offsets[index], self.offsets[index + 1])
         keep = ~self.crowd[rows]

@@ -13,7 +13,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from efficientdet.data.index import Split
+from efficientdet.data.dataset_index import Split
 from efficientdet.errors import InputError
 from tests.data import exports as x
 from tests.support import environment
@@ -98,7 +98,7 @@ def test_indexes_that_no_one_uses_are_removed(tmp_path):
 
 
 def test_a_cache_folder_that_cannot_be_made_is_explained(tmp_path):
-    with pytest.raises(InputError, match="cannot make this folder"):
+    with pytest.raises(InputError, match="cannot create this folder"):
         x.opened(x.yaed(tmp_path / "set", DATASET), cache_dir=x.write(tmp_path / "file", ""))
 
 
