@@ -142,13 +142,13 @@ class Settings:
     batch_size: int = _training(
         8, parsers.integer(1, 65536), "N", "The global batch size: images per optimizer step, over all devices.")
     optim: str | None = _training(None, ("adamw", "sgd"), "", "The optimizer.")
-    lr: float | None = _training(None, parsers.number(0, above=True), "X", "The peak learning rate, after warmup.")
+    lr: float | None = _training(None, parsers.number(0, above=True), "X", "The peak learning rate, after the warm-up.")
     backbone_lr_factor: float | None = _training(
         None, parsers.number(0), "X", "The learning rate of the backbone, as a multiple of lr.")
     weight_decay: float | None = _training(
         None, parsers.number(0), "X", "The weight decay. It applies only to convolution weights.")
     warmup_epochs: float | None = _training(
-        None, parsers.number(0), "X", "The length of the learning rate warmup, in epochs.")
+        None, parsers.number(0), "X", "The length of the learning rate warm-up, in epochs.")
     ema_decay: float | None = _training(
         None, parsers.number(0, 1), "X", "The decay of the exponential moving average (EMA) of the weights. 0 turns "
         "EMA off.")

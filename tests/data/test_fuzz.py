@@ -82,7 +82,7 @@ def test_readers(tmp_path, export, files, scrambled):
         x.write(file, scrambled(original.decode(), rng))
         with suppress(InputError):
             summary = check_dataset(Settings(data=tmp_path / "set", recipe="paper"))
-            json.dumps(summary.document(), allow_nan=False), summary.text().encode()
+            json.dumps(summary.to_json(), allow_nan=False), summary.to_text().encode()
             for split in summary.index.splits.values():
                 boxes = split.boxes.astype(np.float32)
                 assert (boxes >= 0).all() and (boxes[:, 2:] <= split.sizes[split.box_image_indices()]).all()

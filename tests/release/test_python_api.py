@@ -16,7 +16,7 @@ from tests.support import ROOT, cli, environment
 
 
 @pytest.fixture(scope="module")
-def ground_truth(few_shapes, trained_run):
+def objects(few_shapes, trained_run):
     return public_objects(few_shapes, trained_run)
 
 
