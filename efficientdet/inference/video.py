@@ -12,6 +12,8 @@ import numpy as np
 from efficientdet.errors import InputError
 
 DEFAULT_FPS = Fraction(25)  # for raw streams, which store no frame rate
+# Before version 19, PyAV raises on a tag that is not UTF-8. Version 19 accepts such tags, and rejects this argument.
+_METADATA_OPTIONS: dict[str, Any] = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
 
 
 class VideoReader:
@@ -21,9 +23,7 @@ class VideoReader:
         self._path = path
         try:
             # An absolute path cannot be mistaken for a protocol, and a playlist with a video's suffix gets no network.
-            self._container = av.open(
-                str(path.resolve()), options={"protocol_whitelist": "file"}, metadata_errors="replace"
-            )
+            self._container = av.open(str(path.resolve()), options={"protocol_whitelist": "file"}, **_METADATA_OPTIONS)
         except av.FFmpegError as error:
             raise InputError(f"{path}: not a readable video ({error.strerror}).") from error
         if not self._container.streams.video:

@@ -129,6 +129,14 @@ def test_a_video_in_an_unknown_codec_is_named(predict, save, shapes):
     assert written() == {"a.png"}
 
 
+def test_a_video_whose_tags_are_not_utf8_is_read(predict, shapes):
+    clip = write_video(Path("clip.mov"), shape_images(shapes, 2))
+    content = clip.read_bytes()
+    assert b"Lavf" in content and b"VideoHandler" in content  # a tag of the file, and one of its stream
+    clip.write_bytes(content.replace(b"Lavf", b"\xff\xfe\xe9f").replace(b"VideoHandler", b"Vid\xe9oHandler"))
+    assert json.loads(predict(clip, "--json").stdout)["frames"] == 2
+
+
 def test_the_coco_file_is_a_dataset(predict, save, trained_run):
     save("in/a.png", "in/deep/b.png")
     Image.new("RGB", (50, 40)).save("in/empty.png")
