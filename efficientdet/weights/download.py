@@ -4,36 +4,39 @@
 """
 
 import hashlib
+import string
 import threading
 import urllib.error
 import urllib.request
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import AbstractContextManager, suppress
+from functools import partial
 from http.client import HTTPException
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
+from urllib.parse import quote, urljoin, urlsplit
 
 from filelock import FileLock, Timeout
 
 from efficientdet.common.console import Progress, log
 from efficientdet.common.files import atomic_write
-from efficientdet.errors import InputError
+from efficientdet.weights.retry import DownloadError, TransientError, http_error, with_retries
 
 READ_TIMEOUT = 30.0  # seconds without any data
-MAX_ATTEMPTS = 3  # for a download that is cut off
+MAX_REDIRECTS = 10
 MAX_BYTES = 2**30  # The largest file, D7x, has 0.3 GB.
 _CHUNK_BYTES = 2**20
+_REDIRECT_CODES = (301, 302, 303, 307, 308)
 
 T = TypeVar("T")
 
 
-class DownloadError(InputError):
-    """Pretrained weights are not available."""
+class _NoRedirects(urllib.request.HTTPRedirectHandler):
+    """Makes urllib raise HTTPError for a redirect, so that `_open_url` can give each request its own time limit."""
 
-
-class _IncompleteDownloadError(DownloadError):
-    """The connection broke, so another attempt may succeed."""
+    def redirect_request(self, *_: object, **__: object) -> None:
+        return None
 
 
 def download(url: str, path: Path, hash_prefix: str, connect_timeout: float) -> None:
@@ -43,7 +46,7 @@ def download(url: str, path: Path, hash_prefix: str, connect_timeout: float) -> 
         url: Where to get the file.
         path: Where to put it. It only appears once it is complete and verified.
         hash_prefix: The first hex digits of its SHA-256 hash.
-        connect_timeout: How many seconds to wait for the server's first response.
+        connect_timeout: How many seconds to wait for each response. A redirect is a response too.
     """
     try:
         if has_hash(path, hash_prefix):
@@ -53,12 +56,7 @@ def download(url: str, path: Path, hash_prefix: str, connect_timeout: float) -> 
                 return
             for stale in (path, *_partial_files(path)):
                 stale.unlink(missing_ok=True)
-            for _ in range(MAX_ATTEMPTS - 1):
-                try:
-                    return _download_once(url, path, hash_prefix, connect_timeout)
-                except _IncompleteDownloadError as error:
-                    log.info("Trying again, because %s.", error)
-            _download_once(url, path, hash_prefix, connect_timeout)
+            with_retries(lambda: _download_once(url, path, hash_prefix, connect_timeout))
     except OSError as error:
         raise DownloadError(f"cannot use {path.parent}: {error.strerror}") from error
 
@@ -99,7 +97,7 @@ def _acquire_lock(path: Path) -> AbstractContextManager[object]:
             with suppress(Timeout):
                 return lock.acquire()
             with suppress(FileNotFoundError):  # The download has just ended.
-                received = sum(partial.stat().st_size for partial in _partial_files(path))
+                received = sum(file.stat().st_size for file in _partial_files(path))
                 progress.advance(max(received - shown, 0))
                 shown = max(received, shown)
 
@@ -108,14 +106,30 @@ def _partial_files(path: Path) -> list[Path]:
     return list(path.parent.glob(f".{path.name}.*.partial"))
 
 
+def _open_url(url: str, connect_timeout: float) -> Any:
+    """Follow the redirects from `url`, and return the last response."""
+    opener = urllib.request.build_opener(_NoRedirects)
+    for _ in range(MAX_REDIRECTS + 1):
+        try:
+            return call_with_timeout(connect_timeout, partial(opener.open, url, timeout=READ_TIMEOUT))
+        except urllib.error.HTTPError as error:
+            error.close()
+            if error.code not in _REDIRECT_CODES or "Location" not in error.headers:
+                raise http_error(error.code, error.headers.get("Retry-After")) from error
+            url = urljoin(url, quote(error.headers["Location"], safe=string.punctuation, encoding="latin-1"))
+            if urlsplit(url).scheme not in ("http", "https"):
+                raise DownloadError("the server redirected to an address that is not HTTP") from error
+        except (OSError, HTTPException, ValueError) as error:
+            reason = getattr(error, "reason", error)
+            # Only a server that was reached is tried again, so that a machine with no network fails quickly.
+            if isinstance(reason, ConnectionResetError):
+                raise TransientError("the server closed the connection") from error
+            raise DownloadError(f"cannot reach the server: {reason}") from error
+    raise DownloadError(f"the server redirected more than {MAX_REDIRECTS} times")
+
+
 def _download_once(url: str, path: Path, hash_prefix: str, connect_timeout: float) -> None:
-    try:
-        response = call_with_timeout(connect_timeout, lambda: urllib.request.urlopen(url, timeout=READ_TIMEOUT))
-    except urllib.error.HTTPError as error:
-        error.close()
-        raise DownloadError(f"the server returned HTTP {error.code}") from error
-    except (OSError, HTTPException, ValueError) as error:
-        raise DownloadError(f"cannot reach the server: {getattr(error, 'reason', error)}") from error
+    response = _open_url(url, connect_timeout)
     length = response.headers.get("Content-Length", "")
     total = int(length) if length.isdecimal() else None
     digest = hashlib.sha256()
@@ -128,7 +142,7 @@ def _download_once(url: str, path: Path, hash_prefix: str, connect_timeout: floa
             digest.update(chunk)
             progress.advance(len(chunk))
         if total is not None and file.tell() < total:
-            raise _IncompleteDownloadError(f"the download was cut off after {file.tell():,} of {total:,} bytes")
+            raise TransientError(f"the download was cut off after {file.tell():,} of {total:,} bytes")
         if (actual := digest.hexdigest()[: len(hash_prefix)]) != hash_prefix:
             raise DownloadError(f"the download's SHA-256 hash starts with {actual}, not {hash_prefix}")
 
@@ -139,4 +153,4 @@ def _read_chunk(read: Callable[[int], bytes]) -> bytes:
     except TimeoutError as error:
         raise DownloadError(f"the download stalled for {READ_TIMEOUT:g} seconds") from error
     except (OSError, HTTPException) as error:
-        raise _IncompleteDownloadError(f"the download was cut off: {error}") from error
+        raise TransientError(f"the download was cut off: {error}") from error

@@ -1,11 +1,14 @@
 import logging
 import socket
+import time
+from types import SimpleNamespace
 
 import pytest
 import torch
 from huggingface_hub import constants
 
 from efficientdet.common.console import log
+from efficientdet.weights import retry
 from tests.weights.other_projects import effdet_network, yaed_weights
 from tests.weights.server import Server
 
@@ -25,6 +28,14 @@ def no_network(monkeypatch, tmp_path):
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         point_hub_at(monkeypatch, url)
         yield url
+
+
+@pytest.fixture(autouse=True)
+def waits(monkeypatch):
+    """The seconds that the library would have waited before each retry."""
+    seconds = []
+    monkeypatch.setattr(retry, "time", SimpleNamespace(sleep=seconds.append, time=time.time))
+    return seconds
 
 
 def point_hub_at(monkeypatch, url):

@@ -4,13 +4,17 @@ import hashlib
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+SLOW_SECONDS = 0.4
+
 
 class Server(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.files = {}  # by path, without the first slash
-        self.faults = []  # one for each of the next requests: cut, stall, silent or redirect
+        # One for each of the next requests: cut, stall, silent, close, redirect, slow redirect or an HTTP status.
+        self.faults = []
+        self.retry_after = None  # the header that goes with an HTTP status
         self.requests = []
         self.released = threading.Event()  # ends a stall or a silence
 
@@ -34,6 +38,18 @@ class _Handler(BaseHTTPRequestHandler):
         fault = server.faults.pop(0) if server.faults else None
         if fault == "silent":
             server.released.wait()
+        if fault == "close":
+            return
+        if isinstance(fault, int):
+            self.send_response(fault)
+            if server.retry_after is not None:
+                self.send_header("Retry-After", server.retry_after)
+            self.send_header("Content-Length", "0")
+            self.end_headers()
+            return
+        if fault == "slow redirect":
+            server.released.wait(SLOW_SECONDS)
+            fault = "redirect"
         body = server.files.get(self.path[1:])
         if fault == "redirect" or body is None:
             self.send_response(302 if fault == "redirect" else 404)

@@ -9,9 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from efficientdet.common import console
-from efficientdet.weights import download, model_zoo
-from efficientdet.weights.download import DownloadError
+from efficientdet.weights import download, model_zoo, retry
+from efficientdet.weights.retry import DownloadError
 from tests.support import environment
+from tests.weights.server import SLOW_SECONDS
 
 BODY = random.Random(0).randbytes(300_000)
 HASH = hashlib.sha256(BODY).hexdigest()[:8]
@@ -61,13 +62,15 @@ def test_a_good_download_is_cached(server, cached):
 @pytest.mark.parametrize(
     ("faults", "body", "message"),
     [
-        (["cut"] * download.MAX_ATTEMPTS, BODY, "cut off after 150,000 of 300,000 bytes"),
+        (["cut"] * retry.MAX_ATTEMPTS, BODY, "cut off after 150,000 of 300,000 bytes"),
         ([], BODY[::-1], f"hash starts with .*, not {HASH}"),
         ([], None, "HTTP 404"),
+        ([503] * retry.MAX_ATTEMPTS, BODY, "HTTP 503"),
+        (["redirect"] * (download.MAX_REDIRECTS + 1), BODY, "redirected more than"),
         (["stall"], BODY, "stalled"),
         ([], BODY * 2, "not the published file"),
     ],
-    ids=["cut off", "wrong hash", "404", "stalled", "too long"],
+    ids=["cut off", "wrong hash", "404", "503", "redirect loop", "stalled", "too long"],
 )
 def test_a_bad_download_leaves_nothing_and_the_next_one_works(server, cached, monkeypatch, faults, body, message):
     server.faults = list(faults)
@@ -94,9 +97,31 @@ def test_a_mirror_that_is_no_url_is_reported(cached, monkeypatch):
         fetch(cached)
 
 
-def test_a_download_that_is_cut_off_is_retried(server, cached):
-    server.faults = ["cut"]
-    assert fetch(cached).read_bytes() == BODY
+@pytest.mark.parametrize("fault", ["cut", "close", 429, 500, 503])
+def test_a_transient_failure_is_retried_with_a_backoff(server, cached, waits, fault):
+    server.faults = [fault, "redirect", fault]
+    assert (fetch(cached).read_bytes(), waits) == (BODY, [0.5, 1])
+
+
+@pytest.mark.parametrize(
+    ("header", "seconds"),
+    [
+        ("7", 7),
+        ("86400", retry.MAX_RETRY_AFTER),
+        ("Fri, 01 Jan 2100 00:00:00 GMT", retry.MAX_RETRY_AFTER),
+        ("Sat, 01 Jan 2000 00:00:00 GMT", 0.5),
+        ("soon", 0.5),
+    ],
+)
+def test_retry_after_is_followed_within_a_limit(server, cached, waits, header, seconds):
+    server.faults = [429]
+    server.retry_after = header
+    assert (fetch(cached).read_bytes(), waits) == (BODY, [seconds])
+
+
+def test_each_redirect_has_its_own_time_limit(server, cached):
+    server.faults = ["slow redirect"] * 4
+    assert fetch(cached, 3.5 * SLOW_SECONDS).read_bytes() == BODY
 
 
 def test_a_damaged_file_and_a_killed_download_are_replaced(cached):

@@ -1,6 +1,8 @@
 import hashlib
 import logging
 import math
+import re
+import shutil
 from collections import namedtuple
 from dataclasses import replace
 
@@ -17,6 +19,7 @@ from efficientdet.weights import model_zoo, pretrained
 from efficientdet.weights.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
 from tests.support import TINY_BACKBONE
 from tests.weights.other_projects import random_weights, shapes_of, yaed_weights
+from tests.weights.server import SLOW_SECONDS
 
 TRAINED = replace(
     ModelSpec.standard(1, ("Cat", "dog", "DOG", "")),
@@ -162,12 +165,34 @@ def test_cached_imagenet_weights_need_no_request_and_give_the_same_network(serve
     )
 
 
-def test_with_no_network_auto_starts_from_scratch_and_says_how_to_supply_the_files(no_network, tmp_path, logs):
-    assert build(cache_dir=tmp_path).origin == "none"
+def test_with_no_network_auto_starts_from_scratch_and_says_how_to_supply_the_files(no_network, tmp_path, logs, waits):
+    assert (build(cache_dir=tmp_path).origin, waits) == ("none", [])
     (warning,) = warnings_in(logs)
     assert all(
-        part in warning for part in ("from scratch", f"{no_network}/{model_zoo.COCO_FILES[0]}", "hf download timm/")
+        part in warning for part in ("from scratch", f"{no_network}/{model_zoo.COCO_FILES[0]}", "hf_hub_download")
     )
+
+
+def test_the_advice_for_supplying_imagenet_weights_works(server, tmp_path, monkeypatch):
+    server.faults = [503] * 20
+    with pytest.raises(InputError, match="HTTP 503") as error:
+        build(backbone=TINY_BACKBONE, pretrained="imagenet")
+    server.faults.clear()
+    publish_imagenet(server, TINY_BACKBONE)
+    (tmp_path / "other machine").mkdir()
+    monkeypatch.chdir(tmp_path / "other machine")
+    exec(re.search(r'`python -c "(.+)"`', str(error.value))[1])
+    shutil.copytree("hub", str(error.value).rpartition(" to ")[2].rstrip("."), dirs_exist_ok=True)
+    server.requests.clear()
+    assert (build(backbone=TINY_BACKBONE).origin, server.requests) == ("imagenet", [])
+
+
+@pytest.mark.parametrize("faults", [[503, 429], [None, 503], ["slow redirect"] * 4], ids=["check", "download", "slow"])
+def test_auto_keeps_the_imagenet_weights_if_the_hub_is_busy(server, monkeypatch, faults):
+    monkeypatch.setattr(pretrained, "AUTO_CONNECT_TIMEOUT", 3.5 * SLOW_SECONDS)
+    publish_imagenet(server, TINY_BACKBONE)
+    server.faults = list(faults)
+    assert build(backbone=TINY_BACKBONE).origin == "imagenet"
 
 
 def test_an_unresponsive_server_gets_one_request_per_source(server, monkeypatch, tmp_path):
