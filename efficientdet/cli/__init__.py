@@ -13,7 +13,8 @@ from collections.abc import Sequence
 from importlib import import_module, metadata
 
 from efficientdet.cli.flags import Parser
-from efficientdet.common.console import print_line, setup_logging
+from efficientdet.cli.termination import unwind_on_termination
+from efficientdet.common.console import print_line, setup_logging, stdout_error, tolerate_closed_streams
 from efficientdet.common.system import tune_malloc
 from efficientdet.errors import EfficientDetError, InputError, Interrupted
 
@@ -43,7 +44,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             stream.reconfigure(errors="backslashreplace")
     setup_logging()
     try:
-        _dispatch(list(sys.argv[1:] if argv is None else argv))
+        with tolerate_closed_streams(), unwind_on_termination():
+            _dispatch(list(sys.argv[1:] if argv is None else argv))
     except KeyboardInterrupt:
         print_line("Stopped by SIGINT.", sys.stderr)
         return 128 + signal.SIGINT
@@ -86,3 +88,5 @@ def _run_command(command: str, argv: list[str]) -> None:
         raise
     if document is not None:  # With several processes, only rank 0 has a document.
         print(json.dumps(document, indent=2))
+        if lost := stdout_error():
+            raise EfficientDetError(f"The JSON document could not be written ({lost.strerror}).")

@@ -7,6 +7,7 @@ from efficientdet.cli import InputErrorWithJson
 from efficientdet.cli.flags import DATA_SETTINGS, Parser, argument_type, requested_settings
 from efficientdet.common.console import printable
 from efficientdet.common.files import make_folder, report_write_errors
+from efficientdet.common.leftovers import remove_leftovers
 from efficientdet.config import parsers
 from efficientdet.config.settings import OPTIONS, Settings
 from efficientdet.errors import InputError
@@ -41,6 +42,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         from efficientdet.dataset_check.report import write_report
 
         report_path = make_folder(args.output) / "report.html"
+        remove_leftovers([report_path])
         with report_write_errors(report_path):
             write_report(report_path, summary, settings)
         print(f"\nThe report is {printable(str(report_path))}")

@@ -1,5 +1,6 @@
 """Console output: the logger, progress bars, and the formatting of lists, tables and commands."""
 
+import errno
 import logging
 import os
 import shlex
@@ -8,9 +9,10 @@ import subprocess
 import sys
 import time
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO, cast
 
 from tqdm import tqdm
 
@@ -28,9 +30,27 @@ def print_line(text: str, stream: TextIO) -> None:
         tqdm.write(text, file=stream)
         stream.flush()
     except OSError as error:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
-        if stream is not sys.stderr:
-            print_line(f"Warning: standard output cannot be written ({error.strerror}) and is discarded.", sys.stderr)
+        _discard_output(stream, error)
+
+
+@contextmanager
+def tolerate_closed_streams() -> Iterator[None]:
+    """Inside the `with` block, `print` does not raise, so a command still writes its files after `head` has exited."""
+    with ExitStack() as stack:
+        for redirect, stream in ((redirect_stderr, sys.stderr), (redirect_stdout, sys.stdout)):
+            if stream is not None:  # It is None if the process was started with it closed.
+                tolerant = _TolerantStream(stream)
+                stack.enter_context(redirect(cast(TextIO, tolerant)))
+                stack.callback(tolerant.flush)  # Otherwise Python flushes it at exit, and reports the error there.
+        yield
+
+
+def stdout_error() -> OSError | None:
+    """Return the error, such as a full disk, that lost output inside `tolerate_closed_streams`. `head` causes none."""
+    if not isinstance(sys.stdout, _TolerantStream):
+        return None
+    sys.stdout.flush()
+    return None if sys.stdout.error is None or _is_closed_pipe(sys.stdout.error) else sys.stdout.error
 
 
 def setup_logging() -> None:
@@ -136,6 +156,46 @@ class _ConsoleHandler(logging.Handler):
         is_warning = record.levelno >= logging.WARNING
         stream = sys.stderr if is_warning else sys.stdout
         print_line(("Warning: " if is_warning else "") + record.getMessage(), stream)
+
+
+class _TolerantStream:
+    """A text stream that discards its output from the first write error on."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+        self.error: OSError | None = None
+
+    def write(self, text: str) -> int:
+        with self._tolerate_errors():
+            self._stream.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with self._tolerate_errors():
+            self._stream.flush()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    @contextmanager
+    def _tolerate_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self.error = error
+            _discard_output(cast(TextIO, self), error)
+
+
+def _discard_output(stream: TextIO, error: OSError) -> None:
+    """Point `stream` at the null device. A closed pipe needs no warning, because its reader wanted no more."""
+    with open(os.devnull, "wb") as null:  # noqa: PTH123
+        os.dup2(null.fileno(), stream.fileno())
+    if stream is not sys.stderr and not _is_closed_pipe(error):
+        print_line(f"Warning: standard output cannot be written ({error.strerror}) and is discarded.", sys.stderr)
+
+
+def _is_closed_pipe(error: OSError) -> bool:
+    return isinstance(error, BrokenPipeError) or (os.name == "nt" and error.errno == errno.EINVAL)
 
 
 def _display_width(text: str) -> int:

@@ -5,6 +5,7 @@ Each format is a module with a function `convert(program, spec, raw)`.
 
 import contextlib
 import logging
+import tempfile
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,6 +13,7 @@ from pathlib import Path
 import torch
 
 from efficientdet.common.files import atomic_write, make_folder, report_write_errors
+from efficientdet.common.leftovers import remove_leftovers
 from efficientdet.errors import EfficientDetError
 from efficientdet.export import onnx, pt2
 from efficientdet.export.graph import Graph, RawGraph
@@ -32,13 +34,19 @@ def export(network: EfficientDet, path: Path, format: str, raw: bool) -> ExportD
         raw: Whether to export without NMS.
     """
     make_folder(path.parent)
+    remove_leftovers([path])
+    # Report a bad path before the slow part. No file stays open during it, so even SIGKILL leaves nothing there.
+    with (
+        report_write_errors(path),
+        tempfile.NamedTemporaryFile(prefix=f".{path.name}.", suffix=".partial", dir=path.parent),
+    ):
+        pass
     fused = fuse_for_inference(network)
     graph = (RawGraph(fused) if raw else Graph(fused, for_onnx=format == "onnx")).eval()
-    # Open the file first, to report a bad path before the slow part.
+    with _silence_exporters():
+        content, run = CONVERTERS[format](_trace(graph), fused.spec, raw)
+    difference = verify_export(network, run)
     with report_write_errors(path), atomic_write(path) as file:
-        with _silence_exporters():
-            content, run = CONVERTERS[format](_trace(graph), fused.spec, raw)
-        difference = verify_export(network, run)
         file.write(content)
     return difference
 

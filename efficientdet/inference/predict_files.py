@@ -17,6 +17,7 @@ from PIL import Image
 from efficientdet.common.console import Progress, log, printable
 from efficientdet.common.drawing import draw_boxes, format_captions
 from efficientdet.common.files import atomic_write, make_folder, report_write_errors
+from efficientdet.common.leftovers import remove_leftovers
 from efficientdet.common.process import GracefulStop
 from efficientdet.data.image_io import read_image
 from efficientdet.errors import InputError, Interrupted, require_extra
@@ -53,6 +54,7 @@ def predict(pipeline: Pipeline, sources: Sequence[Source], output: Path, *, draw
     if videos and coco:
         log.warning("%s lists only image files, so it will not have the video frames.", COCO_ANNOTATIONS)
     make_folder(output)
+    remove_leftovers([output / PREDICTIONS, output / COCO_ANNOTATIONS, *(video.output_path for video in videos)])
     with report_write_errors(output), GracefulStop() as stop, ExitStack() as stack:
         json_writer = _JsonListWriter(stack.enter_context(atomic_write(output / PREDICTIONS)))
         coco_writer = (
