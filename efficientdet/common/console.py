@@ -70,9 +70,10 @@ class Progress:
         total: The number of items, or None if it is unknown.
         unit: What is counted, in the plural.
         done: The number of items that are already done.
+        delay: The seconds before the bar appears, so that quick work does not make it flicker.
     """
 
-    def __init__(self, title: str, total: int | None, unit: str = "images", done: int = 0) -> None:
+    def __init__(self, title: str, total: int | None, unit: str = "images", done: int = 0, delay: float = 0) -> None:
         self._title = title
         self._total = total
         self._unit = unit
@@ -89,6 +90,7 @@ class Progress:
                 leave=False,
                 dynamic_ncols=True,
                 smoothing=0.05,
+                delay=delay,
             )
 
     def advance(self, count: int = 1, note: str = "") -> None:

@@ -43,7 +43,7 @@ def draw_boxes(pixels: np.ndarray, boxes: ArrayLike, captions: Sequence[str], la
         captions: The text for each box, or "" for none. Where captions would overlap, the first one is drawn.
         labels: (N,) integer class labels, which choose the colors.
     """
-    image = Image.fromarray(np.ascontiguousarray(pixels)).copy()
+    image = Image.fromarray(np.ascontiguousarray(pixels))  # Pillow copies RGB data, to pad each pixel to four bytes.
     draw = ImageDraw.Draw(image)
     mean_side = (image.width * image.height) ** 0.5
     clipped_boxes = np.asarray(boxes, dtype=float).reshape(-1, 4).clip(0, [image.width - 1, image.height - 1] * 2)

@@ -16,6 +16,7 @@ from efficientdet.config.settings import DEFAULTS, OPTIONS
 from efficientdet.data.image_io import read_image, to_rgb, white_level_of
 from efficientdet.errors import InputError
 from efficientdet.inference.backends import Backend, ModelLoader
+from efficientdet.inference.image_header import decoded_bytes
 from efficientdet.inference.pipeline import Pipeline, default_threshold
 from efficientdet.weights.paths import resolve_model_path
 
@@ -126,6 +127,7 @@ class Detector:
         images = pipeline.prefetch(
             lambda source: (source, read_image(source, spec.white_level) if isinstance(source, Path) else source),
             sources,
+            lambda source: decoded_bytes(source) if isinstance(source, Path) else source.nbytes,
         )
         results = [
             Detections(
@@ -242,4 +244,6 @@ def _to_uint8(array: np.ndarray, white_level: int | None) -> np.ndarray:
             f"These pixels are {array.dtype}. Give uint8, uint16, or floats from 0 to 1 that are not normalized: "
             "the model applies its own mean and std."
         )
-    return (array.astype(np.float32) * (255 / max_value)).clip(0, 255).round().astype(np.uint8)
+    scaled = array.astype(np.float32)  # The steps below work in place, because the image may be very large.
+    scaled *= 255 / max_value
+    return scaled.clip(0, 255, out=scaled).round(out=scaled).astype(np.uint8)

@@ -3,12 +3,14 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import islice
 from typing import TypeVar
 
 import numpy as np
 
+from efficientdet.common.console import Progress
 from efficientdet.config.settings import DEFAULTS
 from efficientdet.data.dataloader import default_num_workers
 from efficientdet.data.transforms import Resizer
@@ -20,6 +22,7 @@ Key = TypeVar("Key")
 Result = TypeVar("Result")
 
 DEFAULT_THRESHOLD = 0.3  # for a model without a score threshold from validation
+MAX_BUFFERED_BYTES = 2**28  # of full-size images: once for those being decoded, and once for those awaiting the model
 
 
 def default_threshold(backend: Backend) -> float:
@@ -38,7 +41,7 @@ class Pipeline:
     num_workers: int | None = None  # threads that decode and resize; None chooses the number
 
     def detect(self, images: Iterable[tuple[Key, np.ndarray]]) -> Iterator[tuple[Key, np.ndarray, ImageDetections]]:
-        """Detect objects in each image. Only about one batch is in memory at a time.
+        """Detect objects in each image. About one batch is in memory at a time, or less if the images are large.
 
         Args:
             images: Pairs of any key and an (H, W, 3) uint8 RGB image.
@@ -50,41 +53,73 @@ class Pipeline:
         resizer = Resizer(spec.image_size, spec.mean)
         # A fragment with a low score can complete one with a high score, so tiles are merged before thresholding.
         min_score = MIN_SCORE if self.tile else max(self.threshold, MIN_SCORE)
+        remaining = iter(images)
         pending: deque[tuple[Key, np.ndarray, np.ndarray]] = deque()
         per_window: list[ImageDetections] = []
+        has_more = True
 
         def crops() -> Iterator[np.ndarray]:
-            for key, image in images:
+            """Stop early when the pending images fill the memory budget, so that they are finished first."""
+            nonlocal has_more
+            for key, image in remaining:
                 windows = tile_windows(image.shape[1], image.shape[0], self.tile)
                 pending.append((key, image, windows))
                 yield from (image[top:bottom, left:right] for left, top, right, bottom in windows)
+                if sum(each.nbytes for _, each, _ in pending) >= MAX_BUFFERED_BYTES:
+                    return
+            has_more = False
 
-        inputs = self.prefetch(resizer.letterbox, crops())
-        while batch := list(islice(inputs, self.batch_size)):
-            for detections in self.backend(np.stack(batch), min_score):
-                key, image, windows = pending[0]
-                window = windows[len(per_window)]
-                per_window.append(_undo_letterbox(detections, resizer, window[2:] - window[:2]))
-                if len(per_window) == len(windows):
-                    merged = merge_tiles(windows, per_window, spec.nms_threshold)
-                    per_window = []
-                    pending.popleft()
-                    yield key, image, merged.select(merged.scores.astype(float) >= self.threshold)
+        with ExitStack() as progress_stack:
+            while has_more:
+                for detections in self._run_batches(self.prefetch(resizer.letterbox, crops()), min_score):
+                    key, image, windows = pending[0]
+                    window = windows[len(per_window)]
+                    if len(windows) > 1 and not per_window:  # The first window is the full image. The tiles follow.
+                        progress = progress_stack.enter_context(Progress("Tiles", len(windows) - 1, "tiles", delay=1))
+                    elif per_window:
+                        progress.advance()
+                    per_window.append(_undo_letterbox(detections, resizer, window[2:] - window[:2]))
+                    if len(per_window) == len(windows):
+                        progress_stack.close()
+                        merged = merge_tiles(windows, per_window, spec.nms_threshold)
+                        per_window = []
+                        pending.popleft()
+                        yield key, image, merged.select(merged.scores.astype(float) >= self.threshold)
 
-    def prefetch(self, function: Callable[[Key], Result], items: Iterable[Key]) -> Iterator[Result]:
-        """Like `map(function, items)`, but threads compute a limited number ahead. Pillow releases the GIL."""
+    def prefetch(
+        self, function: Callable[[Key], Result], items: Iterable[Key], nbytes: Callable[[Key], int] = lambda _: 0
+    ) -> Iterator[Result]:
+        """Like `map(function, items)`, but threads compute a limited number ahead. Pillow releases the GIL.
+
+        Args:
+            function: Decodes or resizes one item.
+            items: Its arguments.
+            nbytes: The size of an item's result. The results that are computed ahead stay within
+                `MAX_BUFFERED_BYTES`, except that one is always allowed.
+        """
         num_workers = default_num_workers(self.backend.device) if self.num_workers is None else self.num_workers
         if not num_workers:
             yield from map(function, items)
             return
         with ThreadPoolExecutor(num_workers) as pool:
             futures: deque[Future[Result]] = deque()
+            sizes: deque[int] = deque()
             for item in items:
+                size = nbytes(item)
+                while futures and sum(sizes) + size > MAX_BUFFERED_BYTES:
+                    sizes.popleft()
+                    yield futures.popleft().result()
                 futures.append(pool.submit(function, item))
+                sizes.append(size)
                 if len(futures) > max(num_workers, self.batch_size):
+                    sizes.popleft()
                     yield futures.popleft().result()
             while futures:
                 yield futures.popleft().result()
+
+    def _run_batches(self, inputs: Iterator[np.ndarray], min_score: float) -> Iterator[ImageDetections]:
+        while batch := list(islice(inputs, self.batch_size)):
+            yield from self.backend(np.stack(batch), min_score)
 
 
 def _undo_letterbox(detections: ImageDetections, resizer: Resizer, size: np.ndarray) -> ImageDetections:

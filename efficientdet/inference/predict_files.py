@@ -22,6 +22,7 @@ from efficientdet.common.process import GracefulStop
 from efficientdet.data.image_io import read_image
 from efficientdet.errors import InputError, Interrupted, require_extra
 from efficientdet.inference.backends import ImageDetections
+from efficientdet.inference.image_header import decoded_bytes
 from efficientdet.inference.pipeline import Pipeline
 from efficientdet.inference.sources import Source
 from efficientdet.model.spec import ModelSpec
@@ -138,9 +139,8 @@ class _Predictor:
                 if self.coco_writer is not None:
                     self.coco_writer.add(source, image, detections)
                 if self.draw:
-                    annotated = self._annotate(image, detections)
                     with self._tolerate_write_errors(source):
-                        _save_image(annotated, source.output_path)
+                        _save_image(self._annotate(image, detections), source.output_path)
                 self.counts.images += 1
                 progress.advance()
                 if self.stop.signal_number:
@@ -194,7 +194,8 @@ class _Predictor:
             except InputError as error:
                 return error
 
-        for source, result in zip(sources, self.pipeline.prefetch(read, sources), strict=True):
+        results = self.pipeline.prefetch(read, sources, lambda source: decoded_bytes(source.path))
+        for source, result in zip(sources, results, strict=True):
             if isinstance(result, InputError):
                 self._skip(source, result)
                 progress.advance()
