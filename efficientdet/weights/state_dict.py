@@ -1,5 +1,6 @@
 """Checking a state dict against a network, and transferring it to a network with other classes or anchors."""
 
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
@@ -106,8 +107,14 @@ def transfer_weights(path: Path, weights: StateDict, trained_classes: Sequence[s
 
 
 def _match_classes(classes: Sequence[str], trained_classes: Sequence[str]) -> dict[int, int]:
-    """Map each label to the trained label of the same name. If no name is equal, upper and lower case are ignored."""
-    exact = {name: label for label, name in enumerate(trained_classes) if name}
-    caseless = {name.casefold(): label for label, name in enumerate(trained_classes) if name}
-    matches = {label: exact.get(name, caseless.get(name.casefold())) for label, name in enumerate(classes)}
-    return {label: trained_label for label, trained_label in matches.items() if trained_label is not None}
+    """Map each label to the trained label of the same name. If no name is equal, ignore case, then separators too."""
+    matches: dict[int, int] = {}
+    for normalize in (_unify_separators, str.casefold, str):  # A stricter match replaces a looser one.
+        trained = {normalize(name): label for label, name in enumerate(trained_classes) if name}
+        matches |= {label: trained[key] for label, name in enumerate(classes) if (key := normalize(name)) in trained}
+    return matches
+
+
+def _unify_separators(name: str) -> str:
+    """Separators count only between words, because a sign is part of a name such as `-1` or `CD4-`."""
+    return re.sub(r"(?<=[^\s_-])[\s_-]+(?=[^\s_-])", " ", name.casefold())

@@ -88,6 +88,16 @@ def test_classes_keep_their_outputs_by_name(trained, logs):
     assert "outputs for dog, CAT, DOG. New: the outputs for owl." in logs.text
 
 
+def test_class_names_match_across_separators(tmp_path):
+    spec = replace(TRAINED, classes=("traffic light", "hot_dog", "hot dog", "1"))
+    weights = random_weights(shapes_of(EfficientDet(spec)))
+    save_checkpoint(tmp_path / "best.pth", Checkpoint(spec, weights, 99))
+    classes = ("Traffic_Light", "traffic-light", "HOT_DOG", "hot dog", "-1")
+    bias = build(classes, load_weights=tmp_path / "best.pth").network.class_head.predict.bias
+    assert torch.equal(bias[:4], weights["class_head.predict.bias"][[0, 0, 1, 2]])
+    assert bias[4].item() == pytest.approx(-math.log(99))
+
+
 def test_another_number_of_anchors_resets_only_the_output_layers(trained, logs):
     path, weights = trained
     network = build(load_weights=path, anchors_scales=(1.0, 1.2, 1.4)).network
