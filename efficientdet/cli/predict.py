@@ -8,6 +8,7 @@ from efficientdet.cli.flags import Parser, argument_type
 from efficientdet.cli.model_flags import PROJECT_PURPOSE, add_inference_flags, add_model_flags, model_settings
 from efficientdet.common.console import format_table, printable
 from efficientdet.config import parsers
+from efficientdet.data.prediction_folder import PREDICTIONS
 from efficientdet.errors import require_extra
 from efficientdet.weights.paths import resolve_model_path
 
@@ -40,7 +41,12 @@ def add_arguments(parser: Parser) -> None:
         help="The folder for the results. (default: predictions)",
     )
     parser.add_switch("Output", "--draw", "Write a copy of each source with its boxes drawn. (default: True)", True)
-    parser.add_switch("Output", "--coco", "Also write annotations.coco.json, for labeling tools. (default: False)")
+    parser.add_switch(
+        "Output",
+        "--coco",
+        "Also write dataset/, with clean images and COCO labels, and annotations.coco.json. (default: False)",
+    )
+    parser.add_switch("Output", "--yolo", "Also write dataset/, with clean images and YOLO labels. (default: False)")
 
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
@@ -57,13 +63,13 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
 
     from efficientdet.inference.backends import ModelLoader
     from efficientdet.inference.pipeline import Pipeline, default_threshold
-    from efficientdet.inference.predict_files import PREDICTIONS, predict
+    from efficientdet.inference.predict_files import predict
 
     loader = ModelLoader.create(values, flags)
     backend = loader.build_backend(weights, loader.load_checkpoint(weights))
     threshold = default_threshold(backend) if args.threshold is None else args.threshold
     pipeline = Pipeline(backend, threshold, args.tile, loader.flags.batch_size, loader.flags.num_workers)
-    counts = predict(pipeline, sources, args.output, draw=args.draw, coco=args.coco)
+    counts = predict(pipeline, sources, args.output, draw=args.draw, coco=args.coco, yolo=args.yolo)
 
     totals = {"Images": counts.images, "Video frames": counts.frames, "Unreadable files": len(counts.unreadable)}
     print(" ".join(f"{name}: {count:,}." for name, count in totals.items() if count))
@@ -73,4 +79,10 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     else:
         print(f"No detection has a score of {threshold:.2f} or more. A lower --threshold shows weaker detections.")
     print(printable(f"Wrote {args.output / PREDICTIONS}{', and the annotated copies beside it' if args.draw else ''}."))
+    if counts.dataset is not None:
+        print(
+            printable(
+                f"The clean images and the model's labels are in {counts.dataset}. Correct the labels before training."
+            )
+        )
     return {**vars(counts), "threshold": threshold, "predictions": str(args.output / PREDICTIONS)}

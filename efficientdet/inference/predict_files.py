@@ -1,15 +1,11 @@
 """What `efficientdet predict` does: detect objects in images and videos, and write annotated copies and JSON."""
 
-import json
-import shutil
-import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from itertools import takewhile
 from pathlib import Path
-from typing import IO, Any
 
 import numpy as np
 from PIL import Image
@@ -20,15 +16,15 @@ from efficientdet.common.files import atomic_write, make_folder, report_write_er
 from efficientdet.common.leftovers import remove_leftovers
 from efficientdet.common.process import GracefulStop
 from efficientdet.data.image_io import read_image
+from efficientdet.data.prediction_folder import COCO_ANNOTATIONS, PREDICTIONS
 from efficientdet.errors import InputError, Interrupted, require_extra
 from efficientdet.inference.backends import ImageDetections
 from efficientdet.inference.image_header import decoded_bytes
+from efficientdet.inference.json_writers import CocoWriter, JsonListWriter, open_coco, rounded_rows
 from efficientdet.inference.pipeline import Pipeline
+from efficientdet.inference.prelabeling import DatasetWriter, choose_dataset_folder, open_dataset
 from efficientdet.inference.sources import Source
 from efficientdet.model.spec import ModelSpec
-
-PREDICTIONS = "predictions.json"
-COCO_ANNOTATIONS = "annotations.coco.json"
 
 
 @dataclass
@@ -39,9 +35,12 @@ class PredictionCounts:
     frames: int = 0
     found: Counter[str] = field(default_factory=Counter)  # detections per class
     unreadable: list[str] = field(default_factory=list)
+    dataset: str | None = None  # the folder with the clean images and their labels, if one was written
 
 
-def predict(pipeline: Pipeline, sources: Sequence[Source], output: Path, *, draw: bool, coco: bool) -> PredictionCounts:
+def predict(
+    pipeline: Pipeline, sources: Sequence[Source], output: Path, *, draw: bool, coco: bool, yolo: bool
+) -> PredictionCounts:
     """Write predictions.json. An unreadable file is skipped with a warning, and a stop signal keeps the results so far.
 
     Args:
@@ -50,19 +49,25 @@ def predict(pipeline: Pipeline, sources: Sequence[Source], output: Path, *, draw
         output: The folder for the results.
         draw: Whether to write an annotated copy of each source.
         coco: Whether to also write the detections of the images as a COCO dataset.
+        yolo: Whether to also write them as a YOLO dataset.
     """
     videos = [source for source in sources if source.is_video]
-    if videos and coco:
-        log.warning("%s lists only image files, so it will not have the video frames.", COCO_ANNOTATIONS)
+    images = [source for source in sources if not source.is_video]
+    spec = pipeline.backend.spec
+    if videos and (coco or yolo):
+        log.warning("--coco and --yolo label only image files, so the dataset will not have the video frames.")
     make_folder(output)
     remove_leftovers([output / PREDICTIONS, output / COCO_ANNOTATIONS, *(video.output_path for video in videos)])
     with report_write_errors(output), GracefulStop() as stop, ExitStack() as stack:
-        json_writer = _JsonListWriter(stack.enter_context(atomic_write(output / PREDICTIONS)))
-        coco_writer = (
-            stack.enter_context(_open_coco(output / COCO_ANNOTATIONS, pipeline.backend.spec)) if coco else None
-        )
+        json_writer = JsonListWriter(stack.enter_context(atomic_write(output / PREDICTIONS)))
+        coco_writer = None
+        if coco:
+            coco_writer = stack.enter_context(open_coco(output / COCO_ANNOTATIONS, spec.classes, spec.category_ids))
         predictor = _Predictor(pipeline, json_writer, coco_writer, draw, stop)
-        predictor.predict_images([source for source in sources if not source.is_video])
+        dataset = None
+        if images and (coco or yolo):
+            dataset = _Dataset(choose_dataset_folder(output, sources, draw), spec, coco, yolo)
+        predictor.predict_images(images, dataset)
         for video in takewhile(lambda _: not stop.signal_number, videos):
             predictor.predict_video(video)
         if not (predictor.counts.images or predictor.counts.frames or stop.signal_number):
@@ -70,6 +75,11 @@ def predict(pipeline: Pipeline, sources: Sequence[Source], output: Path, *, draw
         json_writer.finish()
     if stop.signal_number:
         raise Interrupted(stop.signal_number, f"The detections so far are in {output / PREDICTIONS}.")
+    if dataset is not None and dataset.failure:
+        raise InputError(
+            f"{dataset.folder}: cannot be written ({dataset.failure}), but {PREDICTIONS} is complete. "
+            "Choose another --output."
+        )
     if predictor.failed_writes:
         raise InputError(
             f"{output}: {len(predictor.failed_writes):,} of the annotated copies could not be written, but "
@@ -79,45 +89,42 @@ def predict(pipeline: Pipeline, sources: Sequence[Source], output: Path, *, draw
 
 
 @dataclass
-class _JsonListWriter:
-    """Streams a JSON list to a file, with one entry per line."""
+class _Dataset:
+    """The dataset of a run. If it cannot be written, it is discarded, and the run continues for its detections."""
 
-    file: IO[bytes]
-    count: int = 0
-
-    def add(self, entry: dict[str, Any]) -> None:
-        self.file.write((b",\n" if self.count else b"[\n") + json.dumps(entry).encode())
-        self.count += 1
-
-    def finish(self) -> None:
-        self.file.write(b"\n]\n" if self.count else b"[\n]\n")
-
-
-@dataclass
-class _CocoWriter:
-    """Streams detections as a COCO dataset, which labeling tools can import for correction."""
-
-    images: _JsonListWriter
-    annotations: _JsonListWriter
+    folder: Path
     spec: ModelSpec
+    coco: bool
+    yolo: bool
+    failure: str = ""
+    writer: DatasetWriter | None = None
+    stack: ExitStack = field(default_factory=ExitStack)  # Closing it completes the dataset.
 
     def add(self, source: Source, image: np.ndarray, detections: ImageDetections) -> None:
-        image_id = self.images.count + 1
-        self.images.add({"id": image_id, "file_name": source.name, "width": image.shape[1], "height": image.shape[0]})
-        for (left, top, right, bottom), score, label in _rounded_rows(detections):
-            width, height = round(right - left, 2), round(bottom - top, 2)
-            self.annotations.add(
-                {
-                    "id": self.annotations.count + 1,
-                    "image_id": image_id,
-                    "category_id": self.spec.category_ids[label],
-                    "bbox": [left, top, width, height],
-                    "area": round(width * height, 2),
-                    "iscrowd": 0,
-                    "segmentation": [],
-                    "score": score,
-                }
-            )
+        if self.failure:
+            return
+        with self._tolerate_errors(), ExitStack() as on_failure:
+            on_failure.push(self.stack)
+            if self.writer is None:  # It is opened late, so that a run without images keeps the earlier dataset.
+                self.writer = self.stack.enter_context(
+                    open_dataset(self.folder, self.spec, coco=self.coco, yolo=self.yolo)
+                )
+            self.writer.add(source, image, detections)
+            on_failure.pop_all()
+
+    def finish(self) -> bool:
+        """Complete the dataset, and return whether there is one."""
+        with self._tolerate_errors():
+            self.stack.close()
+        return self.writer is not None and not self.failure
+
+    @contextmanager
+    def _tolerate_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, InputError) as error:
+            self.failure = str(getattr(error, "strerror", None) or error).rstrip(".")
+            log.warning("%s", printable(f"{self.folder}: cannot be written ({self.failure})."))
 
 
 @dataclass
@@ -125,26 +132,30 @@ class _Predictor:
     """Runs the pipeline on each source, and writes the results as they arrive."""
 
     pipeline: Pipeline
-    json_writer: _JsonListWriter
-    coco_writer: _CocoWriter | None
+    json_writer: JsonListWriter
+    coco_writer: CocoWriter | None
     draw: bool
     stop: GracefulStop
     counts: PredictionCounts = field(default_factory=PredictionCounts)
     failed_writes: set[Source] = field(default_factory=set)
 
-    def predict_images(self, sources: Sequence[Source]) -> None:
-        with Progress("Detecting", len(sources)) as progress:
+    def predict_images(self, sources: Sequence[Source], dataset: _Dataset | None) -> None:
+        with Progress("Detecting", len(sources)) as progress, dataset.stack if dataset else ExitStack():
             for source, image, detections in self.pipeline.detect(self._read_images(sources, progress)):
                 self._record(source, detections)
                 if self.coco_writer is not None:
-                    self.coco_writer.add(source, image, detections)
+                    self.coco_writer.add(source.name, image, detections)
+                if dataset is not None:
+                    dataset.add(source, image, detections)
                 if self.draw:
                     with self._tolerate_write_errors(source):
                         _save_image(self._annotate(image, detections), source.output_path)
                 self.counts.images += 1
                 progress.advance()
                 if self.stop.signal_number:
-                    return
+                    break
+            if dataset is not None and dataset.finish():
+                self.counts.dataset = str(dataset.folder)
 
     def predict_video(self, source: Source) -> None:
         try:
@@ -217,7 +228,7 @@ class _Predictor:
     def _record(self, source: Source, detections: ImageDetections, frame: int | None = None) -> None:
         spec = self.pipeline.backend.spec
         origin = {"file": str(source.path)} | ({} if frame is None else {"frame": frame})
-        for box, score, label in _rounded_rows(detections):
+        for box, score, label in rounded_rows(detections):
             name = spec.classes[label]
             self.json_writer.add(
                 {**origin, "label": name, "category_id": spec.category_ids[label], "score": score, "box": box}
@@ -227,32 +238,6 @@ class _Predictor:
     def _annotate(self, image: np.ndarray, detections: ImageDetections) -> Image.Image:
         names = [self.pipeline.backend.spec.classes[label] for label in detections.labels]
         return draw_boxes(image, detections.boxes, format_captions(names, detections.scores), detections.labels)
-
-
-@contextmanager
-def _open_coco(path: Path, spec: ModelSpec) -> Iterator[_CocoWriter]:
-    """Both lists grow at the same time, so the annotations go to a temporary file and are appended at the end."""
-    categories = [
-        {"id": category_id, "name": name, "supercategory": ""}
-        for category_id, name in zip(spec.category_ids, spec.classes, strict=True)
-        if name
-    ]
-    with atomic_write(path) as file, tempfile.TemporaryFile(dir=path.parent) as annotations_file:
-        file.write(f'{{"info": {{}}, "licenses": [], "categories": {json.dumps(categories)},\n"images": '.encode())
-        writer = _CocoWriter(_JsonListWriter(file), _JsonListWriter(annotations_file), spec)
-        yield writer
-        writer.images.finish()
-        writer.annotations.finish()
-        file.write(b', "annotations": ')
-        annotations_file.seek(0)
-        shutil.copyfileobj(annotations_file, file)
-        file.write(b"}\n")
-
-
-def _rounded_rows(detections: ImageDetections) -> Iterator[tuple[list[float], float, int]]:
-    """Each (box, score, label) for JSON. Boxes get two decimals, and scores only the digits that a float32 has."""
-    scores = (float(str(score)) for score in detections.scores)
-    return zip(detections.boxes.astype(float).round(2).tolist(), scores, detections.labels, strict=True)
 
 
 def _save_image(image: Image.Image, path: Path) -> None:

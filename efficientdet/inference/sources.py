@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from efficientdet.common.console import log, printable
 from efficientdet.data.image_io import IMAGE_SUFFIXES
+from efficientdet.data.prediction_folder import DATASET, is_predicted_dataset
 from efficientdet.errors import InputError
 
 VIDEO_SUFFIXES = frozenset(".mp4 .m4v .mov .avi .mkv .webm .mpg .mpeg .mts .m2ts .ts .wmv .flv .3gp .ogv".split())  # noqa: SIM905
@@ -51,16 +52,33 @@ def find_sources(arguments: Sequence[Path], output: Path) -> list[Source]:
         name = PurePosixPath(
             *(part.strip("\\/:") if part == absolute.anchor else part for part in absolute.parts[common_depth:])
         )
-        sources.append(Source(file, str(name), output / _make_unique(_output_name(name), used_names)))
+        sources.append(Source(file, str(name), output / make_unique(_output_name(name), used_names)))
     return sources
 
 
 def check_no_overwrite(sources: Sequence[Source]) -> None:
-    """Raise an error if an output would replace one of `sources`, or another file in its own source's folder."""
+    """Raise an error if an output would replace one of `sources`, a file beside its source, or a clean image."""
+    for folder in {parent for each in {source.output_path.parent for source in sources} for parent in _lineage(each)}:
+        if folder.name == "images" and is_predicted_dataset(folder.parent):
+            raise InputError(
+                f"Annotated copies would go into {printable(str(folder))}, which holds the clean images of a dataset. "
+                "Choose another --output."
+            )
     source_ids = {_file_id(source.path) for source in sources}
     for path, _, target in sources:
         if os.path.exists(target) and (_file_id(target) in source_ids or target.parent.samefile(path.parent)):  # noqa: PTH110
             raise InputError(f"An annotated copy would replace {printable(str(target))}. Choose another --output.")
+
+
+def _lineage(folder: Path) -> list[Path]:
+    """`folder` and all of its parents, with links resolved."""
+    return [folder.resolve(), *folder.resolve().parents]
+
+
+def _earlier_datasets(output: Path) -> set[Path]:
+    """The datasets that earlier runs wrote in `output`. They hold copies of the sources."""
+    folders = glob.glob(os.path.join(glob.escape(str(output)), f"{DATASET}*"))  # noqa: PTH118, PTH207  (it never raises)
+    return {folder.resolve() for folder in map(Path, folders) if is_predicted_dataset(folder)}
 
 
 def _absolute(path: Path) -> Path:
@@ -79,13 +97,15 @@ def _is_media(path: Path) -> bool:
 
 def _expand_pattern(pattern: Path, output: Path) -> list[Path]:
     matches = map(Path, sorted(glob.glob(str(pattern), recursive=True)))  # noqa: PTH207  (it may be absolute)
-    # Skip the results of an earlier run, unless the pattern starts inside the output folder.
+    # Skip the results of an earlier run, unless the pattern starts inside them.
     prefix = Path(*itertools.takewhile(lambda part: not glob.has_magic(part), pattern.parts))
-    skipped = None if prefix.resolve().is_relative_to(output.resolve()) else output.resolve()
+    skipped = [
+        each for each in (output.resolve(), *_earlier_datasets(output)) if not prefix.resolve().is_relative_to(each)
+    ]
     return [
         path
         for path in matches
-        if (path.is_dir() or _is_media(path)) and (skipped is None or not path.resolve().is_relative_to(skipped))
+        if (path.is_dir() or _is_media(path)) and not any(map(path.resolve().is_relative_to, skipped))
     ]
 
 
@@ -93,7 +113,7 @@ def _files_in(path: Path, output: Path) -> Iterator[Path]:
     if os.path.isfile(path):  # noqa: PTH113  (Path.is_file raises on a long name)
         yield path
     elif os.path.isdir(path):  # noqa: PTH112
-        visited = {output.resolve(), path.resolve()}
+        visited = {output.resolve(), path.resolve(), *_earlier_datasets(output)}
         for folder, subfolders, file_names in os.walk(path, onerror=_warn_unreadable, followlinks=True):
             name_by_real_path = {
                 Path(folder, name).resolve(): name
@@ -118,8 +138,8 @@ def _output_name(name: PurePosixPath) -> PurePosixPath:
     return name if suffix in _WRITABLE_SUFFIXES else name.with_suffix(".mp4" if suffix in VIDEO_SUFFIXES else ".jpg")
 
 
-def _make_unique(name: PurePosixPath, used_names: set[str]) -> PurePosixPath:
-    """Names are compared without case, because some file systems ignore it."""
+def make_unique(name: PurePosixPath, used_names: set[str]) -> PurePosixPath:
+    """Number `name` if it is in `used_names`, and add it. Case is ignored, because some file systems ignore it."""
     numbered = (name.with_stem(f"{name.stem}-{number}") for number in itertools.count(2))
     unique = next(option for option in itertools.chain([name], numbered) if str(option).casefold() not in used_names)
     used_names.add(str(unique).casefold())

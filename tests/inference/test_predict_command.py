@@ -141,7 +141,7 @@ def test_the_coco_file_is_a_dataset(predict, save, trained_run):
     save("in/a.png", "in/deep/b.png")
     Image.new("RGB", (50, 40)).save("in/empty.png")
     assert predict("in", "--coco", "--draw", "False").returncode == 0
-    assert written() == {"annotations.coco.json"}
+    assert {name for name in written() if not name.startswith("dataset/")} == {"annotations.coco.json"}
     coco = COCO(str(OUT / "annotations.coco.json"))
     assert sorted(image["file_name"] for image in coco.imgs.values()) == ["a.png", "deep/b.png", "empty.png"]
     assert len(coco.anns) == len(predictions_in(OUT)) > 0
