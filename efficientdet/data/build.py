@@ -15,6 +15,7 @@ from efficientdet.data.formats import coco, find_sources
 from efficientdet.data.formats.raw_annotations import AnnotationSource
 from efficientdet.data.ids import unpack_text
 from efficientdet.data.index_cache import IndexedSplit, index_source, memory_map_split
+from efficientdet.data.prediction_folder import find_clean_dataset
 from efficientdet.data.problems import Problem, ProblemList
 from efficientdet.errors import InputError
 
@@ -113,7 +114,7 @@ def dataset_folder(settings: Settings) -> Path:
         raise InputError(f"{folder}: there is no such folder. {fix}")
     if not os.access(folder, os.R_OK | os.X_OK):
         raise InputError(f"{folder}: this folder cannot be read. Check its permissions.")
-    return folder
+    return find_clean_dataset(folder)
 
 
 def _require_sources(listing: FileListing) -> list[AnnotationSource]:

@@ -17,6 +17,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from efficientdet.data.image_io import IMAGE_SUFFIXES
+from efficientdet.data.prediction_folder import is_prediction_folder
 
 MAX_FOLDER_DEPTH = 12
 SNIFF_BYTES = 1 << 16  # how much of a file is read to detect its format
@@ -74,6 +75,8 @@ class FileListing:
             return  # An example is lost+found. An image that is needed from here is reported as missing.
         if ancestors and "config.yaml" in entries and entries.keys() & {"last.pth", "metrics.jsonl", "tensorboard"}:
             return  # This is one of our run folders.
+        if ancestors and is_prediction_folder(Path(real_path), entries):
+            return  # Its images have boxes drawn on them, and its labels are a model's.
         self.folders.add(folder)
         prefix = f"{folder}/" if folder else ""
         for name in sorted(entries):

@@ -1,7 +1,11 @@
 """The layout of the output folder of `predict`. Its images have boxes drawn on them, so it is not a dataset."""
 
 import os
+from collections.abc import Collection
 from pathlib import Path
+
+from efficientdet.common.console import format_list, log, printable
+from efficientdet.errors import InputError
 
 PREDICTIONS = "predictions.json"
 COCO_ANNOTATIONS = "annotations.coco.json"
@@ -12,3 +16,36 @@ DATASET_MARKER = ".predicted"  # a file in that subfolder, with a hash of the ot
 def is_predicted_dataset(folder: Path) -> bool:
     """Return whether `predict` wrote `folder` as a dataset."""
     return os.path.isfile(folder / DATASET_MARKER)  # noqa: PTH113  (Path.is_file raises on a long name)
+
+
+def is_prediction_folder(folder: Path, names: Collection[str]) -> bool:
+    """Return whether `folder`, whose entries have these `names`, is an output of `predict --coco` or `--yolo`."""
+    return PREDICTIONS in names and (COCO_ANNOTATIONS in names or bool(_datasets_in(folder, names)))
+
+
+def find_clean_dataset(folder: Path) -> Path:
+    """Return the dataset inside `folder` if that is an output of `predict`, and otherwise `folder` itself.
+
+    Raises:
+        InputError: It is such an output, but has no dataset or several.
+    """
+    names = os.listdir(folder)  # noqa: PTH208
+    if not is_prediction_folder(folder, names):
+        return folder
+    datasets = _datasets_in(folder, names)
+    if len(datasets) > 1:
+        raise InputError(
+            f"{folder}: has several datasets ({format_list(map(str, datasets))}). Give one of them as --data."
+        )
+    if not datasets:
+        raise InputError(
+            f"{folder}: this is an output of `predict`, whose images have boxes drawn on them, so it is not a dataset. "
+            f"Run `predict --coco` again, which adds {DATASET}/ with the clean images, or move {COCO_ANNOTATIONS} to "
+            f"the folder of the original images. If the images here are the originals, delete {PREDICTIONS}."
+        )
+    log.info("%s", printable(f"{folder} is an output of `predict`, so the clean images in {datasets[0]} are used."))
+    return datasets[0]
+
+
+def _datasets_in(folder: Path, names: Collection[str]) -> list[Path]:
+    return sorted(folder / name for name in names if name.startswith(DATASET) and is_predicted_dataset(folder / name))
