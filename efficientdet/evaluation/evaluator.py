@@ -12,6 +12,7 @@ import numpy as np
 
 from efficientdet.common.console import log, printable
 from efficientdet.common.files import make_folder, report_write_errors, write_text
+from efficientdet.common.leftovers import remove_leftovers
 from efficientdet.config.settings import Settings, parse_settings
 from efficientdet.data.build import load_coco_annotations, load_dataset, log_problems
 from efficientdet.data.dataset_index import Split
@@ -43,6 +44,7 @@ class EvaluationRun:
         """Write detections.json, metrics.json and report.html to `folder`."""
         split = self.evaluation.split
         detections_file = make_folder(folder) / DETECTIONS
+        remove_leftovers(folder / name for name in (DETECTIONS, METRICS, REPORT))
         with report_write_errors(folder):
             if not (detections_file.exists() and detections_file.samefile(self.source)):
                 write_results(detections_file, split, self.results)

@@ -99,7 +99,7 @@ def test_an_ignored_sighup_stays_ignored(commands, hangup, tmp_path, monkeypatch
     assert cli(*commands["export"][0], tmp_path).returncode == 0
 
 
-@pytest.mark.parametrize("command", ["export", "check", "predict"])
+@pytest.mark.parametrize("command", ["export", "check", "eval", "predict"])
 def test_only_the_leftovers_of_the_same_file_are_removed(commands, tmp_path, command):
     args, name = commands[command]
     kept = {".other.onnx.0123abcd.partial", f".{name}.mine.partial"}

@@ -39,7 +39,7 @@ def test_predict_holds_few_large_images_at_once(trained_run, shapes, tmp_path, l
 
 
 def test_eval_holds_few_large_images_at_once(trained_run, shapes, live_images):
-    assert cli("eval", "-w", trained_run.best, "--data", shapes, "-n", 0).returncode == 0
+    assert cli("eval", "-w", trained_run.best, "--data", shapes, "-n", 4).returncode == 0
     assert len(live_images) == 24 and max(live_images) <= 2
 
 
