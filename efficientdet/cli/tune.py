@@ -66,8 +66,8 @@ def add_arguments(parser: Parser) -> None:
 
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
-    # Ray Tune imports pandas and pyarrow, which a plain install of Ray does not include.
     """Run the search that `args` describes, and return the `--json` document."""
+    # Ray Tune imports pandas and pyarrow, which a plain install of Ray does not include.
     require_extra("tune", "tune", "ray", "optuna", "pandas", "pyarrow")
     # Report mistakes before the slow imports of torch and Ray.
     request = TrainRequest.load(args.project, flag_settings(args))

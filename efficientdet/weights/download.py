@@ -8,6 +8,7 @@ import string
 import threading
 import urllib.error
 import urllib.request
+import uuid
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import AbstractContextManager, suppress
@@ -20,7 +21,7 @@ from urllib.parse import quote, urljoin, urlsplit
 from filelock import FileLock, Timeout
 
 from efficientdet.common.console import Progress, log
-from efficientdet.common.files import atomic_write
+from efficientdet.common.files import atomic_write, write_text
 from efficientdet.weights.retry import DownloadError, TransientError, http_error, with_retries
 
 READ_TIMEOUT = 30.0  # seconds without any data
@@ -40,7 +41,10 @@ class _NoRedirects(urllib.request.HTTPRedirectHandler):
 
 
 def download(url: str, path: Path, hash_prefix: str, connect_timeout: float) -> None:
-    """Download a file, unless it is already there. If another process is downloading it, wait for that one first.
+    """Download a file, unless it is already there.
+
+    If another process is downloading it, wait for that process and share its result. Otherwise N waiting processes
+    would each repeat a timeout, one after another.
 
     Args:
         url: Where to get the file.
@@ -48,15 +52,23 @@ def download(url: str, path: Path, hash_prefix: str, connect_timeout: float) -> 
         hash_prefix: The first hex digits of its SHA-256 hash.
         connect_timeout: How many seconds to wait for each response. A redirect is a response too.
     """
+    failure_file = path.with_name(f".{path.name}.failed")  # a unique line, and then the last error
     try:
         if has_hash(path, hash_prefix):
             return
+        earlier_failure = _read_if_exists(failure_file)
         with _acquire_lock(path):
             if has_hash(path, hash_prefix):
                 return
-            for stale in (path, *_partial_files(path)):
+            if (failure := _read_if_exists(failure_file)) not in (earlier_failure, ""):
+                raise DownloadError(failure.partition("\n")[2])
+            for stale in (path, failure_file, *_partial_files(path)):
                 stale.unlink(missing_ok=True)
-            with_retries(lambda: _download_once(url, path, hash_prefix, connect_timeout))
+            try:
+                with_retries(lambda: _download_once(url, path, hash_prefix, connect_timeout))
+            except DownloadError as error:
+                write_text(failure_file, f"{uuid.uuid4()}\n{error}")
+                raise
     except OSError as error:
         raise DownloadError(f"cannot use {path.parent}: {error.strerror}") from error
 
@@ -100,6 +112,12 @@ def _acquire_lock(path: Path) -> AbstractContextManager[object]:
                 received = sum(file.stat().st_size for file in _partial_files(path))
                 progress.advance(max(received - shown, 0))
                 shown = max(received, shown)
+
+
+def _read_if_exists(path: Path) -> str:
+    with suppress(FileNotFoundError):
+        return path.read_text("utf-8", "replace")
+    return ""
 
 
 def _partial_files(path: Path) -> list[Path]:

@@ -42,7 +42,7 @@ def start_download(server, cached, connect_timeout):
 
 
 def left_in_cache(cached):
-    return [file.name for file in cached.parent.iterdir() if file.suffix != ".lock"]
+    return [file.name for file in cached.parent.iterdir() if file.suffix not in (".lock", ".failed")]
 
 
 def wait_until(condition):
@@ -162,25 +162,14 @@ def test_a_waiting_process_shows_the_progress(server, cached, logs, monkeypatch)
     assert [each.result() for each in futures] == [cached, cached]
 
 
-@pytest.mark.parametrize(
-    ("faults", "message"), [([], "HTTP 404"), (["silent"] * 3, "no response in 1 seconds")], ids=["404", "silent"]
-)
-def test_several_processes_each_fail_promptly_with_the_cause(server, cached, faults, message):
-    cached.parent.mkdir()
-    server.faults = list(faults)
-    del server.files[NAME]
-    processes = [start_download(server, cached, connect_timeout=1) for _ in range(3)]
-    errors = [process.communicate(timeout=25)[1] for process in processes]  # less than one READ_TIMEOUT
-    assert [process.returncode for process in processes] == [1, 1, 1]
-    assert all(re.search(f"DownloadError: .*{message}", error.splitlines()[-1]) for error in errors), errors
-    assert (len(server.requests), left_in_cache(cached)) == (3, [])
-
-
-def test_a_waiting_process_downloads_the_file_if_the_first_one_fails(server, cached, logs):
+def test_waiting_processes_share_a_failure_and_a_later_one_tries_again(server, cached, logs):
     server.faults = ["silent"]
+    body = server.files.pop(NAME)
     with ThreadPoolExecutor() as pool:
-        first = pool.submit(fetch, cached, 3)
-        wait_until(lambda: server.requests)
-        second = pool.submit(fetch, cached)
-    assert "no response" in str(first.exception()) and "Waiting" in logs.text
-    assert second.result().read_bytes() == BODY
+        futures = [pool.submit(fetch, cached) for _ in range(3)]
+        wait_until(lambda: logs.text.count("Waiting") == 2)
+        server.released.set()
+    assert all("HTTP 404" in str(future.exception()) for future in futures)
+    assert len(server.requests) == 1
+    server.files[NAME] = body
+    assert (fetch(cached).read_bytes(), left_in_cache(cached)) == (BODY, [NAME])
