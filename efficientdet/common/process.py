@@ -9,10 +9,12 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 from types import FrameType
-from typing import Any
+from typing import Any, BinaryIO
 
-# Slurm sends SIGUSR1 shortly before a job reaches its time limit.
-STOP_SIGNALS = tuple(getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name))
+# Slurm sends SIGUSR1 shortly before a job reaches its time limit. SIGHUP means that the terminal has closed.
+STOP_SIGNALS = tuple(
+    getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP") if hasattr(signal, name)
+)
 _DEBOUNCE_SECONDS = 0.3  # One Ctrl-C can arrive twice: from the terminal, and forwarded by a launcher.
 # `python -m` would search the working directory first, which may hold another project's `efficientdet` or `utils`.
 _RUN_MODULE = (
@@ -36,7 +38,7 @@ class GracefulStop:
 
     def __enter__(self) -> "GracefulStop":
         if threading.current_thread() is threading.main_thread():  # Only the main thread can handle signals.
-            self._previous_handlers = {number: signal.signal(number, self._handle) for number in STOP_SIGNALS}
+            self._previous_handlers = handle_stop_signals(self._handle)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -51,6 +53,27 @@ class GracefulStop:
                 self._on_signal(number)
         elif number == signal.SIGINT and time.monotonic() - self._first_signal_time > _DEBOUNCE_SECONDS:
             raise KeyboardInterrupt
+
+
+def handle_stop_signals(handler: Callable[[int, FrameType | None], object]) -> dict[int, Any]:
+    """Install `handler` for the stop signals, and return their previous handlers. `nohup` keeps SIGHUP ignored."""
+    return {
+        number: signal.signal(number, handler)
+        for number in STOP_SIGNALS
+        if not (number.name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN)
+    }
+
+
+def take_stdin() -> BinaryIO:
+    """Return the pipe from the parent process, and make the null device the standard input instead.
+
+    On Windows, a pending read of a pipe blocks every other use of it. Python and NumPy's libraries query the standard
+    input when they load, so imports and child processes would hang while a thread waits on it (cpython#78961).
+    """
+    pipe = os.fdopen(os.dup(0), "rb")  # Child processes do not inherit a duplicate.
+    with Path(os.devnull).open("rb") as devnull:
+        os.dup2(devnull.fileno(), 0)
+    return pipe
 
 
 def exit_when(wait: Callable[[], object]) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator
 
 import psutil
 
-from efficientdet.common.process import python_module_command, pythonpath_env
+from efficientdet.common.process import ignore_stop_signals, python_module_command, pythonpath_env, take_stdin
 
 
 def clean_up(processes: Collection[psutil.Process], folder: str) -> None:
@@ -34,10 +34,11 @@ def cleanup_watchdog(processes: Collection[psutil.Process], folder: str) -> Iter
 
 
 if __name__ == "__main__":
+    ignore_stop_signals()  # A Windows console sends Ctrl-C to every process, and has no signal mask to inherit.
     # The handles are created now, so that psutil can tell these processes from later ones that reuse their ids.
     ray_processes = []
     for pid in sys.argv[2:]:
         with contextlib.suppress(psutil.NoSuchProcess):
             ray_processes.append(psutil.Process(int(pid)))
-    sys.stdin.read()  # The pipe closes when the parent dies, however that happens.
+    take_stdin().read()  # The pipe closes when the parent dies, however that happens.
     clean_up(ray_processes, sys.argv[1])

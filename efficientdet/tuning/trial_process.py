@@ -21,7 +21,14 @@ from typing import IO, Any
 
 from efficientdet.common.console import log, setup_logging
 from efficientdet.common.files import make_folder
-from efficientdet.common.process import STOP_SIGNALS, describe_exit, python_module_command, pythonpath_env
+from efficientdet.common.process import (
+    STOP_SIGNALS,
+    describe_exit,
+    handle_stop_signals,
+    python_module_command,
+    pythonpath_env,
+    take_stdin,
+)
 from efficientdet.common.system import tune_malloc, usable_cores
 from efficientdet.errors import DivergedError, EfficientDetError, InputError, Interrupted, ProcessLostError
 from efficientdet.training.run_folder import lock_folder
@@ -113,15 +120,14 @@ class _TrialServer:
     """The subprocess's side. The main thread trains, and a second thread reads the commands."""
 
     def __init__(self) -> None:
-        self._commands = os.fdopen(os.dup(0), "rb")
+        self._commands = take_stdin()
         self._replies = os.fdopen(os.dup(1), "wb")
         os.dup2(2, 1)  # Printed text must not get into the replies.
         self._jobs: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self._command_received = threading.Condition()
         self._continue_after = 0
         self._stop_requested = self._is_training = False
-        for number in STOP_SIGNALS:
-            signal.signal(number, self._on_signal)
+        handle_stop_signals(self._on_signal)
         if sys.platform != "win32":  # Ray's workers block these signals, and this process inherits that.
             signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
         threading.Thread(target=self._read_commands, daemon=True).start()

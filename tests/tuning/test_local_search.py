@@ -77,7 +77,7 @@ def scenario(few_shapes, trained_run, tmp_path_factory):
 
     with MonitoredCommand(*args, cwd=home) as observed.stopped:
         observed.stopped.read_until("trial-001  epoch 6/")
-        os.killpg(observed.stopped.process.pid, signal.SIGTERM)  # As under Slurm and systemd, Ray gets it too.
+        os.killpg(observed.stopped.process.pid, signal.SIGHUP)  # As from a shell or from Slurm, Ray gets it too.
         observed.stopped_status = observed.stopped.finish()
         observed.left_by_signal = observed.stopped.alive()
 
@@ -194,7 +194,7 @@ def test_no_process_is_left_however_it_ends(scenario):
 
 
 def test_a_signal_exits_with_its_number_and_says_how_to_resume(scenario):
-    assert scenario.stopped_status == 128 + signal.SIGTERM, scenario.stopped.text
+    assert scenario.stopped_status == 128 + signal.SIGHUP, scenario.stopped.text
     assert f"tune --resume '{OUTPUT}' --cpus_per_trial 1" in scenario.stopped.text
 
 

@@ -11,6 +11,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
+import psutil
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -111,10 +112,25 @@ def launched_world(environment: Mapping[str, str] = os.environ) -> World | None:
         local = int(environment.get("LOCAL_RANK", 0)), int(environment.get("LOCAL_WORLD_SIZE", 1))
         return World(int(environment["RANK"]), int(environment["WORLD_SIZE"]), *local)
     # A batch script has SLURM_NTASKS too, but only srun's tasks are a step.
-    if (size := int(environment.get("SLURM_STEP_NUM_TASKS", 1))) > 1:
+    if (size := int(environment.get("SLURM_STEP_NUM_TASKS", 1))) > 1 and not _runs_in_interactive_shell(environment):
         local_size = -(-size // int(environment.get("SLURM_STEP_NUM_NODES", 1)))
         return World(int(environment["SLURM_PROCID"]), size, int(environment["SLURM_LOCALID"]), local_size)
     return None
+
+
+def _runs_in_interactive_shell(environment: Mapping[str, str]) -> bool:
+    """After `srun -n 4 --pty bash`, only task 0 has a terminal. The other tasks' shells have no input, and exit.
+
+    The variables alone cannot tell: the tasks of a later `srun` in that shell inherit SLURM_PTY_PORT, and with
+    `srun --pty python train.py` every task trains. But an interactive shell gives each command its own process group.
+    """
+    if not ({"SLURM_PTY_PORT", "SLURM_TASK_PID"} <= environment.keys() and environment["SLURM_PROCID"] == "0"):
+        return False
+    try:
+        task = psutil.Process(int(environment["SLURM_TASK_PID"]))
+        return task.terminal() is not None and os.getpgid(task.pid) != os.getpgrp()
+    except (psutil.Error, OSError):  # A container may hide the task's process.
+        return psutil.Process().terminal() is not None
 
 
 def master_address(environment: Mapping[str, str] = os.environ) -> tuple[str, str]:

@@ -20,7 +20,14 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from efficientdet.common.console import log, setup_logging
-from efficientdet.common.process import GracefulStop, describe_exit, exit_when, python_module_command, pythonpath_env
+from efficientdet.common.process import (
+    GracefulStop,
+    describe_exit,
+    exit_when,
+    python_module_command,
+    pythonpath_env,
+    take_stdin,
+)
 from efficientdet.common.system import tune_malloc, usable_cores
 from efficientdet.errors import EfficientDetError, Interrupted, ProcessLostError, TrainingError
 from efficientdet.training.parallel.distributed import TIMEOUT, World, init_process_group
@@ -94,7 +101,9 @@ def _environment(num_processes: int) -> dict[str, str]:
     defaults = {"OMP_NUM_THREADS": str(max(1, usable_cores() // num_processes))}
     if interface := {"linux": "lo", "darwin": "lo0"}.get(sys.platform):
         defaults["GLOO_SOCKET_IFNAME"] = interface
-    return {**defaults, **os.environ, **pythonpath_env()}
+    # In an interactive Slurm shell, the ranks are ours and not the tasks of its step.
+    inherited = {name: value for name, value in os.environ.items() if name != "SLURM_STEP_NUM_TASKS"}
+    return {**defaults, **inherited, **pythonpath_env()}
 
 
 def _kill(children: list[subprocess.Popen[bytes]]) -> None:
@@ -126,8 +135,7 @@ def _call_launcher(store: dist.Store, message: Any) -> None:
 
 
 def _run_rank(folder: Path, rank: int) -> int:
-    launcher_pipe = os.dup(0)  # It closes when the launcher dies, however that happens.
-    exit_when(lambda: os.read(launcher_pipe, 1))
+    exit_when(take_stdin().read)  # The pipe closes when the launcher dies, however that happens.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     tune_malloc()
     world_size, device_name, port, log_level, worker, has_callbacks = pickle.loads((folder / "job").read_bytes())

@@ -1,12 +1,14 @@
 """Runs that another launcher starts."""
 
 import json
+import os
 import socket
 import subprocess
 import sys
 
 import pytest
 
+from efficientdet.training.parallel.distributed import World, launched_world
 from tests.support import COMMAND, ROOT, cli, environment
 from tests.training.runs import metrics, words
 
@@ -54,3 +56,27 @@ def test_slurm_tasks_train_together_and_agree_to_stop_early(few_shapes, tmp_path
     command = [*COMMAND, "train", *words(few_shapes, tmp_path, num_epochs=9, es_patience=1, es_min_delta=0.9), "--json"]
     first, second = run_together((command, step | {"SLURM_PROCID": rank, "SLURM_LOCALID": rank}) for rank in "01")
     assert [line["epoch"] for line in json.loads(first)["metrics"]] == [1, 2] and second == ""
+
+
+def test_a_command_in_an_interactive_slurm_shell_does_not_wait_for_the_other_tasks(monkeypatch):
+    def world_under(task):
+        step = {"SLURM_STEP_NUM_TASKS": "4", "SLURM_PROCID": "0", "SLURM_LOCALID": "0", "SLURM_PTY_PORT": "40000"}
+        return launched_world(step | {"SLURM_TASK_PID": str(task.pid)})
+
+    ours, terminal = os.openpty()
+    shell, batch_task = (
+        subprocess.Popen(
+            ["sh", "-c", f"exec 3<>{device}; echo; read line"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            start_new_session=True,
+        )
+        for device in (os.ttyname(terminal), os.devnull)
+    )
+    with shell, batch_task:
+        shell.stdout.readline(), batch_task.stdout.readline()
+        assert world_under(shell) is None
+        assert world_under(batch_task) == World(0, 4, 0, 4)  # a second srun, which was typed in that shell
+        monkeypatch.setattr(os, "getpgrp", lambda: shell.pid)
+        assert world_under(shell) == World(0, 4, 0, 4)  # srun --pty python train.py
+    os.close(ours), os.close(terminal)
