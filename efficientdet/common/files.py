@@ -3,13 +3,23 @@
 import errno
 import json
 import os
+import shutil
+import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from efficientdet.errors import InputError
+
+IN_USE_SECONDS = 5.0  # how long to wait for another program, such as a virus scanner, to close a file
+# What Windows reports for an open file: ERROR_ACCESS_DENIED, ERROR_SHARING_VIOLATION or ERROR_LOCK_VIOLATION.
+_IN_USE_ERRORS = (5, 32, 33)
+
+
+class FileInUseError(OSError):
+    """Windows cannot replace a file, because another program has it open."""
 
 
 def read_text(path: Path, max_bytes: int | None = None) -> str:
@@ -35,17 +45,73 @@ def read_text(path: Path, max_bytes: int | None = None) -> str:
 @contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
     """Yield a temporary file that replaces `path` once it is fully on disk. A failure leaves `path` unchanged."""
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    partial = _partial_path(path)
     try:
         with partial.open("wb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        replace_file(partial, path)
     finally:
         partial.unlink(missing_ok=True)
     if os.name == "posix":  # The rename survives a power failure only after the folder is synced.
         _sync_folder(path.parent)
+
+
+def replace_file(source: Path, target: Path) -> None:
+    """Rename `source` to `target` atomically. Raise FileInUseError if another program keeps one of them open."""
+    deadline = time.monotonic() + IN_USE_SECONDS
+    while True:
+        try:
+            source.replace(target)
+            return
+        except PermissionError as error:
+            if getattr(error, "winerror", None) not in _IN_USE_ERRORS:
+                raise
+            if time.monotonic() >= deadline:
+                reason = f"{target.name} is open in another program, or is read-only"
+                raise FileInUseError(errno.EBUSY, reason, str(target)) from error
+        time.sleep(0.05)
+
+
+@contextmanager
+def keep_old_version(path: Path, backup: Path) -> Iterator[None]:
+    """If the `with` block replaces `path` successfully, keep the old file as `backup`. `path` is never missing."""
+    if not path.exists():
+        yield
+        return
+    partial = _partial_path(backup)
+    try:
+        try:
+            os.link(path, partial)
+        except OSError:  # FAT and some network file systems have no hard links.
+            shutil.copyfile(path, partial)
+        yield
+        with suppress(FileInUseError):  # Then the backup that it would replace stays, and is just older.
+            replace_file(partial, backup)
+    finally:
+        with suppress(PermissionError):  # On Windows, the file may be open. `remove_partial_files` deletes it later.
+            partial.unlink(missing_ok=True)
+
+
+def advice_for_write_error(error: OSError) -> str:
+    """Return what the user can do about `error`, as a sentence without its period."""
+    if isinstance(error, FileInUseError):
+        return "Close that program"
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return "Free some disk space"
+    if error.errno == errno.EFBIG:
+        return "Raise the limit on file sizes, or move the folder to another disk"
+    if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ESTALE):
+        return "The folder was moved, renamed or deleted. Put it back or give its new path"
+    if is_write_protected(error):
+        return "The folder is read-only or belongs to another user. Change its owner or its permissions"
+    return "Check the disk"
+
+
+def is_write_protected(error: OSError) -> bool:
+    """Return whether `error` comes from missing permissions or a read-only file system."""
+    return isinstance(error, PermissionError) or error.errno == errno.EROFS
 
 
 @contextmanager
@@ -86,7 +152,24 @@ def default_cache_dir() -> Path:
 
 def cache_folder(cache_dir: Path | None, kind: str) -> Path:
     """Create and return the subfolder `kind` of `cache_dir`, or of the default cache folder."""
-    return make_folder((cache_dir or default_cache_dir()) / kind)
+    folder = (cache_dir or default_cache_dir()) / kind
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise cache_error(folder, "cannot create this folder", error) from error
+    return folder
+
+
+def cache_error(folder: Path, failure: str, error: OSError) -> InputError:
+    """Return the error for a `failure` to write in the cache's `folder`, with advice that fits the cause, `error`."""
+    return InputError(
+        f"{folder}: {failure} ({error.strerror or error}). {advice_for_write_error(error)}, or choose another cache "
+        "folder with --cache_dir or $EFFICIENTDET_CACHE."
+    )
+
+
+def _partial_path(path: Path) -> Path:
+    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
 
 
 def _sync_folder(folder: Path) -> None:

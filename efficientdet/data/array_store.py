@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 from filelock import FileLock
 
-from efficientdet.common.files import atomic_write, write_text
-from efficientdet.errors import InputError
+from efficientdet.common.files import atomic_write, cache_error, write_text
 
 MAX_UNUSED_DAYS = 30
 _SECONDS_PER_DAY = 86400
@@ -60,9 +59,7 @@ def load_or_create(folder: Path, key: str, create: Callable[[], StoreContents]) 
         _remove_unused(folder)
         return ArrayStore(path)
     except OSError as error:
-        raise InputError(
-            f"{folder}: cannot write the dataset index here ({error.strerror or error}). Choose another --cache_dir."
-        ) from error
+        raise cache_error(folder, "cannot write the dataset index here", error) from error
 
 
 def _array_file(path: Path, name: str) -> Path:
@@ -92,7 +89,10 @@ def _remove_unused(folder: Path) -> None:
     marker = folder / "swept"
     if marker.exists() and _age_in_days(marker) < 1:
         return
-    marker.touch()
+    try:
+        marker.touch()
+    except PermissionError:  # In a shared cache, the user who created the marker does the cleaning.
+        return
     for path in folder.iterdir():
         with suppress(OSError):  # Another process removed it first, or still has it open.
             if path.suffix in (".index", ".npy", ".lock", ".partial") and _age_in_days(path) > MAX_UNUSED_DAYS:

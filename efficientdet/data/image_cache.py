@@ -1,5 +1,6 @@
 """The cache of decoded and downscaled images, in RAM or on disk. The cache mode never changes the pixels."""
 
+import ctypes
 import hashlib
 import os
 import platform
@@ -16,8 +17,14 @@ from typing import Any, BinaryIO
 import numpy as np
 from filelock import FileLock
 
-from efficientdet.common.console import Progress
-from efficientdet.common.files import atomic_write, cache_folder, remove_partial_files
+from efficientdet.common.console import Progress, log
+from efficientdet.common.files import (
+    atomic_write,
+    cache_error,
+    default_cache_dir,
+    is_write_protected,
+    remove_partial_files,
+)
 from efficientdet.common.system import available_memory, usable_cores
 from efficientdet.data.dataset_index import Split
 from efficientdet.data.transforms import fitted_size, resize_image
@@ -27,6 +34,7 @@ SHARD_BYTES = 1 << 30
 MAX_RAM_FRACTION = 0.35  # of the free memory, for `--cache auto`
 MAX_DISK_FRACTION = 0.5  # of the free disk space, for `--cache auto`
 _FORMAT_VERSION = 1
+_MFD_CLOEXEC = 1  # from linux/memfd.h
 
 
 @dataclass(eq=False)
@@ -81,31 +89,37 @@ class ImageCache:
         if mode == "none" or not len(self.split):
             return "none"
         key = (_FORMAT_VERSION, self.split.path(0).resolve().parent, self.split.name, self.max_size, self.jpeg_draft)
-        folder = cache_folder(cache_dir, f"images/{_digest(key)}")
+        folder = (cache_dir or default_cache_dir()) / "images" / _digest(key)
+        try:
+            return self._fill_shared(mode, folder)
+        except OSError as error:
+            problem = cache_error(folder, "cannot cache the decoded images", error)
+            if mode == "disk" or not is_write_protected(error):
+                raise InputError(f"{problem} --cache none needs no space.") from error
+        if self._fill_ram(None, required=mode == "ram"):
+            return "ram"
+        log.warning("%s Until then, the images are decoded in every epoch.", problem)
+        return "none"
+
+    def _fill_shared(self, mode: str, folder: Path) -> str:
+        folder.mkdir(parents=True, exist_ok=True)
         # One process decodes. The others wait here, and then use its result.
         with FileLock(folder / "lock"):
-            try:
-                if mode != "disk" and self._fill_ram(folder, required=mode == "ram"):
-                    return "ram"
-                return "disk" if self._fill_disk(folder, required=mode == "disk") else "none"
-            except FileNotFoundError as error:
-                raise InputError(f"{error.filename}: removed after the dataset was indexed. Start again.") from error
-            except OSError as error:
-                raise InputError(
-                    f"{folder}: cannot cache the decoded images ({error.strerror}). "
-                    "Free some space, or use --cache_dir or --cache none."
-                ) from error
+            pointer = folder / f"ram-{_digest(platform.node())}"
+            if mode != "disk" and self._fill_ram(pointer, required=mode == "ram"):
+                return "ram"
+            return "disk" if self._fill_disk(folder, required=mode == "disk") else "none"
 
     def _decode(self, index: int) -> np.ndarray:
         width, height = self._sizes[index].tolist()
         image = self.split.read(index, self.white_level, (width, height) if self.jpeg_draft else None)
         return resize_image(image, (width, height))
 
-    def _fill_ram(self, folder: Path, required: bool) -> bool:
+    def _fill_ram(self, pointer: Path | None, required: bool) -> bool:
+        """The file `pointer` tells other processes where the memory file is. With None, they decode their own."""
         indices = range(len(self.split))
         name = f"efficientdet-{self._content_key(indices)}"
-        pointer = folder / f"ram-{_digest(platform.node())}"  # It tells other processes where the memory file is.
-        if (file := _open_existing_memory_file(pointer, name)) is None:
+        if pointer is None or (file := _open_existing_memory_file(pointer, name)) is None:
             free = available_memory()
             if required and self.nbytes > free:
                 raise InputError(
@@ -117,7 +131,8 @@ class ImageCache:
             file = _create_memory_file(name)
             with Progress("Decoding", len(indices)) as progress:
                 self._write(file, indices, progress)
-            pointer.write_text(str(_memory_file_path(file)))
+            if pointer is not None:
+                pointer.write_text(str(_memory_file_path(file)))
         weakref.finalize(self, file.close)
         self._shards = {_memory_file_path(file): indices}
         self._memmaps = {_memory_file_path(file): np.asarray(np.memmap(file, np.uint8, "r"))}
@@ -149,11 +164,17 @@ class ImageCache:
         return int(self._offsets[indices.stop] - self._offsets[indices.start])
 
     def _content_key(self, indices: range) -> str:
-        file_stats = [
-            (str(path.resolve()), (stat := path.stat()).st_size, stat.st_mtime_ns)
-            for path in map(self.split.path, indices)
-        ]
-        return _digest((file_stats, self._sizes[indices].tobytes(), self.white_level, self.max_size, self.jpeg_draft))
+        # This runs at every start. The root is already resolved, and resolving each path would take most of the time.
+        try:
+            file_stats = [
+                (str(path), (stat := path.stat()).st_size, stat.st_mtime_ns) for path in map(self.split.path, indices)
+            ]
+        except OSError as error:
+            raise InputError(
+                f"{error.filename}: removed after the dataset was indexed ({error.strerror}). Start again."
+            ) from error
+        sizes = self._sizes[indices.start : indices.stop].tobytes()
+        return _digest((file_stats, sizes, self.white_level, self.max_size, self.jpeg_draft))
 
     def _write(self, file: BinaryIO, indices: range, progress: Progress) -> None:
         threads = min(usable_cores(), 16)
@@ -177,7 +198,11 @@ def _digest(value: object) -> str:
 def _create_memory_file(name: str) -> BinaryIO:
     """Create memory that other processes can map. On Linux it does not use /dev/shm, and a kill leaves no file."""
     if sys.platform == "linux":
-        return os.fdopen(os.memfd_create(name), "w+b")
+        # Python builds for old systems, such as conda's, lack `os.memfd_create`. Every libc that runs torch has it.
+        descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _MFD_CLOEXEC)
+        if descriptor < 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        return os.fdopen(descriptor, "w+b")
     return tempfile.NamedTemporaryFile(prefix=name)  # type: ignore[return-value]
 
 

@@ -1,16 +1,28 @@
 """Writing a run folder's best.pth, last.pth, config.yaml and metrics.jsonl."""
 
 import json
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from efficientdet.common.files import write_text
+from efficientdet.common.console import format_command, log
+from efficientdet.common.files import FileInUseError, keep_old_version, replace_file, write_text
 from efficientdet.config.project import write_project
 from efficientdet.config.settings import serialize_settings
+from efficientdet.errors import TrainingError
 from efficientdet.model.efficientdet import EfficientDet
 from efficientdet.training.resume import PER_COMMAND_SETTINGS, ResumePlan, RunStart
-from efficientdet.training.run_folder import CONFIG, METRICS, events_folder, explain_write_errors
+from efficientdet.training.run_folder import (
+    CONFIG,
+    METRICS,
+    PENDING,
+    PREVIOUS,
+    TrackedFolder,
+    events_folder,
+    explain_write_errors,
+)
 from efficientdet.weights.checkpoint import Checkpoint, save_checkpoint
 from efficientdet.weights.paths import BEST, LAST
 
@@ -26,7 +38,8 @@ class Checkpointer:
     """
 
     def __init__(self, folder: Path, plan: ResumePlan, start: RunStart, num_images: int) -> None:
-        self._folder = folder
+        self._folder = TrackedFolder(folder)
+        self._was_deleted = False
         self._state = start.state
         self._config = _persistent(start.config | {"data": plan.settings.data_folder})
         # A run keeps its first name, and so its TensorBoard folder under --log_path, when its folder is renamed.
@@ -40,30 +53,88 @@ class Checkpointer:
             "asked": _persistent(plan.user_values),
             "in_file": plan.project_values,
         }
-        with explain_write_errors(folder):
-            write_project(folder / CONFIG, self._config)
-            self._write_metrics()
+        self._write(lambda: write_project(self.folder / CONFIG, self._config))
+        self._write(self._write_metrics)
+
+    @property
+    def folder(self) -> Path:
+        """The run folder at the last save. It may have been renamed since the run began."""
+        return self._folder.path
 
     def save_last(self, ema_network: EfficientDet, trainer_state: dict[str, Any]) -> None:
-        """Write last.pth, with the weights of `ema_network` and `trainer_state` from `Trainer.state_dict`."""
+        """Write last.pth, with the weights of `ema_network` and `trainer_state` from `Trainer.state_dict`.
+
+        Raises:
+            TrainingError: It cannot be written. Or the run folder was deleted, and the run has been saved in a new one.
+        """
         epochs_done = self._state.epochs_done(self._metadata["images"])
-        with explain_write_errors(self._folder):
-            self._save(LAST, ema_network, self._metadata | trainer_state | {"epochs_done": epochs_done})
+        training = self._metadata | trainer_state | {"epochs_done": epochs_done}
+        self._write(lambda: self._save(LAST, ema_network, training))
+        self._write(self._install_pending_best)
+        if self._was_deleted:
+            raise TrainingError(
+                f"{self.folder} was deleted or moved to another disk during the run. It was created again, without the "
+                f"earlier {BEST} and curves, and the run was saved there at step {self._state.step}. "
+                f"To resume: {format_command('train', '--resume', self.folder)}"
+            )
 
     def save_validation(self, ema_network: EfficientDet, is_best: bool) -> None:
         """Update metrics.jsonl. If `is_best`, also write the weights of `ema_network` to best.pth."""
-        with explain_write_errors(self._folder):
-            if is_best:
-                self._save(BEST, ema_network, None)
+        if is_best:
+            self._write(lambda: self._save(BEST, ema_network, None))
+        self._write(self._write_metrics)
+
+    def _write(self, write: Callable[[], None]) -> None:
+        with explain_write_errors(self.folder):
+            self._find_folder()
+            try:
+                write()
+            except FileNotFoundError:  # The folder was renamed or deleted in the middle of the write.
+                self._find_folder()
+                write()
+
+    def _find_folder(self) -> None:
+        old_path = self.folder
+        if not self._folder.locate():
+            self._was_deleted = True
+            old_path.mkdir(parents=True, exist_ok=True)
+            self._folder = TrackedFolder(old_path)
+            write_project(old_path / CONFIG, self._config)
             self._write_metrics()
+        elif self.folder != old_path:
+            log.warning("%s was renamed to %s. The run continues there.", old_path, self.folder)
 
     def _save(self, name: str, network: EfficientDet, training: dict[str, Any] | None) -> None:
         spec = replace(network.spec, score_threshold=self._state.score_threshold)
         checkpoint = Checkpoint(spec, network.state_dict(), self._state.step, self._config, training)
-        save_checkpoint(self._folder / name, checkpoint)
+        pending = self.folder / PENDING[name]
+        try:
+            with keep_old_version(self.folder / name, self.folder / PREVIOUS[name]):
+                save_checkpoint(self.folder / name, checkpoint)
+                pending.unlink(missing_ok=True)
+        except FileInUseError as error:
+            save_checkpoint(pending, checkpoint)
+            log.warning(
+                "%s, so this save is in %s. Close that program. A later save, or --resume, puts the file in its place.",
+                error.strerror,
+                pending,
+            )
+
+    def _install_pending_best(self) -> None:
+        if (pending := self.folder / PENDING[BEST]).exists():
+            # `_save` has warned that the file is in use.
+            with suppress(FileInUseError), keep_old_version(self.folder / BEST, self.folder / PREVIOUS[BEST]):
+                replace_file(pending, self.folder / BEST)
 
     def _write_metrics(self) -> None:
-        write_text(self._folder / METRICS, "".join(json.dumps(line) + "\n" for line in self._state.history))
+        text = "".join(json.dumps(line) + "\n" for line in self._state.history)
+        try:
+            write_text(self.folder / METRICS, text)
+        except FileInUseError as in_use:  # A program that follows the file prevents replacing it, but not writing it.
+            try:
+                (self.folder / METRICS).write_bytes(text.encode())
+            except PermissionError:
+                log.warning("%s. Close that program, and the next validation updates it.", in_use.strerror)
 
 
 def _persistent(settings: dict[str, Any]) -> dict[str, Any]:

@@ -26,12 +26,25 @@ from efficientdet.model.efficientdet import EfficientDet
 from efficientdet.model.postprocess import postprocess
 from efficientdet.training.hardware import describe_hardware
 from efficientdet.training.parallel.distributed import World
-from efficientdet.training.run_folder import Run, explain_write_errors
+from efficientdet.training.run_folder import Run, TrackedFolder, explain_write_errors
 from efficientdet.training.train_state import StepResult, TrainState
 from efficientdet.training.validator import ValidationResult, draw_batch
 from efficientdet.weights.paths import BEST
 
 OUT_OF_TIME = -1  # the reason to stop at max_time; the other reasons are signal numbers
+# Names in `TrainState.hints_given`, so that the summary of a resumed run repeats the warning too.
+IMAGENET_FALLBACK = "imagenet_fallback"
+RANDOM_FALLBACK = "random_fallback"
+_FALLBACK_WARNINGS = {
+    IMAGENET_FALLBACK: (
+        "This run started from ImageNet weights, because the COCO weights could not be downloaded. A new run with "
+        "--pretrained coco should reach a higher mAP."
+    ),
+    RANDOM_FALLBACK: (
+        "This run started from random weights, because no pretrained weights could be loaded. A new run with "
+        "--pretrained coco or --pretrained imagenet should reach a much higher mAP."
+    ),
+}
 _FLUSH_SECONDS = 5
 _LOG_EVERY_STEP_UNTIL = 2000
 _LOG_INTERVAL = 20  # in steps, after that
@@ -48,7 +61,7 @@ class TensorBoardWriter:
     """
 
     def __init__(self, folder: Path, state: Mapping[str, Any] | None) -> None:
-        self.folder = make_folder(folder)
+        self._folder = TrackedFolder(make_folder(folder))
         self._run_id = state["run"] if state else uuid.uuid4().hex[:8]
         self._writer: EventsWriter | None = None
         self._flushed_at = time.monotonic()
@@ -59,6 +72,12 @@ class TensorBoardWriter:
                     file.unlink()
                 elif file.stat().st_size > lengths[file.name]:
                     os.truncate(file, lengths[file.name])
+
+    @property
+    def folder(self) -> Path:
+        """The folder of the event files. It may have been renamed since the run began."""
+        self._folder.locate()
+        return self._folder.path
 
     def log_step(self, state: TrainState, result: StepResult, lr: float, images_per_second: float) -> None:
         """Log the `result`, `lr` and `images_per_second` of the step that `state` has just counted."""
@@ -110,7 +129,7 @@ class TensorBoardWriter:
         with explain_write_errors(self.folder):
             if self._writer is None:  # tensorboardX cannot mistake an absolute path for a cloud URL.
                 suffix = f".{len(self._files()):04}.{self._run_id}"
-                self._writer = EventsWriter(str(self.folder.resolve() / "events"), suffix)
+                self._writer = EventsWriter(str(make_folder(self.folder).resolve() / "events"), suffix)
             self._writer.write_event(Event(wall_time=time.time(), step=step, summary=Summary(value=values)))
         if time.monotonic() - self._flushed_at > _FLUSH_SECONDS:
             self._flush()
@@ -198,6 +217,8 @@ def log_summary(stop_reason: int, folder: Path, events_folder: Path | None, stat
     Raises:
         Interrupted: `stop_reason` is a signal.
     """
+    for name in _FALLBACK_WARNINGS.keys() & state.hints_given:
+        log.warning("%s", _FALLBACK_WARNINGS[name])
     if state.skipped_steps:
         log.info("%d of %d steps were skipped for a non-finite loss or gradient.", state.skipped_steps, state.step)
     if stop_reason:

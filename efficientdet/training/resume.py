@@ -1,6 +1,5 @@
 """Deciding between a new run, a resumed run and a new stage of a run, and loading what it starts from."""
 
-import shutil
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -9,18 +8,20 @@ from typing import Any
 import torch
 
 from efficientdet.common.console import log
-from efficientdet.common.files import atomic_write
 from efficientdet.config.project import TrainRequest
-from efficientdet.config.recipes import Origin, apply_recipe
+from efficientdet.config.recipes import RECIPES, Origin, apply_recipe
 from efficientdet.config.settings import OPTIONS, Settings, parse_settings, serialize_settings
 from efficientdet.data.dataset_index import DatasetIndex
 from efficientdet.dataset_check.quick_checks import left_right_classes
 from efficientdet.errors import InputError
 from efficientdet.model.efficientdet import EfficientDet
+from efficientdet.model.spec import ModelSpec
+from efficientdet.training.logger import IMAGENET_FALLBACK, RANDOM_FALLBACK
 from efficientdet.training.model_setup import fit_spec_to_dataset
-from efficientdet.training.run_folder import CONFIG, EVENTS, METRICS, check_no_run_in, lock_folder, newest_run
+from efficientdet.training.recovery import load_saved_run
+from efficientdet.training.run_folder import can_resume, check_no_run_in, lock_folder, newest_run
 from efficientdet.training.train_state import TrainState
-from efficientdet.weights.checkpoint import Checkpoint, load_checkpoint
+from efficientdet.weights.checkpoint import Checkpoint
 from efficientdet.weights.convert.yaed import newest_yaed_checkpoint, parse_epoch_and_step
 from efficientdet.weights.paths import BEST, LAST
 from efficientdet.weights.pretrained import build_network
@@ -72,11 +73,15 @@ def plan_resume(request: TrainRequest, stack: ExitStack) -> ResumePlan:
         folder = settings.output or file.parent
         if folder.resolve() == file.parent.resolve():
             stack.enter_context(lock_folder(folder))
-            return _plan_resumed_run(request, folder, file)
+            saved_run = load_saved_run(file)
+            plan = _plan_resumed_run(request, folder, file, saved_run.checkpoint)
+            saved_run.restore()
+            return plan
         check_no_run_in(folder)
-        plan = _plan_resumed_run(request, folder, file)
+        saved_run = load_saved_run(file)
+        plan = _plan_resumed_run(request, folder, file, saved_run.checkpoint)
         stack.enter_context(lock_folder(folder))
-        _copy_run(file, folder)
+        saved_run.copy_to(folder)
         return replace(plan, is_copy=True)
     searched = settings.output or settings.runs_folder
     if not wants_last:
@@ -120,12 +125,16 @@ def prepare_start(plan: ResumePlan, index: DatasetIndex) -> RunStart:
             settings, index.classes, index.category_ids, lambda spec: fit_spec_to_dataset(spec, settings, index)
         )
         state = TrainState(step=plan.start_step, epoch=plan.start_epoch, stage_start=plan.start_epoch)
+        state.hints_given += _weights_fallbacks(settings, network.spec, origin)
         if settings.head_only and origin != "detector":
             log.warning("--head_only freezes a BiFPN that has never been trained. Use it with COCO weights or -w.")
     else:
         origin = plan.saved["origin"]
         state = TrainState.from_dict(plan.saved["state"])
         _check_dataset_changes(plan.checkpoint.spec.classes, plan.saved["data"], index, state)
+        if plan.folder and state.best_epoch is not None and not (plan.folder / BEST).exists():
+            log.warning("%s is missing, so the next validation counts as the best one.", plan.folder / BEST)
+            state.best_ap = state.best_epoch = None
         network = replace(plan.checkpoint, spec=plan.checkpoint.spec.with_overrides(settings)).network()
         if plan.new_stage:
             state.start_stage(len(train_split))
@@ -140,6 +149,16 @@ def prepare_start(plan: ResumePlan, index: DatasetIndex) -> RunStart:
 def dataset_fingerprints(index: DatasetIndex) -> dict[str, str]:
     """Return a hash of the annotations of the train and val splits of `index`."""
     return {name: index.splits[name].fingerprint() for name in ("train", "val")}
+
+
+def _weights_fallbacks(settings: Settings, spec: ModelSpec, origin: Origin) -> list[str]:
+    """The name of the warning, if `--pretrained auto` has started from weaker weights than it wanted."""
+    if settings.pretrained != "auto" or origin == "detector":
+        return []
+    if origin == "none":
+        return [RANDOM_FALLBACK]
+    wanted_coco = spec.backbone == spec.size.backbone and RECIPES[settings.recipe].coco_pretrained
+    return [IMAGENET_FALLBACK] if wanted_coco else []
 
 
 def _check_dataset_changes(
@@ -173,29 +192,14 @@ def _plan_new_run(
 def _find_checkpoint(settings: Settings) -> Path | None:
     if isinstance(settings.resume, Path):
         file = settings.resume / LAST if settings.resume.is_dir() else settings.resume
-        if not file.is_file():
+        if not (can_resume(file.parent) if file.name == LAST else file.is_file()):
             raise InputError(f"--resume: {file} does not exist. Give a run folder or its {LAST}.")
         return file
     folder = settings.output or newest_run(settings.runs_folder)
-    return folder / LAST if folder is not None and (folder / LAST).is_file() else None
+    return folder / LAST if folder is not None and can_resume(folder) else None
 
 
-def _copy_run(last: Path, folder: Path) -> None:
-    """last.pth is copied last, because its presence makes the folder a run."""
-    source = last.parent
-    try:
-        if (source / EVENTS).is_dir():
-            shutil.copytree(source / EVENTS, folder / EVENTS, dirs_exist_ok=True)
-        for file, name in (*((source / name, name) for name in (CONFIG, METRICS, BEST)), (last, LAST)):
-            if file.exists():
-                with file.open("rb") as original, atomic_write(folder / name) as copy:
-                    shutil.copyfileobj(original, copy)
-    except OSError as error:
-        raise InputError(f"{source} cannot be copied to {folder} ({error}).") from error
-
-
-def _plan_resumed_run(request: TrainRequest, folder: Path, file: Path) -> ResumePlan:
-    checkpoint = load_checkpoint(file)
+def _plan_resumed_run(request: TrainRequest, folder: Path, file: Path, checkpoint: Checkpoint) -> ResumePlan:
     if (saved := checkpoint.training) is None:
         raise InputError(f"{file} holds weights only. Resume from a run's {LAST}, or start a new run with -w.")
     stored, user_values = (parse_settings(each, str(file)) for each in (checkpoint.settings, saved["asked"]))

@@ -1,9 +1,12 @@
 """Finding, creating and locking run folders. This module does not import torch."""
 
 import itertools
+import os
+import sys
 import time
+import weakref
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,7 +14,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from efficientdet.common.console import format_command
-from efficientdet.common.files import make_folder, remove_partial_files
+from efficientdet.common.files import advice_for_write_error, make_folder, remove_partial_files
 from efficientdet.config.settings import Settings
 from efficientdet.errors import InputError, TrainingError
 from efficientdet.weights.paths import BEST, LAST
@@ -19,6 +22,8 @@ from efficientdet.weights.paths import BEST, LAST
 CONFIG = "config.yaml"
 METRICS = "metrics.jsonl"
 EVENTS = "tensorboard"
+PREVIOUS = {LAST: "last.prev.pth", BEST: "best.prev.pth"}  # the save before, in case last.pth gets damaged
+PENDING = {LAST: "last.new.pth", BEST: "best.new.pth"}  # the newest save, while Windows cannot replace the open file
 _LOCK_SECONDS = 3  # The workers of a killed run hold its lock for a moment longer.
 
 
@@ -43,16 +48,45 @@ class Run:
         return self.folder / LAST
 
 
+class TrackedFolder:
+    """The folder at `path`, which is found again if it is renamed or moved within its file system.
+
+    Windows needs no tracking, because it refuses to rename a folder with an open file, such as our lock.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._descriptor = os.open(path, os.O_RDONLY) if os.name == "posix" else None
+        if self._descriptor is not None:
+            weakref.finalize(self, os.close, self._descriptor)
+
+    def locate(self) -> bool:
+        """Update `path`, and return whether the folder still exists."""
+        if self._descriptor is None:
+            return self.path.is_dir()
+        for find in (lambda _: self.path, _path_of_descriptor):
+            with suppress(OSError):  # Nothing is at that path.
+                if os.path.samestat((path := find(self._descriptor)).stat(), os.fstat(self._descriptor)):
+                    self.path = path
+                    return True
+        return False
+
+
+def can_resume(folder: Path) -> bool:
+    """Return whether `folder` holds last.pth, or the save before it."""
+    return (folder / LAST).is_file() or (folder / PREVIOUS[LAST]).is_file()
+
+
 def contains_run(folder: Path) -> bool:
     """Return whether `folder` holds a checkpoint of a run."""
-    return (folder / LAST).exists() or (folder / BEST).exists()
+    return can_resume(folder) or (folder / BEST).exists()
 
 
 def check_no_run_in(folder: Path) -> None:
     """Raise InputError if a new run in `folder` would overwrite an old one."""
     if contains_run(folder):
         command = format_command("train", "--resume", folder)
-        fix = f"Resume it with `{command}`" if (folder / LAST).exists() else f"Move its {BEST}"
+        fix = f"Resume it with `{command}`" if can_resume(folder) else f"Move its {BEST}"
         raise InputError(f"{folder} already holds a run. {fix}, or choose another --output.")
 
 
@@ -110,7 +144,16 @@ def explain_write_errors(folder: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        intact = "" if isinstance(error, FileNotFoundError) else "The previous checkpoint is intact. "
         raise TrainingError(
-            f"{folder}: cannot be written ({error.strerror}). The previous checkpoint is intact. "
-            "Free some disk space, then add --resume."
+            f"{folder}: cannot be written ({error.strerror}). {intact}"
+            f"{advice_for_write_error(error)}, then add --resume."
         ) from error
+
+
+def _path_of_descriptor(descriptor: int) -> Path:
+    if sys.platform == "darwin":
+        import fcntl
+
+        return Path(os.fsdecode(fcntl.fcntl(descriptor, fcntl.F_GETPATH, bytes(1024)).rstrip(b"\0")))
+    return Path(f"/proc/self/fd/{descriptor}").readlink()

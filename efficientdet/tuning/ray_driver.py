@@ -7,7 +7,7 @@ import tempfile
 import time
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -106,7 +106,8 @@ class _GracefulStopper(tune.Stopper):
         if self.stop_requested and self._stop_time == math.inf:
             log.info("Stopping after the running trials have saved.")
             self._stop_time = time.monotonic()
-            self._keep_running_file.write_bytes(b"")  # It is written in place, so that other nodes see it at once.
+            with suppress(FileNotFoundError):  # If the folder was renamed or deleted, the trials stop by themselves.
+                self._keep_running_file.write_bytes(b"")  # It is written in place, so that other nodes see it at once.
         timed_out = time.monotonic() - self._stop_time > _SAVE_TIMEOUT_SECONDS
         return self.stop_requested and (not self.num_running or timed_out)
 

@@ -58,7 +58,7 @@ class TrialTrainable(tune.Trainable):
         for path in (keep_running_file, settings["data"], settings.get("load_weights", folder.parent)):
             if not Path(path).exists():
                 return {"done": True, "status": "unfinished", "missing_path": str(path).removesuffix(KEEP_RUNNING_FILE)}
-        if not keep_running_file.read_bytes():
+        if not _should_keep_running(folder):
             return {"done": True, "status": "unfinished"}
         if self._process is None or not self._process.is_usable:
             self.cleanup()
@@ -78,7 +78,7 @@ class TrialTrainable(tune.Trainable):
                 return {"scores": scores, "validations": len(scores), "AP": max(ap for _, ap in scores)}
             if outcome is not None and outcome["status"] in ("finished", "failed"):
                 return {"done": True, **outcome}
-            if not (folder.parent / KEEP_RUNNING_FILE).read_bytes():
+            if not _should_keep_running(folder):
                 self._process.stop()
                 return {"done": True, "status": "unfinished"}
             if outcome is not None:  # After an exception, Tune restarts the trial.
@@ -86,6 +86,13 @@ class TrialTrainable(tune.Trainable):
             if scores:  # The scheduler has seen every score, and has not stopped the trial.
                 self._process.continue_after(scores[-1][0])
             self._process.wait()
+
+
+def _should_keep_running(folder: Path) -> bool:
+    try:
+        return bool((folder.parent / KEEP_RUNNING_FILE).read_bytes())
+    except FileNotFoundError:  # The search folder was renamed or deleted.
+        return False
 
 
 def _read_scores(folder: Path) -> list[list[Any]]:

@@ -1,6 +1,7 @@
 """The entry point of `tune`: create or resume a search, run its trials, and report the result."""
 
 import math
+import os
 import shutil
 import time
 from collections.abc import Mapping
@@ -216,7 +217,8 @@ def _image_cache_fits_on_disk(index: DatasetIndex, spec: ModelSpec, settings: Se
     augmenters = [build_augmenter(preset, spec.image_size, spec.mean) for preset in AUGMENTATION_PRESETS.values()]
     train_sets = [CocoDataset(index, "train", augmenter=augmenter, resizer=resizer) for augmenter in augmenters]
     size = sum(dataset.image_cache.nbytes for dataset in (*train_sets, CocoDataset(index, "val", resizer=resizer)))
-    return size <= MAX_DISK_FRACTION * shutil.disk_usage(cache_folder(settings.cache_dir, "images")).free
+    folder = cache_folder(settings.cache_dir, "images")
+    return os.access(folder, os.W_OK) and size <= MAX_DISK_FRACTION * shutil.disk_usage(folder).free
 
 
 def _resume_search(state: SearchState, requested: Mapping[str, Any], request: TrainRequest) -> SearchState:

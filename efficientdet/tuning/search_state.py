@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from efficientdet.common.files import read_text, write_text
+from efficientdet.common.files import advice_for_write_error, read_text, write_text
 from efficientdet.errors import InputError, TrainingError
 from efficientdet.tuning.search_space import SearchSpace, parse_space, without_keys
 
@@ -128,5 +128,6 @@ class SearchState:
             yield
         except OSError as error:
             raise TrainingError(
-                f"{self.folder}: cannot be written ({error.strerror}). Free some space, then continue with --resume."
+                f"{self.folder}: cannot be written ({error.strerror}). {advice_for_write_error(error)}, "
+                "then continue with --resume."
             ) from error

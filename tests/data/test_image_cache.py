@@ -138,3 +138,10 @@ def test_an_image_that_breaks_in_a_worker_is_reported_without_a_traceback(folder
     with pytest.raises(InputError, match=r"0003\.png") as caught:
         all_batches(dataset, workers=1)
     assert "Traceback" not in str(caught.value)
+
+
+def test_the_ram_cache_works_in_a_python_without_memfd_create(folder, monkeypatch):
+    monkeypatch.delattr("os.memfd_create", raising=False)
+    dataset, used_mode = cached_dataset(folder, "ram")
+    assert used_mode == "ram"
+    assert np.array_equal(dataset.image_cache[3], cached_dataset(folder, "none")[0].image_cache[3])

@@ -1,12 +1,16 @@
 """Each fault is really caused."""
 
 import contextlib
+import json
 import os
+import select
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -14,13 +18,14 @@ import torch
 
 import efficientdet
 from efficientdet import TrainingError
+from efficientdet.common import files
 from efficientdet.common.process import GracefulStop
 from efficientdet.data.transforms import Normalizer
 from efficientdet.training.parallel.distributed import World
 from efficientdet.training.trainer import Trainer
 from tests.support import COMMAND, cli, environment
 from tests.training.in_processes import SEVEN, trainer_and_batch
-from tests.training.runs import TINY, all_end, assert_same_weights, metrics, start, stored, train, words
+from tests.training.runs import TINY, all_end, assert_same_weights, curves, metrics, start, stored, train, words
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals and limits")
 
@@ -35,7 +40,9 @@ def at_calls(monkeypatch, calls, change):
 
 
 @posix
-@pytest.mark.parametrize(("name", "call", "step"), [("SIGINT", 2, 2), ("SIGUSR1", 3, 3), ("SIGTERM", 5, 4)])
+@pytest.mark.parametrize(
+    ("name", "call", "step"), [("SIGINT", 2, 2), ("SIGUSR1", 3, 3), ("SIGTERM", 5, 4), ("SIGHUP", 1, 1)]
+)
 def test_a_signal_finishes_the_step_and_saves(few_shapes, tmp_path, monkeypatch, name, call, step):
     """The fifth call is in the first validation, which the resumed run repeats."""
     number = getattr(signal, name)
@@ -130,7 +137,9 @@ def test_a_disk_that_refuses_a_save_leaves_the_previous_checkpoint_intact(few_sh
         resource.setrlimit(resource.RLIMIT_FSIZE, (1_000_000, limits[1]))
 
     try:
-        with pytest.raises(TrainingError, match=r"cannot be written.*previous checkpoint is intact"):
+        with pytest.raises(
+            TrainingError, match=r"cannot be written.*previous checkpoint is intact.*limit on file sizes"
+        ):
             efficientdet.train(data=few_shapes, output=tmp_path, callbacks=[limit_file_size], **TINY)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
@@ -197,3 +206,121 @@ def test_running_out_of_shared_memory_names_the_flags(few_shapes, tmp_path):
         pytest.skip("needs a mount namespace, for a small /dev/shm of its own")
     done = in_a_small_container(*COMMAND, "train", *words(few_shapes, tmp_path, num_workers=1, image_size=256))
     assert done.returncode == 1 and "--shm-size" in done.stderr and "Traceback" not in done.stderr
+
+
+@posix
+@pytest.mark.slow
+@pytest.mark.parametrize("devices", [1, 2])
+def test_a_run_whose_terminal_closes_saves_and_exits(few_shapes, tmp_path, devices):
+    """The kernel sends SIGHUP, and every later write to the terminal fails with EIO."""
+    ours, terminal = os.openpty()
+    flags = words(few_shapes, tmp_path, num_epochs=10_000, val_interval=1, devices=devices, num_workers=1)
+    process = subprocess.Popen(
+        ["sh", "-c", f'exec "$@" <>{os.ttyname(terminal)} >&0 2>&0', "sh", *COMMAND, "train", *flags],
+        env=environment(OMP_NUM_THREADS="1"),
+        start_new_session=True,
+    )
+    try:
+        while not (tmp_path / "best.pth").exists():
+            assert process.poll() is None
+            if select.select([ours], [], [], 0.05)[0]:
+                os.read(ours, 1 << 16)
+        descendants = psutil.Process(process.pid).children(recursive=True)
+        os.close(terminal), os.close(ours)
+        os.killpg(process.pid, signal.SIGHUP)  # A shell passes it on to every process of its jobs.
+        assert process.wait(120) == 128 + signal.SIGHUP
+    finally:
+        process.kill()
+    assert stored(tmp_path)["step"] == curves(tmp_path)["loss/total"][-1][0]
+    all_end(descendants)
+
+
+@posix
+def test_under_nohup_a_hangup_does_not_stop_the_run(few_shapes, tmp_path, monkeypatch):
+    at_calls(monkeypatch, [2], lambda images: signal.raise_signal(signal.SIGHUP) or images)
+    previous = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        train(few_shapes, tmp_path, num_epochs=1)
+    finally:
+        signal.signal(signal.SIGHUP, previous)
+
+
+@posix
+def test_a_renamed_run_folder_is_followed(few_shapes, tmp_path, monkeypatch):
+    old, new = tmp_path / "old", tmp_path / "new"
+    at_calls(monkeypatch, [2], lambda images: old.rename(new) and images)
+    done = train(few_shapes, old)
+    assert "was renamed" in done.stderr and f"Best weights: {new}" in done.stdout and not old.exists()
+    assert stored(new)["step"] == len(curves(new)["loss/total"]) == 8 and len(metrics(new)) == 2
+    assert stored(new)["training"]["board"]["lengths"]
+
+
+@posix
+def test_a_run_whose_folder_is_deleted_is_saved_again_and_stops(few_shapes, tmp_path):
+    run = tmp_path / "run"
+    with pytest.raises(TrainingError, match=r"was deleted.*saved there at step 5\. To resume"):
+        efficientdet.train(
+            data=few_shapes, output=run, save_interval=1, callbacks=[lambda _: shutil.rmtree(run)], **TINY
+        )
+    assert "best.pth is missing" in train(few_shapes, run, resume=True).stderr
+    assert len(metrics(run)) == 2 and stored(run, "best.pth")["step"] == 8
+
+
+def test_files_that_windows_cannot_replace_do_not_end_the_run(few_shapes, tmp_path, monkeypatch):
+    def replace_as_on_windows(source, target):
+        if target.name in ("last.pth", "best.pth", "metrics.jsonl") and target.exists():
+            error = PermissionError(13, "Access is denied")
+            error.winerror = 5
+            raise error
+        return replace(source, target)
+
+    replace = Path.replace
+    (tmp_path / "run").mkdir()
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "replace", replace_as_on_windows)
+        patch.setattr(files, "IN_USE_SECONDS", 0)
+        at_calls(patch, [1], lambda images: (tmp_path / "run" / "best.pth").touch() or images)
+        done = train(few_shapes, tmp_path / "run")
+        assert "last.pth is open in another program" in done.stderr and "disk space" not in done.stderr
+        assert "Close that program" in train(few_shapes, tmp_path / "run", resume=True, status=2).stderr
+    assert "has finished its 2 epochs" in train(few_shapes, tmp_path / "run", resume=True).stdout
+    assert stored(tmp_path / "run")["step"] == 8 and stored(tmp_path / "run", "best.pth")["step"] >= 4
+    assert len(metrics(tmp_path / "run")) == 2 and not list(tmp_path.glob("run/*.new.pth"))
+
+
+WITH_EACH_CACHE = """
+import json, sys
+from tests.support import cli
+print(json.dumps([cli("train", *flags) for flags in json.loads(sys.argv[1])]))
+"""
+
+
+@posix
+@pytest.mark.slow
+def test_a_cache_that_belongs_to_another_user(few_shapes, tmp_path):
+    unprivileged = ["unshare", "--user"] if os.geteuid() == 0 else []  # There, permissions apply to root too.
+    if unprivileged and (sys.platform != "linux" or subprocess.run([*unprivileged, "true"]).returncode):
+        pytest.skip("needs a user namespace, or a user other than root")
+    filled, empty, hidden = (tmp_path / name for name in ("filled", "empty", "hidden"))
+    train(few_shapes, tmp_path / "first", cache_dir=filled, max_time="0.001s")
+    (filled / "weights").mkdir(), (empty / "index").mkdir(parents=True), hidden.mkdir(0)
+    for path in (*filled.rglob("*"), *empty.rglob("*")):
+        path.chmod(0o555)
+    cases = [
+        {"cache_dir": filled},
+        {"cache_dir": filled, "cache": "disk"},
+        {"cache_dir": filled, "backbone": None, "pretrained": "coco"},
+        {"cache_dir": empty},
+        {"cache_dir": hidden},
+    ]
+    flags = [words(few_shapes, tmp_path / str(i), max_time="0.001s", **case) for i, case in enumerate(cases)]
+    command = [*unprivileged, sys.executable, "-c", WITH_EACH_CACHE, json.dumps(flags)]
+    try:
+        auto, disk, weights, *indexes = json.loads(subprocess.check_output(command, env=environment()))
+    finally:
+        for path in (hidden, *filled.rglob("*"), *empty.rglob("*")):
+            path.chmod(0o755)
+    assert auto[0] == 0 and "cache: ram" in auto[1]
+    assert weights[0] == 2 and str(filled / "weights") in weights[2] and "Permission denied" in weights[2]
+    for status, _, errors in (disk, *indexes):
+        assert status == 2 and "belongs to another user" in errors and "--cache_dir" in errors

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -6,6 +7,9 @@ import sys
 import pytest
 import torch
 
+from efficientdet.training.train_state import TrainState
+from efficientdet.weights import pretrained
+from efficientdet.weights.download import DownloadError
 from tests.support import ROOT, cli, environment
 from tests.training.runs import assert_same_weights, curves, metrics, stored, train
 
@@ -136,5 +140,60 @@ def test_damaged_newer_and_weights_only_checkpoints_are_refused(uninterrupted, t
     assert "weights only" in resume(last.with_name("best.pth"), status=2).stderr
     torch.save(stored(uninterrupted) | {"format_version": 99}, last)
     assert "newer" in resume(last, status=2).stderr
+    last.with_name("last.prev.pth").write_bytes(b"")
     last.write_bytes((uninterrupted / "last.pth").read_bytes()[:-5000])
     assert "damaged" in resume(last, status=2).stderr
+
+
+def flip_a_bit(file):
+    data = bytearray(file.read_bytes())
+    data[data.index(b"format_version")] ^= 1
+    file.write_bytes(data)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda file: file.write_bytes(b""), lambda file: file.unlink(), flip_a_bit],
+    ids=["empty", "missing", "one bit"],
+)
+def test_a_damaged_last_checkpoint_resumes_from_the_save_before_it(uninterrupted, tmp_path, damage):
+    run = shutil.copytree(uninterrupted, tmp_path / "run")
+    damage(run / "last.pth")
+    assert "resumes from the save before it, at step 4" in resume(run).stderr
+    assert_same_weights(run, uninterrupted)
+    torch.testing.assert_close(*(stored(each, "best.pth")["model"] for each in (run, uninterrupted)), rtol=0, atol=0)
+    assert all(curves(run)[tag] == curves(uninterrupted)[tag] for tag in ("loss/total", "val/loss"))
+    assert [line["val_loss"] for line in metrics(run)] == [line["val_loss"] for line in metrics(uninterrupted)]
+    assert stored(run, "last.prev.pth")["step"] == 4
+
+
+def test_going_back_one_save_also_takes_back_its_best_weights(few_shapes, tmp_path, monkeypatch):
+    record = TrainState.record_score
+    monkeypatch.setattr(TrainState, "record_score", lambda state, _, delta: record(state, state.epoch, delta))
+    run = tmp_path / "run"
+    train(few_shapes, run)
+    (run / "last.pth").write_bytes(b"damaged")
+    resume(run, "--output", tmp_path / "copy", "--max_time", ONE_STEP)
+    assert (run / "last.pth").read_bytes() == b"damaged" and stored(run, "best.pth")["step"] == 8
+    resume(run, "--max_time", ONE_STEP)
+    for each in (run, tmp_path / "copy"):
+        assert (stored(each)["step"], stored(each, "best.pth")["step"], len(metrics(each))) == (5, 4, 1)
+    assert (run / "last.damaged.pth").read_bytes() == b"damaged"
+
+
+@pytest.mark.parametrize(
+    ("settings", "origin"),
+    [({}, "random"), ({"backbone": None}, "ImageNet"), ({"pretrained": "none"}, None)],
+    ids=["random", "ImageNet", "as asked"],
+)
+def test_every_summary_repeats_a_fallback_from_the_pretrained_weights(
+    few_shapes, tmp_path, monkeypatch, settings, origin
+):
+    def refuse(*_, **__):
+        raise DownloadError("There is no network.")
+
+    monkeypatch.setattr(pretrained, "download_coco_weights", refuse)
+    monkeypatch.setattr(pretrained, "load_imagenet_weights", refuse if origin == "random" else lambda *_, **__: None)
+    settings = {"pretrained": "auto", "batch_size": 14, "num_epochs": 1, "max_time": ONE_STEP} | settings
+    for done in (train(few_shapes, tmp_path, **settings), resume(tmp_path), resume(tmp_path)):
+        assert re.findall(r"This run started from (\w+) weights", done.stderr) == ([origin] if origin else [])

@@ -52,3 +52,13 @@ def test_a_plot_that_cannot_be_written(state, monkeypatch):
     (state.folder / "trials.png").touch()
     with pytest.raises(TrainingError, match="cannot be written"):
         report.log_summary(state)
+
+
+def test_a_renamed_search_folder_stops_the_search_and_is_not_called_a_full_disk(state, tmp_path):
+    state.folder = tmp_path / "search"
+    state.folder.mkdir()
+    stopper = ray_driver._GracefulStopper(state, math.inf)
+    state.folder.rename(tmp_path / "renamed")
+    with stopper.defer_errors():
+        state.save()
+    assert stopper.stop_all() and "moved, renamed or deleted" in str(stopper.error)
