@@ -282,6 +282,7 @@ class Trainer:
         """Write last.pth."""
         if self.checkpointer:
             self.checkpointer.save_last(self.ema.network, self.state_dict())
+            self.folder = self.checkpointer.folder  # It may have been renamed.
         self._saved_at = time.monotonic()
 
     def state_dict(self) -> dict[str, Any]:
