@@ -1,12 +1,19 @@
 import os
 import tempfile
+from unittest.mock import patch
 
 import pytest
+import torch
 
 # Tests never touch the user's cache, and never ask the real server for COCO weights.
 _CACHE = tempfile.TemporaryDirectory(prefix="efficientdet-tests-")
 os.environ["EFFICIENTDET_CACHE"] = _CACHE.name
 os.environ["EFFICIENTDET_WEIGHTS_URL"] = "http://127.0.0.1:9"
+
+# effdet, our oracle, decorates functions with `torch.jit.script`, which new releases of torch no longer have.
+if not hasattr(torch.jit, "script"):
+    with patch.object(torch.jit, "script", lambda function: function, create=True):
+        import effdet  # noqa: F401
 
 
 @pytest.fixture(scope="session")
