@@ -3,11 +3,14 @@
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
+from functools import cache
 from typing import Any, Protocol, TypeVar
 
 import psutil
 import torch
 
+from efficientdet.common import nvidia
+from efficientdet.common.console import log
 from efficientdet.errors import InputError
 
 AUTOCAST_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -42,10 +45,12 @@ def choose_device(name: str = "auto", local_rank: int = 0) -> torch.device:
     """Return the device of the process `local_rank`. Local rank 0 gets `name`, such as `auto` or `cuda:1`."""
     device_type, _, first_index = name.partition(":")
     if device_type == "auto":
-        device_type = accelerator() or "cpu"
+        device_type = _best_device_type()
     if device_type == "cpu":
         return CPU
     if device_type != accelerator():
+        if device_type == "cuda" and (problem := _undetected_gpu_problem()):
+            raise InputError(problem)
         available = " or ".join(filter(None, [accelerator(), "cpu"]))
         raise InputError(
             f"Device {name!r} is not available in this build of torch ({torch.__version__}). Use --device {available}."
@@ -53,7 +58,50 @@ def choose_device(name: str = "auto", local_rank: int = 0) -> torch.device:
     index = int(first_index or 0) + local_rank
     if index >= accelerator_count():
         raise InputError(f"There is no {device_type}:{index}: this machine has {accelerator_count()}. Lower --devices.")
+    if device_type == "cuda" and (problem := _architecture_problem(index)):
+        raise InputError(problem)
     return torch.device(device_type, index)
+
+
+def _best_device_type() -> str:
+    """Return the accelerator's type, or `cpu`. An NVIDIA GPU that torch cannot use gets a warning."""
+    device_type = accelerator()
+    if device_type is None:
+        problem = _undetected_gpu_problem()
+    elif device_type == "cuda" and all(map(_architecture_problem, range(accelerator_count()))):
+        problem = _architecture_problem(0)
+    else:
+        return device_type
+    if problem:
+        _warn_once(f"{problem}\nThe CPU is used instead. --device cpu hides this warning.")
+    return "cpu"
+
+
+@cache
+def _warn_once(message: str) -> None:
+    log.warning("%s", message)
+
+
+@cache
+def _undetected_gpu_problem() -> str | None:
+    """Explain why torch does not see this machine's NVIDIA GPU, if there is one."""
+    if (gpu := nvidia.find_gpu()) is None:
+        return None
+    cause = f"cannot start CUDA {torch.version.cuda} on it" if torch.version.cuda else "was built without CUDA"
+    return f"This machine has a GPU ({gpu.name}), but torch {torch.__version__} {cause}. {gpu.install_advice()}"
+
+
+def _architecture_problem(index: int) -> str | None:
+    """Explain why torch sees the GPU `index` but cannot run on it. Its first operation would fail."""
+    if torch.version.hip or not (architectures := torch.cuda.get_arch_list()):
+        return None
+    gpu = nvidia.NvidiaGpu(torch.cuda.get_device_name(index), torch.cuda.get_device_capability(index))
+    if nvidia.runs_on(architectures, gpu.capability):
+        return None
+    return (
+        f"torch {torch.__version__} has no code for cuda:{index} ({gpu.name}), which has compute capability "
+        f"{gpu.capability[0]}.{gpu.capability[1]}. {gpu.install_advice()}"
+    )
 
 
 def set_device(device: torch.device) -> None:
@@ -94,7 +142,12 @@ def distributed_backend(device: torch.device) -> str:
 
 def supports_fused_optimizer(device: torch.device) -> bool:
     """Return whether optimizers accept `fused=True` on `device`."""
-    return device.type in ("cpu", "cuda")
+    return device.type in ("cpu", "cuda", "mps", "xpu")
+
+
+def is_deterministic(device: torch.device) -> bool:
+    """Return whether the same step on `device` always gives the same bits."""
+    return device.type == "cpu"
 
 
 def supports_cuda_graphs(device: torch.device) -> bool:
@@ -115,7 +168,13 @@ def synchronize(device: torch.device) -> None:
 
 def is_out_of_memory(error: BaseException) -> bool:
     """Return whether `error` reports a lack of memory, on any device."""
-    phrases = ("out of memory", "can't allocate memory", "not enough memory")
+    phrases = (
+        "out of memory",
+        "can't allocate memory",
+        "not enough memory",
+        "failed to allocate memory",
+        "_alloc_failed",
+    )
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
         phrase in str(error).lower() for phrase in phrases
     )
@@ -130,6 +189,13 @@ def peak_memory_mb(device: torch.device) -> float:
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+
+
+def peak_memory_fraction(device: torch.device) -> float | None:
+    """Return the largest fraction of the memory of `device` that this process has used, or None if that is unknown."""
+    if device.type != "cuda":
+        return None
+    return torch.cuda.max_memory_allocated(device) / torch.cuda.get_device_properties(device).total_memory
 
 
 def get_rng_state(device: torch.device) -> dict[str, torch.Tensor]:
