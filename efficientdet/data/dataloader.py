@@ -1,5 +1,6 @@
 """A DataLoader with persistent workers that loads the batches it is asked for, and moves them to the device."""
 
+import multiprocessing
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -12,7 +13,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from efficientdet.common import device as devices
 from efficientdet.common.process import ignore_stop_signals
-from efficientdet.common.system import usable_cores
+from efficientdet.common.system import available_memory, usable_cores
 from efficientdet.data.collate import Batch, collate, empty_batch
 from efficientdet.data.dataset import CocoDataset
 from efficientdet.data.shared_memory import PREFETCH_FACTOR, SharedBatch, SharedBatchPool
@@ -22,6 +23,7 @@ SHARED_MEMORY_ADVICE = (
     "The data loader's workers ran out of shared memory. Start the container with more (docker run --shm-size 8g), "
     "or lower --num_workers. With 0 workers, no shared memory is needed."
 )
+_SPAWNED_WORKER_BYTES = 400 * 2**20  # A worker that is not forked imports its own copy of torch.
 
 
 class BatchRequest(NamedTuple):
@@ -76,10 +78,15 @@ def sequential_requests(indices: range, batch_size: int) -> list[BatchRequest]:
 def default_num_workers(device: torch.device, local_world_size: int = 1) -> int:
     """Return the number of workers for each of the `local_world_size` processes that use a `device` on this machine.
 
-    Training on the CPU needs most cores itself. With an accelerator, they are free for loading.
+    Training on the CPU needs most cores itself. With an accelerator, they are free for loading. Where workers are
+    spawned, as on Windows and macOS, they get at most half of the available memory.
     """
     cores = usable_cores() // local_world_size
-    return cores // 8 if device.type == "cpu" else min(8, max(cores - 1, 1))
+    workers = cores // 8 if device.type == "cpu" else min(8, max(cores - 1, 1))
+    if (multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]) == "fork":
+        return workers
+    num_loaders = 2 * local_world_size  # Training and validation each have their own workers.
+    return min(workers, available_memory() // 2 // (num_loaders * _SPAWNED_WORKER_BYTES))
 
 
 def is_out_of_shared_memory(error: BaseException) -> bool:
