@@ -25,7 +25,7 @@ data: ../datasets/custom # relative to this file; the format, the splits and the
 
 # Training
 # num_epochs: 50
-# batch_size: 8 # over all devices
+# batch_size: 8 # over all devices; without this line, 8 per device
 # es_patience: 10 # early stopping: stop after this many validations without a better mAP
 
 # Augmentation

@@ -37,13 +37,13 @@ def add_arguments(parser: Parser) -> None:
 
 def run(args: argparse.Namespace) -> dict[str, Any] | None:
     """Run the benchmark that `args` describes. Return the `--json` document on rank 0, and None on other ranks."""
-    settings = Settings(**requested_settings(args))
+    values = requested_settings(args)
 
     from efficientdet.training.benchmark import PARTS, Workload, benchmark, format_results
 
-    results = benchmark(
-        settings, Workload(args.steps, args.classes, args.boxes, (args.only,) if args.only else tuple(PARTS))
-    )
+    parts = (args.only,) if args.only else tuple(PARTS)
+    workload = Workload(args.steps, args.classes, args.boxes, parts, default_batch="batch_size" not in values)
+    results = benchmark(Settings(**values), workload)
     if results is not None:
         log.info("%s", format_results(results))
     return results

@@ -140,7 +140,8 @@ class Settings:
         "default is for fine-tuning, and paper follows the EfficientDet paper.", change="fixed")
     num_epochs: int | None = _training(None, parsers.integer(1), "N", "The total number of epochs, over all stages.")
     batch_size: int = _training(
-        8, parsers.integer(1, 65536), "N", "The global batch size: images per optimizer step, over all devices.")
+        8, parsers.integer(1, 65536), "N", "The global batch size: images per optimizer step, over all devices. If "
+        "it is not given, a new run uses the default once per device, so 32 on four GPUs.")
     optim: str | None = _training(None, ("adamw", "sgd"), "", "The optimizer.")
     lr: float | None = _training(None, parsers.number(0, above=True), "X", "The peak learning rate, after the warm-up.")
     backbone_lr_factor: float | None = _training(
@@ -200,8 +201,8 @@ class Settings:
         1, parsers.integer(1, 65536), "N", "Gradient accumulation: split each batch into N micro-batches to save "
         "memory. The batch size stays the same.")
     sync_bn: bool | None = _hardware(
-        None, parsers.boolean, "BOOL", "SyncBatchNorm: compute BatchNorm statistics over all devices.",
-        unset="when a device has fewer than 8 images")
+        None, parsers.boolean, "BOOL", "SyncBatchNorm: compute BatchNorm statistics over all devices. It makes each "
+        "step slower.", unset="when a device has fewer than 8 images")
     low_memory: bool = _hardware(
         False, parsers.boolean, "BOOL", "Activation checkpointing (gradient checkpointing): recompute activations in "
         "the backward pass to save memory.")

@@ -20,7 +20,7 @@ from efficientdet.errors import InputError
 from efficientdet.model.efficientdet import ModelWithLoss
 from efficientdet.model.loss import CRITERIA
 from efficientdet.training.diagnostics import explain_out_of_memory
-from efficientdet.training.hardware import device_name, num_processes, setup_device
+from efficientdet.training.hardware import default_batch_size, device_name, num_processes, setup_device
 from efficientdet.training.logger import log_summary
 from efficientdet.training.parallel.distributed import World, current_world, launched_world, log_on_main_only
 from efficientdet.training.parallel.spawn import launch
@@ -84,6 +84,7 @@ def _main_worker(
         log.info("%s", plan.notice)
     if plan.folder and (state := state_if_finished(plan)):
         return log_summary(0, plan.folder, None, state, plan.settings.es_patience)
+    plan = _with_batch_size(plan, world)
     index = load_dataset(plan.settings)
     start = world.broadcast_from_main(lambda: prepare_start(plan, index))
     if not all(same := world.all_gather(dataset_fingerprints(index) == start.fingerprints)):
@@ -95,6 +96,14 @@ def _main_worker(
     log_quick_checks(index, start.network.spec)
     with explain_out_of_memory(settings):
         return Trainer(settings, index, start, world, stack, plan, callbacks).train()
+
+
+def _with_batch_size(plan: ResumePlan, world: World) -> ResumePlan:
+    """If the user chose no batch size, a new run's follows the devices. A resumed run keeps its own in every stage."""
+    if "batch_size" in plan.user_values:
+        return plan
+    batch_size = plan.checkpoint.settings["batch_size"] if plan.checkpoint else default_batch_size(world.size)
+    return replace(plan, settings=replace(plan.settings, batch_size=batch_size))
 
 
 def create_model(

@@ -27,7 +27,13 @@ from efficientdet.data.transforms import Sample
 from efficientdet.model.efficientdet import EfficientDet
 from efficientdet.model.spec import ModelSpec
 from efficientdet.training.diagnostics import explain_out_of_memory
-from efficientdet.training.hardware import describe_hardware, device_name, num_processes, setup_device
+from efficientdet.training.hardware import (
+    default_batch_size,
+    describe_hardware,
+    device_name,
+    num_processes,
+    setup_device,
+)
 from efficientdet.training.parallel.data_parallel import shard_batch
 from efficientdet.training.parallel.distributed import World, current_world, launched_world, log_on_main_only
 from efficientdet.training.parallel.spawn import launch
@@ -47,6 +53,7 @@ class Workload:
     num_classes: int = 3  # unless the dataset has more
     boxes_per_image: int = 2  # in the synthetic batch
     parts: tuple[str, ...] = tuple(PARTS)
+    default_batch: bool = False  # The user chose no batch size, so it follows the number of devices.
 
 
 def benchmark(settings: Settings, workload: Workload) -> dict[str, Any] | None:
@@ -72,8 +79,8 @@ def benchmark(settings: Settings, workload: Workload) -> dict[str, Any] | None:
         else:
             results = launch(count, device, partial(_measure, settings, workload))
             if "step" in results:
-                one_shard = replace(settings, batch_size=-(-settings.batch_size // count))
-                worker = partial(_measure, one_shard, replace(workload, parts=("step",)))
+                one_shard = replace(settings, batch_size=-(-results["batch_size"] // count))
+                worker = partial(_measure, one_shard, replace(workload, parts=("step",), default_batch=False))
                 ideal = count * launch(1, device, worker, share_cores_with=count)["step"]["images_per_second"]
                 results["scaling_efficiency"] = results["step"]["images_per_second"] / ideal
     if "step" in results and "loader" in results:
@@ -82,6 +89,8 @@ def benchmark(settings: Settings, workload: Workload) -> dict[str, Any] | None:
 
 
 def _measure(requested: Settings, workload: Workload, world: World) -> dict[str, Any]:
+    if workload.default_batch:
+        requested = replace(requested, batch_size=default_batch_size(world.size))
     index = load_dataset(requested)
     split = index.splits["train"]
     labels = range(max(workload.num_classes, 0 if workload.parts == ("step",) else len(index.classes)))
@@ -91,6 +100,7 @@ def _measure(requested: Settings, workload: Workload, world: World) -> dict[str,
     settings = resolve_settings(config, setup_device(requested, world), len(split))
     log.info("%s", describe_hardware(settings, world))
     results: dict[str, Any] = {"device": settings.device, "devices": world.size, "precision": settings.precision}
+    results["batch_size"] = settings.batch_size
     with explain_out_of_memory(settings), ExitStack() as stack:
         torch.manual_seed(settings.seed)
         network = EfficientDet(replace(spec, white_level=index.white_level))

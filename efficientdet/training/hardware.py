@@ -10,9 +10,9 @@ from efficientdet.common import device as devices
 from efficientdet.common.console import log
 from efficientdet.common.system import usable_cores
 from efficientdet.config.resolved_settings import ResolvedSettings
-from efficientdet.config.settings import Settings
+from efficientdet.config.settings import DEFAULTS, Settings
 from efficientdet.data.dataloader import default_num_workers
-from efficientdet.training.parallel.data_parallel import needs_sync_bn
+from efficientdet.training.parallel.data_parallel import MIN_IMAGES_WITHOUT_SYNC_BN, needs_sync_bn
 from efficientdet.training.parallel.distributed import World
 
 
@@ -34,6 +34,11 @@ def num_processes(settings: Settings) -> int:
     return count
 
 
+def default_batch_size(num_devices: int) -> int:
+    """Return the batch size of a new run on `num_devices` devices. Each gets enough images to need no SyncBatchNorm."""
+    return DEFAULTS.batch_size * num_devices
+
+
 def setup_device(settings: Settings, world: World) -> dict[str, Any]:
     """Select the device and the thread count of this rank of `world`, as `settings` ask.
 
@@ -52,6 +57,15 @@ def setup_device(settings: Settings, world: World) -> dict[str, Any]:
         "num_workers": default_num_workers(device, world.local_size),
         "sync_bn": needs_sync_bn(settings.batch_size, world.size * settings.accumulate),
     }
+    if defaults["sync_bn"] and settings.sync_bn is None and world.size > 1 and not settings.freeze_bn:
+        log.warning(
+            "Batch size %d gives a device fewer than %d images at a time, so SyncBatchNorm is on. It makes the devices "
+            "wait for each other in every layer, which is slow. Use --batch_size %d, or fewer devices. "
+            "--sync_bn True hides this warning.",
+            settings.batch_size,
+            MIN_IMAGES_WITHOUT_SYNC_BN,
+            MIN_IMAGES_WITHOUT_SYNC_BN * world.size * settings.accumulate,
+        )
     return {
         "device": str(device),
         "precision": precision,

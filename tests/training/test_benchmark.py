@@ -38,6 +38,7 @@ def test_a_slow_loader_gets_only_advice_that_is_not_followed_yet(few_shapes, fla
 
 @pytest.mark.slow
 def test_it_reports_scaling_over_devices():
-    done = cli(*SMALL, "--devices", 2, "--only", "step", "--json")
+    done = cli(*SMALL[:5], *SMALL[7:], "--devices", 2, "--only", "step", "--json")  # without --batch_size
+    assert json.loads(done.stdout)["batch_size"] == 16
     assert "Scaling efficiency over 2 devices" in done.stderr
     assert_released("benchmark --json on several devices", key_paths(json.loads(done.stdout)))
