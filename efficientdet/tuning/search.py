@@ -23,6 +23,7 @@ from efficientdet.data.transforms import Resizer, build_augmenter
 from efficientdet.dataset_check.quick_checks import log_quick_checks
 from efficientdet.errors import InputError, Interrupted, TrainingError
 from efficientdet.model.spec import ModelSpec
+from efficientdet.training.hardware import default_batch_size
 from efficientdet.training.resume import PER_COMMAND_SETTINGS, ResumePlan, RunStart, prepare_start
 from efficientdet.training.run_folder import contains_run, lock_folder, new_run_folder
 from efficientdet.tuning import report
@@ -63,7 +64,7 @@ def search(request: TrainRequest, options: SearchOptions) -> dict[str, Any]:
     """
     check_resources(options, request.settings)
     with ExitStack() as stack:
-        state = open_search(request, options.trials, stack)
+        state = open_search(request, options.trials, stack, options.gpus_per_trial)
         resume_command = format_command("tune", "--resume", state.folder, *options.resume_flags())
         try:
             if not state.is_finished:
@@ -80,13 +81,16 @@ def search(request: TrainRequest, options: SearchOptions) -> dict[str, Any]:
     return document
 
 
-def open_search(request: TrainRequest, num_trials: int | None, stack: ExitStack) -> SearchState:
+def open_search(
+    request: TrainRequest, num_trials: int | None, stack: ExitStack, gpus_per_trial: float | None = None
+) -> SearchState:
     """Create the state of a new search, or load the state of a resumed one. It is not saved yet.
 
     Args:
         request: The user's settings.
         num_trials: The value of `--trials`, if it was given.
         stack: The search folder stays locked until this closes.
+        gpus_per_trial: The value of `--gpus_per_trial`, if it was given.
     """
     settings = request.settings
     if str(settings.load_weights) == "last":
@@ -98,6 +102,9 @@ def open_search(request: TrainRequest, num_trials: int | None, stack: ExitStack)
         stack.enter_context(lock_folder(folder))
         state = _resume_search(SearchState.load(folder), requested, request)
     else:
+        if "batch_size" not in request.values:
+            num_devices = math.ceil(gpus_per_trial or settings.devices or 1)
+            settings = replace(settings, batch_size=default_batch_size(num_devices))
         state = _create_search(settings, requested, request, stack)
     state.planned = max(num_trials or state.planned, len(state.trials))
     return state
@@ -175,7 +182,7 @@ def _create_search(
     start = prepare_start(ResumePlan(settings, {}, {}), index)
     log_quick_checks(index, start.network.spec)
     space = _build_space(settings, start, request)
-    pinned: dict[str, Any] = {key: start.config[key] for key in ("num_epochs", "val_interval")}
+    pinned: dict[str, Any] = {key: start.config[key] for key in ("num_epochs", "val_interval", "batch_size")}
     if settings.load_weights is None and not space.keys() & _INITIAL_WEIGHTS_KEYS:
         # Otherwise a node that cannot download the weights could fall back to different ones.
         pinned["pretrained"] = "coco" if start.origin == "detector" else start.origin
@@ -223,6 +230,8 @@ def _image_cache_fits_on_disk(index: DatasetIndex, spec: ModelSpec, settings: Se
 
 def _resume_search(state: SearchState, requested: Mapping[str, Any], request: TrainRequest) -> SearchState:
     previous = serialize_settings(vars(DEFAULTS)) | state.asked
+    # An older search did not pin its batch size. Its remaining trials must not get a new one from their devices.
+    previous["batch_size"] = state.pinned.setdefault("batch_size", previous["batch_size"])
     conflicts = {
         key: f"{key} {format_value(previous.get(key, 'auto'))} -> {format_value(value)}"
         for key, value in without_keys(requested, _CHANGEABLE_ON_RESUME).items()

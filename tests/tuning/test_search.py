@@ -40,6 +40,16 @@ def test_the_default_space_is_centered_on_the_recipe(prepare_search):
     assert SearchState.load(state.folder) == state
 
 
+def test_the_trials_get_8_images_per_device_also_after_the_devices_change(prepare_search, tmp_path):
+    state = prepare_search(devices=2)
+    chosen = prepare_search(batch_size=16, output=tmp_path / "chosen")
+    assert state.settings["batch_size"] == 16 and state.space == chosen.space
+    assert prepare_search(resume=True, devices=4).settings["batch_size"] == 16
+    del state.pinned["batch_size"]  # as in a search of release 0.1.0
+    state.save()
+    assert prepare_search(resume=True).settings["batch_size"] == 8
+
+
 def test_a_flag_fixes_a_setting_and_the_yaml_centers_it(prepare_search, tmp_path):
     (tmp_path / "project.yml").write_text("lr: 0.4\n")
     space = prepare_search(tmp_path / "project.yml", augment="none").space
@@ -74,7 +84,7 @@ def test_a_resume_may_change_the_hardware_and_the_number_of_trials_and_follow_mo
     prepare_search(trials=3, devices=2)
     assert prepare_search(resume=True).planned == 3
     moved = shutil.copytree(few_shapes, tmp_path / "moved")
-    state = prepare_search(resume=True, trials=5, num_gpus=0, data=moved, batch_size=8)
+    state = prepare_search(resume=True, trials=5, num_gpus=0, data=moved, batch_size=16)
     assert (state.planned, state.settings["data"], "devices" in state.settings) == (5, str(moved), False)
 
 
