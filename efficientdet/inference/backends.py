@@ -1,7 +1,8 @@
 """The backends that run a model on a batch (PyTorch and ONNX Runtime), and loading a model into one of them."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -14,7 +15,7 @@ from efficientdet.common import device as devices
 from efficientdet.common.console import log
 from efficientdet.config.settings import Settings, parse_settings
 from efficientdet.data.transforms import Normalizer, Resizer
-from efficientdet.errors import InputError, require_extra
+from efficientdet.errors import EfficientDetError, InputError, require_extra
 from efficientdet.model.efficientdet import EfficientDet
 from efficientdet.model.fuse import fuse_for_inference
 from efficientdet.model.matcher import batched_gather
@@ -60,19 +61,19 @@ class TorchBackend:
         self.spec = network.spec
         self.device = device
         self._precision = precision
-        self._network = fuse_for_inference(network).to(device)
-        self._normalizer = Normalizer(self.spec.mean, self.spec.std).to(device)
+        with _explain_out_of_memory(device):
+            self._network = fuse_for_inference(network).to(device)
+            self._normalizer = Normalizer(self.spec.mean, self.spec.std).to(device)
 
     @torch.inference_mode()
     def __call__(self, images: np.ndarray, threshold: float) -> list[ImageDetections]:
         """See `Backend`."""
-        inputs = self._normalizer(torch.from_numpy(images).to(self.device))
-        with devices.autocast(self.device, self._precision):
-            outputs = self._network(inputs)
-        return [
-            ImageDetections(*(detections[key].numpy() for key in ImageDetections._fields))
-            for detections in postprocess(outputs, self.spec, threshold)
-        ]
+        with _explain_out_of_memory(self.device, len(images)):
+            inputs = self._normalizer(torch.from_numpy(images).to(self.device))
+            with devices.autocast(self.device, self._precision):
+                outputs = self._network(inputs)
+            detections = postprocess(outputs, self.spec, threshold)
+        return [ImageDetections(*(each[key].numpy() for key in ImageDetections._fields)) for each in detections]
 
 
 class OnnxBackend:
@@ -116,7 +117,8 @@ class OnnxBackend:
 
     def run(self, images: np.ndarray) -> list[np.ndarray]:
         """Return the outputs of the graph for `images` (N, H, W, 3) uint8. export/graph.py describes them."""
-        return self._session.run(None, {"images": images})
+        with _explain_out_of_memory(self.device, len(images)):
+            return self._session.run(None, {"images": images})
 
     def __call__(self, images: np.ndarray, threshold: float) -> list[ImageDetections]:
         """See `Backend`."""
@@ -160,7 +162,8 @@ class ModelLoader:
         device = devices.choose_device(self.flags.device)
         precision = self.flags.precision
         if checkpoint is not None:
-            precision = devices.fastest_precision(device, kernels.available()) if precision == "auto" else precision
+            if precision == "auto":
+                precision = devices.fastest_precision(device, device.type == "cpu" and kernels.available())
             return TorchBackend(self.build_network(checkpoint), device, precision)
         try:
             backend = OnnxBackend(path.read_bytes(), path, device)
@@ -209,6 +212,24 @@ def export_metadata(spec: ModelSpec) -> dict[str, str]:
         "aspect ratio, and pad it at the right and bottom with canvas_color. The graph applies mean and std itself.",
     }
     return {key: json.dumps(value) for key, value in metadata.items()}
+
+
+@contextmanager
+def _explain_out_of_memory(device: torch.device, batch_size: int = 0) -> Iterator[None]:
+    """`batch_size` is 0 while the model is loaded."""
+    try:
+        yield
+    except Exception as error:  # The errors of ONNX Runtime have no narrower base class.
+        if not devices.is_out_of_memory(error):
+            raise
+        fixes = {
+            f"use --batch_size {batch_size // 2}": batch_size > 1,
+            "lower --image_size": batch_size == 1,
+            "close other programs that use it": True,
+            "use --device cpu": device.type != "cpu",
+        }
+        advice = ", or ".join(fix for fix, applies in fixes.items() if applies)
+        raise EfficientDetError(f"The device {device} ran out of memory. To continue, {advice}.") from error
 
 
 def _spec_from_metadata(metadata: dict[str, str], name: object) -> ModelSpec:

@@ -5,6 +5,7 @@
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 from torchvision.ops import batched_nms, nms
 
 from efficientdet.model.anchors import decode_boxes
@@ -14,6 +15,7 @@ from efficientdet.model.spec import ModelSpec
 
 MIN_SCORE = 0.001
 VOTING_IOU = 0.6  # A candidate needs a higher IoU with a detection to vote on its box.
+_MAX_DETECTIONS_ON_GPU = 500  # The memory of NMS and of voting on a whole batch grows with the square of this.
 
 EXPORT_OUTPUTS = ("boxes", "scores", "labels", "count")
 RAW_EXPORT_OUTPUTS = ("boxes", "scores")  # of an export without NMS
@@ -31,18 +33,13 @@ def postprocess(outputs: HeadOutputs, spec: ModelSpec, threshold: float = MIN_SC
     Returns:
         One dict per image: `boxes` (D, 4) float32 xyxy in input pixels, `scores` (D,) float32, `labels` (D,) int64.
     """
-    detections = []
     with torch.autocast(outputs.logits.device.type, enabled=False):
-        # NMS is a chain of small dependent steps, so one copy to the CPU is faster than a device sync at each step.
-        candidates = [t.cpu() for t in topk_candidates(outputs, spec)]
-        for boxes, scores, labels in zip(*candidates, strict=True):
-            finite = boxes.isfinite().all(1) & scores.isfinite()
-            boxes, scores, labels = boxes[finite], scores[finite], labels[finite]
-            num_above = int((scores >= threshold).sum())
-            keep = _incremental_nms(boxes[:num_above], scores[:num_above], labels[:num_above], spec)
-            voted_boxes = box_voting(boxes[keep], labels[keep], boxes, scores, labels, spec)
-            detections.append({"boxes": voted_boxes, "scores": scores[keep], "labels": labels[keep]})
-    return detections
+        boxes, scores, labels = topk_candidates(outputs, spec)
+        use_gpu = boxes.is_cuda and len(boxes) > 0 and spec.max_detections <= _MAX_DETECTIONS_ON_GPU
+        if use_gpu and (boxes.sum() + scores.sum()).isfinite():
+            return _batch_detections(boxes, scores, labels, spec, threshold)
+        images = zip(boxes.cpu(), scores.cpu(), labels.cpu(), strict=True)
+        return [_image_detections(*candidates, spec, threshold) for candidates in images]
 
 
 def pre_nms_topk(spec: ModelSpec) -> int:
@@ -133,6 +130,35 @@ def padded_detections(
         nn.functional.pad(torch.where(valid, labels.gather(1, top_idx), -1), (0, padding), value=-1),
         valid.long().sum(1),
     )
+
+
+def _image_detections(
+    boxes: Tensor, scores: Tensor, labels: Tensor, spec: ModelSpec, threshold: float
+) -> dict[str, Tensor]:
+    """Run NMS and box voting on the (T, ...) candidates of one image, with as little arithmetic as possible."""
+    finite = boxes.isfinite().all(1) & scores.isfinite()
+    boxes, scores, labels = boxes[finite], scores[finite], labels[finite]
+    num_above = int((scores >= threshold).sum())
+    keep = _incremental_nms(boxes[:num_above], scores[:num_above], labels[:num_above], spec)
+    voted_boxes = box_voting(boxes[keep], labels[keep], boxes, scores, labels, spec)
+    return {"boxes": voted_boxes, "scores": scores[keep], "labels": labels[keep]}
+
+
+def _batch_detections(
+    boxes: Tensor, scores: Tensor, labels: Tensor, spec: ModelSpec, threshold: float
+) -> list[dict[str, Tensor]]:
+    """Like `_image_detections` for finite (N, T, ...) candidates on a GPU, with as few operations as possible."""
+    # An offset keeps the classes apart. NMS takes quadratic time, so each image gets its own call.
+    shifted = boxes + labels[..., None] * (boxes.amax((1, 2), keepdim=True) + 1)
+    kept = [
+        nms(shifted[image, :count], scores[image, :count], spec.nms_threshold)
+        for image, count in enumerate((scores >= threshold).sum(1).tolist())
+    ]
+    keep_idx = pad_sequence([keep.sort().values[: spec.max_detections] for keep in kept], batch_first=True)
+    kept_labels = labels.gather(1, keep_idx)
+    voted_boxes = box_voting(batched_gather(boxes, keep_idx), kept_labels, boxes, scores, labels, spec)
+    padded = {"boxes": voted_boxes.cpu(), "scores": scores.gather(1, keep_idx).cpu(), "labels": kept_labels.cpu()}
+    return [{key: values[image, : len(keep)] for key, values in padded.items()} for image, keep in enumerate(kept)]
 
 
 def _incremental_nms(boxes: Tensor, scores: Tensor, labels: Tensor, spec: ModelSpec) -> Tensor:

@@ -1,5 +1,6 @@
 """Validation during training. The ranks divide the images between them, and each image is scored once."""
 
+import copy
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -26,13 +27,15 @@ from efficientdet.model.anchors import decode_boxes
 from efficientdet.model.batch_norm import running_stats
 from efficientdet.model.efficientdet import EfficientDet, compute_losses
 from efficientdet.model.fuse import fuse_for_inference
+from efficientdet.model.heads import HeadOutputs
 from efficientdet.model.loss import Criterion
 from efficientdet.model.postprocess import postprocess, topk_candidates
+from efficientdet.model.spec import ModelSpec
 from efficientdet.training.parallel.distributed import World
 
 NUM_LOGGED_IMAGES = 4
 # The RMS error that rounding may cause in each output is its tolerance here, plus 10% of its standard deviation.
-_TOLERANCES = {"logits": 0.05, "box offsets": 0.02, "boxes": 0.01, "best scores": 0.02}
+_TOLERANCES = {"logits": 0.05, "box offsets": 0.02, "boxes": 0.01, "best scores": 0.02, "NMS results": 0.1}
 
 BatchDetections = list[dict[str, Tensor]]  # as `postprocess` returns them
 
@@ -101,7 +104,10 @@ class Validator:
     ) -> tuple[tuple[Results, np.ndarray] | None, list[tuple[Batch, BatchDetections]]]:
         """This rank's detections with its sums of (loss, positive anchors), and the first batches for drawing."""
         spec = network.spec
-        fused = fuse_for_inference(network).to(mode.device)
+        fused = _fuse_on(mode.device, network)
+        criterion = self.criterion
+        if mode.device != torch.device(self.settings.device):  # Training still needs its buffers on the device.
+            criterion = copy.deepcopy(criterion).to(mode.device)
         normalizer = Normalizer(spec.mean, spec.std).to(mode.device)
         resizer = Resizer(spec.image_size, spec.mean)
         indices = range(len(self.dataset))[self.world.rank :: self.world.size]
@@ -116,7 +122,7 @@ class Validator:
                 images, boxes, labels = batch.to(mode.device).tensors()
                 with devices.autocast(*mode):
                     outputs = fused(normalizer(images))
-                losses = compute_losses(self.criterion, outputs, boxes, labels)
+                losses = compute_losses(criterion, outputs, boxes, labels)
                 sums += torch.stack([losses.classification + losses.box, losses.positives.float()])
                 detections = postprocess(outputs, spec)
                 if self.world.is_main and len(samples) * batch_size < NUM_LOGGED_IMAGES:
@@ -153,6 +159,12 @@ def choose_validation_mode(
     return mode, f"Compared with fp32 on the CPU, {' and '.join(failures)}. Validating in {mode}." if failures else None
 
 
+def _fuse_on(device: torch.device, network: EfficientDet) -> EfficientDet:
+    """Fusing computes new weights, so a fallback must not leave it to the device that it distrusts."""
+    is_there = next(network.parameters()).device == device
+    return fuse_for_inference(network if is_there else copy.deepcopy(network).to(device))
+
+
 def _first_mismatch(actual: dict[str, Tensor], expected: dict[str, Tensor]) -> str | None:
     for name, values in expected.items():
         error = (actual[name] - values).square().mean().sqrt()
@@ -165,7 +177,7 @@ def _first_mismatch(actual: dict[str, Tensor], expected: dict[str, Tensor]) -> s
 def network_outputs(network: EfficientDet, images: Tensor, mode: ValidationMode) -> dict[str, Tensor]:
     """Run `network` on `images` (N, H, W, 3) uint8 in `mode`, and return everything computed there as CPU float32."""
     spec = network.spec
-    fused = fuse_for_inference(network).to(mode.device)
+    fused = _fuse_on(mode.device, network)
     with devices.autocast(*mode):
         outputs = fused(Normalizer(spec.mean, spec.std)(images.to(mode.device)))
     anchors = outputs.anchors.boxes
@@ -175,8 +187,23 @@ def network_outputs(network: EfficientDet, images: Tensor, mode: ValidationMode)
         outputs.deltas,
         (decode_boxes(outputs.deltas, anchors) - anchors) / anchor_sizes,
         topk_candidates(outputs, spec)[1][:, : spec.max_detections],
+        _postprocess_error(outputs, spec),
     )
     return {name: tensor.float().cpu() for name, tensor in zip(_TOLERANCES, tensors, strict=True)}
+
+
+def _postprocess_error(outputs: HeadOutputs, spec: ModelSpec) -> Tensor:
+    """(N, 5) relative errors of the device's post-processing, in each image's sums of coordinates and scores.
+
+    Rounding can change what NMS keeps. So both devices get the same `outputs`, and only totals are compared.
+    """
+
+    def totals(outputs: HeadOutputs) -> Tensor:
+        detections = postprocess(outputs, spec)
+        return torch.stack([torch.cat([each["boxes"], each["scores"][:, None]], 1).sum(0) for each in detections])
+
+    expected = totals(outputs._replace(logits=outputs.logits.cpu(), deltas=outputs.deltas.cpu()))
+    return (totals(outputs) - expected) / (expected + 1)
 
 
 def draw_batch(
