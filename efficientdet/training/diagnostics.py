@@ -1,11 +1,14 @@
 """Warnings and errors about a run that is going wrong, each with a next step."""
 
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+import torch
+
+from efficientdet.common import device as devices
 from efficientdet.common.console import format_list, log
-from efficientdet.common.device import is_out_of_memory
 from efficientdet.config.resolved_settings import ResolvedSettings
 from efficientdet.data.dataloader import SHARED_MEMORY_ADVICE, is_out_of_shared_memory
 from efficientdet.data.dataset_index import Split
@@ -16,6 +19,11 @@ MAX_SKIPPED_IN_A_ROW = 10
 MAX_UNMATCHED_FRACTION = 0.1
 MAX_DATA_WAIT_FRACTION = 0.25
 MIN_TIMING_SECONDS = 30  # of training, before the time spent waiting for data means something
+# The host queues a step's operations and then waits for the GPU. If it hardly waits, the GPU was waiting for it.
+MIN_SYNC_FRACTION = 0.03
+IDLE_WINDOW_STEPS = 50
+_MAX_ADVISED_IMAGES_PER_DEVICE = 32
+_MIN_ADVISED_STEPS_PER_EPOCH = 10
 
 
 @dataclass
@@ -25,17 +33,22 @@ class Diagnostics:
     settings: ResolvedSettings
     state: TrainState
     train_split: Split
+    num_devices: int = 1
     _data_seconds: float = 0.0
     _step_seconds: float = 0.0
     _skipped_images: list[int] = field(default_factory=list)
+    _was_idle: deque[bool] = field(default_factory=lambda: deque(maxlen=IDLE_WINDOW_STEPS))
 
-    def after_step(self, result: StepResult, indices: list[int], data_seconds: float, seconds: float) -> None:
+    def after_step(
+        self, result: StepResult, indices: list[int], data_seconds: float, sync_seconds: float, seconds: float
+    ) -> None:
         """Check a step that `state` has counted, and raise DivergedError after too many skipped steps.
 
         Args:
             result: The result of the step.
             indices: The dataset indices of the whole batch.
             data_seconds: The time that the step waited for its batch.
+            sync_seconds: The time that it waited for the device, in its one synchronization.
             seconds: The time of the whole step.
         """
         settings, state = self.settings, self.state
@@ -49,9 +62,18 @@ class Diagnostics:
                 + (", or use --cache auto." if settings.cache == "none" else ". `efficientdet benchmark` measures it.")
                 + (" A mosaic reads four images; --mosaic 0 turns it off." if settings.augmentation["mosaic"] else ""),
             )
+        elif settings.device != "cpu" and "idle" not in state.hints_given:
+            self._was_idle.append(sync_seconds < MIN_SYNC_FRACTION * (seconds - data_seconds))
+            is_idle = sum(self._was_idle) >= 0.9 * IDLE_WINDOW_STEPS and self._step_seconds > MIN_TIMING_SECONDS
+            if is_idle and (fixes := self._idle_gpu_fixes()):
+                self._warn_once(
+                    "idle",
+                    "The GPU is often idle: it finishes its operations faster than the CPU can launch them. For more "
+                    f"images per second, {', or '.join(fixes)}.",
+                )
         if not result.skipped:
             self._skipped_images.clear()
-        elif not result.overflowed:
+        else:
             self._skipped_images += indices
             if state.skipped_in_a_row == 1:
                 log.warning("Step %d was skipped: its loss or gradient is not finite.", state.step)
@@ -103,6 +125,27 @@ class Diagnostics:
             "last.pth is the last good checkpoint."
         )
 
+    def _idle_gpu_fixes(self) -> list[str]:
+        """The changes that mean fewer operations per image, as far as the memory and the dataset allow them."""
+        settings = self.settings
+        memory = devices.peak_memory_fraction(torch.device(settings.device))
+        max_factor = 2 if memory is None else 0.8 / max(memory, 0.01)
+        max_batch_size = min(
+            max_factor * settings.batch_size,
+            _MAX_ADVISED_IMAGES_PER_DEVICE * self.num_devices,
+            len(self.train_split) / _MIN_ADVISED_STEPS_PER_EPOCH,
+        )
+        batch_size = settings.batch_size
+        while 2 * batch_size <= max_batch_size:
+            batch_size *= 2
+        fixes = {
+            f"use --accumulate {settings.accumulate // 2}": settings.accumulate > 1 and max_factor >= 2,
+            "use --low_memory False": settings.low_memory and max_factor >= 2,
+            f"start a run with --batch_size {batch_size}": batch_size > settings.batch_size,
+            "add --compile": settings.device.startswith("cuda") and not (settings.compile or settings.low_memory),
+        }
+        return [fix for fix, applies in fixes.items() if applies]
+
     def _warn_once(self, name: str, message: str) -> None:
         if name not in self.state.hints_given:
             self.state.hints_given.append(name)
@@ -122,7 +165,7 @@ def explain_out_of_memory(settings: ResolvedSettings) -> Iterator[None]:
                 "A data loader worker died, probably because it ran out of memory or shared memory. "
                 "Lower --num_workers, or raise --shm-size in Docker, and add --resume."
             ) from error
-        if not is_out_of_memory(error):
+        if not devices.is_out_of_memory(error):
             raise
         flags = [f"--accumulate {2 * settings.accumulate}"] * (settings.accumulate < settings.batch_size)
         flags += ["--low_memory"] * (not settings.low_memory)

@@ -42,9 +42,13 @@ def clamp_fusion_weights(fusion_weights: list[Tensor]) -> None:
 
 
 class LossScaler:
-    """Dynamic loss scaling for fp16. torch's GradScaler would add a second device synchronization to each step."""
+    """Dynamic loss scaling for fp16. torch's GradScaler would add a second device synchronization to each step.
 
-    INIT_SCALE = 2.0**10
+    As in GradScaler, the scale applies to a loss of about 1, and starts high. It falls within one step if it must, but
+    rises only slowly, and while it is too low the small gradients of the background underflow.
+    """
+
+    INIT_SCALE = 2.0**16
     MIN_SCALE = 2.0**-10  # below 1, because the loss is a sum
     GROWTH_INTERVAL = 1000
 

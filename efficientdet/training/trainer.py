@@ -28,6 +28,7 @@ from efficientdet.training import logger, model_setup
 from efficientdet.training.checkpointer import Checkpointer
 from efficientdet.training.diagnostics import Diagnostics
 from efficientdet.training.ema import ModelEMA
+from efficientdet.training.gradient_check import check_gradients
 from efficientdet.training.logger import OUT_OF_TIME, TensorBoardWriter
 from efficientdet.training.lr_scheduler import LRScheduler
 from efficientdet.training.optimizer import LossScaler, build_optimizer, clamp_fusion_weights
@@ -76,6 +77,7 @@ class Trainer:
         self.callbacks = callbacks if world.is_main else ()
         self.device = torch.device(settings.device)
         self.stop = GracefulStop()
+        self._sync_seconds = 0.0  # how long the last step waited for the device
         spec = start.network.spec
 
         # Data. Images stay uint8 until the normalizer converts them on the device.
@@ -100,6 +102,8 @@ class Trainer:
             model_setup.calibrate_frozen_batch_norms(self.network, self.train_set, self.normalizer, settings)
         criterion = CRITERIA[settings.recipe.loss](self.train_set.split.class_counts().tolist())
         with_loss = ModelWithLoss(self.network, criterion)
+        if plan:
+            check_gradients(with_loss.to(self.device), self.device, settings.precision, world)
         self.model = CustomDataParallel(with_loss, self.device, sync_bn=settings.sync_bn, seed=settings.seed).train()
         self.ema = ModelEMA(self.network, settings.ema_decay)
         model_setup.apply_memory_and_compile_settings(with_loss, settings, world.size)
@@ -116,7 +120,7 @@ class Trainer:
 
         # Validation and output.
         self.validator = Validator(self.val_set, val_loader, criterion, settings, world)
-        self.diagnostics = Diagnostics(settings, self.state, self.train_set.split)
+        self.diagnostics = Diagnostics(settings, self.state, self.train_set.split, world.size)
         if plan is None:
             return
         logger.log_dataset(index.layout, self.train_set, self.val_set, self.cache_modes)
@@ -171,7 +175,7 @@ class Trainer:
             state.record_step(result, len(indices), seconds)
             if self.writer:
                 self.writer.log_step(state, result, lr, len(indices) / seconds)
-            self.diagnostics.after_step(result, indices, data_seconds, seconds)
+            self.diagnostics.after_step(result, indices, data_seconds, self._sync_seconds, seconds)
             if settings.debug and self.world.is_main and state.images_used == len(indices):
                 logger.save_debug_images(self.folder, micro_batches[0][1], self.ema.network, self.normalizer, state)
             loss = state.tally.loss / max(state.tally.steps, 1)
@@ -186,12 +190,22 @@ class Trainer:
     def train_step(self, micro_batches: Sequence[MicroBatch], lr: float) -> StepResult:
         """Update the weights once, with one synchronization between the host and the device.
 
-        If the loss or the gradient is not finite, every rank skips the update.
+        If the loss or the gradient is not finite, every rank skips the update. A step that overflows in fp16 is
+        repeated with a lower loss scale, so that a short run does not lose its batches to finding the scale.
 
         Args:
             micro_batches: This rank's part of the batch, on the device. More than one means gradient accumulation.
             lr: The learning rate, before each parameter group's `lr_factor`.
         """
+        initial_scale = self.scaler.scale
+        result = self._attempt_step(micro_batches, lr)
+        while result.overflowed:
+            result = self._attempt_step(micro_batches, lr)
+        if result.skipped:  # No scale helps this batch, so the next one starts from the same scale.
+            self.scaler.scale = initial_scale
+        return result
+
+    def _attempt_step(self, micro_batches: Sequence[MicroBatch], lr: float) -> StepResult:
         torch._foreach_copy_(self._bn_stats_backup, self._bn_stats)
         # The loss is normalized by the positive anchors of the whole batch, which are known only after the backward
         # pass. Until then, this estimate keeps the gradients in a safe range.
@@ -201,8 +215,10 @@ class Trainer:
 
         # The stop flags are reduced with the loss sums, so the ranks agree to stop without more communication.
         totals = self.world.all_reduce(torch.cat([sums, self._stop_flags()]))
-        values = torch.cat([torch.nn.utils.get_total_norm(gradients)[None], totals]).tolist()
-        scaled_norm, class_sum, box_sum, positives, unmatched, boxes, *stop_flags = values
+        values = torch.cat([torch.nn.utils.get_total_norm(gradients)[None], totals])
+        sync_start = time.perf_counter()
+        scaled_norm, class_sum, box_sum, positives, unmatched, boxes, *stop_flags = values.tolist()
+        self._sync_seconds = time.perf_counter() - sync_start
         unscale = self.world.size / (loss_scale * (positives + 1))  # DDP averages over ranks, and we want the sum.
         gradient_norm = scaled_norm * unscale
 

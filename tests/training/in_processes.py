@@ -6,11 +6,13 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from unittest import mock
 
+import pytest
 import torch
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
-from efficientdet import CustomDataParallel
+from efficientdet import CustomDataParallel, TrainingError
+from efficientdet.common import device as devices
 from efficientdet.common.files import default_cache_dir
 from efficientdet.config.recipes import apply_recipe
 from efficientdet.config.resolved_settings import resolve_settings
@@ -20,6 +22,7 @@ from efficientdet.data.collate import Batch
 from efficientdet.data.synthetic import generate_shapes
 from efficientdet.model.efficientdet import ModelWithLoss
 from efficientdet.model.loss import QualityLoss
+from efficientdet.training import gradient_check
 from efficientdet.training.hardware import setup_device
 from efficientdet.training.parallel.data_parallel import shard_batch
 from efficientdet.training.parallel.distributed import World
@@ -97,6 +100,24 @@ def one_step(world, name, step=3, **overrides):
     return {"gradient": torch.cat(momenta), "statistics": statistics, "result": result, "buckets": buckets}
 
 
+def steps_with_the_ddp_of_gpus(world):
+    """The gradients of three steps, added up by SGD's momentum. DDP rebuilds its buckets after the first."""
+    with mock.patch.object(devices, "is_deterministic", return_value=False):
+        trainer, micro_batches = trainer_and_batch(world, SEVEN, freeze_bn=True, accumulate=2)
+    assert not any(ddp.find_unused_parameters for ddp in trainer.model._ddp)
+    for _ in range(3):
+        trainer.train_step(micro_batches, 0.0)
+    return torch.cat([trainer.optimizer.state[p]["momentum_buffer"].flatten() for p in trainer.network.parameters()])
+
+
+def wrong_gradients_on_the_last_rank(world):
+    """The message that each rank gets."""
+    names = ["a layer"] * (world.rank == world.size - 1)
+    with mock.patch.object(gradient_check, "_mismatches", return_value=names), pytest.raises(TrainingError) as raised:
+        gradient_check.check_gradients(None, torch.device("meta"), "fp32", world)
+    return world.all_gather(str(raised.value))
+
+
 def nan_on_the_last_rank(world):
     trainer, micro_batches = trainer_and_batch(world, SEVEN, sync_bn=False)
     before = {name: tensor.clone() for name, tensor in trainer.network.state_dict().items()}
@@ -147,7 +168,12 @@ def own_loops(world):
 
 def everything(world):
     steps = {name: one_step(world, name) for name in CASES}
-    return steps | {"nan": nan_on_the_last_rank(world), "own": own_loops(world)}
+    return steps | {
+        "nan": nan_on_the_last_rank(world),
+        "own": own_loops(world),
+        "DDP of GPUs": steps_with_the_ddp_of_gpus(world),
+        "wrong gradients": wrong_gradients_on_the_last_rank(world),
+    }
 
 
 def fail_on_the_last_rank(world):

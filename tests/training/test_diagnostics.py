@@ -1,13 +1,14 @@
 import json
 import shutil
 import time
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
 from efficientdet import CocoDataset
 from efficientdet.training import diagnostics, trainer
-from efficientdet.training.train_state import RunningMetrics, TrainState
+from efficientdet.training.train_state import RunningMetrics, StepResult, TrainState
 from tests.training.in_processes import resolved
 from tests.training.runs import stored, train
 
@@ -57,6 +58,31 @@ def test_waiting_for_data_is_reported_once_and_before_the_epoch_ends(
     output = train(few_shapes, tmp_path, num_epochs=1, num_workers=0, json=True).stderr
     before_validation = output.partition("Epoch 1/1")[0]
     assert output.count("Training waits for data") == before_validation.count("--num_workers (now 0)") == num_warnings
+
+
+@pytest.mark.parametrize(
+    ("sync_seconds", "memory", "num_images", "changes", "advice"),
+    [
+        (0.001, 0.1, 1000, {}, "start a run with --batch_size 32, or add --compile."),
+        (0.001, 0.3, 1000, {"compile": True}, "start a run with --batch_size 16."),
+        (0.001, 0.7, 1000, {}, "add --compile."),
+        (0.001, 0.1, 100, {"accumulate": 2, "low_memory": True}, "use --accumulate 1, or use --low_memory False."),
+        (0.001, 0.7, 1000, {"compile": True}, None),
+        (0.1, 0.1, 1000, {}, None),
+        (0.001, 0.1, 1000, {"device": "cpu"}, None),
+    ],
+)
+def test_an_idle_gpu_gets_the_advice_that_fits(monkeypatch, sync_seconds, memory, num_images, changes, advice):
+    messages = []
+    monkeypatch.setattr(diagnostics.log, "warning", lambda template, *values: messages.append(template % values))
+    monkeypatch.setattr(diagnostics.devices, "peak_memory_fraction", lambda device: memory)
+    settings = replace(resolved(precision="fp32"), **{"device": "cuda:0"} | changes)
+    watcher = diagnostics.Diagnostics(settings, TrainState(), range(num_images))
+    result = StepResult(1.0, 1.0, 1.0, 8, 0, skipped=False, overflowed=False, stop_reason=0)
+    watcher.after_step(result, [], 0.0, 0.0, 100.0)  # Tuning or compiling makes the first step slow on any GPU.
+    for _ in range(200):
+        watcher.after_step(result, [], 0.0, sync_seconds, 0.5)
+    assert [message.partition("per second, ")[2] for message in messages] == ([advice] if advice else [])
 
 
 def test_a_run_warns_of_many_tiny_boxes_and_of_left_and_right_classes(few_shapes, tmp_path):

@@ -1,10 +1,12 @@
-"""From the source tree, with pytest and the dependencies: python -m pytest tests/training/test_gpu.py"""
+"""The tests that need a real GPU. `make gpu-check` runs them."""
 
 import json
 
 import pytest
+import torch
 
 from efficientdet.common import device as devices
+from efficientdet.model.efficientdet import EfficientDet
 from tests.support import cli
 from tests.training.runs import metrics, stored, train
 
@@ -34,9 +36,26 @@ def test_a_run_resumes_with_its_scaler_and_moves_between_gpu_and_cpu(few_shapes,
     assert [line["step"] for line in metrics(tmp_path)] == [4, 8]
 
 
-@pytest.mark.parametrize("flag", ["compile", "low_memory"])
-def test_the_fast_and_the_frugal_paths_learn(shapes, tmp_path, flag):
-    train(shapes, tmp_path, **LEARNING, **{flag: True})
+def test_low_memory_learns(shapes, tmp_path):
+    train(shapes, tmp_path, **LEARNING, low_memory=True)
+    assert metrics(tmp_path)[-1]["AP50"] > 0.3
+
+
+def test_the_compiled_network_learns(shapes, tmp_path, monkeypatch):
+    forward = EfficientDet.forward
+    eager_calls = []
+
+    def watched_forward(network, images):
+        if not torch.compiler.is_compiling() and network._compiled_call_impl is not None:
+            eager_calls.append(len(images))
+        return forward(network, images)
+
+    monkeypatch.setattr(EfficientDet, "forward", watched_forward)
+    graphs = torch._dynamo.utils.counters["stats"]
+    graphs.clear()
+    done = train(shapes, tmp_path, **LEARNING, compile=True)
+    # The three graphs are the probe for a compiler, the network and the loss.
+    assert "--compile is off" not in done.stderr and graphs["unique_graphs"] >= 3 and not eager_calls
     assert metrics(tmp_path)[-1]["AP50"] > 0.3
 
 

@@ -59,3 +59,25 @@ def test_the_loss_scale_settles_just_below_overflow():
         else:
             scaler.update()
     assert limit / 2 < scaler.scale <= limit and 0 < overflows <= 5
+
+
+def test_the_first_loss_scale_keeps_the_gradient_of_the_background_in_fp16():
+    trainer, micro_batches = trainer_and_batch(World(), [2, 1], precision="fp16", batch_size=8)
+    head = trainer.network.class_head
+    nn.init.constant_(head.predict.bias, -7.0)  # A trained model gives the background a score of about 0.001.
+    gradients = []
+
+    def record_gradient(module, inputs, logits):
+        logits.register_hook(gradients.append)
+
+    head.register_forward_hook(record_gradient)
+    assert not trainer.train_step(micro_batches, 0.0).skipped
+    assert gradients[-1].dtype == torch.float16 and (gradients[-1] != 0).float().mean() > 0.9
+
+
+def test_a_batch_that_overflows_at_every_scale_is_skipped_and_leaves_the_scale():
+    trainer, micro_batches = trainer_and_batch(World(), [1], precision="fp16")
+    trainer.scaler.scale = initial_scale = 2 * LossScaler.MIN_SCALE
+    trainer.network.class_head.predict.bias.register_hook(lambda gradient: gradient * torch.inf)
+    result = trainer.train_step(micro_batches, 0.1)
+    assert result.skipped and not result.overflowed and trainer.scaler.scale == initial_scale

@@ -151,9 +151,14 @@ class CustomDataParallel(nn.Module):
 
     def _build_ddp(self) -> DistributedDataParallel:
         self._world.broadcast_tensors(running_stats(self.module))
-        renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters  # in newer torch
+        known_options = inspect.signature(DistributedDataParallel).parameters
+        renamed = "forward_sync_buffers" in known_options  # in newer torch
         options: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
-        if self.device.type != "cpu":
+        if not devices.is_deterministic(self.device):
+            # Otherwise DDP launches two copies per parameter, into its bucket and back.
+            options |= {
+                name: True for name in ("gradient_as_bucket_view", "batched_grad_copy") if name in known_options
+            }
             return DistributedDataParallel(self.module, **options)
         # DDP rebuilds its buckets after the first step. That changes the order of additions, so a resumed run would
         # not be bit-identical. find_unused_parameters prevents it, and an unused parameter prevents its warning.

@@ -39,6 +39,17 @@ def test_the_gradient_is_that_of_the_whole_batch(distributed, name):
     assert sorted(actual["buckets"]) == list(range(max(actual["buckets"]) + 1)), "each bucket is reduced once per step"
 
 
+@pytest.mark.slow
+def test_the_ddp_options_of_gpus_give_the_gradient_of_the_whole_batch(distributed):
+    assert relative_error(distributed["DDP of GPUs"], in_processes.steps_with_the_ddp_of_gpus(World())) < ROUNDING
+
+
+@pytest.mark.slow
+def test_wrong_gradients_on_one_device_stop_every_rank(distributed):
+    (message,) = set(distributed["wrong gradients"])
+    assert message.startswith(f"Rank {distributed['processes'] - 1}: meta computes wrong gradients")
+
+
 def test_accumulating_on_one_process_gives_the_same_gradient():
     assert (
         relative_error(one_step(World(), "accumulated")["gradient"], single_process("accumulated")["gradient"])
