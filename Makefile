@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test
+.PHONY: demo test gpu-check
 
 demo: .venv/.core
 	$(BIN)/python train.py -p shapes --output logs/shapes/demo --resume
@@ -14,6 +14,9 @@ test: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
+
+gpu-check: .venv/.dev
+	$(BIN)/python utils/gpu_check.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
