@@ -49,6 +49,7 @@ class BatchLoader:
             persistent_workers=workers > 0,
             worker_init_fn=_init_worker,
             prefetch_factor=PREFETCH_FACTOR if workers else None,
+            multiprocessing_context=_start_method() if workers else None,
             generator=torch.Generator(),  # Otherwise each epoch would advance the global generator.
         )
 
@@ -83,7 +84,7 @@ def default_num_workers(device: torch.device, local_world_size: int = 1) -> int:
     """
     cores = usable_cores() // local_world_size
     workers = cores // 8 if device.type == "cpu" else min(8, max(cores - 1, 1))
-    if (multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]) == "fork":
+    if _start_method() == "fork":
         return workers
     num_loaders = 2 * local_world_size  # Training and validation each have their own workers.
     return min(workers, available_memory() // 2 // (num_loaders * _SPAWNED_WORKER_BYTES))
@@ -123,6 +124,14 @@ class _RequestSampler:
 
     def __iter__(self) -> Iterator[BatchRequest]:
         return iter(self.requests)
+
+
+def _start_method() -> str:
+    """The program's own choice, else fork on Linux, where Python 3.14 would use a fork server.
+
+    A signal to the whole job kills that server, and its workers then look dead before the run has saved.
+    """
+    return multiprocessing.get_start_method(allow_none=True) or ("fork" if sys.platform == "linux" else "spawn")
 
 
 def _identity(batch: Any) -> Any:

@@ -95,7 +95,8 @@ def _main_worker(
     settings = resolve_settings(start.config, hardware, len(index.splits["train"]), request.start_time)
     log_quick_checks(index, start.network.spec)
     with explain_out_of_memory(settings):
-        return Trainer(settings, index, start, world, stack, plan, callbacks).train()
+        trainer = Trainer(settings, index, start, world, stack, plan, callbacks)
+    return trainer.train()
 
 
 def _with_batch_size(plan: ResumePlan, world: World) -> ResumePlan:

@@ -104,7 +104,8 @@ def _measure(requested: Settings, workload: Workload, world: World) -> dict[str,
     with explain_out_of_memory(settings), ExitStack() as stack:
         torch.manual_seed(settings.seed)
         network = EfficientDet(replace(spec, white_level=index.white_level))
-        trainer = Trainer(settings, index, RunStart(network, config), world, stack)
+        # The image cache is filled later, so that it does not count in the peak memory of the step.
+        trainer = Trainer(replace(settings, cache="none"), index, RunStart(network, config), world, stack)
         if "step" in workload.parts:
             synthetic = [
                 (shard, _synthetic_batch(shard.stop - shard.start, spec, workload.boxes_per_image).to(trainer.device))
@@ -114,7 +115,8 @@ def _measure(requested: Settings, workload: Workload, world: World) -> dict[str,
                 trainer, lambda: trainer.train_step(synthetic, _LR), workload.steps, statistics.median
             )
         if workload.parts != ("step",):
-            results |= {"cache": trainer.cache_modes[0], "mosaic": settings.augmentation["mosaic"]}
+            cache = trainer.train_set.image_cache.fill(settings.cache, settings.cache_dir)
+            results |= {"cache": cache, "mosaic": settings.augmentation["mosaic"]}
             batches = _endless_batches(trainer)
         if "loader" in workload.parts:
             steps = max(workload.steps, 20 + 10 * settings.num_workers)  # so that prefetched batches hardly count

@@ -51,7 +51,8 @@ class Diagnostics:
             sync_seconds: The time that it waited for the device, in its one synchronization.
             seconds: The time of the whole step.
         """
-        settings, state = self.settings, self.state
+        settings = self.settings
+        state = self.state
         self._data_seconds += data_seconds if self._step_seconds else 0  # The first batch waits for workers to start.
         self._step_seconds += seconds
         if self._step_seconds > MIN_TIMING_SECONDS and self._data_seconds > MAX_DATA_WAIT_FRACTION * self._step_seconds:

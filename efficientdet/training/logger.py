@@ -174,7 +174,8 @@ def log_setup(settings: ResolvedSettings, world: World, network: EfficientDet, n
 
 def metrics_line(state: TrainState, validation: ValidationResult) -> dict[str, Any]:
     """Return the line of metrics.jsonl for `validation`, with the training averages that `state` holds."""
-    running, scores = state.tally, validation.scores
+    running = state.tally
+    scores = validation.scores
     return {
         "epoch": state.epoch,
         "step": state.step,

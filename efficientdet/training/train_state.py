@@ -65,7 +65,7 @@ class TrainState:
         self.tally.unmatched += result.unmatched
         if result.skipped:
             self.skipped_steps += 1
-            self.skipped_in_a_row += not result.overflowed
+            self.skipped_in_a_row += 1
         else:
             self.skipped_in_a_row = 0
             self.tally.steps += 1

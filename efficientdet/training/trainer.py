@@ -1,5 +1,6 @@
 """The Trainer: it builds every part of a run, and holds the training loop from `train` down to `optimizer.step()`."""
 
+import itertools
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -26,7 +27,7 @@ from efficientdet.model.efficientdet import ModelWithLoss
 from efficientdet.model.loss import CRITERIA
 from efficientdet.training import logger, model_setup
 from efficientdet.training.checkpointer import Checkpointer
-from efficientdet.training.diagnostics import Diagnostics
+from efficientdet.training.diagnostics import Diagnostics, explain_out_of_memory
 from efficientdet.training.ema import ModelEMA
 from efficientdet.training.gradient_check import check_gradients
 from efficientdet.training.logger import OUT_OF_TIME, TensorBoardWriter
@@ -87,9 +88,7 @@ class Trainer:
         self.normalizer = Normalizer(spec.mean, spec.std).to(self.device)
         self.train_set = CocoDataset(index, "train", augmenter=augmenter, resizer=resizer, seed=settings.seed)
         self.val_set = CocoDataset(index, "val", resizer=resizer)
-        self.cache_modes = [
-            s.image_cache.fill(settings.cache, settings.cache_dir) for s in (self.train_set, self.val_set)
-        ]
+        cache_modes = [s.image_cache.fill(settings.cache, settings.cache_dir) for s in (self.train_set, self.val_set)]
         world.all_gather(None)  # Wait here for other machines' caches. In the first step, DDP would time out.
         self.sampler = BatchSampler(len(self.train_set), settings.batch_size, settings.seed)
         self.train_loader = stack.enter_context(BatchLoader(self.train_set, self.device, settings.num_workers))
@@ -123,7 +122,7 @@ class Trainer:
         self.diagnostics = Diagnostics(settings, self.state, self.train_set.split, world.size)
         if plan is None:
             return
-        logger.log_dataset(index.layout, self.train_set, self.val_set, self.cache_modes)
+        logger.log_dataset(index.layout, self.train_set, self.val_set, cache_modes)
         logger.log_setup(settings, world, self.network, len(self.train_set))
         if plan.checkpoint:
             self.load_state_dict(plan.saved, plan.checkpoint.model, plan.new_stage)
@@ -140,7 +139,8 @@ class Trainer:
             Interrupted: A signal stopped the run. It was saved first.
             TrainingError: The run diverged, or its files could not be written.
         """
-        settings, state = self.settings, self.state
+        settings = self.settings
+        state = self.state
         num_images = len(self.train_set)
         images_done = state.epoch * num_images + min(state.images_used, num_images)
         stop_reason = 0
@@ -148,7 +148,11 @@ class Trainer:
             self.save_checkpoint()
             batches = self.train_loader.batches(self._batch_requests(state.epoch, state.images_used))
             while not stop_reason and not state.is_finished(settings.num_epochs, settings.es_patience):
-                stop_reason = self.train_epoch(batches, progress) or self.finish_epoch()
+                num_lines = len(state.history)
+                with explain_out_of_memory(settings):
+                    stop_reason = self.train_epoch(batches, progress) or self.finish_epoch()
+                for metrics, callback in itertools.product(state.history[num_lines:], self.callbacks):
+                    callback(dict(metrics))
             if stop_reason:
                 self.save_checkpoint()
             self.world.all_gather(None)  # No rank exits before rank 0 has saved.
@@ -162,7 +166,8 @@ class Trainer:
             batches: This rank's micro-batches, in the order of `_batch_requests`.
             progress: The progress bar of the run.
         """
-        settings, state = self.settings, self.state
+        settings = self.settings
+        state = self.state
         for indices, epochs_done in self.sampler.batches(state.epoch, state.images_used):
             step_start = time.perf_counter()
             shards = shard_batch(len(indices), self.world, settings.accumulate)
@@ -266,7 +271,8 @@ class Trainer:
 
     def finish_epoch(self) -> int:
         """Validate and save if that is due, and return the reason to stop the run, or 0."""
-        settings, state = self.settings, self.state
+        settings = self.settings
+        state = self.state
         is_last = state.epoch + 1 == settings.num_epochs
         if is_last and state.skipped_in_a_row and not state.tally.steps:  # a short run that skipped every step
             raise self.diagnostics.divergence_error()
@@ -290,8 +296,6 @@ class Trainer:
             self.checkpointer.save_validation(self.ema.network, is_best)
         if state.is_finished(settings.num_epochs, settings.es_patience) or not state.skipped_in_a_row:
             self.save_checkpoint()
-        for callback in self.callbacks:
-            callback(dict(metrics))
         return 0
 
     def save_checkpoint(self) -> None:

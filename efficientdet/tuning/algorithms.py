@@ -10,7 +10,8 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, Floa
 from optuna.trial import FrozenTrial, TrialState
 from ray.tune.schedulers import ASHAScheduler
 
-from efficientdet.tuning.search_space import Domain, SearchSpace, round_significant
+from efficientdet.config.recipes import round_significant
+from efficientdet.tuning.search_space import Domain, SearchSpace
 from efficientdet.tuning.search_state import SearchState, Trial
 
 _MAX_SAMPLING_ATTEMPTS = 2000

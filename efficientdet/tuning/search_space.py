@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from efficientdet.config import parsers
+from efficientdet.config.recipes import round_significant
 from efficientdet.config.settings import OPTIONS, Settings, canonical_key, parse_settings, serialize_settings
 from efficientdet.errors import InputError
 
@@ -91,11 +92,6 @@ def without_keys(mapping: Mapping[str, Any], keys: Collection[str]) -> dict[str,
 def is_number(value: Any) -> bool:
     """Return whether `value` is an int or a float, and not a bool."""
     return isinstance(value, int | float) and not isinstance(value, bool)
-
-
-def round_significant(value: float) -> float:
-    """Round `value` to three significant digits."""
-    return float(f"{value:.3g}")
 
 
 def format_value(value: Any) -> str:

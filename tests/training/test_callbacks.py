@@ -21,10 +21,10 @@ def test_each_line_reaches_each_callback_once_in_the_calling_process(few_shapes,
 
     def fail_in_epoch_2(line):
         if line["epoch"] == 2:
-            raise ConnectionError("The tracking server is down.")
+            raise MemoryError("The tracking server is full.")  # It must not be blamed on the device.
 
     settings = TINY | {"data": few_shapes, "output": tmp_path, "num_epochs": 3, "devices": devices}
-    with pytest.raises(ConnectionError, match="tracking server"):
+    with pytest.raises(MemoryError, match="tracking server"):
         efficientdet.train(**settings, callbacks=[record, fail_in_epoch_2])
     run = efficientdet.train(**settings, resume=True, callbacks=(record, fail_in_epoch_2))
     assert lines == metrics(tmp_path) == run.metrics
