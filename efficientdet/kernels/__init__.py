@@ -1,39 +1,26 @@
 """Fused CPU kernels for the memory-bound layers. This module compiles them on first use, and calls them.
 
 Each kernel has a .cpp file and a Python wrapper of the same name. Its fallback in PyTorch operations, which runs on
-other devices and when there is no compiler, is next to its caller in `efficientdet.model`.
+other devices, on other instruction sets and without a compiler, is next to its caller in `efficientdet.model`.
 """
 
 import ctypes
-import hashlib
 import os
 import platform
-import shlex
-import shutil
-import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
-from pathlib import Path
 
 import torch
-from filelock import FileLock
 from torch import Tensor
 
 from efficientdet.common.console import log
-from efficientdet.common.files import cache_folder
-from efficientdet.errors import InputError
+from efficientdet.kernels.build import BuildError, load_library
 
-SOURCES = Path(__file__).parent
-_FLAGS = (
-    "-O3",
-    "-std=c++17",
-    "-march=native",
-    "-fno-math-errno",
-    "-fno-strict-aliasing",
-    "-fopenmp",
-    "-shared",
-    "-fPIC",
-    "-Wno-psabi",
-)
+INSTRUCTION_SETS = ("AVX2", "AVX512")  # those on which the kernels were measured to be faster, as torch names them
+
+_disabled = ContextVar("kernels_disabled", default=False)
 
 
 def supports(x: Tensor) -> bool:
@@ -51,7 +38,25 @@ def supports(x: Tensor) -> bool:
 
 def available() -> bool:
     """Return whether the kernels are enabled and could be compiled. The first call compiles them."""
-    return os.environ.get("EFFICIENTDET_KERNELS") != "0" and _library() is not None
+    return not _disabled.get() and os.environ.get("EFFICIENTDET_KERNELS") != "0" and _library() is not None
+
+
+def has_supported_cpu() -> bool:
+    """Return whether torch uses one of `INSTRUCTION_SETS` on this CPU."""
+    return torch.backends.cpu.get_cpu_capability() in INSTRUCTION_SETS
+
+
+@contextmanager
+def disabled() -> Iterator[None]:
+    """Use PyTorch's operations in this thread, so that a short pass on the CPU neither compiles the kernels nor warns.
+
+    With activation checkpointing, the backward pass must be inside the block too. This also works as a decorator.
+    """
+    token = _disabled.set(True)
+    try:
+        yield
+    finally:
+        _disabled.reset(token)
 
 
 def call(name: str, like: Tensor, *arguments: Tensor | int | float | None) -> None:
@@ -80,36 +85,15 @@ def _to_ctypes(value: Tensor | int | float | None) -> object:
 
 @cache
 def _library() -> ctypes.CDLL | None:
-    if platform.system() != "Linux":  # Elsewhere, a second OpenMP runtime would conflict with PyTorch's.
+    # On other systems, a second OpenMP runtime would conflict with PyTorch's.
+    if platform.system() != "Linux" or not has_supported_cpu():
         return None
-    compiler = shlex.split(os.environ.get("CXX") or "g++")
     try:
-        if shutil.which(compiler[0]) is None:
-            raise OSError(f"{compiler[0]} was not found")
-        return ctypes.CDLL(str(_build(compiler)))
-    except (OSError, InputError) as error:
+        return load_library()
+    except BuildError as error:
         log.warning(
-            "The fast CPU kernels are off (%s). The model runs more slowly, and --precision auto always chooses fp32 "
-            "instead of bf16, so results can differ. Install g++ to enable them.",
+            "The fast CPU kernels are off: %s The model runs more slowly without them, and --precision auto always "
+            "chooses fp32 instead of bf16, so results can differ.",
             error,
         )
         return None
-
-
-def _build(compiler: list[str]) -> Path:
-    # Machines may share a home folder, so the file name depends on the CPU's instruction sets.
-    features = [line for line in Path("/proc/cpuinfo").read_text().splitlines() if line.startswith(("flags", "Feat"))]
-    code = [file.read_text() for file in sorted(SOURCES.iterdir()) if file.suffix in (".cpp", ".h")]
-    name = hashlib.sha256(repr((code, compiler, _FLAGS, features[:1], platform.libc_ver())).encode()).hexdigest()[:16]
-    library = cache_folder(None, "kernels") / f"{name}.so"
-    if library.exists():
-        return library
-    with FileLock(library.with_suffix(".lock")):
-        if not library.exists():
-            partial = library.with_suffix(".partial")
-            sources = map(str, sorted(SOURCES.glob("*.cpp")))
-            result = subprocess.run([*compiler, *_FLAGS, *sources, "-o", str(partial)], capture_output=True, text=True)
-            if result.returncode:
-                raise OSError(f"{compiler[0]} failed: {result.stderr.strip()[-300:]}")
-            partial.replace(library)
-    return library
