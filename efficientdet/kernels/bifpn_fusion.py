@@ -9,15 +9,15 @@ from torch import Tensor
 from efficientdet.kernels import call, channels_last
 
 
-def fuse_and_activate(inputs: Sequence[Tensor], weights: Tensor | None) -> Tensor:
+def fuse_and_activate(inputs: Sequence[Tensor], weights: Sequence[Tensor] | None) -> Tensor:
     """Return the SiLU of the weighted sum of `inputs`, with the shape and dtype of the first.
 
     Args:
         inputs: Two or three (N, C, H, W) feature maps. The last may be smaller, and is then upsampled.
-        weights: One weight per input, or None for a plain sum.
+        weights: One scalar per input, or None for a plain sum.
     """
-    weights = torch.ones(len(inputs)) if weights is None else weights.float()
-    return _FuseAndActivate.apply(weights, *(channels_last(x.to(inputs[0].dtype)) for x in inputs))
+    stacked = torch.ones(len(inputs)) if weights is None else torch.stack(list(weights)).float()
+    return _FuseAndActivate.apply(stacked, *(channels_last(x.to(inputs[0].dtype)) for x in inputs))
 
 
 def _as_three(inputs: Sequence[Tensor]) -> tuple[Tensor, Tensor | None, Tensor]:

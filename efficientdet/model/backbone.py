@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from efficientdet.errors import InputError
 from efficientdet.model.layers import convert_fast_layers, convert_sync_batchnorm
+from efficientdet.model.memory_format import contiguous_if_required
 from efficientdet.model.spec import ModelSpec
 
 STRIDES = (8, 16, 32)
@@ -44,7 +45,7 @@ class Backbone(nn.Module):
 
     def forward(self, images: Tensor) -> list[Tensor]:
         """Return a (N, C, H / stride, W / stride) feature map of the (N, 3, H, W) `images` for each of `STRIDES`."""
-        features = self.body(images)
+        features = self.body(contiguous_if_required(images))
         return [features[i].permute(0, 3, 1, 2) if self.is_nhwc else features[i] for i in self.out_indices]
 
     def example_input(self) -> Tensor:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from efficientdet import kernels
 from efficientdet.kernels.batch_norm import FUSED_ACTIVATIONS, KernelBatchNormOps
+from efficientdet.model.memory_format import contiguous_if_required
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,6 @@ class BatchNorm(nn.BatchNorm2d):
         super().__init__(channels, eps, momentum)
         self.act = act or nn.Identity()
         self.frozen = False  # A frozen layer uses its running statistics in training too.
-        self.update_running_stats = True  # False while activations are recomputed, so that a batch counts only once.
         self.sync_info: SyncBatchInfo | None = None
 
     def forward(self, x: Tensor) -> Tensor:
@@ -47,19 +47,23 @@ class BatchNorm(nn.BatchNorm2d):
         count = (self.sync_info.batch_size if self.sync_info else x.shape[0]) * x.shape[2] * x.shape[3]
         # A single value has no variance, so it is normalized with the running statistics.
         use_batch_stats = self.training and not self.frozen and count > 1
-        momentum = self.momentum if self.update_running_stats else 0.0
         on_kernel = kernels.supports(x) and self.running_mean.dtype == torch.float32 and x.shape[1] == self.num_features
         if not on_kernel and not (use_batch_stats and self.sync_info):
-            x = F.batch_norm(
-                x, self.running_mean, self.running_var, self.weight, self.bias, use_batch_stats, momentum, self.eps
-            )
-            return self.act(x)
+            x = contiguous_if_required(x)
+            running = self.running_mean, self.running_var
+            return self.act(F.batch_norm(x, *running, self.weight, self.bias, use_batch_stats, self.momentum, self.eps))
+        if self.sync_info and self._has_cuda_sync_kernels(x):
+            return self.act(_CudaSyncBatchNorm.apply(x, self.weight, self.bias, self, self.sync_info.is_dummy))
         fuse_act = on_kernel and type(self.act) in FUSED_ACTIVATIONS
         ops = KernelBatchNormOps(self, self.act if fuse_act else None) if on_kernel else TorchBatchNormOps(self)
         x = _BatchNormFunction.apply(
-            x, self.weight, self.bias, ops, count if use_batch_stats else 0, momentum, self.sync_info
+            x, self.weight, self.bias, ops, count if use_batch_stats else 0, self.momentum, self.sync_info
         )
         return x if fuse_act else self.act(x)
+
+    def _has_cuda_sync_kernels(self, x: Tensor) -> bool:
+        # torch.compile fuses the operations of `TorchBatchNormOps`, which it cannot do with those kernels.
+        return x.is_cuda and self.running_mean.dtype == torch.float32 and not torch.compiler.is_compiling()
 
 
 def batch_norms(module: nn.Module) -> list[BatchNorm]:
@@ -74,7 +78,7 @@ def running_stats(module: nn.Module) -> list[Tensor]:
 
 @dataclass
 class TorchBatchNormOps:
-    """The steps of `KernelBatchNormOps` in PyTorch operations, for SyncBN where the CPU kernels cannot run.
+    """The steps of `KernelBatchNormOps` in PyTorch operations, for SyncBN where no fused kernels can run.
 
     The arguments and shapes are the same, but the activation is never included.
     """
@@ -147,6 +151,46 @@ class _BatchNormFunction(torch.autograd.Function):
         is_dummy = ctx.sync_info and ctx.sync_info.is_dummy
         grad_x = torch.zeros_like(x) if is_dummy else ctx.ops.input_gradient(x, grad, stats, sums, ctx.count)
         return grad_x, local_sums[1], local_sums[0], None, None, None, None
+
+
+class _CudaSyncBatchNorm(torch.autograd.Function):
+    """SyncBN with the fused CUDA kernels of `nn.SyncBatchNorm`.
+
+    That layer itself makes the host wait for the device in every call, to drop the ranks that have no images. Here such
+    a rank reports the statistics of its dummy batch with a count of 0. The kernel that merges the statistics accepts
+    that from any rank but the first, which gets an image before any other does.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, layer: BatchNorm, is_dummy: bool) -> Tensor:
+        x = kernels.channels_last(x)
+        channels = x.shape[1]
+        mean, inverse_std = torch.batch_norm_stats(x, layer.eps)
+        count = mean.new_full((1,), 0 if is_dummy else x.numel() // channels)
+        # Each rank fills its own row, so the all-reduce gathers the rows, with NCCL and with gloo.
+        table = mean.new_zeros(dist.get_world_size(), 2 * channels + 1)
+        torch.cat([mean, inverse_std, count], out=table[dist.get_rank()])
+        dist.all_reduce(table)
+        means, inverse_stds, counts = table.split([channels, channels, 1], 1)
+        counts = counts.flatten().contiguous()
+        mean, inverse_std = torch.batch_norm_gather_stats_with_counts(
+            x, means, inverse_stds, layer.running_mean, layer.running_var, layer.momentum, layer.eps, counts
+        )
+        ctx.save_for_backward(x, weight, mean, inverse_std, counts)
+        ctx.is_dummy = is_dummy
+        return torch.batch_norm_elemt(x, weight, bias, mean, inverse_std, layer.eps)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, mean, inverse_std, counts = ctx.saved_tensors
+        arguments = kernels.channels_last(grad), x, mean, inverse_std, weight
+        *local_sums, grad_weight, grad_bias = torch.batch_norm_backward_reduce(*arguments, True, True, True)
+        sums = torch.stack(local_sums)
+        dist.all_reduce(sums.zero_() if ctx.is_dummy else sums)
+        if ctx.is_dummy:
+            return torch.zeros_like(x), grad_weight, grad_bias, None, None
+        grad_x = torch.batch_norm_backward_elemt(*arguments, sums[0], sums[1], counts.int())
+        return grad_x, grad_weight, grad_bias, None, None
 
 
 def _all_reduce(sums: Tensor, sync_info: SyncBatchInfo | None) -> Tensor:

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -9,8 +11,9 @@ from torch import Tensor, nn
 
 from efficientdet import kernels
 from efficientdet.kernels.bifpn_fusion import fuse_and_activate
+from efficientdet.model.autocast import autocast_dtype
 from efficientdet.model.batch_norm import BatchNorm
-from efficientdet.model.layers import depthwise3x3, same_padding
+from efficientdet.model.layers import FastConv2d, depthwise3x3, same_padding
 from efficientdet.model.sizes import ModelSize
 
 
@@ -68,13 +71,14 @@ class BiFPNLayer(nn.Module):
 
     def forward(self, levels: list[Tensor], skips: list[Tensor]) -> list[Tensor]:
         """Return the new `levels`. `skips` feed the bottom-up nodes, and differ from `levels` in the first layer."""
+        weights = iter(normalize_fusion_weights([*self.top_down, *self.bottom_up], levels[0]))
         top_down = [levels[-1]]
         for node, x in zip(self.top_down, levels[-2::-1], strict=True):
-            top_down.insert(0, node(x, top_down[0]))
+            top_down.insert(0, node([x, top_down[0]], next(weights)))
         outputs = [top_down[0]]
         for level, node in enumerate(self.bottom_up, 1):
             intermediate = [top_down[level]] if level < len(levels) - 1 else []
-            outputs.append(node(skips[level], *intermediate, self.pool(outputs[-1])))
+            outputs.append(node([skips[level], *intermediate, self.pool(outputs[-1])], next(weights)))
         return outputs
 
 
@@ -88,15 +92,14 @@ class FusionNode(nn.Module):
         super().__init__()
         self.fusion = nn.Parameter(torch.ones(num_inputs)) if weighted else None
         self.depthwise = depthwise3x3(channels)
-        self.pointwise = nn.Conv2d(channels, channels, 1)
+        self.pointwise = FastConv2d(channels, channels, 1)
         self.norm = BatchNorm(channels)
 
-    def forward(self, *inputs: Tensor) -> Tensor:
-        """Fuse `inputs` into a feature map with the shape of the first. The last one is upsampled if it is smaller."""
-        weights = None
-        if self.fusion is not None:
-            weights = self.fusion.relu()
-            weights = weights / (weights.sum() + 1e-4)
+    def forward(self, inputs: Sequence[Tensor], weights: Sequence[Tensor] | None) -> Tensor:
+        """Fuse `inputs` into a feature map with the shape of the first. The last one is upsampled if it is smaller.
+
+        `weights` are this node's, from `normalize_fusion_weights`.
+        """
         fuse = fuse_and_activate if kernels.supports(inputs[0]) else _torch_fuse_and_activate
         return self.norm(self.pointwise(self.depthwise(fuse(inputs, weights))))
 
@@ -106,7 +109,7 @@ class LateralConv(nn.Module):
 
     def __init__(self, in_channels: int, out_channels: int) -> None:
         super().__init__()
-        self.conv = nn.Conv2d(in_channels, out_channels, 1)
+        self.conv = FastConv2d(in_channels, out_channels, 1)
         self.norm = BatchNorm(out_channels)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -123,17 +126,46 @@ class MaxPoolSame(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """Map `x` from (N, C, H, W) to (N, C, ceil(H / 2), ceil(W / 2))."""
+        if self.training and self.pad_value == -math.inf:
+            # This needs no padded copy. Exports keep the explicit padding, which every runtime supports.
+            return F.max_pool2d(x, 3, 2, padding=(x.shape[2] % 2, x.shape[3] % 2), ceil_mode=True)
         padding = (*same_padding(x.shape[3], 3, 2), *same_padding(x.shape[2], 3, 2))
         return F.max_pool2d(F.pad(x, padding, value=self.pad_value), 3, 2)
 
 
-def _torch_fuse_and_activate(inputs: Sequence[Tensor], weights: Tensor | None) -> Tensor:
+def normalize_fusion_weights(nodes: Sequence[Any], x: Tensor) -> Sequence[Sequence[Tensor] | None]:
+    """Return the scalar weights of each `FusionNode` in `nodes`, which add up to 1, or None if the nodes only add.
+
+    All nodes are normalized together, because on a GPU even the smallest operation costs a kernel launch.
+
+    Args:
+        nodes: The nodes.
+        x: One of the feature maps that they fuse.
+    """
+    if nodes[0].fusion is None:
+        return [None] * len(nodes)
+    zero = nodes[0].fusion.detach()[:1] * 0  # Unlike `new_zeros`, this lets the ONNX exporter fold the weights.
+    padded = [part for node in nodes for part in [node.fusion] + [zero] * (3 - len(node.fusion))]
+    weights = torch.cat(padded).view(-1, 3).relu()
+    weights = weights / (weights.sum(1, keepdim=True) + 1e-4)
+    # Without this cast, the gradient of each weight would get its own. The CPU kernel reads float32 weights.
+    scalars = (weights if kernels.supports(x) else weights.to(x.dtype)).flatten().unbind()
+    return [scalars[3 * row : 3 * row + len(node.fusion)] for row, node in enumerate(nodes)]
+
+
+def _torch_fuse_and_activate(inputs: Sequence[Tensor], weights: Sequence[Tensor] | None) -> Tensor:
     size = inputs[0].shape[2:]
     terms = []
     for index, x in enumerate(inputs):
         x = x if weights is None else x * weights[index]  # This is cheaper before upsampling.
-        terms.append(x if x.shape[2:] == size else F.interpolate(x, size, mode="nearest").to(x.dtype))
+        terms.append(x if x.shape[2:] == size else _upsample(x, size))
     return F.silu(sum(terms[1:], terms[0]))
+
+
+def _upsample(x: Tensor, size: Sequence[int]) -> Tensor:
+    # On CUDA, autocast would convert to float32 first, although this only copies values.
+    with torch.autocast(x.device.type, enabled=False) if autocast_dtype(x) else nullcontext():
+        return F.interpolate(x, size, mode="nearest")
 
 
 def _xavier_init(conv: nn.Conv2d) -> None:

@@ -1,13 +1,17 @@
 """The EfficientDet network, its near-identity initialization, and the wrapper that adds the loss."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from efficientdet.model.autocast import call_with_cast_weights
 from efficientdet.model.backbone import Backbone
 from efficientdet.model.bifpn import BiFPN, FusionNode
 from efficientdet.model.heads import CLASS_PRIOR_BIAS, Head, HeadLayer, HeadOutputs
 from efficientdet.model.loss import Criterion, Losses
+from efficientdet.model.memory_format import memory_format_for
 from efficientdet.model.postprocess import postprocess
 from efficientdet.model.spec import ModelSpec
 
@@ -25,18 +29,34 @@ class EfficientDet(nn.Module):
         self.bifpn = BiFPN(self.backbone.channels, spec.size, spec.zero_pool_padding)
         self.class_head = Head(spec.size, spec.anchors.per_cell, len(spec.classes), std=0.01, bias=CLASS_PRIOR_BIAS)
         self.box_head = Head(spec.size, spec.anchors.per_cell, 4, std=0.0, bias=0.0)
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self._set_memory_format()
 
     def forward(self, images: Tensor) -> HeadOutputs:
         """Return the logits and deltas of every anchor, for normalized (N, 3, H, W) `images` of any size."""
-        levels = self.bifpn(self.backbone(images))
+        # Each part casts its own weights, so that DDP can reduce its gradients while the next part's are computed.
+        features = call_with_cast_weights(self.backbone, images)
+        levels = call_with_cast_weights(self.bifpn, features)
         return HeadOutputs(
-            logits=self.class_head(levels),
-            deltas=self.box_head(levels),
+            logits=call_with_cast_weights(self.class_head, levels),
+            deltas=call_with_cast_weights(self.box_head, levels),
             anchor_spec=self.spec.anchors,
             input_size=(images.shape[3], images.shape[2]),
             grid_sizes=tuple((x.shape[3], x.shape[2]) for x in levels),
         )
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "EfficientDet":
+        """Every move to another device goes through this method, also when `to` is called on a parent module."""
+        previous = self._memory_format()
+        super()._apply(fn, recurse)
+        if self._memory_format() != previous:
+            self._set_memory_format()
+        return self
+
+    def _memory_format(self) -> torch.memory_format:
+        return memory_format_for(next(self.parameters()).device)
+
+    def _set_memory_format(self) -> None:
+        self.to(memory_format=self._memory_format())  # type: ignore[call-overload]
 
 
 class ModelWithLoss(nn.Module):

@@ -8,10 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
+from efficientdet import kernels
 from efficientdet.kernels.mbconv import expand_and_convolve, pack_weight
 from efficientdet.model.batch_norm import BatchNorm
 from efficientdet.model.efficientdet import EfficientDet
-from efficientdet.model.layers import FastConv2d, SqueezeExcite
+from efficientdet.model.layers import INPUT_SAVING_ACTIVATIONS, FastConv2d, SqueezeExcite
+from efficientdet.model.memory_format import memory_format_for
 from efficientdet.model.timm_internals import InvertedResidual
 
 _MBCONV_LAYER_TYPES = {  # after BatchNorm folding
@@ -25,6 +27,7 @@ _MBCONV_LAYER_TYPES = {  # after BatchNorm folding
 
 
 @torch.no_grad()
+@kernels.disabled()  # The network may be on its way to a GPU or an export, which need no compiler.
 def fuse_for_inference(network: EfficientDet) -> EfficientDet:
     """Return a frozen copy of `network`, with each BatchNorm folded into the convolution before it where possible."""
     fused = _frozen_copy(network)
@@ -35,7 +38,9 @@ def fuse_for_inference(network: EfficientDet) -> EfficientDet:
         weight, conv.bias = fuse_conv_bn_weights(
             conv.weight, conv.bias, norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
         )
-        conv.weight.data = weight.data.contiguous(memory_format=torch.channels_last)
+        conv.weight.data = weight.data.contiguous(memory_format=memory_format_for(weight.device))
+        if isinstance(norm.act, INPUT_SAVING_ACTIVATIONS):
+            norm.act.inplace = True
         fused.set_submodule(norm_name, norm.act)
     fuse_mbconv_blocks(fused.requires_grad_(False))
     # Folding is wrong for an unusual backbone that also reads a convolution's output before its BatchNorm.

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from efficientdet.model.anchors import Anchors, GridSizes, get_anchors
 from efficientdet.model.batch_norm import BatchNorm
-from efficientdet.model.layers import depthwise3x3
+from efficientdet.model.layers import FastConv2d, depthwise3x3
 from efficientdet.model.sizes import ModelSize
 from efficientdet.model.spec import AnchorSpec
 
@@ -46,7 +46,7 @@ class Head(nn.Module):
         self.num_outputs = num_outputs
         self.layers = nn.ModuleList(HeadLayer(size) for _ in range(size.head_layers))
         self.depthwise = depthwise3x3(size.fpn_channels)
-        self.predict = nn.Conv2d(size.fpn_channels, anchors_per_cell * num_outputs, 1)
+        self.predict = FastConv2d(size.fpn_channels, anchors_per_cell * num_outputs, 1)
         for module in self.modules():
             if isinstance(module, nn.Conv2d):
                 is_last = module is self.predict
@@ -70,7 +70,7 @@ class HeadLayer(nn.Module):
     def __init__(self, size: ModelSize) -> None:
         super().__init__()
         self.depthwise = depthwise3x3(size.fpn_channels)
-        self.pointwise = nn.Conv2d(size.fpn_channels, size.fpn_channels, 1)
+        self.pointwise = FastConv2d(size.fpn_channels, size.fpn_channels, 1)
         self.norms = nn.ModuleList(BatchNorm(size.fpn_channels, nn.SiLU()) for _ in range(size.num_levels))
 
     def forward(self, levels: list[Tensor]) -> list[Tensor]:

@@ -4,6 +4,8 @@ They compute the same results. `FastConv2d` and `SqueezeExcite` move less memory
 `StochasticDepth`, like `BatchNorm`, can be made independent of how a batch is split across devices.
 """
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from timm.layers import BatchNormAct2d, Conv2dSame, DropPath
@@ -12,8 +14,13 @@ from torch import Tensor, nn
 from efficientdet import kernels
 from efficientdet.kernels.depthwise_conv import depthwise_conv
 from efficientdet.kernels.squeeze_excite import squeeze_excite
+from efficientdet.model import depthwise5x5
+from efficientdet.model.autocast import weight_and_bias
 from efficientdet.model.batch_norm import BatchNorm
 from efficientdet.model.timm_internals import TimmSqueezeExcite
+
+# Their backward pass needs their input, so autograd makes a copy of it if they run in place.
+INPUT_SAVING_ACTIVATIONS = (nn.SiLU, nn.Hardswish, nn.Mish, nn.ReLU6)
 
 
 class FastConv2d(nn.Conv2d):
@@ -29,7 +36,10 @@ class FastConv2d(nn.Conv2d):
         if (top, left) != (bottom, right):  # conv2d can only pad both sides equally.
             x = F.pad(x, (left, right, top, bottom))
             top = left = 0
-        return F.conv2d(x, self.weight, self.bias, self.stride, (top, left), self.dilation, self.groups)
+        if depthwise5x5.is_faster_for(self, x):
+            return depthwise5x5.convolve(x, self.weight, self.stride[0], (top, left))
+        weight, bias = weight_and_bias(self, x)
+        return F.conv2d(x, weight, bias, self.stride, (top, left), self.dilation, self.groups)
 
     def padding_for(self, x: Tensor) -> tuple[int, int, int, int]:
         """Return the (top, bottom, left, right) padding for the (N, C, H, W) input `x`."""
@@ -55,7 +65,7 @@ class FastConv2d(nn.Conv2d):
 
 
 class SqueezeExcite(TimmSqueezeExcite):
-    """timm's squeeze-and-excitation layer, with a CPU kernel and with channels-last gradients."""
+    """timm's squeeze-and-excitation layer, with a CPU kernel and with a faster backward pass."""
 
     def forward(self, x: Tensor) -> Tensor:
         """Scale each channel of the (N, C, H, W) feature map `x` by its gate."""
@@ -63,8 +73,7 @@ class SqueezeExcite(TimmSqueezeExcite):
             return squeeze_excite(x, self.compute_gate)
         if not self.training:
             return super().forward(x)
-        # A mean over NCHW has an NCHW gradient, and then every earlier layer would have to mix two memory formats.
-        means = x.permute(0, 2, 3, 1).mean((1, 2), keepdim=True).permute(0, 3, 1, 2)
+        means = _SpatialMean.apply(x)
         return x * self.gate(self.conv_expand(self.act1(self.conv_reduce(means))))
 
     def compute_gate(self, means: Tensor) -> Tensor:
@@ -73,6 +82,22 @@ class SqueezeExcite(TimmSqueezeExcite):
         with torch.autocast("cpu", enabled=False):
             hidden = self.act1(F.linear(means, _weight_matrix(self.conv_reduce), self.conv_reduce.bias))
             return self.gate(F.linear(hidden, _weight_matrix(self.conv_expand), self.conv_expand.bias))
+
+
+class _SpatialMean(torch.autograd.Function):
+    """The (N, C, 1, 1) mean of a feature map, whose gradient is a broadcast view.
+
+    The gradient of `Tensor.mean` is a whole NCHW tensor, so every earlier layer would also mix two memory formats.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.shape = x.shape
+        return x.mean((2, 3), keepdim=True)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return (grad / (ctx.shape[2] * ctx.shape[3])).expand(ctx.shape)
 
 
 class StochasticDepth(nn.Module):
@@ -118,7 +143,10 @@ def convert_sync_batchnorm(model: nn.Module) -> None:
 
 
 def convert_fast_layers(model: nn.Module) -> None:
-    """Change the class of the layers of `model` to `FastConv2d` and our `SqueezeExcite`, which add no parameters."""
+    """Change the class of the layers of `model` to `FastConv2d` and our `SqueezeExcite`, which add no parameters.
+
+    Activations that are slower in place during training stop running in place.
+    """
     for module in model.modules():
         if isinstance(module, nn.Conv2d) and type(module) in (nn.Conv2d, Conv2dSame):
             if module.padding_mode == "zeros" and not isinstance(module.padding, str):
@@ -126,6 +154,8 @@ def convert_fast_layers(model: nn.Module) -> None:
                 module.__class__ = FastConv2d
         elif type(module) is TimmSqueezeExcite:
             module.__class__ = SqueezeExcite
+        elif isinstance(module, INPUT_SAVING_ACTIVATIONS):
+            module.inplace = False
 
 
 def _convert_batch_norm(old: nn.BatchNorm2d) -> nn.BatchNorm2d:

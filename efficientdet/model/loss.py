@@ -139,11 +139,16 @@ def _iou_and_giou(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     """Compare (..., 4) xyxy boxes elementwise. torchvision's version indexes with a mask, which syncs the device."""
 
     def area(sides: Tensor) -> Tensor:
-        return sides[..., 0] * sides[..., 1]
+        width, height = sides.unbind(-1)
+        return width * height
 
-    low, high = torch.minimum(a, b), torch.maximum(a, b)
-    intersection = area((low[..., 2:] - high[..., :2]).clamp(min=0))
-    union = area(a[..., 2:] - a[..., :2]) + area(b[..., 2:] - b[..., :2]) - intersection + 1e-7
-    enclosing = area(high[..., 2:] - low[..., :2]) + 1e-7
+    # The backward pass of `chunk` and `unbind` is one operation, while that of slices is two for each slice.
+    a_start, a_end = a.chunk(2, -1)
+    b_start, b_end = b.chunk(2, -1)
+    outer_start, inner_end = torch.minimum(a, b).chunk(2, -1)
+    inner_start, outer_end = torch.maximum(a, b).chunk(2, -1)
+    intersection = area((inner_end - inner_start).clamp(min=0))
+    union = area(a_end - a_start) + area(b_end - b_start) - intersection + 1e-7
+    enclosing = area(outer_end - outer_start) + 1e-7
     iou = intersection / union
     return iou, iou - (enclosing - union) / enclosing

@@ -11,7 +11,7 @@ from torch import nn
 from efficientdet import kernels
 from efficientdet.kernels.focal_loss import background_loss_and_gather
 from efficientdet.model.batch_norm import BatchNorm
-from efficientdet.model.bifpn import FusionNode
+from efficientdet.model.bifpn import FusionNode, normalize_fusion_weights
 from efficientdet.model.efficientdet import ModelWithLoss
 from efficientdet.model.fuse import fuse_mbconv_blocks
 from efficientdet.model.layers import FastConv2d, SqueezeExcite, convert_fast_layers
@@ -126,6 +126,15 @@ def test_other_kinds_of_block_keep_their_layers(options):
     assert relative_error(block(x), reference(x.double())) < TOLERANCE[torch.float32]
 
 
+class SingleNode(nn.Module):
+    def __init__(self, node):
+        super().__init__()
+        self.node = node
+
+    def forward(self, *inputs):
+        return self.node(inputs, *normalize_fusion_weights([self.node], inputs[0]))
+
+
 @pytest.mark.parametrize("weighted", [True, False])
 @pytest.mark.parametrize("sizes", [[(34, 60), (17, 30)], [(9, 15), (5, 8)], [(3, 2)] * 3, [(9, 7), (4, 3)]])
 def test_fusion(sizes, weighted, dtype):
@@ -133,7 +142,7 @@ def test_fusion(sizes, weighted, dtype):
     node.depthwise = node.pointwise = node.norm = nn.Identity()
     if weighted:
         node.fusion.data.uniform_(0.2, 2)
-    compare(node, [(2, 24, *size) for size in sizes], dtype)
+    compare(SingleNode(node), [(2, 24, *size) for size in sizes], dtype)
 
 
 @pytest.mark.parametrize("loss", CRITERIA)

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from efficientdet.model.anchors import get_anchors
 from efficientdet.model.efficientdet import EfficientDet
@@ -49,3 +50,18 @@ def gradient_of(module):
 
 def relative_error(actual, expected):
     return float((actual.detach().double() - expected.detach().double()).norm() / expected.detach().double().norm())
+
+
+class OperationLog(TorchDispatchMode):
+    """Records the name and the arguments of each of torch's operations, in the forward and the backward pass."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        self.calls.append((operation.overloadpacket.__name__, args))
+        return operation(*args, **kwargs or {})
+
+    def count(self, name):
+        return sum(called == name for called, _ in self.calls)

@@ -1,4 +1,3 @@
-import copy
 from dataclasses import replace
 
 import pytest
@@ -6,16 +5,12 @@ import timm
 import torch
 
 from efficientdet.errors import InputError
-from efficientdet.model.activation_checkpoint import apply_activation_checkpointing
 from efficientdet.model.batch_norm import BatchNorm, batch_norms
 from efficientdet.model.efficientdet import EfficientDet, ModelWithLoss
 from efficientdet.model.fuse import FastMBConv, fuse_for_inference
-from efficientdet.model.layers import SqueezeExcite
 from efficientdet.model.loss import CRITERIA
 from efficientdet.model.spec import ModelSpec
-from efficientdet.model.timm_internals import TimmSqueezeExcite
 from tests.model.samples import gradient_of, random_boxes, random_images, random_network, relative_error
-from tests.support import TINY_BACKBONE
 
 PUBLISHED_PARAMETER_COUNTS = [3880067, 6625898, 8097039, 12032296, 20723675, 33653315, 51871782, 51871782, 77147166]
 
@@ -100,26 +95,6 @@ def test_folding_removes_batch_norms_and_keeps_the_result(backbone):
 
 
 @pytest.mark.parametrize("kernels", ["1", "0"])
-@pytest.mark.parametrize("backbone", [TINY_BACKBONE, "resnet18"])
-def test_activation_checkpointing_saves_fewer_tensors_and_changes_no_result(backbone, kernels, monkeypatch):
-    monkeypatch.setenv("EFFICIENTDET_KERNELS", kernels)
-    plain = random_network(backbone=backbone)
-    apply_activation_checkpointing(checkpointed := copy.deepcopy(plain))
-    num_saved = []
-    for network in (plain, checkpointed):
-        saved = []
-        with torch.autograd.graph.saved_tensors_hooks(lambda t, saved=saved: saved.append(t) or t, lambda t: t):
-            losses = ModelWithLoss(network, CRITERIA["quality"]([30, 2, 9]))(
-                random_images(3, (96, 64)), *random_boxes([2, 1, 0], (96, 64))
-            )
-        losses.total.backward()
-        num_saved.append(len(saved))
-    assert num_saved[1] < num_saved[0] / 3
-    assert relative_error(gradient_of(checkpointed), gradient_of(plain)) < 1e-5
-    torch.testing.assert_close(checkpointed.state_dict(), plain.state_dict(), rtol=0, atol=0)
-
-
-@pytest.mark.parametrize("kernels", ["1", "0"])
 def test_a_single_value_is_normalized_by_the_running_statistics(kernels, monkeypatch):
     monkeypatch.setenv("EFFICIENTDET_KERNELS", kernels)
     norm = BatchNorm(2, eps=1e-12)
@@ -127,19 +102,6 @@ def test_a_single_value_is_normalized_by_the_running_statistics(kernels, monkeyp
     norm.running_var.fill_(4)
     assert norm(torch.full((1, 2, 1, 1), 5.0)).flatten().tolist() == [2, 2]
     assert norm.running_mean.tolist() == [1, 1]
-
-
-def test_squeeze_excite_without_kernels_is_timms_with_channels_last_gradients(monkeypatch):
-    monkeypatch.setenv("EFFICIENTDET_KERNELS", "0")
-    layer = SqueezeExcite(8)
-    x = torch.randn(2, 5, 6, 8).permute(0, 3, 1, 2).requires_grad_()
-    gates = []
-    layer.gate.register_forward_hook(lambda _, __, gate: gates.append(gate))
-    actual, expected = layer(x), TimmSqueezeExcite.forward(layer, x)
-    torch.testing.assert_close(actual, expected)
-    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x, retain_graph=True) for y in (actual, expected)))
-    (through_gate,) = torch.autograd.grad(gates[0].sum(), x)
-    assert through_gate.is_contiguous(memory_format=torch.channels_last)
 
 
 def test_spec_round_trips_through_a_dict():
