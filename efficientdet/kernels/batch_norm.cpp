@@ -1,88 +1,101 @@
 // BatchNorm with its activation, over `rows` pixels of `C` channels. `statistics` holds the means, then 1 / std.
-#include "lanes.h"
+#include "per_channel.h"
 
 namespace {
 enum Activation { NONE, SILU, RELU };
-constexpr i64 ROWS_AT_ONCE = 16;  // few enough to stay in the nearest cache, and to be summed in fp32
+constexpr int N = STEP_VECTORS;
 
 template <class T, int ACT>
-INLINE Vec activated(Vec z) { return ACT == SILU ? silu<T>(z) : ACT == RELU ? (z < 0.f ? Vec{} : z) : z; }
+INLINE Step activation(const Step& z) {
+  if constexpr (ACT == SILU) return silu<T>(z);
+  if constexpr (ACT == RELU) return PACK_OF(z[i] < 0.f ? Vec{} : z[i]);
+  return z;
+}
+
 template <class T, int ACT>
-INLINE Vec before_activation(Vec grad, Vec z) {
-  return ACT == SILU ? grad * silu_slope<T>(z) : ACT == RELU ? (z > 0.f ? grad : Vec{}) : grad;
+INLINE Step activation_backward(const Step& grad, const Step& z) {
+  if constexpr (ACT == SILU) return grad * silu_derivative<T>(z);
+  if constexpr (ACT == RELU) return PACK_OF(z[i] > 0.f ? grad[i] : Vec{});
+  return grad;
 }
 
 template <class Work>
 INLINE void by_activation(i64 act, Work work) {
-  if (act == SILU) work(std::integral_constant<int, SILU>{});
-  else if (act == RELU) work(std::integral_constant<int, RELU>{});
-  else work(std::integral_constant<int, NONE>{});
+  if (act == SILU) work(Constant<SILU>{});
+  else if (act == RELU) work(Constant<RELU>{});
+  else work(Constant<NONE>{});
 }
 
+// (x - mean) * scale + bias, from the first three of `tables`.
 struct Affine {
-  Vec mean, scale, bias;
-  INLINE Affine(const float* statistics, const float* weight, const float* shift, i64 C, i64 c)
-      : mean(load(statistics + c, C - c)),
-        scale(load(statistics + C + c, C - c) * load(weight + c, C - c)),
-        bias(load(shift + c, C - c)) {}
-  INLINE Vec operator()(Vec x) const { return (x - mean) * scale + bias; }
+  float *mean, *scale, *bias;
+
+  template <class Tables>
+  Affine(ChannelLayout layout, Tables& tables, const float* statistics, const float* weight, const float* shift)
+      : mean(tables[0]), scale(tables[1]), bias(tables[2]) {
+    layout.fill(mean, [=](i64 c) { return statistics[c]; });
+    layout.fill(scale, [=](i64 c) { return statistics[layout.C + c] * weight[c]; });
+    layout.fill(bias, [=](i64 c) { return shift[c]; });
+  }
+  INLINE Step center(const Step& x, i64 entry) const { return x - load_step(mean + entry); }
+  INLINE Step apply(const Step& centered, i64 entry) const {
+    return centered * load_step(scale + entry) + load_step(bias + entry);
+  }
 };
 
-// Calls work(thread, c, begin, end, ahead) for each block of channels and run of elements begin, begin + C, ... below
-// end. The next run is `ahead` further on.
-template <class Work>
-INLINE void each_block(int threads, i64 rows, i64 C, Work work) {
-  share_out(threads, rows, rows * C, [&](i64 thread, i64 begin, i64 end) {
-    for (i64 row = begin; row < end; row += ROWS_AT_ONCE)
-      for (i64 c = 0; c < C; c += LANES)
-        work(thread, c, row * C + c, std::min(row + ROWS_AT_ONCE, end) * C, ROWS_AT_ONCE * C);
+// Two sums per channel, as 2 x C.
+template <int PARTS, class Terms>
+std::vector<double> channel_sums(int threads, i64 rows, ChannelLayout layout, Terms terms) {
+  std::vector<double> sums(threads * 2 * layout.C);
+  parallel_steps(threads, rows * layout.C, [=, to = sums.data()](i64 thread, i64 begin, i64 end) ALWAYS_INLINE {
+    sum_by_channel<2, PARTS>(layout, begin, end, to + thread * 2 * layout.C, terms);
+  });
+  reduce_threads(sums, threads);
+  return sums;
+}
+
+// Stores result(index in the map, index in a table, count) throughout `out`.
+template <class T, class Result>
+void transform(int threads, i64 rows, ChannelLayout layout, T* out, Result result) {
+  const bool streaming = should_stream(out, rows * layout.C);
+  parallel_steps(threads, rows * layout.C, [=](i64, i64 begin, i64 end) ALWAYS_INLINE {
+    layout.for_each_step(begin, end, [=](i64 at, i64 entry, i64 count) ALWAYS_INLINE {
+      store_pack(out + at, result(at, entry, count), count, streaming);
+    });
   });
 }
-
-// Two sums a channel, kept apart for each thread.
-struct Sums {
-  typedef double Wide __attribute__((vector_size(128)));
-  i64 blocks;
-  std::vector<Wide> parts;
-  Sums(int threads, i64 C) : blocks(blocks_of(C)), parts(threads * blocks * 2) {}
-  INLINE void add(i64 thread, i64 c, Vec a, Vec b) {
-    Wide* to = &parts[(thread * blocks + c / LANES) * 2];
-    to[0] += __builtin_convertvector(a, Wide), to[1] += __builtin_convertvector(b, Wide);
-  }
-  double of(int which, i64 c) const {
-    double sum = 0;
-    for (size_t at = c / LANES * 2 + which; at < parts.size(); at += blocks * 2) sum += parts[at][c % LANES];
-    return sum;
-  }
-};
 
 template <class T>
 void moments(int threads, const void* input, i64 rows, i64 C, double* out) {
-  auto x = (const T*)input;
-  Sums sums(threads, C);
-  each_block(threads, rows, C, [&](i64 thread, i64 c, i64 begin, i64 end, i64 ahead) {
-    Vec pivot = load(x + c, C - c), sum{}, squares{};  // measuring from the first pixel avoids cancellation
-    for (i64 at = begin; at < end; at += C) {
-      Vec v = load(x + at, C - c, ahead) - pivot;
-      sum += v, squares += v * v;
-    }
-    sums.add(thread, c, sum, squares);
+  const T* x = (const T*)input;
+  const ChannelLayout layout(C);
+  ChannelTables<1> tables(layout);
+  float* pivots = tables[0];  // measuring from the first pixel avoids cancellation
+  for (i64 c = 0; c < C; c += LANES) store(pivots + c, load(x + c, C - c));
+  layout.fill(pivots, [=](i64 c) { return pivots[c]; });
+  const auto sums = channel_sums<4>(threads, rows, layout, [=](i64 at, i64 entry, i64 count, auto add) ALWAYS_INLINE {
+    const Step difference = load_and_prefetch(x + at, count) - load_step(pivots + entry, count);
+    add(0, difference);
+    add(1, difference * difference);
   });
   for (i64 c = 0; c < C; c++) {
-    double pivot = load(x + c, 1)[0], sum = sums.of(0, c);
-    out[c] = sum + rows * pivot;
-    out[C + c] = sums.of(1, c) + 2 * pivot * sum + rows * pivot * pivot;
+    const double pivot = pivots[c];
+    out[c] = sums[c] + rows * pivot;
+    out[C + c] = sums[C + c] + 2 * pivot * sums[c] + rows * pivot * pivot;
   }
 }
 
 template <class T>
-void normalise(int threads, const void* x, void* y, i64 rows, i64 C, const float* statistics, const float* weight,
+void normalize(int threads, const void* x, void* y, i64 rows, i64 C, const float* statistics, const float* weight,
                const float* bias, i64 act) {
-  by_activation(act, [&](auto ACT) {
-    each_block(threads, rows, C, [=](i64, i64 c, i64 begin, i64 end, i64 ahead) {
-      Affine affine(statistics, weight, bias, C, c);
-      for (i64 at = begin; at < end; at += C)
-        store((T*)y + at, C - c, activated<T, ACT>(affine(load((const T*)x + at, C - c, ahead))), ahead);
+  const ChannelLayout layout(C);
+  ChannelTables<3> tables(layout);
+  const Affine affine(layout, tables, statistics, weight, bias);
+  by_activation(act, [&](auto act_constant) {
+    constexpr int ACT = decltype(act_constant)::value;
+    transform(threads, rows, layout, (T*)y, [=](i64 at, i64 entry, i64 count) ALWAYS_INLINE {
+      const Step centered = affine.center(load_and_prefetch((const T*)x + at, count), entry);
+      return activation<T, ACT>(affine.apply(centered, entry));
     });
   });
 }
@@ -90,36 +103,44 @@ void normalise(int threads, const void* x, void* y, i64 rows, i64 C, const float
 template <class T>
 void gradient_sums(int threads, const void* x, const void* grad, i64 rows, i64 C, const float* statistics,
                    const float* weight, const float* bias, i64 act, float* out) {
-  Sums sums(threads, C);
-  by_activation(act, [&](auto ACT) {
-    each_block(threads, rows, C, [=, &sums](i64 thread, i64 c, i64 begin, i64 end, i64 ahead) {
-      Affine affine(statistics, weight, bias, C, c);
-      Vec sum{}, products{};
-      for (i64 at = begin; at < end; at += C) {
-        Vec v = load((const T*)x + at, C - c, ahead);
-        Vec g = before_activation<T, ACT>(load((const T*)grad + at, C - c, ahead), affine(v));
-        sum += g, products += g * (v - affine.mean);
-      }
-      sums.add(thread, c, sum, products);
+  const ChannelLayout layout(C);
+  ChannelTables<3> tables(layout);
+  const Affine affine(layout, tables, statistics, weight, bias);
+  std::vector<double> sums;
+  by_activation(act, [&](auto act_constant) {
+    constexpr int ACT = decltype(act_constant)::value;
+    sums = channel_sums<1>(threads, rows, layout, [=](i64 at, i64 entry, i64 count, auto add) ALWAYS_INLINE {
+      const Step centered = affine.center(load_and_prefetch((const T*)x + at, count), entry);
+      const Step grad_y = load_and_prefetch((const T*)grad + at, count);
+      const Step grad_z = activation_backward<T, ACT>(grad_y, affine.apply(centered, entry));
+      add(0, grad_z);
+      add(1, grad_z * centered);
     });
   });
-  for (i64 c = 0; c < C; c++) out[c] = sums.of(0, c), out[C + c] = sums.of(1, c) * statistics[C + c];
+  for (i64 c = 0; c < C; c++) {
+    out[c] = sums[c];
+    out[C + c] = sums[C + c] * statistics[C + c];
+  }
 }
 
 template <class T>
 void input_gradient(int threads, const void* x, const void* grad, i64 rows, i64 C, const float* statistics,
                     const float* weight, const float* bias, i64 act, const float* sums, i64 values, void* out) {
-  float share = values ? 1.f / values : 0.f;  // running statistics do not depend on the input
-  by_activation(act, [&](auto ACT) {
-    each_block(threads, rows, C, [=](i64, i64 c, i64 begin, i64 end, i64 ahead) {
-      Affine affine(statistics, weight, bias, C, c);
-      Vec mean_grad = load(sums + c, C - c) * share;
-      Vec slope = load(sums + C + c, C - c) * load(statistics + C + c, C - c) * share;
-      for (i64 at = begin; at < end; at += C) {
-        Vec v = load((const T*)x + at, C - c, ahead);
-        Vec g = before_activation<T, ACT>(load((const T*)grad + at, C - c, ahead), affine(v));
-        store((T*)out + at, C - c, (g - mean_grad - (v - affine.mean) * slope) * affine.scale, ahead);
-      }
+  const float per_value = values ? 1.f / values : 0.f;  // running statistics do not depend on the input
+  const ChannelLayout layout(C);
+  ChannelTables<5> tables(layout);
+  const Affine affine(layout, tables, statistics, weight, bias);
+  float *mean_grad = tables[3], *slope = tables[4];
+  layout.fill(mean_grad, [=](i64 c) { return sums[c] * per_value; });
+  layout.fill(slope, [=](i64 c) { return sums[C + c] * statistics[C + c] * per_value; });
+  by_activation(act, [&](auto act_constant) {
+    constexpr int ACT = decltype(act_constant)::value;
+    transform(threads, rows, layout, (T*)out, [=](i64 at, i64 entry, i64 count) ALWAYS_INLINE {
+      const Step centered = affine.center(load_and_prefetch((const T*)x + at, count), entry);
+      const Step grad_y = load_and_prefetch((const T*)grad + at, count);
+      const Step grad_z = activation_backward<T, ACT>(grad_y, affine.apply(centered, entry));
+      const Step through_statistics = centered * load_step(slope + entry) + load_step(mean_grad + entry);
+      return (grad_z - through_statistics) * load_step(affine.scale + entry);
     });
   });
 }
@@ -133,13 +154,14 @@ KERNEL(norm_forward, const void* x, i64 rows, i64 C, float* statistics, const fl
   for (i64 c = 0; c < C; c++) {
     double mean = sums ? sums[c] / values : running_mean[c];
     double variance = sums ? std::max(sums[C + c] / values - mean * mean, 0.0) : running_var[c];
-    statistics[c] = mean, statistics[C + c] = 1 / std::sqrt(variance + eps);
+    statistics[c] = mean;
+    statistics[C + c] = 1 / std::sqrt(variance + eps);
     if (sums && momentum > 0) {
       running_mean[c] += momentum * (mean - running_mean[c]);
       running_var[c] += momentum * (variance * values / (values - 1) - running_var[c]);
     }
   }
-  BY_TYPE(normalise, x, y, rows, C, statistics, weight, bias, act);
+  BY_TYPE(normalize, x, y, rows, C, statistics, weight, bias, act);
 }
 
 KERNEL(norm_gradient_sums, const void* x, i64 rows, i64 C, const float* statistics, const float* weight,

@@ -1,54 +1,115 @@
-// The wide half of an inverted residual block, for inference in fp32: 1x1 convolution, SiLU, depthwise convolution, SiLU
-// and each channel's sum. The first convolution's result, the network's largest map, exists only a tile at a time.
-#include "tiles.h"
+// The wide half of an inverted residual block, for inference in fp32: 1x1 convolution, SiLU, depthwise convolution,
+// SiLU and each channel's sum. The first convolution's result, the network's largest map, exists only in a ring buffer
+// of K rows.
+#include "depthwise_conv.h"
+#include "matmul.h"
 
 namespace {
-constexpr i64 TILE_PLACES = 4096;  // taller than usual, because the rows that two tiles share are computed twice
+// Channels that are computed together. It is the same for every instruction set, because the packed weight depends on
+// it, and it divides the expanded widths of all EfficientNets.
+constexpr i64 GROUP = 48;
+static_assert(GROUP % TILE_COLUMNS == 0);
 
 struct Expansion {
-  const float *x, *weight, *bias;  // `weight` is blocks of sixteen outputs x `inputs` x 16
+  const float *x, *weight, *bias;  // `weight` is groups x `inputs` x GROUP
   i64 inputs;
-
-  template <int PIXELS>
-  INLINE void run(Vec* to, i64 pixel, i64 c, i64 left) const {
-    const float *from = x + pixel * inputs, *w = weight + c * inputs;
-    Vec sums[PIXELS];
-#pragma GCC unroll 8
-    for (int i = 0; i < PIXELS; i++) sums[i] = load(bias + c, left);
-    for (i64 input = 0; input < inputs; input++) {
-      Vec column = load(w + input * LANES, LANES);
-#pragma GCC unroll 8
-      for (int i = 0; i < PIXELS; i++) sums[i] += column * from[i * inputs + input];
-    }
-#pragma GCC unroll 8
-    for (int i = 0; i < PIXELS; i++) to[i] = silu<float>(sums[i]);
-  }
 };
 
-template <class T, int K, int STRIDE>
-void expand_and_convolve(int threads, Expansion expansion, const T* weight, const T* bias, Shape s, T* y, T* sums) {
-  const i64 C = s.C, images = s.images, blocks = blocks_of(C), ahead = s.out_w * C;
-  std::vector<Vec> parts(threads * images * blocks);
-  auto read = [=](Vec* to, i64 pixel, i64 columns, i64 c) {
-    i64 column = 0;
-    for (; column + RUN <= columns; column += RUN) expansion.run<RUN>(to + column, pixel + column, c, C - c);
-    for (; column < columns; column++) expansion.run<1>(to + column, pixel + column, c, C - c);
-  };
-  auto write = [=, part = parts.data()](i64 thread, i64 image, i64 pixel, i64 c, Vec v) ALWAYS_INLINE {
-    v = silu<T>(v);
-    part[(thread * images + image) * blocks + c / LANES] += v;
-    store(y + pixel * C + c, C - c, v, ahead);
-  };
-  Tiles<K, STRIDE>(s, TILE_PLACES).convolve(threads, weight, bias, false, read, write);
-  for (size_t at = images * blocks; at < parts.size(); at++) parts[at % (images * blocks)] += parts[at];
-  for (i64 image = 0; image < images; image++)
-    for (i64 c = 0; c < C; c += LANES) store(sums + image * C + c, C - c, parts[image * blocks + c / LANES]);
+template <int PIXELS>
+INLINE void expand_tile(const float* x, i64 inputs, const float* weight, const float* bias, float* to) {
+  constexpr int N = PIXELS * TILE_VECTORS;
+  auto sums = PACK_OF(load(bias + i % TILE_VECTORS * LANES));
+  multiply_tile<PIXELS, TILE_VECTORS, GROUP>({x, inputs, 1}, weight, inputs, sums);
+  UNROLL for (int i = 0; i < N; i++) store(to + i / TILE_VECTORS * GROUP + i % TILE_VECTORS * LANES, sums[i]);
+}
+
+// SiLU in place. It is a pass of its own because a tile's accumulators leave it no registers.
+INLINE void activate(float* values, i64 count) {
+  constexpr int N = 2 * TILE_VECTORS;
+  for (i64 at = 0; at < count; at += N * LANES) store_pack(values + at, silu<float>(load_pack<N>(values + at)));
+}
+
+// One row of `width` pixels x GROUP, with room for one more pixel.
+__attribute__((noinline)) void expand_row(const float* x, i64 width, i64 inputs, const float* weight, const float* bias,
+                                          float* row) {
+  for (i64 c = 0; c < GROUP; c += TILE_COLUMNS) {
+    i64 pixel = 0;
+    for (; pixel + TILE_ROWS <= width; pixel += TILE_ROWS)
+      expand_tile<TILE_ROWS>(x + pixel * inputs, inputs, weight + c, bias + c, row + pixel * GROUP + c);
+    for (; pixel < width; pixel++)
+      expand_tile<1>(x + pixel * inputs, inputs, weight + c, bias + c, row + pixel * GROUP + c);
+  }
+  activate(row, width * GROUP);
+}
+
+// Output rows [begin, end) of one image's group of channels that starts at `c`. Adds the channels' sums to `sums`.
+template <int K, int STRIDE>
+void convolve_group(Expansion e, Shape s, const Vec* taps, const float* bias, i64 image, i64 c, i64 begin, i64 end,
+                    float* ring, float* y, float* sums) {
+  const i64 C = s.C, channels = std::min(GROUP, C - c), row_size = (s.in_w + 1) * GROUP;
+  float expand_bias[GROUP] = {};
+  if (e.bias) std::copy_n(e.bias + c, channels, expand_bias);
+  taps += c / LANES * K * K;
+  if (bias) bias += c;
+  for (i64 row = begin, expanded = 0; row < end; row++) {
+    Window<float, K, STRIDE> window{{}, s.in_w, s.out_w, s.left, GROUP};
+    for (int ky = 0; ky < K; ky++) {
+      const i64 in_row = row * STRIDE - s.top + ky;
+      if (in_row < 0 || in_row >= s.in_h) continue;
+      float* slot = ring + in_row % K * row_size;
+      window.rows[ky] = slot;
+      if (in_row < expanded) continue;
+      const float* x = e.x + (image * s.in_h + in_row) * s.in_w * e.inputs;
+      expand_row(x, s.in_w, e.inputs, e.weight + c * e.inputs, expand_bias, slot);
+      expanded = in_row + 1;
+    }
+    float* out = y + (image * s.out_h + row) * s.out_w * C + c;
+    float row_sums[GROUP] = {};
+    window.for_each_tile(channels, [&](auto tile) ALWAYS_INLINE {
+      auto convolved = window.convolve(tile, taps, bias);
+      float* to = out + tile.column * C + tile.c;
+      Vec sum = load(row_sums + tile.c);
+      constexpr int N = TILE / 2;  // as many sigmoids as the registers hold
+      UNROLL for (int first = 0; first < TILE; first += N) {
+        auto results = silu<float>(PACK_OF(convolved[first + i]));
+        UNROLL for (int i = 0; i < N; i++, to = opaque(to + C)) {
+          if (!tile.has_output(first + i)) continue;
+          prefetch<1>(to + s.out_w * C);
+          store(to, results[i], tile.lanes);
+          sum += results[i];
+        }
+      }
+      store(row_sums + tile.c, sum);
+    });
+    for (i64 i = 0; i < channels; i++) sums[c + i] += row_sums[i];
+  }
+}
+
+template <int K, int STRIDE>
+void expand_and_convolve(int threads, Expansion e, const float* weight, const float* bias, Shape s, float* y,
+                         float* sums) {
+  const auto taps = pack_taps(weight, s.C, K * K);
+  const i64 groups = ceil_div(s.C, GROUP), lines = s.images * groups * s.out_h;
+  std::vector<float> parts(threads * s.images * s.C);
+  parallel_for(threads, lines, lines * s.out_w * GROUP, [&](i64 thread, i64 begin, i64 end) {
+    std::vector<Vec> ring(K * (s.in_w + 1) * GROUP / LANES);
+    for (i64 job = begin / s.out_h; job * s.out_h < end; job++) {
+      const i64 image = job / groups, first = job * s.out_h;
+      convolve_group<K, STRIDE>(e, s, taps.data(), bias, image, job % groups * GROUP, std::max<i64>(begin - first, 0),
+                                std::min(end - first, s.out_h), (float*)ring.data(), y,
+                                &parts[(thread * s.images + image) * s.C]);
+    }
+  });
+  reduce_threads(parts, threads);
+  std::copy_n(parts.begin(), s.images * s.C, sums);
 }
 }  // namespace
 
 KERNEL(expansion_forward, GEOMETRY, const float* x, i64 inputs, const float* expand_weight, const float* expand_bias,
        const float* weight, const float* bias, float* y, float* sums) {
-  using T = float;
-  BY_GEOMETRY(expand_and_convolve, threads, {x, expand_weight, expand_bias, inputs}, weight, bias,
-              {images, C, in_h, in_w, out_h, out_w, top, left, 1}, y, sums);
+  const Expansion expansion{x, expand_weight, expand_bias, inputs};
+  const Shape shape{images, C, in_h, in_w, out_h, out_w, top, left};
+  by_geometry(kernel, stride, [&](auto K, auto STRIDE) {
+    expand_and_convolve<K(), STRIDE()>(threads, expansion, weight, bias, shape, y, sums);
+  });
 }

@@ -6,13 +6,13 @@ from torch import Tensor, nn
 from efficientdet.kernels import call, channels_last
 from efficientdet.kernels.depthwise_conv import geometry_and_output
 
-_LANES = 16
+_GROUP = 48  # the channels that are computed together, as in mbconv.cpp
 
 
 def pack_weight(expand: nn.Conv2d) -> Tensor:
-    """Return the weight of the 1x1 convolution `expand` as (blocks, in_channels, lanes), padded with 0."""
-    rows = F.pad(expand.weight.flatten(1), (0, 0, 0, -expand.out_channels % _LANES))
-    return rows.unflatten(0, (-1, _LANES)).transpose(1, 2).contiguous()
+    """Return the weight of the 1x1 convolution `expand` as (groups, in_channels, 48), padded with 0."""
+    rows = F.pad(expand.weight.flatten(1), (0, 0, 0, -expand.out_channels % _GROUP))
+    return rows.unflatten(0, (-1, _GROUP)).transpose(1, 2).contiguous()
 
 
 def expand_and_convolve(

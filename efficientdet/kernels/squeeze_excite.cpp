@@ -1,51 +1,62 @@
-// Squeeze-and-excite's two kinds of pass over `images` maps of `pixels` x `C`.
-#include "lanes.h"
+// Squeeze-and-excitation's two kinds of pass over `images` maps of `pixels` x `C`.
+#include "per_channel.h"
 
 namespace {
-constexpr i64 PIXELS_AT_ONCE = 16;
+// Calls work(thread, image, begin, end) on each thread's part of each image. The indices are within the image.
+template <class Work>
+INLINE void for_each_image(int threads, i64 images, i64 size, Work work) {
+  const i64 steps = ceil_div(size, STEP);
+  parallel_for(threads, images * steps, images * size, [=](i64 thread, i64 begin, i64 end) ALWAYS_INLINE {
+    for (i64 image = begin / steps; image * steps < end; image++) {
+      const i64 first = image * steps;
+      work(thread, image, std::max<i64>(begin - first, 0) * STEP, std::min((end - first) * STEP, size));
+    }
+  });
+}
 
 // out[image, c] = the sum over pixels of a, or of a * b.
 template <class T>
-void pooled(int threads, i64 images, i64 pixels, i64 C, const void* a, const void* b, float* out) {
-  i64 runs = blocks_of(pixels, PIXELS_AT_ONCE), blocks = blocks_of(C), ahead = PIXELS_AT_ONCE * C;
-  std::vector<Vec> parts(threads * images * blocks);
-  share_out(threads, images * runs, images * pixels * C, [=, &parts](i64 thread, i64 job, i64 last) {
-    for (; job < last; job++) {
-      i64 image = job / runs, begin = image * pixels + job % runs * PIXELS_AT_ONCE;
-      i64 end = std::min(begin + PIXELS_AT_ONCE, (image + 1) * pixels) * C;
-      for (i64 c = 0; c < C; c += LANES) {
-        Vec sum{};
-        for (i64 at = begin * C + c; at < end; at += C)
-          sum += load((const T*)a + at, C - c, ahead) * (b ? load((const T*)b + at, C - c, ahead) : splat(1.f));
-        parts[(thread * images + image) * blocks + c / LANES] += sum;
-      }
-    }
+void pool(int threads, i64 images, i64 pixels, i64 C, const void* a, const void* b, float* out) {
+  const ChannelLayout layout(C);
+  const i64 size = pixels * C;
+  std::vector<double> sums(threads * images * C);
+  for_each_image(threads, images, size, [=, to = sums.data()](i64 thread, i64 image, i64 begin, i64 end) ALWAYS_INLINE {
+    double* totals = to + (thread * images + image) * C;
+    sum_by_channel<1, 1>(layout, begin, end, totals, [=](i64 at, i64, i64 count, auto add) ALWAYS_INLINE {
+      Step term = load_and_prefetch((const T*)a + image * size + at, count);
+      if (b) term = term * load_and_prefetch((const T*)b + image * size + at, count);
+      add(0, term);
+    });
   });
-  for (i64 image = 0; image < images; image++)
-    for (i64 c = 0; c < C; c += LANES) {
-      Vec sum{};
-      for (int thread = 0; thread < threads; thread++) sum += parts[(thread * images + image) * blocks + c / LANES];
-      store(out + image * C + c, C - c, sum);
-    }
+  reduce_threads(sums, threads);
+  std::copy_n(sums.begin(), images * C, out);
 }
 
 // out = x * scale[image, c], plus shift[image, c] if there is one.
 template <class T>
-void scaled(int threads, i64 images, i64 pixels, i64 C, const void* x, const float* scale, const float* shift, void* out) {
-  share_out(threads, images * pixels, images * pixels * C, [=](i64, i64 pixel, i64 end) {
-    for (; pixel < end; pixel++)
-      for (i64 c = 0, own = pixel / pixels * C; c < C; c += LANES) {
-        Vec v = load((const T*)x + pixel * C + c, C - c) * load(scale + own + c, C - c);
-        store((T*)out + pixel * C + c, C - c, shift ? v + load(shift + own + c, C - c) : v);
-      }
+void rescale(int threads, i64 images, i64 pixels, i64 C, const void* x, const float* scale, const float* shift,
+             void* out) {
+  const ChannelLayout layout(C);
+  const i64 size = pixels * C;
+  const bool streaming = should_stream((T*)out, images * size) && size * sizeof(T) % CACHE_LINE == 0;
+  for_each_image(threads, images, size, [=](i64, i64 image, i64 begin, i64 end) ALWAYS_INLINE {
+    ChannelTables<2> tables(layout);
+    float *scales = tables[0], *shifts = tables[1];
+    layout.fill(scales, [=](i64 c) { return scale[image * C + c]; });
+    if (shift) layout.fill(shifts, [=](i64 c) { return shift[image * C + c]; });
+    layout.for_each_step(begin, end, [=](i64 at, i64 entry, i64 count) ALWAYS_INLINE {
+      const Step v = load_and_prefetch((const T*)x + image * size + at, count);
+      const Step result = v * load_step(scales + entry) + load_step(shifts + entry);
+      store_pack((T*)out + image * size + at, result, count, streaming);
+    });
   });
 }
 }  // namespace
 
 KERNEL(gating_pool, i64 images, i64 pixels, i64 C, const void* a, const void* b, float* out) {
-  BY_TYPE(pooled, images, pixels, C, a, b, out);
+  BY_TYPE(pool, images, pixels, C, a, b, out);
 }
 
 KERNEL(gating_scale, i64 images, i64 pixels, i64 C, const void* x, const float* scale, const float* shift, void* out) {
-  BY_TYPE(scaled, images, pixels, C, x, scale, shift, out);
+  BY_TYPE(rescale, images, pixels, C, x, scale, shift, out);
 }

@@ -1,6 +1,7 @@
 """Each kernel compared with PyTorch's operations in float64, forward and backward."""
 
 import copy
+import os
 import platform
 import shutil
 
@@ -19,20 +20,26 @@ from efficientdet.model.loss import CRITERIA
 from efficientdet.model.timm_internals import InvertedResidual, TimmSqueezeExcite
 from tests.model.samples import gradient_of, random_boxes, random_images, random_network, relative_error
 
-pytestmark = pytest.mark.skipif(platform.system() != "Linux" or not shutil.which("g++"), reason="needs Linux and g++")
+pytestmark = pytest.mark.skipif(
+    platform.system() != "Linux" or not shutil.which("g++") or not kernels.has_supported_cpu(),
+    reason="needs Linux, g++ and AVX2",
+)
 
 TOLERANCE = {torch.float32: 2e-5, torch.bfloat16: 1e-2}
 
 
-@pytest.fixture(scope="module", params=["native", "portable"], autouse=True)
+@pytest.fixture(scope="module", params=["native", "avx2"], autouse=True)
 def build(request):
-    """The portable build is the one that a processor without AVX-512 gets."""
+    """A CPU with AVX-512 also tests the build that one with only AVX2 gets."""
+    if request.param == "avx2" and torch.backends.cpu.get_cpu_capability() == "AVX2":
+        pytest.skip("the native build is the AVX2 build")
     threads = torch.get_num_threads()
     with pytest.MonkeyPatch.context() as patch:
-        if request.param == "portable" and platform.machine() == "x86_64":
-            patch.setenv("CXX", "g++ -mno-avx512f")
+        if request.param == "avx2":
+            patch.setenv("CXX", f"{os.environ.get('CXX') or 'g++'} -mno-avx512f")
         kernels._library.cache_clear()
         assert kernels.available()
+        assert request.param == "native" or kernels._library().vector_lanes() == 8
         torch.set_num_threads(2 if request.param == "native" else 3)
         yield
     torch.set_num_threads(threads)
@@ -69,6 +76,10 @@ def test_batch_norm(shape, act, training, dtype):
     for tensor in (norm.weight, norm.bias, norm.running_mean, norm.running_var):
         tensor.data.uniform_(0.5, 1.5)
     compare(norm, [shape], dtype)
+
+
+def test_feature_maps_large_enough_for_non_temporal_stores(dtype):
+    compare(nn.Sequential(BatchNorm(24, nn.SiLU()), SqueezeExcite(24)), [(2, 24, 420, 420)], dtype)
 
 
 def test_batch_norm_far_from_zero():
