@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from efficientdet import kernels
 from efficientdet.kernels.depthwise_conv import depthwise_conv
+from efficientdet.kernels.pointwise_conv import MIN_PIXELS, pointwise_conv
 from efficientdet.kernels.squeeze_excite import squeeze_excite
 from efficientdet.model import depthwise5x5
 from efficientdet.model.autocast import weight_and_bias
@@ -24,15 +25,17 @@ INPUT_SAVING_ACTIVATIONS = (nn.SiLU, nn.Hardswish, nn.Mish, nn.ReLU6)
 
 
 class FastConv2d(nn.Conv2d):
-    """`nn.Conv2d` with a CPU kernel for the depthwise case. If `pad_same` is set, it pads as TensorFlow's "same"."""
+    """`nn.Conv2d` with CPU kernels for depthwise and 1x1 filters. With `pad_same`, it pads as TensorFlow's "same"."""
 
     pad_same = False
 
     def forward(self, x: Tensor) -> Tensor:
         """Convolve the (N, C, H, W) feature map `x`."""
         top, bottom, left, right = padding = self.padding_for(x)
-        if self.has_cpu_kernel(x, padding):
+        if self.has_depthwise_kernel(x, padding):
             return depthwise_conv(x, self.weight, self.bias, self.stride[0], padding)
+        if self._has_pointwise_kernel(x, padding):
+            return pointwise_conv(x, self.weight, self.bias)
         if (top, left) != (bottom, right):  # conv2d can only pad both sides equally.
             x = F.pad(x, (left, right, top, bottom))
             top = left = 0
@@ -45,7 +48,7 @@ class FastConv2d(nn.Conv2d):
         """Return the (top, bottom, left, right) padding for the (N, C, H, W) input `x`."""
         return *self._axis_padding(x, 0), *self._axis_padding(x, 1)
 
-    def has_cpu_kernel(self, x: Tensor, padding: tuple[int, int, int, int]) -> bool:
+    def has_depthwise_kernel(self, x: Tensor, padding: tuple[int, int, int, int]) -> bool:
         """Return whether the depthwise CPU kernel supports this layer, the (N, C, H, W) input `x` and `padding`."""
         top, bottom, left, right = padding
         return (
@@ -55,6 +58,17 @@ class FastConv2d(nn.Conv2d):
             and self.dilation == (1, 1)
             and kernels.supports(x)
             and max(top, left) < self.kernel_size[0] <= min(x.shape[2] + top + bottom, x.shape[3] + left + right)
+        )
+
+    def _has_pointwise_kernel(self, x: Tensor, padding: tuple[int, int, int, int]) -> bool:
+        return (
+            self.kernel_size == self.stride == (1, 1)
+            and self.groups == 1
+            and kernels.supports(x)
+            and not any(padding)
+            and x.dtype == self.weight.dtype == torch.float32
+            and not torch.is_autocast_enabled("cpu")
+            and x.numel() >= MIN_PIXELS * self.in_channels
         )
 
     def _axis_padding(self, x: Tensor, axis: int) -> tuple[int, int]:

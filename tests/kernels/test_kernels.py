@@ -95,6 +95,18 @@ def test_depthwise_convolution(kernel, stride, shape, same, dtype):
     compare(conv, [shape], dtype)
 
 
+@pytest.mark.parametrize(("in_channels", "out_channels"), [(16, 96), (144, 24), (64, 27), (7, 130), (1, 1)])
+@pytest.mark.parametrize(("batch", "size", "bias"), [(3, (37, 31), True), (1, (5, 13), False)])
+def test_pointwise_convolution(in_channels, out_channels, batch, size, bias):
+    torch.manual_seed(0)
+    conv = FastConv2d(in_channels, out_channels, 1, bias=bias)
+    shape = (batch, in_channels, *size)
+    assert "Pointwise" in conv(torch.randn(shape)).grad_fn.name()
+    compare(conv, [shape], torch.float32)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert conv(torch.randn(shape)).dtype == torch.bfloat16
+
+
 @pytest.mark.parametrize("shape", [(3, 40, 21, 17), (1, 8, 1, 1)])
 def test_squeeze_excite(shape, dtype):
     compare(SqueezeExcite(shape[1]), [shape], dtype, offset=0.5)
