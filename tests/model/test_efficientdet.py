@@ -80,6 +80,14 @@ def test_network_and_loss_trace_without_a_graph_break(loss):
     assert relative_error(losses.total, criterion(expected.logits, expected.deltas, targets).total) < 1e-3
 
 
+def test_the_network_traces_under_autocast_without_a_graph_break():
+    network = random_network()
+    with torch.autocast("cpu", torch.bfloat16):
+        outputs = torch.compile(network, fullgraph=True, backend="eager")(random_images(2, (96, 64)))
+    outputs.logits.float().sum().backward()
+    assert outputs.logits.dtype == torch.bfloat16 and gradient_of(network.backbone).any()
+
+
 @pytest.mark.parametrize("backbone", ["tf_efficientnet_b0", "resnet18"])
 def test_folding_removes_batch_norms_and_keeps_the_result(backbone):
     network = random_network(backbone=backbone)
