@@ -12,6 +12,7 @@ from pathlib import Path
 
 import torch
 
+from efficientdet import kernels
 from efficientdet.common.files import atomic_write, make_folder, report_write_errors
 from efficientdet.common.leftovers import remove_leftovers
 from efficientdet.errors import EfficientDetError
@@ -45,7 +46,8 @@ def export(network: EfficientDet, path: Path, format: str, raw: bool) -> ExportD
     graph = (RawGraph(fused) if raw else Graph(fused, for_onnx=format == "onnx")).eval()
     with _silence_exporters():
         content, run = CONVERTERS[format](_trace(graph), fused.spec, raw)
-    difference = verify_export(network, run)
+    with kernels.disabled():  # Compiling them would take longer than these few passes.
+        difference = verify_export(network, run)
     with report_write_errors(path), atomic_write(path) as file:
         file.write(content)
     return difference

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -61,7 +61,8 @@ class TorchBackend:
         self.spec = network.spec
         self.device = device
         self._precision = precision
-        with _explain_out_of_memory(device):
+        # Fusing runs the network once on the CPU, which is no reason to compile the CPU kernels for a GPU.
+        with _explain_out_of_memory(device), nullcontext() if device.type == "cpu" else kernels.disabled():
             self._network = fuse_for_inference(network).to(device)
             self._normalizer = Normalizer(self.spec.mean, self.spec.std).to(device)
 

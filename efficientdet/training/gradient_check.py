@@ -17,6 +17,7 @@ import torch
 from timm.layers import DropPath
 from torch import Tensor, nn
 
+from efficientdet import kernels
 from efficientdet.common import device as devices
 from efficientdet.errors import TrainingError
 from efficientdet.model.efficientdet import ModelWithLoss
@@ -69,7 +70,8 @@ def gradient_errors(model: ModelWithLoss, device: torch.device, precision: str) 
         if all(gradient.isfinite().all() for gradient in actual.gradients.values()):
             break
     expected = _Pass(leader=actual)
-    expected.run(model, devices.CPU, "fp32", loss_scale)
+    with kernels.disabled():
+        expected.run(model, devices.CPU, "fp32", loss_scale)
 
     underflow = torch.finfo(devices.AUTOCAST_DTYPES[precision]).tiny
     # A bias before a normalization has a true gradient of 0, and only rounding errors are left of it. So the error

@@ -336,6 +336,8 @@ class Trainer:
             self.ema.updates = saved["average_updates"]
             # The parameter groups are not restored, because options such as `fused` depend on the current device.
             self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": saved["optimiser"]})
+            for parameter, moments in self.optimizer.state.items():  # Fused optimizers need the parameter's layout.
+                moments |= {key: torch.empty_like(parameter).copy_(x) for key, x in moments.items() if x.ndim == 4}
 
     def _batch_requests(self, first_epoch: int, images_used: int) -> Iterator[BatchRequest]:
         """This rank's micro-batches for the rest of the run, so that the workers prefetch across epochs."""

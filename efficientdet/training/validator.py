@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -12,6 +13,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from efficientdet import kernels
 from efficientdet.common import device as devices
 from efficientdet.common.console import Progress, log
 from efficientdet.common.drawing import draw_gt_and_predictions
@@ -76,8 +78,9 @@ class Validator:
     def validate(self, network: EfficientDet, should_stop: Callable[[], bool]) -> ValidationResult | None:
         """Score `network`. Every rank returns None if `should_stop()` becomes true on any of them."""
         self.world.broadcast_tensors(running_stats(network))
-        self._mode = self._mode or self._choose_mode(network)
-        local, samples = self._run_inference(network, self._mode, should_stop)
+        with nullcontext() if self.settings.device == "cpu" else kernels.disabled():  # A GPU run needs no compiler.
+            self._mode = self._mode or self._choose_mode(network)
+            local, samples = self._run_inference(network, self._mode, should_stop)
         parts = [part for part in self.world.all_gather(local) if part is not None]
         if len(parts) < self.world.size:
             return None

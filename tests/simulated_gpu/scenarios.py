@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import _disable_current_modes
 
-from efficientdet import TrainingError
+from efficientdet import TrainingError, kernels
 from efficientdet.model.efficientdet import ModelWithLoss
 from efficientdet.model.loss import QualityLoss
 from efficientdet.model.postprocess import postprocess
@@ -61,9 +61,10 @@ def out_of_memory(name, result):
 
 
 def command(*args, capability=AMPERE, fault=None, check_gradients=True):
-    """Run a command, and return its result and the count of each operation."""
+    """Run a command, and return its result and the count of each operation. It must not try to build the kernels."""
     with (
         simulate(capability, fault),
+        mock.patch.object(kernels, "_library", side_effect=AssertionError("A GPU run asked for the CPU kernels.")),
         mock.patch.dict("os.environ", {gradient_check.SKIP_VARIABLE: str(int(check_gradients))}),
     ):
         return cli(*args), activity.operations.copy()

@@ -23,7 +23,7 @@ MAX_OPERATIONS = 2200
 
 @pytest.fixture
 def run(on_gpu):
-    """Runs a command on the GPU, and checks its status."""
+    """Runs a command on the GPU, and checks its status. A command that builds the CPU kernels fails."""
 
     def run(*args, status=0, **gpu):
         done, operations = on_gpu(scenarios.command, *args, **gpu)

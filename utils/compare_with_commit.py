@@ -1,6 +1,6 @@
 """Check that this checkout trains to bit-identical weights as an earlier commit, and resumes that commit's runs.
 
-python utils/compare_with_release.py [--commit c25db4d]
+python utils/compare_with_commit.py [--commit HEAD]
 
 Use it after a refactoring that must not change results. It needs a git clone with that commit.
 """
@@ -46,21 +46,21 @@ def weights(run: Path) -> list[bytes]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--commit", default="c25db4d")
+    parser.add_argument("--commit", default="HEAD")
     commit = parser.parse_args().commit
     failures = 0
     with tempfile.TemporaryDirectory() as scratch:
-        release = Path(scratch) / "release"
+        old_tree = Path(scratch) / "source"
         archive = subprocess.check_output(["git", "archive", commit], cwd=ROOT)
         with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
-            tar.extractall(release, filter="data")
+            tar.extractall(old_tree, filter="data")
         data = generate_shapes(Path(scratch) / "data", train=22, val=5, size=(96, 80))
         for name, case_flags in CASES.items():
             flags = "--data", data, *COMMON_FLAGS.split(), *case_flags.split()
             old, new, resumed = (Path(scratch) / name / run for run in ("old", "new", "resumed"))
-            train(release, *flags, "--output", old)
+            train(old_tree, *flags, "--output", old)
             train(ROOT, *flags, "--output", new)
-            train(release, *flags, "--output", resumed, "--max_time", "0.001s")
+            train(old_tree, *flags, "--output", resumed, "--max_time", "0.001s")
             train(ROOT, "--resume", resumed)
             for title, run in (("new run", new), ("resumed run", resumed)):
                 identical = weights(run) == weights(old)
