@@ -101,6 +101,15 @@ class FileListing:
             self._file_stats += name, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
+def list_files_near(file: Path) -> tuple[FileListing, str]:
+    """List the folder of `file`, or its parent if it has no images. Also return the name of `file` in the listing."""
+    folder = file.absolute().parent
+    listing = FileListing(file.parent)
+    if listing.images or len(folder.parts) <= 2:
+        return listing, file.name
+    return FileListing(folder.parent), f"{folder.name}/{file.name}"
+
+
 def find_image_files(
     listing: FileListing, names: Sequence[str], folders: Sequence[str], split: str | None
 ) -> list[list[str]]:

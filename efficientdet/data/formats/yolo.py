@@ -61,6 +61,11 @@ def find_with_yaml(listing: FileListing) -> list[AnnotationSource]:
     file, *others = [file for file in files if stem_of(file) in ("data", "dataset")] or files
     if others:
         raise InputError(f"{listing.root}: both {file} and {others[0]} describe a YOLO dataset. Name one data.yaml.")
+    return sources_of_yaml(listing, file)
+
+
+def sources_of_yaml(listing: FileListing, file: str) -> list[AnnotationSource]:
+    """Return the splits that the YAML `file` of `listing` describes."""
     config = read_yaml(listing.root / file)
     class_names = _class_names_from_yaml(listing.full_path(file), config) or _class_names_from_list(listing)
     label_format = _LabelFormat(class_names, has_keypoints="kpt_shape" in config)
