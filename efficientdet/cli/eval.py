@@ -13,6 +13,12 @@ from efficientdet.errors import InputError
 from efficientdet.weights.paths import resolve_model_path
 
 COCO_METRICS = ("AP", "AP50", "AP75", "APs", "APm", "APl", "AR1", "AR10", "AR100", "ARs", "ARm", "ARl")
+_DATA_HELP = {
+    "data": "The dataset: a folder, a .zip file, a data.yaml or an annotation file. Repeat the flag for several "
+    "sources. (default: the project's, else the one used in training)",
+    "obj_list": "The names of the classes to evaluate. (default: all)",
+    "class_map": "Rename, merge or drop classes of the ground truth. `none` changes none. (default: the checkpoint's)",
+}
 
 
 def add_arguments(parser: Parser) -> None:
@@ -30,9 +36,9 @@ def add_arguments(parser: Parser) -> None:
     data = parser.group("Data")
     data.add_argument("--annotations", metavar="FILE", type=path, help="The ground truth, as one COCO JSON file.")
     data.add_argument("--split", metavar="NAME", help="train, val, test or the dataset's own name. (default: val)")
-    parser.add_setting("data", "Data", "The dataset folder. (default: the project's, else the one used in training)")
-    parser.add_setting("obj_list", "Data", "The names of the classes to evaluate. (default: all)")
-    parser.add_settings(key for key in (*DATA_SETTINGS, "saved_path") if key not in ("data", "obj_list"))
+    for key, help in _DATA_HELP.items():
+        parser.add_setting(key, "Data", help)
+    parser.add_settings(key for key in (*DATA_SETTINGS, "saved_path") if key not in _DATA_HELP)
     add_inference_flags(parser)
     parser.group("Output").add_argument(
         "--output",

@@ -12,7 +12,10 @@ from efficientdet.config.project import load_settings
 from efficientdet.config.settings import OPTIONS, aliases_of, describe_default, parse_settings
 from efficientdet.errors import InputError
 
-DATA_SETTINGS = ("data", "project_name", "data_path", "train_set", "val_set", "test_set", "obj_list", "cache_dir")
+DATA_SETTINGS = (
+    *("data", "project_name", "data_path", "train_set", "val_set", "test_set"),
+    *("obj_list", "class_map", "partial_labels", "cache_dir"),
+)
 # What to say when a command does not have one of these flags, which users know from other tools.
 _FLAG_HINTS = {
     "--conf": "only `predict` has a confidence threshold, because mAP is computed over all confidence scores, and an "
@@ -85,6 +88,8 @@ class Parser(argparse.ArgumentParser):
         elif option.parse is not parsers.mapping:
             flags = filter(None, [option.short, *(f"--{name}" for name in (key, *aliases_of(key)))])
             kwargs: dict[str, Any] = {"nargs": "?", "const": True} if key == "resume" else {}
+            if key in ("data", "class_map"):
+                kwargs["action"] = _Collect
             self.group(group).add_argument(
                 *flags, default=argparse.SUPPRESS, metavar=option.metavar, help=help, **kwargs
             )
@@ -143,6 +148,18 @@ def flag_settings(args: argparse.Namespace, *, exclude: Iterable[str] = ()) -> d
 def requested_settings(args: argparse.Namespace, *, exclude: Iterable[str] = ()) -> dict[str, Any]:
     """Return the parsed settings of the flags in `args` and of the project file. `exclude` is as in `flag_settings`."""
     return load_settings(args.project, flag_settings(args, exclude=exclude))
+
+
+class _Collect(argparse.Action):
+    """Keeps every value of a repeated flag: as a list for --data, and joined with commas for --class_map."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, value: Any, flag: str | None = None) -> None:
+        if (previous := getattr(namespace, self.dest, None)) is not None:
+            if self.dest == "class_map":
+                value = f"{previous},{value}"
+            else:
+                value = [*previous, value] if isinstance(previous, list) else [previous, value]
+        setattr(namespace, self.dest, value)
 
 
 class _StoreLast(argparse.Action):

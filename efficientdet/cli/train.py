@@ -19,9 +19,9 @@ def run(args: argparse.Namespace) -> dict[str, Any] | None:
     request = TrainRequest.load(args.project, flag_settings(args))  # Report mistakes before torch's slow import.
     settings = request.settings
     if not (settings.resume or str(settings.load_weights) == "last"):  # A resumed run knows its dataset.
-        from efficientdet.data.build import dataset_folder
+        from efficientdet.data.build import require_data
 
-        dataset_folder(settings)
+        require_data(settings)
 
     from efficientdet.training.api import run_training
     from efficientdet.training.parallel.distributed import World, launched_world

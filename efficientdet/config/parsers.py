@@ -104,6 +104,17 @@ def path(value: Any) -> Path:
     return Path(os.path.expanduser(string))  # noqa: PTH111  (Path.expanduser raises on an unknown user)
 
 
+def paths(value: Any) -> Path | tuple[Path, ...]:
+    """Parse `value` as a path or a list of paths. A list of one path gives that path."""
+    items = value if isinstance(value, list | tuple) else [value]
+    if not items or any(
+        item is None or isinstance(item, list | tuple | dict) or not str(item).strip() for item in items
+    ):
+        raise ValueError("expected a path or a list of paths")
+    result = tuple(dict.fromkeys(map(path, items)))
+    return result[0] if len(result) == 1 else result
+
+
 def path_or_boolean(value: Any) -> Path | bool:
     """Parse `value` as True, False or a path, as `--resume` needs."""
     return boolean(value) if isinstance(value, bool | str) and str(value).lower() in ("true", "false") else path(value)
@@ -190,6 +201,28 @@ def names(value: Any) -> tuple[str, ...]:
     result = tuple("" if name is None else str(name) for name in items)
     if not any(result):
         raise ValueError("expected at least one class name")
+    return result
+
+
+def class_map(value: Any) -> dict[str, str | None]:
+    """Parse `value`, a mapping or text such as `old=new,dropped=`. A dropped class gets None, and `none` is no map."""
+    pairs: list[Any]
+    if isinstance(value, dict):
+        pairs = list(value.items())
+    elif isinstance(value, str):
+        pairs = (
+            [] if value.strip().lower() == "none" else [item.split("=") for item in value.split(",") if item.strip()]
+        )
+    else:
+        raise ValueError("expected a block of `old: new` lines, or OLD=NEW,...")
+    result: dict[str, str | None] = {}
+    for pair in pairs:
+        if len(pair) != 2 or not str(pair[0]).strip() or isinstance(pair[1], list | tuple | dict):
+            raise ValueError("expected one new name for each old name, as in kitten=cat. `kitten=` drops the class")
+        old, new = (str(name).strip() for name in pair)
+        target = None if pair[1] is None or new in ("", "~", "null") else new
+        if result.setdefault(old, target) != target:
+            raise ValueError(f"{old!r} is given twice, with different new names")
     return result
 
 

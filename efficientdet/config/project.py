@@ -80,7 +80,7 @@ def _read_project(project: str | Path | None) -> dict[str, Any]:
     file = find_project(project)
     values = parse_settings(read_yaml(file), str(file))
     if "data" in values:
-        return values | {"data": file.parent / values["data"]}
+        return values | {"data": parsers.paths([file.parent / path for path in Settings(**values).data_sources])}
     return values | {"project_name": values.get("project_name", file.stem)}
 
 

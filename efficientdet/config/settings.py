@@ -1,6 +1,8 @@
 """The table of all settings, with their defaults, parsers, help texts and aliases."""
 
 import difflib
+import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -25,6 +27,10 @@ _KEY_HINTS = {
     "half": "Set precision to fp16 instead.",
     "conf": "Only prediction has a confidence threshold: use `efficientdet predict --conf`.",
 }
+
+MAX_PROJECT_NAME_BYTES = 120  # of a name that is joined from those of several sources
+# Folders that hold a part of a dataset, and so do not name it.
+_PART_OF_DATASET = re.compile(r"(?i)annotations?|labels|images|(train|val|valid|validation|test)\d*")
 
 # What happens when a resumed run gets a new value:
 # "free" continues the run, "stage" starts a new stage of it, and "fixed" is an error that asks for a new run.
@@ -78,18 +84,25 @@ _run = _group("Run", "free")
 class Settings:
     """The parsed settings, as the user requested them. None means: choose from the data, the machine or the recipe."""
 
-    data: Path | None = _data(
-        None, parsers.path, "DIR", "The dataset folder. In a YAML file, the path is relative to that file.",
+    data: Path | tuple[Path, ...] | None = _data(
+        None, parsers.paths, "PATH", "The dataset: a folder, a .zip file, a data.yaml or an annotation file. Repeat "
+        "the flag, or give a list, to use several sources. In a YAML file, paths are relative to that file.",
         unset="data_path/project_name")
     project_name: str | None = _data(
         None, parsers.text, "NAME", "The name of the dataset folder in data_path, and of the runs' folder in "
-        "saved_path.", unset="the dataset folder's name")
+        "saved_path.", unset="the dataset's name")
     data_path: Path = _data(Path("datasets"), parsers.path, "DIR", "The folder that contains the datasets.")
     train_set: str | None = _data(None, parsers.text, "NAME", "The name of the training split.")
     val_set: str | None = _data(None, parsers.text, "NAME", "The name of the validation split.")
     test_set: str | None = _data(None, parsers.text, "NAME", "The name of the test split, for `eval --split test`.")
     obj_list: tuple[str, ...] | None = _data(
         None, parsers.names, "A,B", "The names of the classes to train on.", unset="all", change="fixed")
+    class_map: dict[str, str | None] | None = _data(
+        None, parsers.class_map, "OLD=NEW,...", "Rename classes, before obj_list selects them. Classes with the same "
+        "new name are merged, and an empty new name drops the class.", unset="none")
+    partial_labels: bool | None = _data(
+        None, parsers.boolean, "BOOL", "Mask the classes that a source does not list, in the loss and in scoring. "
+        "False treats them as background in its images.", unset="on with several sources")
     num_workers: int | None = _data(
         None, parsers.integer(0, 256), "N", "The number of data loader worker processes per device.", short="-n")
     cache: str = _data("auto", ("auto", "ram", "disk", "none"), "", "Where to cache decoded images.")
@@ -231,23 +244,47 @@ class Settings:
     # fmt: on
 
     @property
-    def data_folder(self) -> Path:
-        """The dataset folder. Raises InputError if the settings name no dataset."""
+    def data_sources(self) -> tuple[Path, ...]:
+        """The folders and files of the dataset, each once. Raises InputError if the settings name no dataset."""
+        if isinstance(self.data, tuple):
+            distinct: dict[str, Path] = {}
+            for path in self.data:
+                distinct.setdefault(os.path.realpath(path), path)
+            return tuple(distinct.values())
         if self.data is not None:
-            return self.data
+            return (self.data,)
         if self.project_name is None:
             raise InputError("No dataset was named. Give --data DIR, or -p with a project's name or YAML file.")
-        return self.data_path / self.project_name
+        return (self.data_path / self.project_name,)
+
+    @property
+    def resolved_data(self) -> Path | tuple[Path, ...]:
+        """`data_sources` as a value of the setting `data`, which a run stores. One source is not a list."""
+        sources = self.data_sources
+        return sources[0] if len(sources) == 1 else sources
 
     @property
     def runs_folder(self) -> Path:
         """The folder of this project's runs. The name is sanitized, so that it cannot point outside `saved_path`."""
-        name = self.project_name or self.data_folder.resolve().name
+        name = self.project_name or "+".join(map(dataset_name, self.data_sources))
+        if self.project_name is None and len(self.data_sources) > 1:
+            name = os.fsencode(name)[:MAX_PROJECT_NAME_BYTES].decode(errors="ignore")
         return self.saved_path / (Path(name.replace("\\", "/")).name.strip(". ") or "project")
 
 
 OPTIONS: dict[str, Option] = {setting.name: setting.metadata["option"] for setting in fields(Settings)}
 DEFAULTS = Settings()
+
+
+def dataset_name(path: Path) -> str:
+    """Return the name of the dataset at `path`. A data.yaml or an annotation file is named after its folder."""
+    path = path.resolve()
+    if not os.path.isfile(path):  # noqa: PTH113  (Path.is_file raises on a long name)
+        return path.name
+    suffix = path.suffix.lower()
+    if suffix == ".zip" or (suffix in (".yaml", ".yml") and path.stem not in ("data", "dataset")):
+        return path.stem
+    return next(folder.name for folder in path.parents if not _PART_OF_DATASET.fullmatch(folder.name))
 
 
 def canonical_key(typed_key: object) -> str:
@@ -318,5 +355,5 @@ def _is_unset(key: str, value: Any) -> bool:
     if value is None or (isinstance(value, str) and value.strip().lower() in ("", "~", "null")):
         return True
     # "auto" is also a valid name or path, so it does not unset those settings.
-    is_free_text = OPTIONS[key].parse in (parsers.text, parsers.path, parsers.names)
+    is_free_text = OPTIONS[key].parse in (parsers.text, parsers.path, parsers.paths, parsers.names)
     return getattr(DEFAULTS, key) is None and not is_free_text and isinstance(value, str) and value == "auto"

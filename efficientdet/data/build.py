@@ -1,28 +1,28 @@
-"""Building a DatasetIndex from a folder: detect the format, choose the splits, and give them one list of classes."""
+"""Building a DatasetIndex from the settings: open each source, map its classes, and merge the sources."""
 
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from efficientdet.common.console import log
 from efficientdet.common.files import cache_folder
 from efficientdet.config.settings import Settings
+from efficientdet.data.class_map import ClassMap, apply_class_map, check_class_map
 from efficientdet.data.classes import choose_classes, relabel_split, report_unshared_classes
+from efficientdet.data.data_source import DataSource
 from efficientdet.data.dataset_index import DatasetIndex
-from efficientdet.data.file_listing import FileListing, normalize_path, stem_of
-from efficientdet.data.formats import coco, find_sources
-from efficientdet.data.formats.raw_annotations import AnnotationSource
-from efficientdet.data.ids import unpack_text
+from efficientdet.data.file_listing import FileListing, list_files_near
+from efficientdet.data.formats import coco
 from efficientdet.data.index_cache import IndexedSplit, index_source, memory_map_split
-from efficientdet.data.prediction_folder import find_clean_dataset
-from efficientdet.data.problems import Problem, ProblemList
+from efficientdet.data.merge import merge_sources, report_masked_classes
+from efficientdet.data.problems import ProblemList
 from efficientdet.errors import InputError
 
 MAX_RECORDS_LOGGED = 5
-_SPLIT_OF_NAME = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
-
-SetNames = Mapping[str, str | None]  # the settings train_set, val_set and test_set, keyed by train, val and test
+_OTHER_ARCHIVES = (".tar", ".gz", ".tgz", ".bz2", ".xz", ".zst", ".7z", ".rar")
 
 
 def load_dataset(
@@ -31,49 +31,49 @@ def load_dataset(
     *,
     optional: Sequence[str] = (),
     with_images: bool = True,
+    strict_class_map: bool = True,
 ) -> DatasetIndex:
-    """Index a dataset folder in any supported format.
+    """Index a dataset of one or several sources, each in any supported format.
 
     Args:
-        settings: They name the folder, the sets to use, the classes (`obj_list`) and the cache folder.
+        settings: They name the sources, the sets to use, the classes (`class_map`, `obj_list`) and the cache folder.
         required: The required splits: train, val, test, or the dataset's own name for one. They decide the classes.
         optional: Further splits, which are loaded if they exist.
         with_images: If False, the images are not opened, and their declared sizes are trusted.
+        strict_class_map: If False, `class_map` was written for other data, and may name classes that these lack.
     """
-    listing = FileListing(dataset_folder(settings))
-    sources = _require_sources(listing)
-    cache = cache_folder(settings.cache_dir, "index")
-    problems = ProblemList(str(listing.root))
-    set_names = {"train": settings.train_set, "val": settings.val_set, "test": settings.test_set}
-    used: list[AnnotationSource] = []
-
-    def index_split(name: str) -> IndexedSplit:
-        used.append(_choose_source(listing, sources, name, set_names))
-        return index_source(listing, used[-1], cache, with_images)
-
-    indexed = {}
-    if {"train", "val"} & set(required) and not _has_split(sources, "val", set_names):
-        empty = (source.file for source in sources if source.split == "val" and source.is_empty())
-        problems.add("empty_split", "validation sets with no images are ignored", empty)
-        indexed = _hold_out_validation(index_split("train"), problems)
-    indexed = {name: indexed.get(name) or index_split(name) for name in required}
-    for name in optional:
-        try:
-            indexed |= {name: index_split(name)} if _has_split(sources, name, set_names) else {}
-        except InputError as error:
-            problems.append(Problem("unusable_split", "warning", "", f"the {name} split is skipped", str(error)))
-    if "train" in required:
-        unused = (source.file for source in sources if source not in used and source.split is None)
-        problems.add("unused_file", "other annotations are not used", unused, "Choose with --train_set.", "note")
-    if with_images and {"train", "val"} <= indexed.keys() and indexed["train"] is not indexed["val"]:
-        shared = sorted(set(indexed["val"].split.names.tolist()).intersection(indexed["train"].split.names.tolist()))
+    sources = [DataSource(path, settings) for path in require_data(settings)]
+    class_map = settings.class_map or {}
+    if is_alone := len(sources) == 1:
+        problems = sources[0].problems
+    else:
+        problems = ProblemList("")
+        _keep_known_set_names(sources)
+    per_source = [source.index_splits(required, optional, with_images, is_alone=is_alone) for source in sources]
+    if strict_class_map:
+        _check_class_map(class_map, sources, per_source)
+    if is_alone:
+        indexed = apply_class_map(per_source[0], class_map, problems)
+    else:
+        indexed = merge_sources(sources, per_source, required, class_map, settings.partial_labels, problems)
+    if with_images and {"train", "val"} <= indexed.keys() and all(each.kind != "no_validation" for each in problems):
+        val = indexed["val"].split
+        shared = sorted(set(map(val.file_name, np.flatnonzero(val.shares_files_with(indexed["train"].split)).tolist())))
         message = "image files are in both train and val, which inflates mAP"
-        problems.add("same_picture", message, map(unpack_text, shared), "Keep each image in one split.")
-    return _build_index(used[0].layout, indexed, required, settings.obj_list, cache, problems)
+        problems.add("same_picture", message, shared, "Keep each image in one split.")
+    layout = " + ".join(dict.fromkeys(source.layout for source in sources))
+    index = _build_index(layout, indexed, required, settings, problems)
+    return replace(index, problems=(*index.problems, *report_masked_classes(index, required)))
 
 
 def load_coco_annotations(
-    file: Path, cache_dir: Path | None = None, *, with_images: bool = False, obj_list: Sequence[str] | None = None
+    file: Path,
+    cache_dir: Path | None = None,
+    *,
+    with_images: bool = False,
+    obj_list: tuple[str, ...] | None = None,
+    class_map: ClassMap | None = None,
+    strict_class_map: bool = True,
 ) -> DatasetIndex:
     """Index one COCO JSON file as the split "val".
 
@@ -82,15 +82,20 @@ def load_coco_annotations(
         cache_dir: Where the index is cached. None is the default cache folder.
         with_images: Whether to find and check the images, in the folders near `file`.
         obj_list: The classes to keep. None keeps all.
+        class_map: The new name of each class that is renamed, or None for one that is dropped.
+        strict_class_map: As for `load_dataset`.
     """
     if not os.path.isfile(file):  # noqa: PTH113  (Path.is_file raises on a long name)
         raise InputError(f"{file}: there is no such file. Name a COCO JSON file of annotations.")
-    listing, name = _list_files_near(file) if with_images else (FileListing(file.parent, ()), file.name)
+    listing, name = list_files_near(file) if with_images else (FileListing(file.parent, ()), file.name)
     listing.watch(name)
     source = coco.make_source(listing, name)
-    cache = cache_folder(cache_dir, "index")
-    indexed = {"val": index_source(listing, source, cache, with_images)}
-    return _build_index(source.layout, indexed, ["val"], obj_list, cache, ProblemList(str(file)))
+    val = index_source(listing, source, cache_folder(cache_dir, "index"), with_images)
+    if strict_class_map:
+        check_class_map(class_map or {}, val.classes, str(file))
+    problems = ProblemList(str(file))
+    indexed = apply_class_map({"val": val}, class_map or {}, problems)
+    return _build_index(source.layout, indexed, ["val"], Settings(obj_list=obj_list, cache_dir=cache_dir), problems)
 
 
 def log_problems(index: DatasetIndex) -> None:
@@ -99,81 +104,63 @@ def log_problems(index: DatasetIndex) -> None:
         (log.info if problem.severity == "note" else log.warning)("%s", problem.describe(MAX_RECORDS_LOGGED))
 
 
-def dataset_folder(settings: Settings) -> Path:
-    """Return the dataset folder of `settings`, which must be readable. The `shapes` demo is generated if missing."""
-    folder = settings.data_folder
-    if settings.data is None and settings.project_name == "shapes" and not folder.exists():
-        from efficientdet.data.synthetic import generate_shapes
+def require_data(settings: Settings) -> tuple[Path, ...]:
+    """Return the sources of `settings`, which must be readable. The `shapes` demo is generated if it is missing."""
+    for path in settings.data_sources:
+        if settings.data is None and settings.project_name == "shapes" and not path.exists():
+            from efficientdet.data.synthetic import generate_shapes
 
-        log.info("Generating the shapes dataset in %s", folder)
-        generate_shapes(folder)
-    if os.path.isfile(folder):  # noqa: PTH113
-        raise InputError(f"{folder} is a file. Give the dataset's folder. If it is an archive, unpack it first.")
-    if not os.path.isdir(folder):  # noqa: PTH112
-        fix = "Check the path." if settings.data else "Put the dataset there, or give --data DIR or --data_path DIR."
-        raise InputError(f"{folder}: there is no such folder. {fix}")
-    if not os.access(folder, os.R_OK | os.X_OK):
-        raise InputError(f"{folder}: this folder cannot be read. Check its permissions.")
-    return find_clean_dataset(folder)
-
-
-def _require_sources(listing: FileListing) -> list[AnnotationSource]:
-    if sources := find_sources(listing):
-        return sources
-    not_voc = f", and {xml[0]} is not Pascal VOC" if (xml := listing.files(".xml")) else ""
-    raise InputError(
-        f"{listing.root}: no annotations were found beside its {len(listing.images):,} images{not_voc}. Expected COCO "
-        "JSON (such as annotations/instances_train.json), Pascal VOC XML files, or YOLO's data.yaml with labels/."
-        + ("" if listing.images else " If it is an export, export it again with its images.")
-    )
+            log.info("Generating the shapes dataset in %s", path)
+            generate_shapes(path)
+        is_file = os.path.isfile(path)  # noqa: PTH113
+        if not (is_file or os.path.isdir(path)):  # noqa: PTH112
+            fix = (
+                "Check the path." if settings.data else "Put the dataset there, or give --data DIR or --data_path DIR."
+            )
+            raise InputError(f"{path}: there is no such folder or file. {fix}")
+        if not os.access(path, os.R_OK if is_file else os.R_OK | os.X_OK):
+            raise InputError(f"{path}: this {'file' if is_file else 'folder'} cannot be read. Check its permissions.")
+        if is_file and path.suffix.lower() in _OTHER_ARCHIVES:
+            raise InputError(f"{path}: only .zip archives are read. Unpack it, and give the folder to --data.")
+    return settings.data_sources
 
 
-def _list_files_near(file: Path) -> tuple[FileListing, str]:
-    """List the folder of `file`, or its parent if it has no images. Also return the name of `file` in the listing."""
-    folder = file.absolute().parent
-    listing = FileListing(file.parent)
-    if listing.images or len(folder.parts) <= 2:
-        return listing, file.name
-    return FileListing(folder.parent), f"{folder.name}/{file.name}"
+def _keep_known_set_names(sources: Sequence[DataSource]) -> None:
+    """--train_set and the like apply to the sources that have such a set. If none has, they all refuse the name."""
+    for split, name in list(sources[0].set_names.items()):
+        lacking = [source for source in sources if name is not None and not source.has_set(name)]
+        for source in lacking if len(lacking) < len(sources) else ():
+            source.set_names[split] = None
+            message = f"--{split}_set does not apply to this source, which has no such set"
+            source.problems.add("unknown_set", message, [str(name)], severity="note")
 
 
-def _hold_out_validation(full: IndexedSplit, problems: ProblemList) -> dict[str, IndexedSplit]:
-    train, val = full.split.subset(~full.held_out), full.split.subset(full.held_out)
-    if not (train.class_counts().any() and val.class_counts().any()):
-        problems.add(
-            "no_validation",
-            "too few images have boxes to hold any out, so validation uses the training images",
-            [full.split.source],
-            "This mAP does not predict the accuracy on new images. Label more images.",
-        )
-        return {"train": full, "val": full}
-    problems.add(
-        "held_out",
-        f"there is no validation split, so {len(val):,} of the {len(full.split):,} images are held out, "
-        "the same ones every time",
-        map(val.file_name, range(len(val))),
-        severity="note",
-    )
-    return {"train": replace(full, split=train), "val": replace(full, split=val)}
+def _check_class_map(
+    class_map: ClassMap, sources: Sequence[DataSource], per_source: Sequence[Mapping[str, IndexedSplit]]
+) -> None:
+    """One class_map serves all commands, so it may name a class that only a split that is not loaded has."""
+    splits = [each for indexed in per_source for each in indexed.values()]
+    if class_map.keys() - {name for each in splits for name in each.classes}:
+        splits += [each for source in sources for each in source.index_for_classes(["train", "val", "test"]).values()]
+        classes = [name for each in splits for name in each.classes]
+        check_class_map(class_map, classes, " or ".join(str(source.path) for source in sources))
 
 
 def _build_index(
-    layout: str,
-    indexed: Mapping[str, IndexedSplit],
-    required: Sequence[str],
-    obj_list: Sequence[str] | None,
-    cache: Path,
-    problems: ProblemList,
+    layout: str, indexed: Mapping[str, IndexedSplit], required: Sequence[str], settings: Settings, problems: ProblemList
 ) -> DatasetIndex:
     required_splits = [indexed[name] for name in required]
-    classes = choose_classes(required_splits, obj_list, problems)
+    classes = choose_classes(required_splits, settings.obj_list, problems)
     report_unshared_classes(indexed, classes, problems)
     splits = {name: replace(relabel_split(each, classes, required_splits), name=name) for name, each in indexed.items()}
     for name in required:
         if not splits[name].class_counts().any():
             causes = "".join(f"\n  {each.describe(3)}" for each in indexed[name].problems if each.severity != "note")
-            scope = " of the classes in obj_list" if obj_list and indexed[name].split.class_counts().any() else ""
+            scope = " that class_map keeps" if None in (settings.class_map or {}).values() else ""
+            if settings.obj_list and indexed[name].split.class_counts().any():
+                scope = " of the classes in obj_list"
             raise InputError(f"{splits[name].source}: the {name} split has no usable box{scope}. Label some.{causes}")
+    cache = cache_folder(settings.cache_dir, "index")
     return DatasetIndex(
         layout=layout,
         classes=tuple(classes.values()),
@@ -184,57 +171,3 @@ def _build_index(
             dict.fromkeys([*(problem for each in indexed.values() for problem in each.problems), *problems])
         ),
     )
-
-
-def _has_split(sources: Sequence[AnnotationSource], split: str, set_names: SetNames) -> bool:
-    """Return whether the dataset has this split, or the user has named a set for it. An empty set does not count."""
-    if candidates := _sources_for_split(sources, split, set_names):
-        return not all(source.is_empty() for source in candidates)
-    return set_names.get(split) is not None
-
-
-def _choose_source(
-    listing: FileListing, sources: Sequence[AnnotationSource], split: str, set_names: SetNames
-) -> AnnotationSource:
-    """Return the only source of `split`, which is train, val, test or the dataset's own name for a set."""
-    candidates = _sources_for_split(sources, split, set_names)
-    if len(candidates) == 1:
-        return candidates[0]
-    if candidates:
-        cause = f"the {split} split could be {_format_sources(candidates, ' or ')}"
-    else:
-        name = set_names.get(split, split)
-        cause = f"there is no {split} split" if name is None else f"there is no set named {name!r}"
-        cause += f". It has {_format_sources(sources, ', ')}"
-    raise InputError(
-        f"{listing.root}: {cause}. Choose with {f'--{split}_set' if split in set_names else '--split'} NAME."
-    )
-
-
-def _sources_for_split(sources: Sequence[AnnotationSource], split: str, set_names: SetNames) -> list[AnnotationSource]:
-    if (set_name := set_names.get(split, split)) is not None:
-        return _sources_named(sources, set_name)
-    assigned = [source for name in set_names.values() if name is not None for source in _sources_named(sources, name)]
-    unassigned = [source for source in sources if source not in assigned]
-    return (
-        [source for source in unassigned if _SPLIT_OF_NAME.get(normalize_path(source.name)) == split]
-        or [source for source in unassigned if source.split == split]
-        or [source for source in unassigned if source.split is None and split == "train"]
-    )
-
-
-def _sources_named(sources: Sequence[AnnotationSource], name: str) -> list[AnnotationSource]:
-    """Return the sources that match `name`, by the strictest rule that matches any."""
-    name = name.replace("\\", "/")
-    key = normalize_path(name)
-    return (
-        [source for source in sources if name in (source.name, source.file)]
-        or [source for source in sources if key in (normalize_path(source.name), normalize_path(stem_of(source.file)))]
-        or [source for source in sources if key == normalize_path(source.name.rpartition("/")[2])]
-        or [source for source in sources if source.split == _SPLIT_OF_NAME.get(key, "")]
-    )
-
-
-def _format_sources(sources: Sequence[AnnotationSource], separator: str) -> str:
-    text = separator.join(f"{source.name!r} ({source.file})" for source in sources[:10])
-    return text + (f" and {len(sources) - 10} more" if len(sources) > 10 else "")

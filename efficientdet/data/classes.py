@@ -41,8 +41,11 @@ def choose_classes(
     requested = {position: name for position, name in enumerate(map(normalize_class_name, obj_list), 1) if name}
     unknown = [name for name in requested.values() if name not in ids]
     if not unknown:
-        unlisted = (name for name in ids if name in used and name not in requested.values())
-        problems.add("unlisted_class", "classes that are not in obj_list are skipped", unlisted, severity="note")
+        unlisted = [name for name in ids if name in used and name not in requested.values()]
+        distinct_splits = {id(each): each for each in splits}.values()  # train and val may be the same split
+        num_boxes = sum(_count_boxes(each, set(unlisted)) for each in distinct_splits)
+        message = f"classes that are not in obj_list are skipped, which drops {num_boxes:,} boxes"
+        problems.add("unlisted_class", message, unlisted, severity="note")
         return {name: name for name in requested.values()}
 
     # If the positions in obj_list are exactly the category ids, obj_list renames the classes.
@@ -53,12 +56,17 @@ def choose_classes(
             changes = (f"{old} is now {new}" for old, new in renamed.items() if old != new)
             problems.add("renamed_class", "obj_list renames classes, by their category ids", changes)
             return renamed
-    similar = difflib.get_close_matches(unknown[0], ids, 1) or [n for n in ids if n.lower() == unknown[0].lower()]
-    raise InputError(
-        f"obj_list names {unknown[0]!r}, which is not a class of {splits[0].split.source}. "
+    raise unknown_class_error("obj_list", unknown[0], splits[0].split.source, classes)
+
+
+def unknown_class_error(setting: str, name: str, dataset: str, classes: Sequence[str]) -> InputError:
+    """Return the error for a `name` in `setting` that is not among the `classes` of the `dataset`."""
+    similar = [each for each in classes if each.lower() == name.lower()] or difflib.get_close_matches(name, classes, 1)
+    return InputError(
+        f"{setting} names {name!r}, which is not a class of {dataset}. "
         + (f"Did you mean {similar[0]!r}? " if similar else "")
-        + f"Its classes are {', '.join(map(repr, list(name_of_id.values())[:30]))}"
-        + (", ...." if len(name_of_id) > 30 else ".")
+        + f"Its classes are {', '.join(map(repr, classes[:30]))}"
+        + (", ...." if len(classes) > 30 else ".")
     )
 
 
@@ -87,14 +95,21 @@ def report_unshared_classes(
 ) -> None:
     """Add to `problems` the `classes` that only some of `splits` list, and the classes that only the test split has."""
     records = []
+    dropped = set()
     classes_of = {split: set(indexed.classes) for split, indexed in splits.items()}
     for name in dict.fromkeys(name for indexed in splits.values() for name in indexed.classes):
         present_in = [split for split in splits if name in classes_of[split]]
         if len(present_in) < len(splits) and (name in classes or present_in == ["test"]):
             records.append(f"{name} (only in {' and '.join(present_in)})")
+            dropped |= {name} - classes.keys()
+    message = "classes are listed by only some splits"
+    if num_dropped := _count_boxes(splits["test"], dropped) if dropped else 0:
+        message += f", which drops {num_dropped:,} of the {splits['test'].split.class_counts().sum():,} boxes of test"
     problems.add(
-        "unshared_class",
-        "classes are listed by only some splits",
-        records,
-        "If two names mean one class, spell them the same way.",
+        "unshared_class", message, records, "If two names mean one class, merge them with --class_map OLD=NEW."
     )
+
+
+def _count_boxes(indexed: IndexedSplit, classes: set[str]) -> int:
+    counts = zip(indexed.classes, indexed.split.class_counts().tolist(), strict=True)
+    return sum(count for name, count in counts if name in classes)

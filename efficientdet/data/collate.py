@@ -1,6 +1,6 @@
 """Stacking samples into a batch of tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,6 +18,7 @@ class Batch:
     boxes: Tensor  # (N, M, 4) float32 xyxy in input pixels, padded with 0
     labels: Tensor  # (N, M) int64 from 0, padded with -1
     indices: list[int]  # of the images in the dataset
+    class_mask: Tensor | None = None  # (N, C) bool: the classes that each image is labeled for; None means all
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -26,14 +27,23 @@ class Batch:
         """Return the images, the boxes and the labels."""
         return self.images, self.boxes, self.labels
 
+    def all_tensors(self) -> list[Tensor]:
+        """Return `tensors`, followed by the class mask if there is one."""
+        return [*self.tensors(), *(() if self.class_mask is None else [self.class_mask])]
+
     def to(self, device: torch.device | str) -> "Batch":
         """Return the batch on `device`. The copy is asynchronous if the batch is in pinned memory."""
-        images, boxes, labels = (t.to(device, non_blocking=t.is_cpu and t.is_pinned()) for t in self.tensors())
-        return Batch(images, boxes, labels, self.indices)
+        return self._map(lambda tensor: tensor.to(device, non_blocking=tensor.is_cpu and tensor.is_pinned()))
 
     def pin_memory(self) -> "Batch":
         """Return the batch in pinned memory. The DataLoader calls this."""
-        return Batch(self.images.pin_memory(), self.boxes.pin_memory(), self.labels.pin_memory(), self.indices)
+        return self._map(lambda tensor: tensor.pin_memory())
+
+    def _map(self, function: Callable[[Tensor], Tensor]) -> "Batch":
+        images, boxes, labels = map(function, self.tensors())
+        return Batch(
+            images, boxes, labels, self.indices, None if self.class_mask is None else function(self.class_mask)
+        )
 
 
 def collate(samples: Sequence[Sample]) -> Batch:
@@ -45,7 +55,8 @@ def collate(samples: Sequence[Sample]) -> Batch:
         boxes[row, : len(sample.labels)] = sample.boxes
         labels[row, : len(sample.labels)] = sample.labels
     images = torch.from_numpy(np.stack([sample.image for sample in samples]))
-    return Batch(images, torch.from_numpy(boxes), torch.from_numpy(labels), [sample.index for sample in samples])
+    indices = [sample.index for sample in samples]
+    return Batch(images, torch.from_numpy(boxes), torch.from_numpy(labels), indices, _stack_class_masks(samples))
 
 
 def empty_batch(size: tuple[int, int]) -> Batch:
@@ -62,3 +73,10 @@ def dummy_batch(empty: Batch) -> Batch:
         labels=empty.labels.new_full((1, *empty.labels.shape[1:]), -1),
         indices=[0],
     )
+
+
+def _stack_class_masks(samples: Sequence[Sample]) -> Tensor | None:
+    masks = [sample.class_mask for sample in samples]
+    if (example := next((mask for mask in masks if mask is not None), None)) is None:
+        return None
+    return torch.from_numpy(np.stack([np.ones_like(example) if mask is None else mask for mask in masks]))

@@ -1,12 +1,13 @@
 """CocoDataset: one split of a dataset as a PyTorch Dataset."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 import torch.utils.data
 
-from efficientdet.config.settings import Settings
+from efficientdet.config.settings import Settings, parse_settings
 from efficientdet.data.build import load_dataset
 from efficientdet.data.collate import Batch, collate
 from efficientdet.data.dataset_index import DatasetIndex
@@ -23,7 +24,8 @@ class CocoDataset(torch.utils.data.Dataset[Sample]):
     Augmentation depends only on `seed`, `epoch` and the image's index. Set `epoch` before each epoch.
 
     Args:
-        data: The dataset's folder, or its index.
+        data: What `--data` takes, a list of several such sources, or a dataset's index. If a source lacks some of the
+            classes, samples and batches have a `class_mask`, which the model takes after the labels.
         split: `train`, `val` or `test`.
         augmenter: It is applied first. None means no augmentation.
         resizer: It letterboxes each image to the input size. Batching needs it, unless there is an augmenter.
@@ -32,14 +34,18 @@ class CocoDataset(torch.utils.data.Dataset[Sample]):
 
     def __init__(
         self,
-        data: str | Path | DatasetIndex,
+        data: str | Path | Sequence[str | Path] | DatasetIndex,
         split: str = "train",
         *,
         augmenter: Augmenter | None = None,
         resizer: Resizer | None = None,
         seed: int = 0,
     ) -> None:
-        index = data if isinstance(data, DatasetIndex) else load_dataset(Settings(data=Path(data)), required=(split,))
+        if isinstance(data, DatasetIndex):
+            index = data
+        else:
+            paths = [Path(each) for each in ([data] if isinstance(data, str | os.PathLike) else data)]
+            index = load_dataset(Settings(**parse_settings({"data": paths})), required=(split,))
         if split not in index.splits:
             raise InputError(f"The dataset has no {split!r} split. It has: {', '.join(index.splits)}.")
         self.classes = index.classes
@@ -49,6 +55,13 @@ class CocoDataset(torch.utils.data.Dataset[Sample]):
         self.seed = seed
         self.epoch = 0
         self.split = index.splits[split]
+        self._class_masks = self.split.class_masks()
+        # A mosaic has one mask, so it takes only images that are labeled for the same classes.
+        self._mosaic_partners: list[np.ndarray] = []  # the image indices, for each source
+        if (masks := self._class_masks) is not None:
+            self._mosaic_partners = [
+                np.flatnonzero((masks == mask).all(1)[self.split.source_indices]) for mask in masks
+            ]
         if augmenter is None:
             self.image_cache = ImageCache(self.split, index.white_level, resizer.size if resizer else None)
         else:
@@ -71,7 +84,7 @@ class CocoDataset(torch.utils.data.Dataset[Sample]):
         sample = self._load(index)
         if self.augmenter is not None:
             rng = np.random.default_rng([self.seed, _AUGMENTATION_STREAM, epoch, index])
-            load_random = (lambda: self._load(int(rng.integers(len(self))))) if mosaic else None
+            load_random = (lambda: self._load(self._mosaic_partner(index, rng))) if mosaic else None
             sample = self.augmenter(sample, rng, load_random)
         return sample if self.resizer is None else self.resizer(sample)
 
@@ -80,7 +93,15 @@ class CocoDataset(torch.utils.data.Dataset[Sample]):
         """The `collate_fn` for a DataLoader. It keeps every box of `samples`, and pads the labels with -1."""
         return collate(samples)
 
+    def _mosaic_partner(self, index: int, rng: np.random.Generator) -> int:
+        if self._class_masks is None or self.split.source_indices is None:
+            return int(rng.integers(len(self)))
+        return int(rng.choice(self._mosaic_partners[self.split.source_indices[index]]))
+
     def _load(self, index: int) -> Sample:
         image = self.image_cache[index]
         boxes, labels = self.split.ground_truth(index)
-        return Sample(image, rescale_boxes(boxes, self.split.sizes[index], image.shape[1::-1]), labels, index)
+        boxes = rescale_boxes(boxes, self.split.sizes[index], image.shape[1::-1])
+        if self._class_masks is None or self.split.source_indices is None:
+            return Sample(image, boxes, labels, index)
+        return Sample(image, boxes, labels, index, self._class_masks[self.split.source_indices[index]].copy())

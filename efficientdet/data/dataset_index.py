@@ -1,5 +1,6 @@
 """The dataset index: each split's images and boxes as flat arrays, which workers share instead of copying."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -15,6 +16,18 @@ from efficientdet.data.problems import Problem
 SAME_BOX_TOLERANCE = 0.011  # in pixels; results files are rounded to two decimals
 
 
+@dataclass(frozen=True)
+class SourceInfo:
+    """One of the several sources that a split was merged from."""
+
+    name: str  # the prefix of its image ids and file names
+    path: Path  # as the user gave it
+    root: Path  # the folder that its image paths are relative to
+    layout: str  # the name of its format
+    unlisted: tuple[int, ...]  # the labels that its list of classes lacks
+    is_masked: bool  # Its images say nothing about those labels. If False, they count as background.
+
+
 @dataclass(frozen=True, eq=False)
 class Split:
     """The N images and B boxes of one split. The boxes of image `i` are the rows `offsets[i]:offsets[i + 1]`."""
@@ -22,7 +35,7 @@ class Split:
     name: str  # train, val or test
     source: str  # the annotation file or folder, for messages
     root: Path
-    names: np.ndarray  # (N,) image paths relative to `root`, from `pack_texts`
+    names: np.ndarray  # (N,) image paths relative to `root` or to their source's, from `pack_texts`
     ids: np.ndarray  # (N,) image ids, from `pack_ids`
     sizes: np.ndarray  # (N, 2) int32 width and height of what `read` returns; 0 if unknown without the images
     ignore_exif: np.ndarray  # (N,) bool: the image was labeled without its EXIF rotation
@@ -41,16 +54,25 @@ class Split:
 
     store: ArrayStore | None = field(default=None, repr=False)  # where the arrays are memory-mapped from
 
+    # Only in a dataset of several sources.
+    sources: tuple[SourceInfo, ...] = ()
+    source_indices: np.ndarray | None = None  # (N,) int32: the position of each image's source in `sources`
+
     def __len__(self) -> int:
         return len(self.sizes)
 
     def path(self, index: int) -> Path:
         """Return the file of image `index`."""
-        return self.root / unpack_text(self.names[index])
+        root = self.root if self.source_indices is None else self.sources[self.source_indices[index]].root
+        return root / unpack_text(self.names[index])
 
     def file_name(self, index: int) -> str:
-        """Return the path of image `index` in the dataset. It is relative, with forward slashes and without `..`."""
-        parts = unpack_text(self.names[index]).replace("\\", "/").split("/")
+        """Return the path of image `index` in the dataset. It is relative, with forward slashes and without `..`.
+
+        With several sources, it starts with the name of the image's source.
+        """
+        source = "" if self.source_indices is None else self.sources[self.source_indices[index]].name
+        parts = f"{source}/{unpack_text(self.names[index])}".replace("\\", "/").split("/")
         return "/".join(part for part in parts if part not in ("", ".", "..") and not part.endswith(":"))
 
     def image_id(self, index: int) -> Id:
@@ -62,6 +84,30 @@ class Split:
         rows = slice(self.offsets[index], self.offsets[index + 1])
         keep = ~self.crowd[rows]
         return self.boxes[rows][keep].astype(np.float32), self.labels[rows][keep].astype(np.int64)
+
+    def images_of_source(self, number: int) -> np.ndarray:
+        """Return the (N,) bool mask of the images that come from `sources[number]`."""
+        return np.asarray(self.source_indices == number)
+
+    def class_masks(self) -> np.ndarray | None:
+        """Return (len(sources), C) bool, with True where a source labels a class. None if no class is masked."""
+        masks = np.ones((len(self.sources), len(self.category_ids)), bool)
+        for mask, source in zip(masks, self.sources, strict=True):
+            mask[list(source.unlisted)] = not source.is_masked
+        return None if masks.all() else masks
+
+    def is_labeled(self, images: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        """Return (D,) bool: whether each of the (D,) image indices `images` is labeled for its entry of `labels`."""
+        if (masks := self.class_masks()) is None or self.source_indices is None:
+            return np.ones(len(images), bool)
+        return masks[self.source_indices[images], labels]
+
+    def shares_files_with(self, other: "Split") -> np.ndarray:
+        """Return the (N,) bool mask of the images whose file is also in `other`, a split of the same dataset."""
+        if not self.sources:
+            return np.isin(self.names, other.names)
+        files = {os.path.normpath(other.path(index)) for index in range(len(other))}
+        return np.array([os.path.normpath(self.path(index)) in files for index in range(len(self))], bool)
 
     def box_image_indices(self) -> np.ndarray:
         """Return the (B,) image index of each box."""
@@ -91,7 +137,8 @@ class Split:
 
     def fingerprint(self) -> str:
         """Return a hash of the image names, the image sizes and the boxes. Moving the dataset does not change it."""
-        return digest(self.names, self.sizes, self.offsets, self.boxes, self.labels, self.crowd)
+        masking = () if (masks := self.class_masks()) is None else (masks, self.source_indices)
+        return digest(self.names, self.sizes, self.offsets, self.boxes, self.labels, self.crowd, *masking)
 
     def find_images(self, ids: Sequence[object]) -> np.ndarray:
         """Return the int64 image index of each of `ids`: EXCLUDED for a skipped image, and UNKNOWN for any other id."""
@@ -146,7 +193,7 @@ class Split:
         info = self.fixed_box_info[fixed_rows]
         info[:, 0] = (np.cumsum(mask) - 1)[info[:, 0]]
         return replace(
-            self._select_boxes(mask[self.box_image_indices()]),
+            self.select_boxes(mask[self.box_image_indices()]),
             names=self.names[mask],
             ids=self.ids[mask],
             sizes=self.sizes[mask],
@@ -155,21 +202,27 @@ class Split:
             excluded_ids=np.concatenate([self.excluded_ids, self.ids[~mask]]),
             fixed_box_info=info,
             fixed_boxes=self.fixed_boxes[fixed_rows],
+            source_indices=None if self.source_indices is None else self.source_indices[mask],
         )
 
     def remap_labels(self, labels: Sequence[int], category_ids: Sequence[Id]) -> "Split":
         """Replace each label `i` by `labels[i]`, and drop its boxes if that is EXCLUDED. Set the new `category_ids`."""
         mapping = np.array([*labels, EXCLUDED], np.int32)  # The last entry maps EXCLUDED (-1) to itself.
         extra = [(each, int(mapping[label])) for each, label in self.extra_categories]
-        extra += [(each, EXCLUDED) for each, label in zip(self.category_ids, labels, strict=True) if label == EXCLUDED]
-        split = replace(self, category_ids=tuple(category_ids), extra_categories=tuple(extra))
+        old_ids = zip(self.category_ids, labels, strict=True)
+        extra += [(each, label) for each, label in old_ids if label == EXCLUDED or each != category_ids[label]]
+        sources = tuple(
+            replace(source, unlisted=tuple(sorted({labels[label] for label in source.unlisted} - {EXCLUDED})))
+            for source in self.sources
+        )
+        split = replace(self, category_ids=tuple(category_ids), extra_categories=tuple(extra), sources=sources)
         if list(labels) == list(range(len(labels))):
             return split
         keep = mapping[self.labels] != EXCLUDED
         info = self.fixed_box_info.copy()
         info[:, 1] = mapping[info[:, 1]]
         return replace(
-            split._select_boxes(keep),
+            split.select_boxes(keep),
             labels=mapping[self.labels[keep]],
             offsets=counts_to_offsets(np.bincount(self.box_image_indices()[keep], minlength=len(self))),
             fixed_box_info=info,
@@ -179,7 +232,8 @@ class Split:
         """Return the fields that are arrays, by name."""
         return {name: value for name, value in vars(self).items() if isinstance(value, np.ndarray)}
 
-    def _select_boxes(self, mask: np.ndarray) -> "Split":
+    def select_boxes(self, mask: np.ndarray) -> "Split":
+        """Return the boxes that the (B,) bool `mask` selects. The caller must set `offsets` to match."""
         return replace(
             self,
             boxes=self.boxes[mask],

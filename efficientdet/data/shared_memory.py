@@ -22,20 +22,20 @@ class SharedBatch:
     """A batch in a buffer that its worker will reuse. It must be unpacked before the next batch is requested."""
 
     buffer: Tensor  # 1-D uint8
-    layout: list[tuple[torch.dtype, torch.Size]]  # of the labels, boxes and images: widest dtype first, for alignment
+    layout: list[tuple[torch.dtype, torch.Size]]  # of each of `views`: widest dtype first, for alignment
     indices: list[int]
 
     def unpack(self, copy: Callable[[Tensor], Tensor] = Tensor.clone) -> Batch:
         """Copy the batch out of the buffer, with the function `copy`."""
-        labels, boxes, images = map(copy, self.views())
-        return Batch(images, boxes, labels, self.indices)
+        labels, boxes, images, *class_mask = map(copy, self.views())
+        return Batch(images, boxes, labels, self.indices, *class_mask)
 
     def pin_memory(self) -> Batch:
         """Unpack the batch into pinned memory. The DataLoader's pinning thread calls this."""
         return self.unpack(Tensor.pin_memory)
 
     def views(self) -> list[Tensor]:
-        """Return the labels, boxes and images as views of the buffer."""
+        """Return the labels, the boxes, the images and the class mask, if there is one, as views of the buffer."""
         parts = self.buffer.split([dtype.itemsize * shape.numel() for dtype, shape in self.layout])
         return [part.view(dtype).view(shape) for part, (dtype, shape) in zip(parts, self.layout, strict=True)]
 
@@ -49,7 +49,7 @@ class SharedBatchPool:
 
     def pack(self, batch: Batch) -> SharedBatch:
         """Copy `batch` into the next buffer."""
-        tensors = batch.labels, batch.boxes, batch.images
+        tensors = [each for each in (batch.labels, batch.boxes, batch.images, batch.class_mask) if each is not None]
         buffer = self._next_buffer(sum(tensor.nbytes for tensor in tensors))
         shared = SharedBatch(buffer, [(tensor.dtype, tensor.shape) for tensor in tensors], batch.indices)
         for view, tensor in zip(shared.views(), tensors, strict=True):

@@ -27,6 +27,7 @@ class Sample:
     boxes: np.ndarray  # (M, 4) float32 xyxy in the pixels of `image`
     labels: np.ndarray  # (M,) int64 from 0
     index: int = 0  # of the image in the dataset
+    class_mask: np.ndarray | None = None  # (C,) bool: the classes that the image is labeled for; None means all
 
     @property
     def size(self) -> tuple[int, int]:
@@ -103,7 +104,10 @@ class Augmenter:
         self.mosaic = mosaic
 
     def __call__(self, sample: Sample, rng: np.random.Generator, another: Callable[[], Sample] | None = None) -> Sample:
-        """Augment `sample`, using `rng`. `another` returns a random sample; without it there is no mosaic."""
+        """Augment `sample`, using `rng`.
+
+        `another` returns a random sample with the same `class_mask`. Without it there is no mosaic.
+        """
         width, height = self.size
         tiles = [(sample, (0, 0, width, height))]
         if rng.random() < self.mosaic and another is not None:

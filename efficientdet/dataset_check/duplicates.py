@@ -1,7 +1,7 @@
-"""Finding training images that are also in the val or test split, under any name, size or compression."""
+"""Finding training images that are also in the val or test split, or in two sources, under any name or size."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -11,10 +11,11 @@ from PIL import Image
 from efficientdet.common.console import Progress
 from efficientdet.common.system import usable_cores
 from efficientdet.data.dataset_index import DatasetIndex, Split
-from efficientdet.data.problems import Problem, ProblemList
+from efficientdet.data.problems import Problem, ProblemList, Severity
 from efficientdet.errors import InputError
 
 MAX_IMAGES_COMPARED = 20_000  # by their pixels; a larger dataset is only searched for identical files
+DUPLICATE_KINDS = ("same_picture", "similar_picture", "shared_picture")  # the problems whose records are pairs
 _THUMBNAIL_SIZE = 32
 _MAX_PIXEL_DIFFERENCE = 10  # out of 255, at every pixel of two thumbnails of the same image
 _MIN_CORRELATION = 0.95  # of two similar thumbnails; neighboring frames of a video exceed it
@@ -28,7 +29,10 @@ class _Match(NamedTuple):
 
 
 def find_duplicates(index: DatasetIndex) -> list[Problem]:
-    """Report the images in the other splits of `index` that are the same as, or similar to, a training image."""
+    """Report the images in the other splits of `index` that are the same as, or similar to, a training image.
+
+    Also report the images that two sources have in the same split. Every pair is a record, however many there are.
+    """
     train = index.splits["train"]
     problems = ProblemList("")
     train_thumbnails = None
@@ -38,33 +42,66 @@ def find_duplicates(index: DatasetIndex) -> list[Problem]:
         message = f"with over {MAX_IMAGES_COMPARED:,} images, the splits are only checked for identical files"
         problems.append(Problem("large_dataset", "note", problems.file, message, ""))
     for name, other in index.splits.items():
+        thumbnails = train_thumbnails
+        if other is not train and train_thumbnails is not None:
+            thumbnails = _thumbnails(other, index.white_level)
+        problems += _problem_of_pairs(
+            "shared_picture",
+            f"the same image is in two sources, so {name} has it twice",
+            list(_pairs_between_sources(other, thumbnails)),
+            "Remove one copy, unless the sources label different classes.",
+            "note",
+        )
         if other is train:
             continue
-        matches = (
-            _identical_files(train, other)
-            if train_thumbnails is None
-            else _similar_images(train_thumbnails, _thumbnails(other, index.white_level))
-        )
-        already_reported = np.isin(other.names, train.names) & (name == "val")  # by load_dataset
+        matches = _find_matches(train, other, train_thumbnails, thumbnails)
+        already_reported = other.shares_files_with(train) & (name == "val")  # by load_dataset
         records = [
             (match.is_same, f"{other.file_name(match.other_index)} and {train.file_name(match.train_index)}")
             for match in matches
             if not already_reported[match.other_index]
         ]
-        problems.add(
+        problems += _problem_of_pairs(
             "same_picture",
             f"the same image is in both {name} and train, which inflates mAP",
-            (record for is_same, record in records if is_same),
+            [record for is_same, record in records if is_same],
             "Remove these duplicates from one split.",
+            "warning",
         )
-        problems.add(
+        problems += _problem_of_pairs(
             "similar_picture",
             f"images in {name} are very similar to images in train",
-            (record for is_same, record in records if not is_same),
+            [record for is_same, record in records if not is_same],
             "If they are frames of one video or photos of one scene, keep them in one split.",
             "note",
         )
     return problems
+
+
+def _problem_of_pairs(kind: str, message: str, pairs: list[str], fix: str, severity: Severity) -> list[Problem]:
+    return [Problem(kind, severity, "", message, fix, len(pairs), tuple(pairs))] if pairs else []
+
+
+def _pairs_between_sources(split: Split, thumbnails: np.ndarray | None) -> Iterator[str]:
+    """Compare the images of each source with those of all sources before it."""
+    is_earlier = np.zeros(len(split), bool)
+    for number in range(len(split.sources)):
+        is_own = split.images_of_source(number)
+        if is_earlier.any() and is_own.any():
+            earlier, own = split.subset(is_earlier), split.subset(is_own)
+            small = (None, None) if thumbnails is None else (thumbnails[is_earlier], thumbnails[is_own])
+            for match in _find_matches(earlier, own, *small):
+                if match.is_same:
+                    yield f"{earlier.file_name(match.train_index)} and {own.file_name(match.other_index)}"
+        is_earlier |= is_own
+
+
+def _find_matches(
+    train: Split, other: Split, train_thumbnails: np.ndarray | None, other_thumbnails: np.ndarray | None
+) -> Iterable[_Match]:
+    if train_thumbnails is None or other_thumbnails is None:
+        return _identical_files(train, other)
+    return _similar_images(train_thumbnails, other_thumbnails)
 
 
 def _thumbnails(split: Split, white_level: int | None) -> np.ndarray:

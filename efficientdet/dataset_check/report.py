@@ -10,7 +10,7 @@ import numpy as np
 from efficientdet.common import html
 from efficientdet.common.drawing import draw_boxes
 from efficientdet.config.recipes import augmentation_params
-from efficientdet.config.settings import Settings
+from efficientdet.config.settings import Settings, dataset_name
 from efficientdet.data.dataset import CocoDataset
 from efficientdet.data.dataset_index import Split
 from efficientdet.data.problems import Problem
@@ -50,12 +50,24 @@ def write_report(path: Path, summary: DatasetSummary, settings: Settings) -> Non
         galleries["Images of train, augmented"] = CocoDataset(index, augmenter=augmenter, seed=settings.seed)
     html.write_page(
         path,
-        f"Dataset check: {index.splits['train'].root.name}",
+        f"Dataset check: {' + '.join(map(dataset_name, settings.data_sources))}",
         html.paragraph(f"Layout: {index.layout}. The counts include only what training would use."),
         html.section("Problems", *(map(_problem_html, summary.problems) if summary.problems else ["None was found."])),
         html.section("Splits and classes", html.table(split_header, splits), html.table(class_header, classes)),
+        _sources_section(summary) if summary.sources else "",
         html.section("Boxes and anchors", *map(html.paragraph, summary.box_lines()), html.gallery(plots)),
         *(html.section(title, html.gallery(_example_figures(dataset), 320)) for title, dataset in galleries.items()),
+    )
+
+
+def _sources_section(summary: DatasetSummary) -> html.Html:
+    source_header, *sources = summary.source_rows()
+    class_header, *classes = summary.source_class_rows()
+    return html.section(
+        "Sources",
+        html.table(source_header, sources, 2),
+        html.paragraph("A masked class is left out of the loss and of scoring, for the images of that source."),
+        html.table(class_header, classes),
     )
 
 
@@ -77,14 +89,15 @@ def _example_figures(dataset: CocoDataset) -> Iterator[html.Html]:
 
 
 def _choose_examples(split: Split) -> list[int]:
-    """Choose an image for each of the rarest classes, then others at random."""
+    """Choose an image of each source and of each of the rarest classes, then others at random."""
     rng = np.random.default_rng(0)
     counts = split.class_counts()
     rarest = [label for label in np.argsort(counts).tolist() if counts[label]][: IMAGES_PER_GALLERY - 2]
     examples = [int(rng.choice(split.box_image_indices()[(split.labels == label) & ~split.crowd])) for label in rarest]
-    return list(dict.fromkeys([*examples, *rng.permutation(len(split))[:IMAGES_PER_GALLERY].tolist()]))[
-        :IMAGES_PER_GALLERY
-    ]
+    shuffled = rng.permutation(len(split))
+    per_source = [shuffled[split.images_of_source(number)[shuffled]][:1] for number in range(len(split.sources))]
+    chosen = np.concatenate([*per_source, examples, shuffled[:IMAGES_PER_GALLERY]]).astype(int)
+    return list(dict.fromkeys(chosen.tolist()))[:IMAGES_PER_GALLERY]
 
 
 def _plot_box_sizes(sizes: np.ndarray, summary: DatasetSummary, axes: "Axes") -> None:

@@ -1,7 +1,7 @@
 """Running every check on a dataset, and summarizing the result as JSON and as text."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -9,14 +9,15 @@ import numpy as np
 from efficientdet.common.console import format_table
 from efficientdet.config.settings import Settings
 from efficientdet.data.build import load_dataset
-from efficientdet.data.dataset_index import DatasetIndex, Split
-from efficientdet.data.problems import Problem
-from efficientdet.dataset_check.duplicates import find_duplicates
+from efficientdet.data.dataset_index import DatasetIndex, SourceInfo, Split
+from efficientdet.data.problems import MAX_RECORDS, Problem
+from efficientdet.dataset_check.duplicates import DUPLICATE_KINDS, find_duplicates
 from efficientdet.dataset_check.quick_checks import run_quick_checks
 from efficientdet.model.autoanchor import coverage, with_fitted_anchors
 from efficientdet.model.spec import ModelSpec
 
 MAX_RECORDS_SHOWN = 20
+MAX_DUPLICATES_SHOWN = 3
 _QUANTILES = {"smallest": 0.0, "10%": 0.1, "median": 0.5, "90%": 0.9, "largest": 1.0}
 
 
@@ -30,6 +31,11 @@ class DatasetSummary:
     box_sizes: np.ndarray  # (M, 2) width and height of the training boxes, in input pixels
     problems: Sequence[Problem]
 
+    @property
+    def sources(self) -> tuple[SourceInfo, ...]:
+        """The sources of the dataset. It is empty unless there are several."""
+        return self.index.splits["train"].sources
+
     def to_json(self) -> dict[str, Any]:
         """Return what `check --json` prints."""
         return {
@@ -39,17 +45,20 @@ class DatasetSummary:
             "image_size": list(self.spec.image_size),
             "box_sizes": self._box_sides(),
             "anchors": {**asdict(self.spec.anchors), "coverage": coverage(self.box_sizes, self.spec)},
-            "problems": [problem.to_json() for problem in self.problems],
+            "problems": [replace(each, records=each.records[:MAX_RECORDS]).to_json() for each in self.problems],
+            **({"sources": self._sources_to_json()} if self.sources else {}),
         }
 
     def to_text(self) -> str:
         """Return what `check` prints."""
-        problems = [f"{each.severity.capitalize()}: {each.describe(MAX_RECORDS_SHOWN)}" for each in self.problems]
+        problems = [f"{each.severity.capitalize()}: {_describe(each)}" for each in self.problems]
+        per_source = [self.source_rows(), self.source_class_rows()] if self.sources else []
         return "\n\n".join(
             [
                 f"Layout: {self.index.layout}",
                 format_table(self.split_rows()),
                 format_table(self.class_rows()),
+                *map(format_table, per_source),
                 "\n".join(self.box_lines()),
                 *(problems or ["No problem was found."]),
             ]
@@ -72,6 +81,25 @@ class DatasetSummary:
         rows: list[list[object]] = [[name, class_id, *(f"{each:,}" for each in row)] for name, class_id, row in classes]
         return [["class", "id", *self.index.splits], *rows]
 
+    def source_rows(self) -> list[list[object]]:
+        """Return a table with a header and one row per source, which counts its images in each split."""
+        rows: list[list[object]] = [["source", "layout", *(f"{name} images" for name in self.index.splits)]]
+        for number, source in enumerate(self.sources):
+            counts = (split.images_of_source(number).sum() for split in self.index.splits.values())
+            rows.append([source.name, source.layout, *(f"{each:,}" for each in counts)])
+        return rows
+
+    def source_class_rows(self) -> list[list[object]]:
+        """Return a table with a header and one row per class, which counts its boxes in each source."""
+        columns = []
+        for number, source in enumerate(self.sources):
+            counts = np.sum([split.class_counts() for split in self._splits_of_source(number).values()], axis=0)
+            columns.append([f"{each:,}" for each in counts])
+            for label in (each for each in source.unlisted if not counts[each]):  # Its test split may list more.
+                columns[-1][label] = "masked" if source.is_masked else "not listed"
+        header: list[object] = ["boxes by source", *(source.name for source in self.sources)]
+        return [header, *map(list, zip(self.index.classes, *columns, strict=True))]
+
     def box_lines(self) -> list[str]:
         """Return sentences about the box sizes, the anchors and the white level."""
         sides = ", ".join(
@@ -89,6 +117,25 @@ class DatasetSummary:
         if self.index.white_level is not None:
             lines.append(f"In images of more than 8 bits, the value {self.index.white_level} is white.")
         return lines
+
+    def _splits_of_source(self, number: int) -> dict[str, Split]:
+        return {name: split.subset(split.images_of_source(number)) for name, split in self.index.splits.items()}
+
+    def _sources_to_json(self) -> list[dict[str, Any]]:
+        classes = self.index.classes
+        return [
+            {
+                "name": source.name,
+                "path": str(source.path),
+                "layout": source.layout,
+                "classes": [name for label, name in enumerate(classes) if label not in source.unlisted],
+                "masked": [classes[label] for label in source.unlisted if source.is_masked],
+                "splits": {
+                    name: _split_to_json(split, classes) for name, split in self._splits_of_source(number).items()
+                },
+            }
+            for number, source in enumerate(self.sources)
+        ]
 
     def _box_sides(self) -> dict[str, float]:
         sides = np.quantile(np.sqrt(self.box_sizes.prod(1)), list(_QUANTILES.values()))
@@ -110,6 +157,13 @@ def check_dataset(settings: Settings) -> DatasetSummary:
 def error_json(message: str) -> dict[str, Any]:
     """Return what `check --json` prints for a dataset that cannot be used, with the error `message`."""
     return {"classes": [], "splits": {}, "problems": [Problem("unusable", "error", "", message, "").to_json()]}
+
+
+def _describe(problem: Problem) -> str:
+    if problem.kind not in DUPLICATE_KINDS:
+        return problem.describe(MAX_RECORDS_SHOWN)
+    more = " The report of --output DIR lists them." if problem.count > MAX_DUPLICATES_SHOWN else ""
+    return problem.describe(MAX_DUPLICATES_SHOWN) + more
 
 
 def _split_to_json(split: Split, classes: Sequence[str]) -> dict[str, Any]:

@@ -21,6 +21,7 @@ def pycocotools_curves(split: Split, num_classes: int, results: Results, max_det
         results: The detections.
         max_detections: The most detections that count for one class in one image.
     """
+    results = results.labeled_in(split)
     image_ids = image_ranks(split)
     with contextlib.redirect_stdout(io.StringIO()):
         coco_gt = _to_coco(

@@ -66,15 +66,16 @@ def map_classes(spec: ModelSpec, split: Split, classes: tuple[str, ...], had_obj
     if (labels < 0).all():
         raise InputError(
             f"The model's classes ({_quoted(spec.classes)}) are not among those of {split.source} "
-            f"({_quoted(classes)}). Evaluate it on its own dataset, or rename the dataset's classes with obj_list."
+            f"({_quoted(classes)}). Evaluate it on its own dataset, or rename the dataset's classes with --class_map."
         )
     if extra := [name for name, label in zip(spec.classes, labels, strict=True) if name and label < 0]:
         log.info("These classes are not evaluated, because only the model has them: %s.", _quoted(extra))
     missing = [label for label in range(len(names)) if label not in labels]
     if missing and had_obj_list:
         log.info(
-            "These classes are not evaluated, because obj_list left them out of training: %s.",
+            "These classes are not evaluated, because obj_list left them out of training: %s. That drops %s boxes.",
             _quoted(names[label] for label in missing),
+            f"{split.class_counts()[missing].sum():,}",
         )
         kept = [label for label in range(len(names)) if label not in missing]
         new_labels = [kept.index(label) if label in kept else EXCLUDED for label in range(len(names))]
@@ -82,8 +83,10 @@ def map_classes(spec: ModelSpec, split: Split, classes: tuple[str, ...], had_obj
         return ClassMapping(split, tuple(names[label] for label in kept), np.array([*new_labels, EXCLUDED])[labels])
     if annotated := [names[label] for label in missing if split.class_counts()[label]]:
         log.warning(
-            "The model lacks these classes, so their mAP is 0: %s. Use --obj_list to choose the classes to evaluate.",
+            "The model lacks these classes, so their mAP is 0: %s. They have %s boxes. Use --obj_list to choose the "
+            "classes to evaluate, or --class_map to rename them.",
             _quoted(annotated),
+            f"{split.class_counts()[missing].sum():,}",
         )
     return ClassMapping(split, tuple(names), labels)
 

@@ -4,6 +4,7 @@ torch takes seconds to import, so only `Evaluator.evaluate_model` imports it, af
 """
 
 import json
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from efficientdet.common.files import make_folder, report_write_errors, write_te
 from efficientdet.common.leftovers import remove_leftovers
 from efficientdet.config.settings import Settings, parse_settings
 from efficientdet.data.build import load_coco_annotations, load_dataset, log_problems
-from efficientdet.data.dataset_index import Split
+from efficientdet.data.dataset_index import DatasetIndex, Split
 from efficientdet.data.image_io import ImageError
 from efficientdet.errors import InputError
 from efficientdet.evaluation.metrics import Evaluation, evaluate
@@ -27,7 +28,10 @@ METRICS = "metrics.json"
 REPORT = "report.html"
 DEFAULT_MAX_DETECTIONS = 100
 # The settings of a checkpoint that describe the dataset it was trained on.
-_DATASET_SETTINGS = ("data", "project_name", "data_path", "train_set", "val_set", "test_set", "obj_list")
+_DATASET_SETTINGS = (
+    *("data", "project_name", "data_path", "train_set", "val_set", "test_set"),
+    *("obj_list", "partial_labels"),
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,7 +79,7 @@ class Evaluator:
     def evaluate_file(self, path: Path) -> EvaluationRun:
         """Evaluate the COCO results file `path`. Images are needed only for the report, and are optional there."""
         settings = Settings(**self.values)
-        split, classes = self._load_ground_truth(self.values, with_images=False)
+        split, classes = _only_split(self._load_ground_truth(self.values, with_images=False))
         results = read_results(path, split)
         evaluation = evaluate(split, classes, results, settings.max_detections or DEFAULT_MAX_DETECTIONS)
         if self.output is not None and self.annotations is None:
@@ -107,7 +111,9 @@ class Evaluator:
             override: YAED's flag. False evaluates the detections.json in `output`, if there is one.
         """
         has_dataset = self.annotations is not None or self.values.keys() & {"data", "project_name"}
-        ground_truth = self._load_ground_truth(self.values) if has_dataset else None
+        # This reports a bad dataset early. The names of its classes are not final until the checkpoint is loaded.
+        early_values = {key: value for key, value in self.values.items() if key not in ("obj_list", "class_map")}
+        index = self._load_ground_truth(early_values) if has_dataset else None
 
         from efficientdet.evaluation.eval_loop import (
             inference_on_dataset,
@@ -120,7 +126,12 @@ class Evaluator:
         loader = ModelLoader.create(self.values, flags | _yaed_hardware(flags.get("device", "auto"), cuda, float16))
         checkpoint = loader.load_checkpoint(weights)
         train_values = checkpoint.settings if checkpoint else {}
-        split, classes = ground_truth or self._load_ground_truth(self._with_training_dataset(train_values, weights))
+        inherited = parse_settings({"class_map": train_values.get("class_map")}, str(weights))
+        values = inherited | (self.values if has_dataset else self._with_training_dataset(train_values, weights))
+        if index is None or values != early_values:
+            # The checkpoint's class_map may name classes that only the training data has.
+            index = self._load_ground_truth(values, strict=values.get("class_map") != inherited.get("class_map"))
+        split, classes = _only_split(index)
         if self.output is not None:
             make_folder(self.output)  # Report a bad path before the slow part.
 
@@ -140,24 +151,43 @@ class Evaluator:
         evaluation = evaluate(mapping.split, mapping.classes, results, max_detections)
         return EvaluationRun(evaluation, results, source, split, backend.spec.white_level)
 
-    def _load_ground_truth(self, values: dict[str, Any], with_images: bool = True) -> tuple[Split, tuple[str, ...]]:
+    def _load_ground_truth(self, values: dict[str, Any], with_images: bool = True, strict: bool = True) -> DatasetIndex:
         settings = Settings(**values)
         if self.annotations is None:
-            index = load_dataset(settings, required=(self.split,), with_images=with_images)
-        else:
-            index = load_coco_annotations(
-                self.annotations, settings.cache_dir, with_images=with_images, obj_list=settings.obj_list
-            )
-        log_problems(index)
-        (split,) = index.splits.values()
-        return split, index.classes
+            return load_dataset(settings, required=(self.split,), with_images=with_images, strict_class_map=strict)
+        return load_coco_annotations(
+            self.annotations,
+            settings.cache_dir,
+            with_images=with_images,
+            obj_list=settings.obj_list,
+            class_map=settings.class_map,
+            strict_class_map=strict,
+        )
 
     def _with_training_dataset(self, train_values: dict[str, Any], weights: Path) -> dict[str, Any]:
         """Add the dataset that the model was trained on. --data_path says that it has moved, under the same name."""
         inherited = parse_settings({key: train_values.get(key) for key in _DATASET_SETTINGS}, str(weights))
         if "data_path" in self.values and "data" in inherited:
-            inherited["data"] = self.values["data_path"] / inherited.get("project_name", inherited["data"].name)
+            sources = Settings(**inherited).data_sources
+            project_name = inherited.get("project_name") if len(sources) == 1 else None
+            moved = [_find_moved(path, self.values["data_path"], project_name) for path in sources]
+            inherited |= parse_settings({"data": moved})
         return inherited | self.values
+
+
+def _find_moved(path: Path, data_path: Path, project_name: str | None) -> Path:
+    """Find the source `path` in `data_path`. A file such as pets/data.yaml has moved together with its folders."""
+    endings = (data_path.joinpath(*path.parts[start:]) for start in range(1, len(path.parts)))
+    if file := next(filter(os.path.isfile, endings), None):
+        return file
+    return data_path / (project_name or path.name)
+
+
+def _only_split(index: DatasetIndex) -> tuple[Split, tuple[str, ...]]:
+    """Log the problems of `index`, and return its one split and its classes."""
+    log_problems(index)
+    (split,) = index.splits.values()
+    return split, index.classes
 
 
 def _yaed_hardware(device: str, cuda: bool | None, float16: bool) -> dict[str, str]:

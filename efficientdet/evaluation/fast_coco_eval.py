@@ -122,6 +122,7 @@ def match(split: Split, num_classes: int, results: Results, max_detections: int)
         results: The detections.
         max_detections: The most detections that count for one class in one image.
     """
+    results = results.labeled_in(split)
     results = results[np.lexsort((image_ranks(split)[results.image_indices], -results.scores, results.labels))]
     groups = results.image_indices * num_classes + results.labels
     ranks = _index_in_group(groups)

@@ -46,7 +46,7 @@ def evaluate(split: Split, classes: Sequence[str], results: Results, max_detecti
         **curves.summary(),
         "max_detections": max_detections,
         "images": len(split),
-        "detections": len(results),
+        "detections": len(results.labeled_in(split)),
         "best_f1": best,
         "per_class": {
             name: {

@@ -61,6 +61,10 @@ class Results:
         )
         return results[np.argsort(results.image_indices, kind="stable")]
 
+    def labeled_in(self, split: Split) -> "Results":
+        """Drop the detections of classes that their image in `split` is not labeled for. They cannot be judged."""
+        return self if split.class_masks() is None else self[split.is_labeled(self.image_indices, self.labels)]
+
     def __len__(self) -> int:
         return len(self.scores)
 
@@ -69,7 +73,11 @@ class Results:
 
 
 def write_results(path: Path, split: Split, results: Results) -> None:
-    """Write `results` to `path` with the ids of `split`. Nothing is rounded, so the file gives the same metrics."""
+    """Write `results` to `path` with the ids of `split`.
+
+    Nothing is rounded and masked detections are left out, so the file gives the same metrics in any COCO tool.
+    """
+    results = results.labeled_in(split)
     image_ids = [split.image_id(index) for index in range(len(split))]
     columns = (results.image_indices, results.labels, to_xywh(results.boxes), results.scores)
     lines = (

@@ -34,7 +34,7 @@ def test_valid_values_are_parsed(key, raw, value):
         ("head_only", "maybe", "True or"),
         ("optim", "adam", "one of adamw, sgd"), ("image_size", "8", "WxH"), ("image_size", "64x64x3", "WxH"),
         ("max_time", "1h30", "such as"), ("max_time", "0s", "above 0"), ("device", "cuda:x", "cuda:1"),
-        ("data", ["a"], "a name"), ("obj_list", [["a"]], "list of class"), ("obj_list", ",", "at least one"),
+        ("data", [["a"]], "of paths"), ("obj_list", [["a"]], "list of class"), ("obj_list", ",", "at least one"),
         ("std", "1, 1, 0", "three numbers"), ("scale_jitter", "2, 1", "min, max"), ("search", "lr", "a block"),
         ("anchors_scales", "[1 / 0]", "divides by zero"), ("anchors_scales", "[(-8) ** 0.5]", "not a real number"),
         ("anchors_scales", "[1] * 9", "expected numbers"), ("anchors_scales", "[2 ^ 1]", "operators"),

@@ -208,3 +208,11 @@ def test_a_killed_process_leaves_nothing_that_is_used(tmp_path):
 def test_check_takes_a_zip(tmp_path):
     path = shutil.make_archive(tmp_path / "export", "zip", x.roboflow(tmp_path / "set", DATASET))
     assert json.loads(cli("check", "--data", path, "--json").stdout)["splits"]["train"]["images"] == 8
+
+
+def test_the_drawn_images_of_predict_are_not_read_from_a_zip_or_through_their_annotation_file(tmp_path):
+    folder = x.write_coco(tmp_path / "out", x.merged(DATASET), "annotations.coco.json", "")
+    x.write(folder / "predictions.json", "[]")
+    for path in (folder / "annotations.coco.json", Path(shutil.make_archive(tmp_path / "out", "zip", folder))):
+        with pytest.raises(InputError, match="boxes drawn on them"):
+            x.opened(path)

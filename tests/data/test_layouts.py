@@ -152,7 +152,7 @@ def test_folders_that_hold_no_dataset_are_explained(tmp_path):
     x.save_all(DATASET["val"], tmp_path)
     with pytest.raises(InputError, match="no annotations were found beside its 4 images"):
         x.opened(tmp_path)
-    with pytest.raises(InputError, match=r"is a file. Give the dataset's folder"):
+    with pytest.raises(InputError, match="not a zip file"):
         x.opened(x.write(tmp_path / "export.zip", "PK"))
     x.write(tmp_path / "a.json", '{"version": "5", "shapes": [], "imagePath": "a.jpg"}')
     with pytest.raises(InputError, match="labelme's own format"):

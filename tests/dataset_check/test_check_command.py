@@ -133,3 +133,36 @@ def test_the_report_stands_alone_and_keeps_names_as_text(tmp_path):
         "data:image/jpeg": 6 + 4 + 6,
         "data:,": 1,
     }
+
+
+def test_the_boxes_that_a_mismatched_test_split_loses_are_counted(tmp_path):
+    x.yaed(tmp_path, squares(40), classes=["cat"])
+    test = [x.LabeledImage("a.png", (64, 64), [("cat", 1, 1, 9, 9), ("Cat", 1, 1, 20, 20), ("Cat", 5, 5, 30, 30)])]
+    x.yaed(tmp_path, {"test": test}, classes=["cat", "Cat"])
+    assert "which drops 2 of the 3 boxes of test" in cli("check", "--data", tmp_path).stdout
+
+
+def test_each_source_and_the_leaks_between_sources_are_reported(tmp_path):
+    day = x.yaed(tmp_path / "day", squares(40), classes=["cat"])
+    owls = [x.LabeledImage(f"{n}.png", (256, 128), [("owl", 9, 9, 50, 50)], n) for n in (2, 3, 4, 5, 6, 7, 50)]
+    night = x.yaed(tmp_path / "<b>night", {"train": owls[5:], "val": owls[:5]}, classes=["owl"])
+    document = check(day, "--data", night)
+    assert [
+        (each["name"], each["classes"], each["masked"], [split["images"] for split in each["splits"].values()])
+        for each in document["sources"]
+    ] == [("day", ["cat"], ["owl"], [12, 2]), ("<b>night", ["owl"], ["cat"], [2, 5])]
+    leaks = [f"<b>night/val/{n}.png and day/train/{n}.png" for n in range(2, 7)]
+    assert records(document, "same_picture") == leaks
+    assert records(document, "shared_picture") == ["day/train/7.png and <b>night/train/7.png"]
+    text = cli("check", "--data", day, "--data", night, "--image_size", 128, "--output", tmp_path / "out").stdout
+    assert [leak in text for leak in leaks] == [True] * 3 + [False] * 2 and "and 2 more" in text
+    page = open_in_browser(tmp_path / "out/report.html")
+    assert all(each in page.text for each in (*leaks, "boxes by source", "masked")) and "b" not in page.tags
+
+
+def test_two_annotation_files_that_share_an_image_leak_once(tmp_path):
+    dataset = squares(40)
+    x.write_coco(tmp_path, dataset | {"val": dataset["train"]}, "{}.json", "images", classes=["cat"])
+    document = check(tmp_path / "train.json", "--data", tmp_path / "val.json")
+    assert [each["name"] for each in document["sources"]] == ["train.json", "val.json"]
+    assert len(records(document, "same_picture")) == document["splits"]["train"]["images"] == 10
