@@ -23,7 +23,7 @@ class Movable(Protocol):
     def to(self, device: torch.device) -> Any:
         """Return the batch on `device`."""
 
-    def tensors(self) -> Iterable[torch.Tensor]:
+    def all_tensors(self) -> Iterable[torch.Tensor]:
         """Return every tensor of the batch."""
 
 
@@ -222,6 +222,6 @@ def prefetch_to_device(device: torch.device, batches: Iterable[BatchT]) -> Itera
             moved = batch.to(device)
         compute_stream = torch.cuda.current_stream(device)
         compute_stream.wait_stream(copy_stream)
-        for tensor in moved.tensors():
+        for tensor in moved.all_tensors():
             tensor.record_stream(compute_stream)
         yield moved

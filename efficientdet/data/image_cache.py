@@ -89,7 +89,8 @@ class ImageCache:
         if mode == "none" or not len(self.split):
             return "none"
         key = (_FORMAT_VERSION, self.split.path(0).resolve().parent, self.split.name, self.max_size, self.jpeg_draft)
-        folder = (cache_dir or default_cache_dir()) / "images" / _digest(key)
+        roots = tuple(source.root for source in self.split.sources)  # A source alone keeps its own shards.
+        folder = (cache_dir or default_cache_dir()) / "images" / _digest((*key, *roots))
         try:
             return self._fill_shared(mode, folder)
         except OSError as error:

@@ -58,6 +58,7 @@ def index_source(listing: FileListing, source: AnnotationSource, folder: Path, w
         category_ids=tuple(metadata["category_ids"]),
         extra_categories=tuple(map(tuple, metadata["extra_categories"])),
         store=store,
+        sources=(),
         **{name: array for name, array in store.arrays.items() if name != "held_out"},
     )
     return IndexedSplit(
@@ -96,6 +97,7 @@ def _build(listing: FileListing, source: AnnotationSource, with_images: bool) ->
             extra_categories=(),
             excluded_ids=pack_ids(raw.unlisted_image_ids),
             store=None,
+            sources=(),
             **sanitize_boxes(raw, scan, problems),
         ).subset(scan.usable)
         opened = {name for name, usable in zip(scan.names, scan.usable, strict=True) if usable and with_images}

@@ -15,6 +15,7 @@ from efficientdet.model.memory_format import memory_format_for
 from efficientdet.model.postprocess import postprocess
 from efficientdet.model.spec import ModelSpec
 
+_MASKED_LOGIT = -1e4  # Its loss as background is exactly 0, and it is finite in fp16.
 _INIT_NOISE = 0.1  # relative to the norm of an identity filter
 _INIT_OTHER_INPUT_WEIGHT = 0.25  # A fusion node starts with weight 1 for its first input, and this for the others.
 
@@ -68,7 +69,11 @@ class ModelWithLoss(nn.Module):
         self.criterion = criterion
 
     def forward(
-        self, images: Tensor, boxes: Tensor | None = None, labels: Tensor | None = None
+        self,
+        images: Tensor,
+        boxes: Tensor | None = None,
+        labels: Tensor | None = None,
+        class_mask: Tensor | None = None,
     ) -> Losses | list[dict[str, Tensor]]:
         """Return the losses. Without ground truth, return each image's detections, as `postprocess` does.
 
@@ -76,14 +81,17 @@ class ModelWithLoss(nn.Module):
             images: (N, 3, H, W) normalized images.
             boxes: (N, M, 4) ground-truth boxes, xyxy in input pixels.
             labels: (N, M) int64 labels from 0, padded with -1.
+            class_mask: (N, K) bool, the classes that each image is labeled for. None means all.
         """
         outputs = self.network(images)
         if boxes is None or labels is None:
             return postprocess(outputs, self.network.spec)
-        return compute_losses(self.criterion, outputs, boxes, labels)
+        return compute_losses(self.criterion, outputs, boxes, labels, class_mask)
 
 
-def compute_losses(criterion: Criterion, outputs: HeadOutputs, gt_boxes: Tensor, gt_labels: Tensor) -> Losses:
+def compute_losses(
+    criterion: Criterion, outputs: HeadOutputs, gt_boxes: Tensor, gt_labels: Tensor, class_mask: Tensor | None = None
+) -> Losses:
     """Match the anchors to the ground truth, and return the losses.
 
     Args:
@@ -91,13 +99,15 @@ def compute_losses(criterion: Criterion, outputs: HeadOutputs, gt_boxes: Tensor,
         outputs: The network's outputs for N images.
         gt_boxes: (N, M, 4) xyxy in input pixels. M may be 0.
         gt_labels: (N, M) int64 labels from 0, padded with -1.
+        class_mask: (N, K) bool, the classes that each image is labeled for. The others get no loss and no gradient.
     """
     if gt_labels.shape[1] == 0:  # The matchers need M >= 1.
         gt_boxes = F.pad(gt_boxes, (0, 0, 0, 1))
         gt_labels = F.pad(gt_labels, (0, 1), value=-1)
     with torch.no_grad():
         targets = criterion.assign(outputs, gt_boxes.float(), gt_labels)
-    return criterion(outputs.logits, outputs.deltas, targets)
+    logits = outputs.logits if class_mask is None else outputs.logits.where(class_mask[:, None], _MASKED_LOGIT)
+    return criterion(logits, outputs.deltas, targets)
 
 
 @torch.no_grad()

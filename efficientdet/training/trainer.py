@@ -260,10 +260,13 @@ class Trainer:
         sums = []
         for number, (shard, batch) in enumerate(micro_batches, 1):
             # A rank that has no image must still take part in DDP's communication.
-            images, boxes, labels = (batch if len(batch) else dummy_batch(batch)).tensors()
+            inputs = batch if len(batch) else dummy_batch(batch)
+            images, boxes, labels = inputs.tensors()
             with self.model.no_sync() if number < len(micro_batches) else nullcontext():
                 with devices.autocast(self.device, self.settings.precision):
-                    losses = self.model.forward_shard(shard, self.state.step, self.normalizer(images), boxes, labels)
+                    losses = self.model.forward_shard(
+                        shard, self.state.step, self.normalizer(images), boxes, labels, inputs.class_mask
+                    )
                 ((losses.classification + losses.box) * loss_scale).backward()
             parts = losses.classification, losses.box, losses.positives, losses.unmatched, (labels >= 0).sum()
             sums.append(torch.stack([part.detach().float() for part in parts]))

@@ -122,10 +122,11 @@ class Validator:
             for batch in self.loader.batches(sequential_requests(indices, batch_size)):
                 if should_stop():
                     return None, []
-                images, boxes, labels = batch.to(mode.device).tensors()
+                on_device = batch.to(mode.device)
+                images, boxes, labels = on_device.tensors()
                 with devices.autocast(*mode):
                     outputs = fused(normalizer(images))
-                losses = compute_losses(criterion, outputs, boxes, labels)
+                losses = compute_losses(criterion, outputs, boxes, labels, on_device.class_mask)
                 sums += torch.stack([losses.classification + losses.box, losses.positives.float()])
                 detections = postprocess(outputs, spec)
                 if self.world.is_main and len(samples) * batch_size < NUM_LOGGED_IMAGES:

@@ -55,7 +55,8 @@ class TrialTrainable(tune.Trainable):
     def _start_trial(self, folder: Path) -> dict[str, Any]:
         settings = self._job["settings"]
         keep_running_file = folder.parent / KEEP_RUNNING_FILE
-        for path in (keep_running_file, settings["data"], settings.get("load_weights", folder.parent)):
+        sources = settings["data"] if isinstance(settings["data"], list) else [settings["data"]]
+        for path in (keep_running_file, *sources, settings.get("load_weights", folder.parent)):
             if not Path(path).exists():
                 return {"done": True, "status": "unfinished", "missing_path": str(path).removesuffix(KEEP_RUNNING_FILE)}
         if not _should_keep_running(folder):

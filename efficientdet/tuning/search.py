@@ -97,7 +97,7 @@ def open_search(
         raise InputError("-w last resumes a single run. For a search use --resume, or give -w a checkpoint.")
     requested = serialize_settings(without_keys(request.values, PER_COMMAND_SETTINGS))
     if settings.data is not None or settings.project_name is not None:
-        requested |= serialize_settings({"data": settings.data_folder})
+        requested |= serialize_settings({"data": settings.resolved_data})
     if (folder := _find_search_to_resume(settings)) is not None:
         stack.enter_context(lock_folder(folder))
         state = _resume_search(SearchState.load(folder), requested, request)
@@ -249,8 +249,8 @@ def _resume_search(state: SearchState, requested: Mapping[str, Any], request: Tr
     index = load_dataset(Settings(**parse_settings(state.settings, str(state.folder / STATE_FILE))))
     if any(index.splits[name].fingerprint() != fingerprint for name, fingerprint in state.fingerprints.items()):
         raise InputError(
-            f"{state.asked['data']} has changed since the search in {state.folder} began, so its trials could not "
-            "be compared. Start a new search with another --output."
+            f"{format_value(state.asked['data'])} has changed since the search in {state.folder} began, so its "
+            "trials could not be compared. Start a new search with another --output."
         )
     state.trials = [
         replace(trial, status="unfinished", error=None, retry=False) if trial.retry else trial for trial in state.trials

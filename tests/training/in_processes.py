@@ -52,6 +52,7 @@ CASES = {
     "fewer images than processes": ([2], {"freeze_bn": True}),
     "fewer images than processes, synchronized": ([2, 1], {}),
     "accumulated": (SEVEN, {"freeze_bn": True, "accumulate": 3, "compound_coef": 1}),
+    "partial labels": (SEVEN, {"freeze_bn": True, "accumulate": 3, "masked": True}),
     "low memory": (SEVEN, {"low_memory": True}),
 }
 
@@ -68,7 +69,7 @@ def tiny_index():
     return load_dataset(Settings(data=generate_shapes(default_cache_dir() / "tiny", train=4, val=1, size=(64, 48))))
 
 
-def trainer_and_batch(world, box_counts, **changes):
+def trainer_and_batch(world, box_counts, masked=False, **changes):
     """A Trainer that writes nothing, and this rank's micro-batches of a batch with these numbers of boxes."""
     settings = resolved(world=world, cache="none", **PLAIN_SGD | changes)
     network = random_network(1, None, SIZE) if changes.get("compound_coef") else random_network(size=SIZE)
@@ -80,6 +81,9 @@ def trainer_and_batch(world, box_counts, **changes):
         (shard, Batch(*(t[shard.start : shard.stop] for t in tensors), list(range(shard.start, shard.stop))))
         for shard in shard_batch(len(box_counts), world, settings.accumulate)
     ]
+    if masked:  # Each image is labeled only for the classes that it shows.
+        mask = (tensors[2][..., None] == torch.arange(3)).any(1)
+        micro_batches = [(shard, replace(batch, class_mask=mask[batch.indices])) for shard, batch in micro_batches]
     return trainer, micro_batches
 
 
