@@ -18,7 +18,7 @@ An alias, such as `epochs` for `num_epochs`, works in all three places and in th
 use the main name. The flag `--half` means `--precision fp16`, and `--half False` means `--precision fp32`.
 
 If a flag is given twice with different values, the last value is used, with a warning. In one YAML file or one Python
-call, two different values for a setting are an error.
+call, two different values for a setting are an error. Only `--data` and `--class_map` keep every value.
 
 `-p NAME` looks for `NAME.yml` or `NAME.yaml` in `projects/`, then in `configs/`, then among the built-in projects
 (`shapes`, `coco`). `-p FILE` takes a path. With `--data DIR`, no YAML file is needed.

@@ -77,7 +77,8 @@ def _problem_html(problem: Problem) -> html.Html:
     records = html.bullets(problem.records)
     if len(problem.records) > MAX_RECORDS_SHOWN // 4:
         records = html.tag("details", html.tag("summary", f"Show {len(problem.records):,}"), records)
-    return html.tag("div", html.paragraph(heading, f" {problem.fix} ", html.tag("code", problem.file)), records)
+    file = html.tag("code", problem.file) if problem.file else ""
+    return html.tag("div", html.paragraph(heading, f" {problem.fix} ", file), records)
 
 
 def _example_figures(dataset: CocoDataset) -> Iterator[html.Html]:

@@ -52,6 +52,11 @@ def test_half_sets_the_precision(command):
         assert parse(f"{command} {flag}") == parse(f"{command} --precision {precision}")
 
 
+def test_data_and_class_map_keep_every_value():
+    args, stderr = parse("train --data a --class_map x=y --data=b,c --class-map z= --data d")
+    assert (args["data"], args["class_map"], stderr) == (["a", "b,c", "d"], "x=y,z=", "")
+
+
 def test_half_does_not_consume_a_source():
     args, _ = parse("predict --half other.jpg")
     assert [source.name for source in args["sources"]] == ["image.jpg", "other.jpg"]
