@@ -21,7 +21,12 @@ _QUOTED_WINDOWS_PATH = re.compile(r'(?:[:,-] +|\[)"(?:[A-Za-z]:|\.\.?)\\(?!\\)[^
 
 def read_yaml(path: Path) -> dict[str, Any]:
     """Read the YAML mapping in `path` as nested dicts and lists of strings. Raise InputError if it is invalid."""
-    text = _fix_common_mistakes(read_text(path, MAX_BYTES))
+    return parse_yaml(read_text(path, MAX_BYTES), path)
+
+
+def parse_yaml(text: str, path: Path) -> dict[str, Any]:
+    """Do what `read_yaml` does, for `text` that comes from the file `path`."""
+    text = _fix_common_mistakes(text)
     try:
         documents = [document for document in yaml.load_all(text, _LimitedLoader) if document]
     except InputError as error:
@@ -46,7 +51,9 @@ def _fix_common_mistakes(text: str) -> str:
     for line in re.split(r"\r\n|\r|\n", text):
         line = _NO_BREAK_SPACES.sub(lambda spaces: spaces[0].replace("\xa0", " "), line)
         content = line.lstrip(" \t")
-        indent = line[: len(line) - len(content)] if content[:1] not in ("", "#") else ""
+        indent = line[: len(line) - len(content)] if content else ""
+        if content.startswith("#"):  # In a block scalar it is text, and needs its spaces.
+            indent = indent.partition("\t")[0]
         lines.append(indent + content.replace("\t", " "))
     return _QUOTED_WINDOWS_PATH.sub(lambda path: path[0].replace("\\", "\\\\"), "\n".join(lines))
 

@@ -22,7 +22,26 @@ from efficientdet.data.prediction_folder import is_prediction_folder
 MAX_FOLDER_DEPTH = 12
 SNIFF_BYTES = 1 << 16  # how much of a file is read to detect its format
 _EXACT_MATCH = 1000  # a match score above that of any partial match
-_ANNOTATION_SUFFIXES = frozenset({".json", ".xml", ".txt", ".yaml", ".yml", ".names", ".labels"})
+_ANNOTATION_SUFFIXES = frozenset(
+    {".json", ".xml", ".txt", ".yaml", ".yml", ".names", ".labels", ".csv", ".tsv", ".jsonl"}
+)
+# A dataset card, and formats that are recognized only to be refused by name.
+_OTHER_SUFFIXES = frozenset(
+    [
+        ".md",
+        ".ndjson",
+        ".manifest",
+        ".odgt",
+        ".tfrecord",
+        ".tfrecords",
+        ".record",
+        ".parquet",
+        ".arrow",
+        ".xlsx",
+        ".xls",
+        ".ods",
+    ]
+)
 _SPLIT_WORDS = {
     "train": ("train", "training", "trainval", "trainset"),
     "val": ("val", "valid", "validation", "validate", "valset", "minival", "eval", "dev"),
@@ -37,7 +56,7 @@ class FileListing:
         self.root = root
         self.images: list[str] = []
         self.folders: set[str] = set()
-        self._files_by_suffix: dict[str, list[str]] = {suffix: [] for suffix in _ANNOTATION_SUFFIXES}
+        self._files_by_suffix: dict[str, list[str]] = {suffix: [] for suffix in _ANNOTATION_SUFFIXES | _OTHER_SUFFIXES}
         self._file_stats: list[str | int] = []
         for folder in folders:
             self.add_folder(folder)
@@ -102,12 +121,23 @@ class FileListing:
 
 
 def list_files_near(file: Path) -> tuple[FileListing, str]:
-    """List the folder of `file`, or its parent if it has no images. Also return the name of `file` in the listing."""
-    folder = file.absolute().parent
+    """List the folder that should hold the images of the annotation `file`. Also return its name in the listing."""
+    path = Path(os.path.abspath(file))  # noqa: PTH100  (Path.absolute keeps "..")
+    levels = 2 if path.parent.parent.name.lower() == "imagesets" else 1
+    if len(path.parts) <= levels + 2:  # The parent is the root of the file system.
+        return FileListing(file.parent), file.name
     listing = FileListing(file.parent)
-    if listing.images or len(folder.parts) <= 2:
+    if listing.images and (path.parent.name.lower() not in ("annotations", "labels") or listing.images[10:]):
         return listing, file.name
-    return FileListing(folder.parent), f"{folder.name}/{file.name}"
+    return FileListing(path.parents[levels]), "/".join(path.parts[-levels - 1 :])
+
+
+def describe_shared_stems(listing: FileListing, names: Iterable[str]) -> list[str]:
+    """Describe each group of images in `listing` that differ from one of `names` only in their extension."""
+    groups: dict[str, list[str]] = {without_suffix(name): [] for name in names}
+    for image in listing.images:
+        groups.get(without_suffix(image), []).append(image)
+    return [" and ".join(group[:4]) for group in groups.values() if group[1:]]
 
 
 def find_image_files(
@@ -186,6 +216,11 @@ def infer_split(path: str) -> str | None:
             if any(word in split_words for word in words):
                 return split
     return None
+
+
+def without_split_words(path: str) -> str:
+    """Return `path` with * for each word that names a split, so that the paths of two splits become equal."""
+    return re.sub(r"[A-Z]?[a-z]+|[A-Z]+", lambda word: "*" if infer_split(word[0]) else word[0], path)
 
 
 def is_named_as_split(file: str) -> bool:

@@ -66,8 +66,13 @@ class ImageInfo(NamedTuple):
 
     width: int  # of the stored pixels, before any EXIF rotation
     height: int
-    transposed: bool  # The EXIF orientation swaps the width and the height.
+    orientation: int  # from EXIF; 1 is upright
     high_bit_depth: bool  # It has more than 8 bits per channel.
+
+    @property
+    def transposed(self) -> bool:
+        """Whether the EXIF orientation swaps the width and the height."""
+        return self.orientation > 4
 
 
 def read_image(
@@ -115,7 +120,7 @@ def inspect_image(path: str | Path) -> ImageInfo:
     """Check the whole file at `path` and describe it. Raise ImageError if it is corrupt."""
     with _open_file(path) as image:
         high_bit_depth = _is_high_bit_depth_gray(image) or _raw_mode_of_16_bit_color(image) is not None
-        info = ImageInfo(*_stored_size(image), _exif_orientation(image) > 4, high_bit_depth)
+        info = ImageInfo(*_stored_size(image), _exif_orientation(image), high_bit_depth)
         if _is_complete_png(image):
             image.verify()  # Checksums find damage much faster than decoding does.
         else:
@@ -217,11 +222,17 @@ def _decode(image: Image.Image, white_level: int | None, orientation: int, apply
         image = Image.fromarray(values.clip(0, 255).round().astype(np.uint8))
     if image.has_transparency_data:
         image = image.convert("RGBA")
-        if image.getchannel("A").getbbox() is not None:  # An alpha channel of all zeros is unused.
+        if _is_transparency(image.getchannel("A")):
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
     if image.mode != "RGB":
         image = image.convert("RGB")
     return np.array(image if orientation == 1 else image.transpose(_TRANSPOSE_OF_ORIENTATION[orientation]))
+
+
+def _is_transparency(alpha: Image.Image) -> bool:
+    """Much of what a mask shows is opaque. Any other fourth band is unused, or is data such as near infrared."""
+    counts = alpha.histogram()
+    return sum(counts[250:]) > sum(counts[1:]) / 4
 
 
 def _is_high_bit_depth_gray(image: Image.Image) -> bool:

@@ -23,6 +23,17 @@ MAX_VAL_IMAGES = 5000
 
 
 @dataclass(frozen=True)
+class ReadOptions:
+    """The settings that change how annotations are read."""
+
+    exif: str = "auto"
+    ignore_difficult: bool = False
+
+
+DEFAULT_OPTIONS = ReadOptions()
+
+
+@dataclass(frozen=True)
 class IndexedSplit:
     """A split whose labels still refer to its own list of classes."""
 
@@ -34,7 +45,13 @@ class IndexedSplit:
     problems: list[Problem]
 
 
-def index_source(listing: FileListing, source: AnnotationSource, folder: Path, with_images: bool) -> IndexedSplit:
+def index_source(
+    listing: FileListing,
+    source: AnnotationSource,
+    folder: Path,
+    with_images: bool,
+    options: ReadOptions = DEFAULT_OPTIONS,
+) -> IndexedSplit:
     """Index one source, or load its index from the cache.
 
     Args:
@@ -42,14 +59,17 @@ def index_source(listing: FileListing, source: AnnotationSource, folder: Path, w
         source: The split to index.
         folder: The folder of the index cache.
         with_images: Whether to find and check the images. Formats that need the image sizes always do.
+        options: How to read the annotations.
     """
     with_images = with_images or source.needs_images
     root = listing.root.resolve()
-    key = digest(_code_fingerprint(), root, listing.fingerprint(), source.file, source.name, with_images)
-    store = load_or_create(folder, key, lambda: _build(listing, source, with_images))
+    key = digest(
+        _code_fingerprint(), root, listing.fingerprint(), source.file, source.name, source.layout, with_images, options
+    )
+    store = load_or_create(folder, key, lambda: _build(listing, source, with_images, options))
     if unlisted := store.metadata["unlisted_images"]:  # The listing's fingerprint does not cover these.
         key = digest(key, [_size_and_mtime(root / name) for name in unlisted])
-        store = load_or_create(folder, key, lambda: _build(listing, source, with_images))
+        store = load_or_create(folder, key, lambda: _build(listing, source, with_images, options))
     metadata = store.metadata
     split = Split(
         name=source.name,
@@ -80,11 +100,16 @@ def memory_map_split(split: Split, folder: Path) -> Split:
     return replace(split, store=store, **store.arrays)  # type: ignore[arg-type]
 
 
-def _build(listing: FileListing, source: AnnotationSource, with_images: bool) -> StoreContents:
+def _build(listing: FileListing, source: AnnotationSource, with_images: bool, options: ReadOptions) -> StoreContents:
     problems = ProblemList(listing.full_path(source.file))
     with _pause_garbage_collection():
         raw = source.read(problems)
-        scan = scan_images(listing, source, raw, problems) if with_images else scan_declared_sizes(raw, problems)
+        with_images = with_images or raw.box_format == "normalized xyxy"
+        scan = (
+            scan_images(listing, source, raw, options.exif, problems)
+            if with_images
+            else scan_declared_sizes(raw, problems)
+        )
         split = Split(
             name=source.name,
             source=problems.file,
@@ -98,7 +123,7 @@ def _build(listing: FileListing, source: AnnotationSource, with_images: bool) ->
             excluded_ids=pack_ids(raw.unlisted_image_ids),
             store=None,
             sources=(),
-            **sanitize_boxes(raw, scan, problems),
+            **sanitize_boxes(raw, scan, options.ignore_difficult, problems),
         ).subset(scan.usable)
         opened = {name for name, usable in zip(scan.names, scan.usable, strict=True) if usable and with_images}
         metadata = {

@@ -10,6 +10,7 @@ import numpy as np
 from efficientdet.common.console import Progress
 from efficientdet.common.system import usable_cores
 from efficientdet.data.dataset_index import counts_to_offsets
+from efficientdet.data.exif import choose_ignore_exif
 from efficientdet.data.file_listing import FileListing, find_image_files
 from efficientdet.data.formats.raw_annotations import AnnotationSource, RawAnnotations
 from efficientdet.data.image_io import ImageError, ImageInfo, inspect_image, read_white_level
@@ -32,6 +33,7 @@ class ImageScan:
     sizes: np.ndarray  # (N, 2) int32 width and height
     usable: np.ndarray  # (N,) bool
     ignore_exif: np.ndarray  # (N,) bool: the image was labeled without its EXIF rotation
+    declared_sideways: np.ndarray  # (N,) bool: it was labeled upright, but its declared size is the stored one
     white_level: int | None = None
 
 
@@ -41,11 +43,11 @@ def scan_declared_sizes(raw: RawAnnotations, problems: ProblemList) -> ImageScan
     usable[list(raw.unreadable)] = False
     _report_unreadable(raw, problems)
     _require_enough_images(usable, problems)
-    return ImageScan(raw.file_names, raw.sizes, usable, np.zeros_like(usable))
+    return ImageScan(raw.file_names, raw.sizes, usable, np.zeros_like(usable), np.zeros_like(usable))
 
 
 def scan_images(
-    listing: FileListing, source: AnnotationSource, raw: RawAnnotations, problems: ProblemList
+    listing: FileListing, source: AnnotationSource, raw: RawAnnotations, exif: str, problems: ProblemList
 ) -> ImageScan:
     """Find and check every image of a split. Raise InputError if too many are unusable.
 
@@ -53,6 +55,7 @@ def scan_images(
         listing: The files of the dataset.
         source: The split, which says where its images are likely to be.
         raw: Its annotations.
+        exif: The setting of that name.
         problems: Missing, ambiguous and corrupt images are added to it.
     """
     matches = find_image_files(listing, raw.file_names, source.image_folders, source.split)
@@ -93,14 +96,8 @@ def scan_images(
     )
 
     stored_sizes = info[:, :2]
-    transposed = info[:, 2].astype(bool)
-    ignore_exif = transposed & (raw.sizes == stored_sizes).all(1) & (stored_sizes[:, 0] != stored_sizes[:, 1])
-    problems.add(
-        "exif_ignored",
-        "EXIF rotation is ignored for images whose declared size shows that they were labeled without it",
-        (names[i] for i in np.flatnonzero(ignore_exif)),
-        severity="note",
-    )
+    transposed = info[:, 2] > 4
+    ignore_exif = choose_ignore_exif(raw, names, stored_sizes, info[:, 2], exif, problems)
     high_bit_depth = np.flatnonzero(info[:, 3])
     sampled = high_bit_depth[:: max(1, len(high_bit_depth) // WHITE_LEVEL_SAMPLES)]
     return ImageScan(
@@ -108,15 +105,19 @@ def scan_images(
         sizes=np.where((transposed & ~ignore_exif)[:, None], stored_sizes[:, ::-1], stored_sizes),
         usable=usable,
         ignore_exif=ignore_exif,
+        declared_sideways=transposed & ~ignore_exif & (raw.sizes == stored_sizes).all(1),
         white_level=max((read_white_level(listing.full_path(names[i])) for i in sampled), default=None),
     )
 
 
 @np.errstate(invalid="ignore", over="ignore")  # The input may have NaN and infinite boxes.
-def sanitize_boxes(raw: RawAnnotations, scan: ImageScan, problems: ProblemList) -> dict[str, np.ndarray]:
+def sanitize_boxes(
+    raw: RawAnnotations, scan: ImageScan, ignore_difficult: bool, problems: ProblemList
+) -> dict[str, np.ndarray]:
     """Return the box fields of a `Split`, from the boxes of `raw` and the image sizes of `scan`.
 
     Clipped and dropped boxes are added to `problems`, except those of unusable images, which are already reported.
+    With `ignore_difficult`, difficult objects become crowd regions, which are neither trained on nor scored.
     """
 
     def report(kind: str, mask: np.ndarray, message: str, fix: str = "", severity: Severity = "warning") -> None:
@@ -132,6 +133,9 @@ def sanitize_boxes(raw: RawAnnotations, scan: ImageScan, problems: ProblemList) 
     annotated = raw.boxes * limits if raw.box_format == "normalized xyxy" else raw.boxes.copy()
     if raw.box_format == "xywh":
         annotated[:, 2:] += annotated[:, :2]
+    if raw.in_declared_size is not None:
+        stretched = raw.in_declared_size & scan.declared_sideways[images]
+        annotated[stretched] *= limits[stretched] / np.tile(raw.sizes[images[stretched]], 2)
     finite = np.isfinite(annotated).all(1)
     valid = known & finite & (annotated[:, 2:] > annotated[:, :2]).all(1)
     scales = _box_scales(raw, scan, annotated, valid, problems)[images]
@@ -162,6 +166,10 @@ def sanitize_boxes(raw: RawAnnotations, scan: ImageScan, problems: ProblemList) 
             "most boxes are crowds, which are not trained on",
             "If they are single objects, such as CVAT's masks, set their `iscrowd` to 0.",
         )
+
+    if ignore_difficult and raw.difficult is not None:
+        report("difficult_box", keep & raw.difficult, "difficult objects are ignore regions", severity="note")
+        crowd = crowd | raw.difficult
 
     areas = _box_area(boxes)
     if raw.areas is not None:
@@ -254,8 +262,9 @@ def _box_scales(
 ) -> np.ndarray:
     """Return (N, 2) x and y factors for each image's boxes. They are 1 unless it was downscaled after labeling."""
     scales = np.ones((len(scan.sizes), 2))
-    mismatched = np.flatnonzero(scan.usable & raw.sizes.all(1) & (raw.sizes != scan.sizes).any(1))
-    if not len(mismatched):
+    differs = raw.sizes.all(1) & (raw.sizes != scan.sizes).any(1) & ~scan.declared_sideways
+    mismatched = np.flatnonzero(scan.usable & differs)
+    if not len(mismatched) or raw.box_format == "normalized xyxy":
         return scales
     max_xy = np.zeros_like(scales)
     np.maximum.at(max_xy, raw.image_indices[valid], boxes[valid, 2:])

@@ -1,9 +1,11 @@
 """One small random dataset, and writers that export it as each labeling tool does."""
 
+import csv
+import io
 import json
 from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
-from xml.sax.saxutils import escape
+from xml.sax.saxutils import escape, quoteattr
 
 import numpy as np
 import yaml
@@ -217,6 +219,202 @@ def vott(root, dataset, file="{}_{}.txt"):
     return voc(root, dataset, lists=None)
 
 
+def per_split(root, dataset, file, images, to_text):
+    """`file` and `images` are patterns over the split's name. `to_text(examples)` gives the file's contents."""
+    for split, examples in dataset.items():
+        save_all(examples, root / images.format(split))
+        write_spelled(root / file.format(split), to_text(examples))
+    return root
+
+
+def per_image(root, dataset, labels, images, to_document):
+    for split, examples in dataset.items():
+        save_all(examples, root / images.format(split))
+        for example in examples:
+            write(root / labels.format(split) / f"{example.stem}.json", json.dumps(to_document(example)))
+    return root
+
+
+def labelme_document(example, folder=""):
+    shapes = [
+        {"label": name, "points": [[x2, y1], [x1, y2]], "group_id": None, "shape_type": "rectangle", "flags": {}}
+        for name, x1, y1, x2, y2 in example.objects
+    ]
+    size = {"imageHeight": example.size[1], "imageWidth": example.size[0]}
+    return {"version": "5.5.0", "shapes": shapes, "imagePath": folder + example.name, "imageData": None} | size
+
+
+def labelme(root, dataset):
+    return per_image(root, dataset, "{}", "{}", labelme_document)
+
+
+def cvat_text(body, kind="task", meta="", classes=CLASSES):
+    labels = "".join(f"<label><name>{escape(name)}</name><type>any</type></label>" for name in classes)
+    meta = f"<meta><{kind}>{meta}<labels>{labels}</labels></{kind}></meta>"
+    return (
+        f'<?xml version="1.0" encoding="utf-8"?>\n<annotations>\n<version>1.1</version>\n{meta}\n{body}</annotations>'
+    )
+
+
+def cvat_images_body(examples, attributes=""):
+    return "".join(
+        f'<image id="{number}" name="{each.name}" width="{each.size[0]}" height="{each.size[1]}"{attributes}>\n'
+        + "".join(
+            f'<box label={quoteattr(name)} xtl="{x1}" ytl="{y1}" xbr="{x2}" ybr="{y2}" z_order="0"></box>\n'
+            for name, x1, y1, x2, y2 in each.objects
+        )
+        + "</image>\n"
+        for number, each in enumerate(examples)
+    )
+
+
+def cvat_images(root, dataset):
+    return per_split(root, dataset, "{}/annotations.xml", "{}/images", lambda p: cvat_text(cvat_images_body(p)))
+
+
+def cvat_project(root, dataset):
+    body = ""
+    for subset, examples in renamed(dataset, "Train", "Validation").items():
+        save_all(examples, root / "images" / subset)
+        body += cvat_images_body(examples, f' subset="{subset}"')
+    return write(root / "annotations.xml", cvat_text(body, "project")).parent
+
+
+def as_frames(dataset):
+    return {
+        split: [replace(each, name=f"frame_{number:06}.PNG") for number, each in enumerate(examples)]
+        for split, examples in dataset.items()
+    }
+
+
+def cvat_video_text(frames):
+    """Each object is a track that leaves on the next frame."""
+    tracks = "".join(
+        f"<track label={quoteattr(name)}>"
+        + "".join(
+            f'<box frame="{number + outside}" outside="{outside}" xtl="{x1}" ytl="{y1}" xbr="{x2}" ybr="{y2}"/>'
+            for outside in (0, 1)
+        )
+        + "</track>\n"
+        for number, frame in enumerate(frames)
+        for name, x1, y1, x2, y2 in frame.objects
+    )
+    return cvat_text(tracks, meta=f"<size>{len(frames)}</size><start_frame>0</start_frame>")
+
+
+def cvat_video(root, dataset):
+    """The frames have CVAT's names, so this gives `as_frames(dataset)`."""
+    return per_split(root, as_frames(dataset), "{}/annotations.xml", "{}/images", cvat_video_text)
+
+
+def label_studio_tasks(examples, minimal=False):
+    tasks = []
+    for number, example in enumerate(examples, 1):
+        size = {"original_width": example.size[0], "original_height": example.size[1]}
+        values = []
+        for name, x1, y1, x2, y2 in example.objects:
+            percent = np.array([x1, y1, x2 - x1, y2 - y1]) / np.tile(example.size, 2) * 100
+            values.append(dict(zip(("x", "y", "width", "height"), percent.tolist(), strict=True)))
+            values[-1] |= {"rotation": 0, "rectanglelabels": [name]}
+        data = {"image": f"/data/upload/7/0a1b2c3d-{example.name}"}
+        result = [
+            {"id": f"r{position}", "type": "rectanglelabels", "from_name": "label", "value": value} | size
+            for position, value in enumerate(values)
+        ]
+        if minimal:
+            tasks.append(data | {"id": number, "label": [value | size for value in values], "annotation_id": number})
+        else:
+            tasks.append({"id": number, "annotations": [{"result": result, "was_cancelled": False}], "data": data})
+    return tasks
+
+
+def label_studio(root, dataset, minimal=False):
+    return per_split(root, dataset, "{}.json", "images", lambda p: json.dumps(label_studio_tasks(p, minimal)))
+
+
+def createml_entries(examples, image_key="image", boxes_key="annotations"):
+    return [
+        {
+            image_key: example.name,
+            boxes_key: [
+                {"label": n, "coordinates": {"x": (a + c) / 2, "y": (b + d) / 2, "width": c - a, "height": d - b}}
+                for n, a, b, c, d in example.objects
+            ],
+        }
+        for example in examples
+    ]
+
+
+def createml(root, dataset, file="{}/_annotations.createml.json", *keys):
+    return per_split(root, dataset, file, "{}", lambda examples: json.dumps(createml_entries(examples, *keys)))
+
+
+def hugging_face_text(examples, folder=""):
+    lines = []
+    for example in examples:
+        boxes = [[x1, y1, x2 - x1, y2 - y1] for _, x1, y1, x2, y2 in example.objects]
+        objects = {"bbox": boxes, "categories": [CLASSES.index(name) for name, *_ in example.objects]}
+        lines.append(json.dumps({"file_name": folder + example.name, "objects": objects}) + "\n")
+    return "".join(lines)
+
+
+def hugging_face(root, dataset, one_file=False):
+    labels = {"name": "categories", "sequence": {"class_label": {"names": {str(n): c for n, c in enumerate(CLASSES)}}}}
+    card = {"dataset_info": {"features": [{"name": "objects", "struct": [labels]}]}}
+    write(root / "README.md", f"---\n{yaml.safe_dump(card)}---\n# Cats\n")
+    per_split(root, dataset, "{}/metadata.jsonl", "{}", hugging_face_text)
+    if one_file:
+        for split in dataset:
+            (root / split / "metadata.jsonl").unlink()
+        write(root / "metadata.jsonl", "".join(hugging_face_text(dataset[split], f"{split}/") for split in dataset))
+    return root
+
+
+def csv_text(examples, header, cells=None, delimiter=",", with_header=True):
+    """`cells` names the value of each column, by default as `header` does. Background images have a row without a box."""
+    rows = [header.split(",")] if with_header else []
+    for example in examples:
+        width, height = example.size
+        of_image = {"filename": example.name, "stem": example.stem, "width": width, "height": height}
+        for name, x1, y1, x2, y2 in example.objects or [(None, 0, 0, 0, 0)]:
+            of_box = {"class": name, "mid": f"/m/0{CLASSES.index(name)}" if name in CLASSES else "", "zero": 0}
+            of_box |= {"xmin": x1, "ymin": y1, "xmax": x2, "ymax": y2, "w": x2 - x1, "h": y2 - y1}
+            of_box |= {"cx": (x1 + x2) / 2, "cy": (y1 + y2) / 2, "bbox": str([x1, y1, x2 - x1, y2 - y1])}
+            of_box |= {f"{key}%": of_box[key] / width for key in ("xmin", "xmax", "cx", "w")}
+            of_box |= {f"{key}%": of_box[key] / height for key in ("ymin", "ymax", "cy", "h")}
+            values = of_image | (of_box if name else {})
+            rows.append([values.get(key, "") for key in (cells or header).split(",")])
+    csv.writer(text := io.StringIO(), delimiter=delimiter).writerows(rows)
+    return text.getvalue()
+
+
+TENSORFLOW_COLUMNS = "filename,width,height,class,xmin,ymin,xmax,ymax"
+
+
+def csv_table(root, dataset, header=TENSORFLOW_COLUMNS, cells=None, file="{}/_annotations.csv", **options):
+    return per_split(root, dataset, file, "{}", lambda examples: csv_text(examples, header, cells, **options))
+
+
+def open_images(root, dataset):
+    write(root / "class-descriptions-boxable.csv", "".join(f"/m/0{n},{name}\n" for n, name in enumerate(CLASSES)))
+    header = "ImageID,Source,LabelName,Confidence,XMin,XMax,YMin,YMax,IsGroupOf"
+    cells = "stem,zero,mid,zero,xmin%,xmax%,ymin%,ymax%,zero"
+    return csv_table(root, renamed(dataset, "train", "validation"), header, cells, "{}-annotations-bbox.csv")
+
+
+def spreadsheet(root, dataset):
+    """One sheet with a title and a split column, as Excel saves it in German."""
+    text = "My boxes;;;;;;\r\n;;;;;;\r\nSplit;Image Name;Label;Left (px);Top (px);Width (px);Height (px)\r\n"
+    for split, examples in dataset.items():
+        save_all(examples, root / "photos")
+        for example in examples:
+            for name, x1, y1, x2, y2 in example.objects:
+                numbers = f"{x1};{y1};{x2 - x1};{y2 - y1}".replace(".", ",")
+                text += f"{split};{example.name};{name};{numbers}\r\n"
+            text += "" if example.objects else f"{split};{example.name};;;;;\r\n"
+    return write(root / "Boxes.csv", text, "utf-8-sig").parent
+
+
 def with_empty_val(export):
     return lambda root, dataset: export(root, merged(dataset, "train") | {"val": []})
 
@@ -267,6 +465,34 @@ SPLIT_LAYOUTS = {
     "yolo, no yaml": yolo_bare,
     "darknet": darknet,
     "darknet, roboflow": roboflow_darknet,
+    "labelme": labelme,
+    "labelme, own folder": lambda r, d: per_image(
+        r, d, "json/{}", "photos", lambda p: labelme_document(p, "..\\..\\photos\\")
+    ),
+    "cvat xml": cvat_images,
+    "cvat xml, project": cvat_project,
+    "label studio json": label_studio,
+    "label studio json-min": lambda r, d: label_studio(r, d, minimal=True),
+    "createml, roboflow": createml,
+    "createml, apple": lambda r, d: createml(r, d, "{}/annotations.json", "imagefilename", "annotation"),
+    "createml, labelimg": lambda r, d: per_image(r, d, "{}", "{}", lambda p: createml_entries([p])),
+    "hugging face": hugging_face,
+    "hugging face, one file": lambda r, d: hugging_face(r, d, one_file=True),
+    "csv, roboflow": csv_table,
+    "csv, tensorflow": lambda r, d: csv_table(r, d, file="data/{}_labels.csv"),
+    "csv, retinanet": lambda r, d: csv_table(r, d, "filename,xmin,ymin,xmax,ymax,class", with_header=False),
+    "csv, open images": open_images,
+    "csv, kaggle": lambda r, d: csv_table(
+        r, d, "image_id,width,height,bbox,label", "stem,width,height,bbox,class", "{}.csv"
+    ),
+    "csv, makesense": lambda r, d: csv_table(
+        r, d, "label_name,bbox_x,bbox_y,bbox_width,bbox_height,image_name,image_width,image_height",
+        "class,xmin,ymin,w,h,filename,width,height",
+    ),
+    "csv, normalized centers": lambda r, d: csv_table(
+        r, d, "file,label,x_center,y_center,width,height", "filename,class,cx%,cy%,w%,h%", "{}.tsv", delimiter="\t"
+    ),
+    "csv, spreadsheet": spreadsheet,
 }  # fmt: skip
 
 # Each writes all the images as one set.
@@ -290,6 +516,14 @@ UNSPLIT_LAYOUTS = {
     "yolo, empty val list": with_empty_val(yolo_lists),
     "yolo, empty val folder": yolo_with_empty_val,
     "labelimg": lambda r, d: yolo_bare(r, merged(d), "", ""),
+    "labelme": lambda r, d: labelme(r, merged(d)),
+    "cvat xml": lambda r, d: cvat_images(r, merged(d)),
+    "label studio json": lambda r, d: label_studio(r, merged(d)),
+    "createml": lambda r, d: createml(r, merged(d)),
+    "hugging face": lambda r, d: hugging_face(r, merged(d)),
+    "csv": lambda r, d: csv_table(r, merged(d)),
+    "csv, empty val": with_empty_val(csv_table),
+    "csv, beside a yaml": lambda r, d: write(csv_table(r, merged(d)) / "data.yaml", "train: default\nnames: [cat]"),
 }
 
 

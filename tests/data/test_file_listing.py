@@ -109,7 +109,7 @@ def test_exif_is_applied_unless_the_labels_are_on_the_stored_pixels(tmp_path, de
     index = x.opened(tmp_path, "val")
     assert x.contents(index, "val") == {"0.png": (size, BOX)}
     assert np.array_equal(index.splits["val"].read(0, None), shown)
-    assert not x.warnings_of(index)
+    assert x.warnings_of(index) == ({"exif_ambiguous"} if declared == (64, 40) else set())
 
 
 def test_a_wrong_declared_size_is_reported_by_name(tmp_path):

@@ -59,6 +59,11 @@ def scrambled_json(text, rng):
     return json.dumps(document)
 
 
+def scrambled_json_lines(text, rng):
+    first, _, rest = text.partition("\n")
+    return scrambled_json(first, rng) + "\n" + rest
+
+
 def without_boxes(root, dataset):
     return x.yaed(root, dataset, lambda document, _: [each.pop("bbox") for each in document["annotations"]])
 
@@ -70,6 +75,12 @@ def without_boxes(root, dataset):
         (x.yaed, "*.json", scrambled_text),
         (x.voc, "*.xml", scrambled_text), (x.voc, "*.txt", scrambled_text), (x.yolo_lists, "*.txt", scrambled_text),
         (x.yolo_bare, "*.txt", scrambled_text), (x.yolo, "*.yaml", scrambled_text),
+        (x.labelme, "*.json", scrambled_json), (x.createml, "*.json", scrambled_json),
+        (x.label_studio, "*.json", scrambled_json), (x.SPLIT_LAYOUTS["label studio json-min"], "*.json", scrambled_json),
+        (x.hugging_face, "*.jsonl", scrambled_json_lines), (x.hugging_face, "*.md", scrambled_text),
+        (x.cvat_project, "*.xml", scrambled_text), (x.cvat_video, "*.xml", scrambled_text),
+        (x.csv_table, "*.csv", scrambled_text), (x.open_images, "*.csv", scrambled_text),
+        (x.spreadsheet, "*.csv", scrambled_text), (x.SPLIT_LAYOUTS["csv, kaggle"], "*.csv", scrambled_text),
     ],
 )  # fmt: skip
 def test_readers(tmp_path, export, files, scrambled):

@@ -64,7 +64,7 @@ def test_every_kind_of_file_becomes_rgb(tmp_path, name, file_format, mode):
     assert np.abs(pixels.astype(int) - np.asarray(source.convert("RGB"))).mean() < 2
     with Image.open(tmp_path / name) as image:
         assert np.array_equal(to_rgb(image), pixels)
-    assert inspect_image(tmp_path / name) == (48, 32, False, False)
+    assert inspect_image(tmp_path / name) == (48, 32, 1, False)
 
 
 def test_what_is_transparent_is_white_unless_everything_is():
@@ -72,6 +72,14 @@ def test_what_is_transparent_is_white_unless_everything_is():
     assert to_rgb(Image.fromarray(rgba)).tolist() == [[[0, 0, 0], [0, 0, 0]]]
     rgba[0, 0, 3] = 255
     assert to_rgb(Image.fromarray(rgba)).tolist() == [[[0, 0, 0], [255, 255, 255]]]
+
+
+@pytest.mark.parametrize("suffix", [".png", ".tif"])
+@pytest.mark.parametrize(("low", "high"), [(15, 16), (0, 90), (0, 256)])
+def test_a_fourth_band_that_is_no_mask_is_dropped(tmp_path, suffix, low, high):
+    band = np.random.default_rng(0).integers(low, high, (32, 48), np.uint8)
+    Image.fromarray(np.dstack([IMAGE, band])).save(file := tmp_path / f"a{suffix}")
+    assert np.array_equal(read_image(file), IMAGE)
 
 
 @pytest.mark.parametrize("suffix", [".jpg", ".png", ".tif", ".webp"])
@@ -83,7 +91,7 @@ def test_exif_rotation_is_applied_only_if_requested(tmp_path, orientation, suffi
     assert np.array_equal(read_image(file, apply_exif=False), stored)
     stored.getexif()[0x0112] = orientation
     assert np.array_equal(read_image(file), ImageOps.exif_transpose(stored))
-    assert inspect_image(file) == (48, 32, orientation > 4, False)
+    assert inspect_image(file) == (48, 32, orientation, False)
 
 
 @pytest.mark.filterwarnings("ignore:Corrupt EXIF")

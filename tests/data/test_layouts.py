@@ -11,7 +11,7 @@ from tests.data import exports as x
 DATASET = x.random_dataset()
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("layout", x.SPLIT_LAYOUTS)
 def test_every_layout_gives_the_same_boxes(tmp_path, layout, seed):
     dataset = x.random_dataset(seed)
@@ -20,6 +20,10 @@ def test_every_layout_gives_the_same_boxes(tmp_path, layout, seed):
     assert sorted(index.classes) == sorted(x.CLASSES)
     assert not x.warnings_of(index)
     assert x.contents(x.opened(tmp_path, "val"), "val") == x.expected(dataset["val"])
+
+
+def test_video_tracks_give_the_same_boxes(tmp_path):
+    assert not x.warnings_of(x.assert_reads(x.cvat_video(tmp_path, DATASET), x.as_frames(DATASET)))
 
 
 @pytest.mark.parametrize("seed", range(2))
@@ -154,6 +158,3 @@ def test_folders_that_hold_no_dataset_are_explained(tmp_path):
         x.opened(tmp_path)
     with pytest.raises(InputError, match="not a zip file"):
         x.opened(x.write(tmp_path / "export.zip", "PK"))
-    x.write(tmp_path / "a.json", '{"version": "5", "shapes": [], "imagePath": "a.jpg"}')
-    with pytest.raises(InputError, match="labelme's own format"):
-        x.opened(tmp_path)

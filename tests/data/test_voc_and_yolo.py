@@ -115,12 +115,6 @@ def test_label_files_in_a_folder_of_any_name_are_not_guessed_between(tmp_path):
         x.opened(tmp_path)
 
 
-def test_cvats_own_xml_is_explained(tmp_path):
-    x.write(tmp_path / "annotations.xml", "<annotations><image name='a.jpg'/></annotations>")
-    with pytest.raises(InputError, match=r"annotations.xml is not Pascal VOC. Expected COCO JSON"):
-        x.opened(tmp_path)
-
-
 def test_bad_yolo_lines_are_named_and_skipped(tmp_path):
     bad = "9 0.5 0.5 0.1 0.1\n0 0.5 0.5\n0 0.5 0.5 0 0.1\n0 nan 0.5 0.1 0.1\n1.5 0.5 0.5 0.1 0.1\n"
     x.write(x.yolo(tmp_path, DATASET) / f"labels/train/{FIRST.stem}.txt", bad + x.yolo_text(FIRST))
@@ -172,3 +166,84 @@ def test_yolo_images_may_lie_outside_the_yamls_folder(tmp_path):
 def test_an_unusable_yolo_dataset_is_refused_with_its_cause(tmp_path, cause, options):
     with pytest.raises(InputError, match=cause):
         x.opened(x.yolo(tmp_path, DATASET, **options))
+
+
+@pytest.mark.parametrize(("shift", "first_name"), [(1, 0), (-1, 1)])
+def test_class_numbers_that_are_shifted_against_the_names_are_refused(tmp_path, shift, first_name):
+    spell = lines_as(lambda c, *box: " ".join(map(str, [int(c) + first_name + shift, *box])))
+    x.yolo(tmp_path, DATASET, spell=spell, names=dict(enumerate(x.CLASSES, first_name)))
+    with pytest.raises(InputError, match=f"numbered from {first_name + shift}, so every box would be shifted"):
+        x.opened(tmp_path)
+    x.yolo(tmp_path, DATASET, spell=spell, names=dict(enumerate(x.CLASSES, first_name + shift)))
+    x.assert_reads(tmp_path, DATASET)
+
+
+def test_a_stray_class_number_in_a_split_without_class_0_is_no_shift(tmp_path):
+    val = [x.LabeledImage("v.jpg", (40, 40), [("no", 1, 2, 30, 31)])]
+    x.write(x.yolo(tmp_path, DATASET | {"val": val}) / "labels/val/v.txt", x.yolo_text(val[0]) + "4 .5 .5 .1 .1")
+    assert x.warnings_of(x.assert_reads(tmp_path, {"val": val})) == {"unknown_category"}
+
+
+@pytest.mark.parametrize("keypoints", ["{u} {v} 2 0 0 0", "{u} {v} 1", "{u} {v} 0.87", "{u} {v} 0 0 {u} {v}"])
+def test_yolo_keypoints_are_found_without_kpt_shape(tmp_path, keypoints):
+    spell = lines_as(lambda c, u, v, w, h: f"{c} {u} {v} {w} {h} " + keypoints.format(u=u, v=v))
+    x.assert_reads(x.yolo(tmp_path, DATASET, spell=spell), DATASET)
+
+
+def test_rows_that_could_be_keypoints_or_a_polygon_need_the_yaml(tmp_path):
+    x.yolo(tmp_path, DATASET, spell=lambda _: "0 0.4 0.5 0.5 0.6 0.2 0.3 0.45 0.7")
+    with pytest.raises(InputError, match="keypoints, or polygons"):
+        x.opened(tmp_path)
+    x.yolo(tmp_path, DATASET, spell=lambda _: "0 0.4 0.5 0.6 0.5 0.6 0.6 0.4 0.6")
+    val = x.opened(tmp_path).splits["val"]
+    assert (val.boxes[0].reshape(2, 2) / val.sizes[0]).ravel() == pytest.approx([0.4, 0.5, 0.6, 0.6])
+
+
+@pytest.mark.parametrize(("export", "folder"), [(x.yolo, "images/train"), (x.voc, "JPEGImages"), (x.labelme, "train")])
+def test_images_that_share_a_stem_are_named(tmp_path, export, folder):
+    x.noise((40, 40)).save(export(tmp_path, DATASET) / folder / f"{FIRST.stem}.bmp")
+    (record,) = x.records(x.opened(tmp_path), "shared_stem")
+    assert FIRST.name in record and f"{FIRST.stem}.bmp" in record
+
+
+@pytest.mark.parametrize("val", ["images/vaal", "lists/val.txt", ["images/train", "nowhere"]])
+def test_a_validation_path_that_does_not_exist_is_refused(tmp_path, val):
+    with pytest.raises(InputError, match=r"val names '.*', which does not exist"):
+        x.opened(x.yolo(tmp_path, x.merged(DATASET, "train"), val=val))
+
+
+def test_roboflows_yaml_names_validation_images_that_it_did_not_export(tmp_path):
+    x.yolo(
+        tmp_path, x.merged(DATASET, "train"), "{}/images", "{}/labels", train="../train/images", val="../valid/images"
+    )
+    assert x.records(x.opened(tmp_path), "held_out")
+
+
+def test_a_comment_in_a_block_scalar_is_valid_yaml(tmp_path):
+    file = x.yolo(tmp_path, DATASET) / "data.yaml"
+    x.write(file, file.read_text("utf-8") + "\t# note\ndownload: |\n  import a\n  # Fetch\n  for b in a:\n    b()\n")
+    x.assert_reads(tmp_path, DATASET)
+
+
+@pytest.mark.parametrize("labels", ["set/labels/{}", "store/labels/{}"])
+@pytest.mark.parametrize("folder", ["config", "set"])
+def test_the_labels_of_linked_images_are_next_to_the_link_or_its_target(tmp_path, labels, folder):
+    x.yolo(tmp_path, DATASET, "store/images/{}", labels, path=str(tmp_path / "set"))
+    (tmp_path / "set/images").mkdir(parents=True)
+    for split in DATASET:
+        (tmp_path / "set/images" / split).symlink_to(tmp_path / "store/images" / split)
+    (tmp_path / "data.yaml").rename(x.write(tmp_path / folder / "data.yaml", ""))
+    x.assert_reads(tmp_path / folder, DATASET)
+
+
+@pytest.mark.parametrize("line", ["{root}/set/images/{name}", "./images/{name}"])
+@pytest.mark.parametrize("path", ["{root}/set", "../set", "set"])
+def test_image_lists_may_lie_outside_the_yamls_folder(tmp_path, monkeypatch, line, path):
+    monkeypatch.chdir(tmp_path)
+    x.yolo(tmp_path / "set", DATASET, "images", "labels", path=path.format(root=tmp_path), train="a.txt", val=["b.txt"])
+    for file, examples in x.renamed(DATASET, "a.txt", "b.txt").items():
+        x.write(tmp_path / "set" / file, "\n".join(line.format(root=tmp_path, name=each.name) for each in examples))
+    (tmp_path / "set/data.yaml").rename(x.write(tmp_path / "config/data.yaml", ""))
+    x.assert_reads(tmp_path / "config", DATASET)
+    x.write(tmp_path / f"set/labels/{FIRST.stem}.txt", "")
+    assert x.contents(x.opened(tmp_path / "config"), "train")[FIRST.name][1] == []

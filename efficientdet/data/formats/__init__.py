@@ -1,14 +1,45 @@
-"""The annotation formats. To add one, add a module with `find(listing) -> list[AnnotationSource]` and list it here."""
+"""The annotation formats, and finding out which one a folder or a file has. CONTRIBUTING.md says how to add one."""
 
 import os
 from pathlib import Path
 
 from efficientdet.data.file_listing import FileListing, list_files_near, suffix_of
-from efficientdet.data.formats import coco, voc, yolo
+from efficientdet.data.formats import (
+    coco,
+    createml,
+    csv_table,
+    cvat,
+    hugging_face,
+    label_studio,
+    labelme,
+    unsupported,
+    voc,
+    yolo,
+)
 from efficientdet.data.formats.raw_annotations import AnnotationSource
 from efficientdet.errors import InputError
 
-FINDERS = (coco.find, yolo.find_with_yaml, voc.find, yolo.find_without_yaml, coco.find_any_json)
+RECORD_FORMATS = (
+    cvat.FORMAT,
+    labelme.FORMAT,
+    label_studio.FORMAT,
+    createml.FORMAT,
+    hugging_face.FORMAT,
+    csv_table.FORMAT,
+)
+FINDERS = (
+    coco.find,
+    yolo.find_with_yaml,
+    voc.find,
+    yolo.find_without_yaml,
+    *(each.find for each in RECORD_FORMATS),
+    yolo.find_without_labels,
+    coco.find_damaged,
+)
+_EXPECTED = (
+    "Expected COCO JSON, Pascal VOC, YOLO, CVAT XML, labelme, Label Studio JSON, CreateML, Hugging Face's "
+    "metadata.jsonl, or a CSV file with columns such as filename, class, xmin, ymin, xmax and ymax."
+)
 
 
 def find_sources(listing: FileListing) -> list[AnnotationSource]:
@@ -27,18 +58,36 @@ def open_path(path: Path) -> tuple[FileListing, list[AnnotationSource]]:
         listing = FileListing(path)
         if sources := find_sources(listing):
             return listing, sources
-        not_voc = f", and {xml[0]} is not Pascal VOC" if (xml := listing.files(".xml")) else ""
+        unsupported.refuse_any(listing, listing.files(*unsupported.SUFFIXES))
         raise InputError(
-            f"{path}: no annotations were found beside its {len(listing.images):,} images{not_voc}. Expected COCO "
-            "JSON (such as annotations/instances_train.json), Pascal VOC XML files, or YOLO's data.yaml with labels/."
+            f"{path}: no annotations were found beside its {len(listing.images):,} images. {_EXPECTED}"
             + ("" if listing.images else " If it is an export, export it again with its images.")
         )
     if not os.path.isfile(path):  # noqa: PTH113
         raise InputError(f"{path}: there is no such file or folder. Check the path.")
-    if suffix_of(path.name) in (".yaml", ".yml"):
-        listing = FileListing(path.parent)
-        listing.watch(path.name)
-        return listing, yolo.sources_of_yaml(listing, path.name)
-    listing, file = list_files_near(path)
+    is_yaml = suffix_of(path.name) in (".yaml", ".yml")
+    listing, file = (FileListing(path.parent), path.name) if is_yaml else list_files_near(path)
     listing.watch(file)
-    return listing, [coco.make_source(listing, file)]
+    if sources := yolo.open_yaml(listing, file) if is_yaml else _open_file(listing, file):
+        return listing, sources
+    raise InputError(f"{path}: not an annotation file, or no images were found for it. {_EXPECTED}")
+
+
+def _open_file(listing: FileListing, file: str) -> list[AnnotationSource]:
+    suffix = suffix_of(file)
+    if suffix == ".json" and coco.looks_like_coco(listing.root / file):
+        return [coco.make_source(listing, file)]
+    for each in RECORD_FORMATS:
+        if suffix in each.suffixes and each.recognizes(listing.head(file)):
+            return each.open(listing, file)
+    unsupported.refuse_any(listing, [file])
+    if suffix == ".json":
+        return [coco.make_source(listing, file)]  # Reading it says what is wrong with it.
+    if suffix == ".xml" or (suffix == ".txt" and "imagesets/" in file.lower()):
+        sources = voc.find(listing)
+    elif suffix in (".txt", ".names", ".labels"):
+        sources = yolo.find_with_yaml(listing) or yolo.find_without_yaml(listing)
+    else:
+        return []
+    # A list of images selects its split. The file of one image, or a list of classes, stands for the whole dataset.
+    return [source for source in sources if source.file == file] or sources

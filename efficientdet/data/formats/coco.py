@@ -1,6 +1,5 @@
 """Finding and reading COCO JSON files, as COCO, Roboflow, CVAT, Label Studio, FiftyOne and converters write them."""
 
-import json
 import posixpath
 import re
 from collections import Counter
@@ -21,12 +20,14 @@ from efficientdet.data.file_listing import (
     stem_of,
 )
 from efficientdet.data.formats.coco_segmentation import segmentation_to_box
+from efficientdet.data.formats.json_files import JsonObject, as_object, as_objects, parse_json
 from efficientdet.data.formats.raw_annotations import (
     MAX_NAME_LENGTH,
     NAN_BOX,
     AnnotationSource,
     RawAnnotations,
     clean_image_sizes,
+    is_true,
     normalize_class_name,
     parse_number,
 )
@@ -40,15 +41,16 @@ _TOOL_OF_STEM = {"_annotations.coco": "Roboflow", "result": "Label Studio", "lab
 _OTHER_TASK_PREFIXES = ("captions_", "person_keypoints_", "stuff_", "panoptic_", "image_info_")
 _FILE_NAME_KEYS = ("file_name", "filename", "path", "coco_url")
 _COCO_KEY = re.compile(r'"(images|annotations|categories)"\s*:\s*\[')
+_COCO_FIELD = re.compile(r'"(image_id|category_id|coco_url|supercategory|iscrowd|segmentation)"\s*:')
+_IMAGE_FIELDS = tuple(re.compile(rf'"{key}"\s*:') for key in ("file_name", "id", "height"))
+_ANNOTATION_NAME = re.compile(r"(?i)(^|/)annotations?[/._]|coco[^/]*$|(^|/)(result|labels)\.json$")
 _POLYGONS = re.compile(r'"segmentation"\s*:\s*\[[^"{}]*\]')
-
-JsonObject = dict[str, Any]
 
 
 def find(listing: FileListing) -> list[AnnotationSource]:
     """Return a source for each COCO annotation file in `listing`."""
     candidates = _candidate_files(listing)
-    files = [file for file in candidates if _has_coco_name(file) or _looks_like_coco(listing.root / file)]
+    files = [file for file in candidates if _has_coco_name(file) or looks_like_coco(listing.root / file)]
     files = [file for file in files if not stem_of(file).startswith(_OTHER_TASK_PREFIXES)] or files
     # A damaged val.json must give an error. Otherwise training would silently hold out images instead.
     splits = {infer_split(file) for file in files} | {None}
@@ -62,9 +64,17 @@ def find(listing: FileListing) -> list[AnnotationSource]:
     return [make_source(listing, file) for file in files]
 
 
-def find_any_json(listing: FileListing) -> list[AnnotationSource]:
-    """Return the first JSON file in `listing`, as a last resort. Reading it either works or says what the file is."""
-    return [make_source(listing, file) for file in listing.files(".json")[:1]]
+def find_damaged(listing: FileListing) -> list[AnnotationSource]:
+    """As a last resort, return a JSON file that is named like annotations and is invalid, or that has COCO's lists."""
+    for file in _candidate_files(listing)[:MAX_FILES_SNIFFED]:
+        try:
+            document = as_object(parse_json(read_text(listing.root / file), listing.root / file))
+            is_coco = {"images", "annotations"} <= document.keys()
+        except InputError:  # Reading it will report the error.
+            is_coco = is_named_as_split(file) or _ANNOTATION_NAME.search(file) is not None
+        if is_coco:
+            return [make_source(listing, file)]
+    return []
 
 
 def make_source(listing: FileListing, file: str) -> AnnotationSource:
@@ -104,8 +114,8 @@ def _candidate_files(listing: FileListing) -> list[str]:
     return [file for file in files if file in in_small_folders or _has_coco_name(file) or is_named_as_split(file)]
 
 
-def _looks_like_coco(path: Path) -> bool:
-    """Look for COCO's keys at the start and at the end of the file."""
+def looks_like_coco(path: Path) -> bool:
+    """Return whether COCO's keys are at the start or at the end of the file `path`."""
     try:
         with path.open("rb") as file:
             start = file.read(SNIFF_BYTES)
@@ -117,7 +127,8 @@ def _looks_like_coco(path: Path) -> bool:
     keys = set(_COCO_KEY.findall(text))
     if size <= 2 * SNIFF_BYTES:  # All of it was seen. Label Studio's notes.json for YOLO has only categories.
         keys.discard("categories")
-    return bool(keys) and not text.lstrip().startswith("[")
+    has_fields = _COCO_FIELD.search(text) or all(field.search(text) for field in _IMAGE_FIELDS)
+    return bool({"images", "annotations"} <= keys or (keys and has_fields)) and not text.lstrip().startswith("[")
 
 
 def _read(path: Path, problems: ProblemList) -> RawAnnotations:
@@ -138,6 +149,10 @@ def _read(path: Path, problems: ProblemList) -> RawAnnotations:
         box_category_ids = [category_ids[0] if each is None else each for each in box_category_ids]
     labels = lookup_ids([*extra, *((each, label) for label, each in enumerate(category_ids))], box_category_ids)
 
+    # Label Studio declares a photo's stored size, and scales polygons to it. Its rectangles are in upright pixels.
+    is_label_studio = as_object(document.get("info")).get("contributor") == "Label Studio"
+    with_polygons = _get_list(path, _load_json(path, with_polygons=True), "annotations") if is_label_studio else []
+
     def describe_box(row: int) -> str:
         box_id = as_id(annotations[row].get("id"))
         image = file_names[image_indices[row]] if image_indices[row] >= 0 else f"image_id {box_image_ids[row]!r:.60}"
@@ -156,7 +171,11 @@ def _read(path: Path, problems: ProblemList) -> RawAnnotations:
         box_format="xywh",
         describe_box=describe_box,
         areas=_parse_numbers([each.get("area") for each in annotations]),
-        crowd=np.array([bool(flag) and _is_true(flag) for flag in (each.get("iscrowd") for each in annotations)], bool),
+        crowd=np.array([is_true(each.get("iscrowd")) for each in annotations], bool),
+        exif_rule="upright" if is_label_studio else "guess",
+        in_declared_size=np.array([bool(each.get("segmentation")) for each in with_polygons])
+        if with_polygons
+        else None,
         rotations=_parse_rotations(annotations),
         supercategories=supercategories,
         extra_categories=extra + [(each, EXCLUDED) for each in _unmatched_ids(box_category_ids, labels)],
@@ -178,48 +197,25 @@ def _load_json(path: Path, *, with_polygons: bool) -> JsonObject:
     """Polygons are most of a large file, and removing them first is much faster than parsing them."""
     text = read_text(path) if with_polygons else _POLYGONS.sub('"segmentation":1', read_text(path))
     try:
-        document = json.loads(text, strict=False)
-    except json.JSONDecodeError as error:
-        if not with_polygons:
-            return _load_json(path, with_polygons=True)  # This gives the true line and column.
-        raise InputError(
-            f"{path}, line {error.lineno}, column {error.colno}: {_describe_syntax_error(error)}. Export it again."
-        ) from error
-    except (RecursionError, ValueError) as error:
-        raise InputError(f"{path}: the JSON is nested too deeply, or has a number that is too long.") from error
+        document = parse_json(text, path)
+    except InputError:
+        if with_polygons:
+            raise
+        return _load_json(path, with_polygons=True)  # This gives the true line and column.
     first = document[0] if isinstance(document, list) and document else document
     keys = first.keys() if isinstance(first, dict) else set()
     if isinstance(document, dict) and "images" in keys:
         return document
     if isinstance(document, list) and keys & {"score", "bbox"}:
         raise InputError(f"{path}: a results file (detections), not annotations. Evaluate it with `eval --results`.")
-    if "shapes" in keys:
-        raise InputError(f"{path}: labelme's own format, with one file per image. Convert the folder to COCO JSON.")
     raise InputError(
         f"{path}: not COCO annotations, which have lists of `images`, `annotations` and `categories`. "
         "Export the dataset as COCO JSON, Pascal VOC or YOLO."
     )
 
 
-def _describe_syntax_error(error: json.JSONDecodeError) -> str:
-    before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :].strip()
-    if not before and not after:
-        return "the file is empty"
-    if error.msg.startswith("Unterminated") or (len(after) < 8 and not after.endswith(("}", "]"))):
-        return "the JSON is cut off"
-    if before.endswith(",") and after.startswith(("}", "]")):
-        return "not valid JSON (a comma before a closing bracket)"
-    return f"not valid JSON ({error.msg}, at {after[:20]!r})"
-
-
 def _get_list(path: Path, document: JsonObject, key: str) -> list[JsonObject]:
-    entries = document.get(key) or []
-    if not isinstance(entries, list):
-        raise InputError(f"{path}: `{key}` must be a list, as in COCO's own files.")
-    for position, entry in enumerate(entries, 1):
-        if not isinstance(entry, dict) and entry is not None:
-            raise InputError(f"{path}: entry {position} of `{key}` is {entry!r:.60}, not a JSON object.")
-    return [entry for entry in entries if entry]
+    return as_objects(document.get(key), path, f"`{key}`")
 
 
 def _require_id(path: Path, entry: JsonObject, kind: str, position: int) -> Id:
@@ -335,7 +331,3 @@ def _parse_rotations(annotations: list[JsonObject]) -> np.ndarray:
     """CVAT writes a rotated box as it was before the rotation, with the angle in its attributes."""
     attributes = (each.get("attributes") for each in annotations)
     return _parse_numbers([each.get("rotation") if isinstance(each, dict) else 0.0 for each in attributes])
-
-
-def _is_true(flag: Any) -> bool:
-    return parse_number(flag) > 0 or str(flag).strip().lower() in ("true", "yes")

@@ -4,26 +4,21 @@ from typing import Any
 
 import numpy as np
 
-from efficientdet.data.formats.raw_annotations import NAN_BOX, bounding_box, parse_number
+from efficientdet.data.formats.json_files import flatten_numbers
+from efficientdet.data.formats.raw_annotations import NAN_BOX, bounding_box
 
 
 def segmentation_to_box(segmentation: Any) -> list[float]:
     """Return the xyxy box of `segmentation` in pixels, or NAN_BOX if it cannot be read."""
-    return _rle_to_box(segmentation) if isinstance(segmentation, dict) else bounding_box(_flatten(segmentation))
-
-
-def _flatten(value: Any, depth: int = 3) -> list[float]:
-    if isinstance(value, list) and depth:
-        return [number for item in value for number in _flatten(item, depth - 1)]
-    return [parse_number(value)]
+    return _rle_to_box(segmentation) if isinstance(segmentation, dict) else bounding_box(flatten_numbers(segmentation))
 
 
 @np.errstate(invalid="ignore", over="ignore")
 def _rle_to_box(rle: dict[str, Any]) -> list[float]:
     """The runs alternate between background and object, in column-major order."""
-    size = _flatten(rle.get("size"))  # height, width
+    size = flatten_numbers(rle.get("size"))  # height, width
     counts = rle.get("counts")
-    runs = np.array(_decode_counts(counts) if isinstance(counts, str) else _flatten(counts), np.float64)
+    runs = np.array(_decode_counts(counts) if isinstance(counts, str) else flatten_numbers(counts), np.float64)
     ends = runs.cumsum()
     if len(size) != 2 or not (size[0] >= 1 and (runs >= 0).all() and runs[1::2].any() and ends[-1] <= np.prod(size)):
         return NAN_BOX

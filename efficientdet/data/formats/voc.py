@@ -4,7 +4,6 @@ import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
@@ -15,6 +14,7 @@ import numpy as np
 from efficientdet.common.files import read_text
 from efficientdet.data.file_listing import (
     FileListing,
+    describe_shared_stems,
     image_ids_from_paths,
     infer_split,
     is_named_as_split,
@@ -29,9 +29,12 @@ from efficientdet.data.formats.raw_annotations import (
     RawAnnotations,
     bounding_box,
     clean_image_sizes,
+    is_true,
     normalize_class_name,
     parse_number,
 )
+from efficientdet.data.formats.records import BoxRecord
+from efficientdet.data.formats.xml_files import read_xml
 from efficientdet.data.ids import UNKNOWN
 from efficientdet.data.problems import ProblemList
 from efficientdet.errors import InputError
@@ -39,7 +42,6 @@ from efficientdet.errors import InputError
 MAX_XML_BYTES = 32 << 20
 _MAX_FILES_SNIFFED = 20  # in each folder
 _ROOT_TAG = re.compile(r"<(?:\w+:)?annotation[\s>/]", re.IGNORECASE)
-_LEGACY_ENCODING = re.compile(rb"""\s*<\?xml[^>]*encoding=["'](?!utf)([\w-]+)""", re.IGNORECASE)
 _CLASS_FLAG = re.compile(r"\s+-?[01]$")  # In a list for one class, it says whether the image has that class.
 _SECOND_COLUMN = re.compile(r"\s(?:\s-?[01]|-1|\S+\.xml)$")  # a flag that cannot be part of a name, or an XML path
 
@@ -49,7 +51,7 @@ class _VocFile(NamedTuple):
 
     image_name: str
     size: tuple[float, float]
-    objects: list[tuple[str, list[float], float]]  # class name, xyxy box, and rotation in degrees
+    objects: list[BoxRecord]
 
 
 _ParsedFiles = dict[str, _VocFile | str]  # each file's contents, or why it cannot be read
@@ -146,7 +148,7 @@ def _read(
 ) -> RawAnnotations:
     parsed = parse_all()
     readable = {file: voc for file, voc in parsed.items() if isinstance(voc, _VocFile)}
-    classes = sorted({name for voc in readable.values() for name, *_ in voc.objects} - {""})
+    classes = sorted({each.label for voc in readable.values() for each in voc.objects} - {""})
     labels = {name: label for label, name in enumerate(classes)}
     contents = [readable.get(file, _VocFile("", (0, 0), [])) for file in files]
     image_stems = set(map(_stem_key, listing.images))
@@ -163,6 +165,12 @@ def _read(
         (file for file in files if file not in parsed),
         "If they contain objects, label them.",
     )
+    problems.add(
+        "shared_stem",
+        "images differ only in their extension, so they cannot each have an XML file",
+        describe_shared_stems(listing, names),
+        "Rename or remove one of them.",
+    )
     if split in ("train", None):  # The splits share a folder, so one report is enough.
         labeled = set(map(_stem_key, (*parsed, *names, *(voc.image_name for voc in readable.values()))))
         folders = set(map(posixpath.dirname, names))
@@ -174,19 +182,20 @@ def _read(
             "note",
         )
     objects = [each for voc in contents for each in voc.objects]
-    positions = [(image, number) for image, voc in enumerate(contents) for number in range(1, len(voc.objects) + 1)]
+    images = [image for image, voc in enumerate(contents) for _ in voc.objects]
     return RawAnnotations(
         file_names=names,
         image_ids=image_ids_from_paths(files),
         sizes=clean_image_sizes(np.array([voc.size for voc in contents], np.float64)),
         classes=classes,
         category_ids=list(range(1, len(classes) + 1)),
-        image_indices=np.array([image for image, _ in positions], np.int64),
-        labels=np.array([labels.get(name, UNKNOWN) for name, _, _ in objects], np.int64),
-        boxes=np.array([box for _, box, _ in objects], np.float64).reshape(-1, 4),
+        image_indices=np.array(images, np.int64),
+        labels=np.array([labels.get(each.label, UNKNOWN) for each in objects], np.int64),
+        boxes=np.array([each.box for each in objects], np.float64).reshape(-1, 4),
         box_format="xyxy",
-        rotations=np.array([rotation for _, _, rotation in objects], np.float64),
-        describe_box=lambda row: f"{files[positions[row][0]]}, object {positions[row][1]}",
+        rotations=np.array([each.rotation for each in objects], np.float64),
+        difficult=np.array([each.difficult for each in objects], bool),
+        describe_box=lambda row: f"{files[images[row]]}, object {objects[row].position}",
         unreadable={i: error for i, file in enumerate(files) if isinstance(error := parsed.get(file), str)},
     )
 
@@ -220,35 +229,17 @@ def _parse_files(listing: FileListing, files: list[str]) -> _ParsedFiles:
 
 
 def _parse_file(path: Path) -> _VocFile:
-    text = _read_xml_text(path).lstrip()
-    if "<!ENTITY" in text:
-        raise InputError(f"{path}: defines XML entities, which are not supported. Replace them by their values.")
-    try:  # Labeling tools do not escape an & in a folder's name.
-        root = ElementTree.fromstring(
-            re.sub(r"(?s)(<!\[CDATA\[.*?(?:]]>|$))|&(?!#?\w+;)", lambda match: match[1] or "&amp;", text)
-        )
-    except (ElementTree.ParseError, UnicodeError) as error:
-        raise InputError(f"{path}: not valid XML ({error}). Export it again.") from error
-    for element in root.iter():
-        element.tag = element.tag.rpartition("}")[2].lower()
+    root = read_xml(path, MAX_XML_BYTES)
     if root.tag != "annotation":
         raise InputError(f"{path}: not Pascal VOC, whose root element is <annotation>.")
     return _VocFile(
         image_name=(root.findtext("filename", "").strip() or root.findtext("path", "").strip())[-MAX_NAME_LENGTH:],
         size=(parse_number(root.findtext("size/width")), parse_number(root.findtext("size/height"))),
-        objects=[_parse_object(element) for element in root.iter("object")],
+        objects=[_parse_object(element, position) for position, element in enumerate(root.iter("object"), 1)],
     )
 
 
-def _read_xml_text(path: Path) -> str:
-    """The XML parser cannot be given the bytes, because it rejects multi-byte encodings such as GB18030."""
-    with suppress(LookupError, UnicodeError, OSError):  # The declaration is wrong, or read_text reports the error.
-        if path.stat().st_size <= MAX_XML_BYTES and (declared := _LEGACY_ENCODING.match(data := path.read_bytes())):
-            return data.decode(declared[1].decode())
-    return read_text(path, MAX_XML_BYTES)
-
-
-def _parse_object(element: ElementTree.Element) -> tuple[str, list[float], float]:
+def _parse_object(element: ElementTree.Element, position: int) -> BoxRecord:
     if (bndbox := element.find("bndbox")) is not None:
         box = [parse_number(bndbox.findtext(key, bndbox.get(key))) for key in ("xmin", "ymin", "xmax", "ymax")]
     else:
@@ -256,4 +247,5 @@ def _parse_object(element: ElementTree.Element) -> tuple[str, list[float], float
         box = bounding_box([parse_number(each.text) for each in points if re.fullmatch(r"[xy]\d*", each.tag)])
     # CVAT writes a rotated box as it was before the rotation, with the angle in its attributes.
     rotation = parse_number(element.findtext("attributes/attribute[name='rotation']/value"))
-    return normalize_class_name(element.findtext("name", "")), box, rotation
+    label = normalize_class_name(element.findtext("name", ""))
+    return BoxRecord(label, box, position, rotation, difficult=is_true(element.findtext("difficult")))

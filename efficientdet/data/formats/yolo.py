@@ -3,13 +3,11 @@
 A split is given by `locations`. Each one is a folder of images, or a text file that lists images.
 """
 
-import os
 import posixpath
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from functools import lru_cache, partial
-from pathlib import Path
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,24 +15,26 @@ import numpy as np
 from efficientdet.common.files import read_text
 from efficientdet.config.yaml_loader import read_yaml
 from efficientdet.data.file_listing import (
+    SNIFF_BYTES,
     FileListing,
-    find_image_files,
     image_ids_from_paths,
     infer_split,
     is_named_as_split,
     normalize_path,
     stem_of,
     suffix_of,
+    without_split_words,
     without_suffix,
 )
+from efficientdet.data.formats import unsupported
 from efficientdet.data.formats.raw_annotations import (
-    MAX_NAME_LENGTH,
     AnnotationSource,
     RawAnnotations,
-    bounding_box,
     normalize_class_name,
     parse_number,
 )
+from efficientdet.data.formats.yolo_paths import add_listed_folders, labels_folder, read_image_list, resolve_location
+from efficientdet.data.formats.yolo_rows import detect_keypoints, parse_box, split_fields
 from efficientdet.data.ids import lookup_ids
 from efficientdet.data.image_io import IMAGE_SUFFIXES
 from efficientdet.data.problems import ProblemList
@@ -43,54 +43,88 @@ from efficientdet.errors import InputError
 MAX_LABEL_BYTES = 32 << 20
 MAX_UNNAMED_CLASSES = 10_000
 CLASS_LIST_FILES = ("classes.txt", "labels.txt")
+_MAX_FILES_SAMPLED = 200  # to tell keypoints from polygons
+_ROBOFLOW_VAL = "../valid/images"  # Roboflow writes this even for a dataset that has no validation images.
 _NAMES_KEY = re.compile(r"""(?m)^[\s{]{0,8}["']?names["']?\s?:""")
 
 
 class _LabelFormat(NamedTuple):
     class_names: dict[int, str]  # empty if the dataset does not name its classes
-    has_keypoints: bool = False
+    has_keypoints: bool | None = None  # None if the YAML does not say
     in_any_folder: bool = False  # The label files are neither in labels/ nor next to the images.
 
 
 def find_with_yaml(listing: FileListing) -> list[AnnotationSource]:
     """Return the splits of the data.yaml in `listing`, or of another YAML file that has `names`."""
+    if not (sources := find_without_labels(listing)) or _labeled_folders_by_split(listing):
+        return sources
+    # The YAML may be next to annotations in another format, which were never converted.
+    return sources if not listing.files(".xml") and _labeled_folders_by_split(listing, in_any_folder=True) else []
+
+
+def find_without_labels(listing: FileListing) -> list[AnnotationSource]:
+    """Return the splits of the data.yaml in `listing` even if there are no label files. Reading them then says so."""
     files = [f for f in listing.files(".yaml", ".yml") if stem_of(f) == "data" or _NAMES_KEY.search(listing.head(f))]
     if not files:
         return []
     files = [file for file in files if file.count("/") == min(each.count("/") for each in files)]
     file, *others = [file for file in files if stem_of(file) in ("data", "dataset")] or files
     if others:
-        raise InputError(f"{listing.root}: both {file} and {others[0]} describe a YOLO dataset. Name one data.yaml.")
-    return sources_of_yaml(listing, file)
+        raise InputError(f"{listing.root}: both {file} and {others[0]} describe a YOLO dataset. Give one to --data.")
+    return open_yaml(listing, file, owns_folder=True)
 
 
-def sources_of_yaml(listing: FileListing, file: str) -> list[AnnotationSource]:
-    """Return the splits that the YAML `file` of `listing` describes."""
+def open_yaml(listing: FileListing, file: str, *, owns_folder: bool = False) -> list[AnnotationSource]:
+    """Return the splits that a YOLO dataset's YAML describes.
+
+    Args:
+        listing: The files near the YAML. Those that it names elsewhere are added.
+        file: The YAML.
+        owns_folder: Whether all of `listing` is this dataset, so that any folder may replace a missing split.
+    """
     config = read_yaml(listing.root / file)
+    entries = {split: _entries(config, split) for split in ("train", "val", "test")}
+    if not (owns_folder or any(entries.values()) or "names" in config):
+        raise InputError(
+            f"{listing.full_path(file)}: has no `train` or `names`, as a data.yaml does. Give a project file to -p."
+        )
+    resolve = partial(resolve_location, listing, posixpath.dirname(file), config.get("path"))
+    resolved = {split: list(map(resolve, entries[split])) for split in entries}
+    used = {location for locations in resolved.values() for location in locations if location is not None}
+    for list_file in sorted(used - listing.folders):
+        add_listed_folders(listing, list_file)
     class_names = _class_names_from_yaml(listing.full_path(file), config) or _class_names_from_list(listing)
-    label_format = _LabelFormat(class_names, has_keypoints="kpt_shape" in config)
+    has_keypoints = True if "kpt_shape" in config else False if config.get("task") in ("segment", "obb") else None
+    label_format = _LabelFormat(class_names, has_keypoints)
     folders = _labeled_folders_by_split(listing)
-    sources: list[AnnotationSource] = []
-    used: set[str | None] = set()
-    for split in ("train", "val", "test"):
-        value = next((config[key] for key in config if infer_split(key) == split and key.isalpha()), "")
-        entries = [each for each in (value if isinstance(value, list) else [value]) if each not in ("", "null", "~")]
-        locations = [_resolve_location(listing, posixpath.dirname(file), config.get("path"), each) for each in entries]
-        if None in locations and (any(locations) or (split == "train" and split not in folders)):
+    siblings = set(map(without_split_words, used))
+    sources = []
+    for split, locations in resolved.items():
+        found = [each for each in locations if each is not None]
+        # If the YAML's path is wrong or absent, a folder that is named like the split takes its place.
+        spare = [
+            folder
+            for folder in folders.get(split, [])
+            if folder not in used and (owns_folder or not used or without_split_words(folder) in siblings)
+        ]
+        is_optional = split == "test" or (split == "val" and (entries[split] == [_ROBOFLOW_VAL] or not folders))
+        if None in locations and (found or not (spare or is_optional)):
             raise InputError(
-                f"{listing.full_path(file)}: {split} names {entries[locations.index(None)]!r:.200}, "
-                "which does not exist."
+                f"{listing.full_path(file)}: {split} names {entries[split][locations.index(None)]!r:.200}, "
+                f"which does not exist. Correct `{split}` or `path`"
+                + (", or remove `val` to hold out training images." if split == "val" else ".")
             )
-        if locations and None not in locations:
-            used.update(locations)
-            sources.append(_make_source(listing, split, [each for each in locations if each is not None], label_format))
-        elif unused := [folder for folder in folders.get(split, []) if folder not in used]:
-            sources.append(_make_source(listing, split, unused, label_format))  # The YAML's path is wrong or absent.
-    if listing.files(".xml") and not _labeled_folders_by_split(listing):
-        return []  # The YAML is next to Pascal VOC files that were never converted.
+        if found or spare:
+            sources.append(_make_source(listing, split, found or spare, label_format))
     if "all" in folders and not sources:
         return [_make_source(listing, "all", folders["all"], label_format)]
     return sources
+
+
+def _entries(config: dict[str, Any], split: str) -> list[Any]:
+    keys = [key for key in (split, *config) if key in config and infer_split(key) == split and key.isalpha()]
+    value = config[keys[0]] if keys else ""
+    return [each for each in (value if isinstance(value, list) else [value]) if each not in ("", "null", "~", "None")]
 
 
 def find_without_yaml(listing: FileListing) -> list[AnnotationSource]:
@@ -100,6 +134,8 @@ def find_without_yaml(listing: FileListing) -> list[AnnotationSource]:
         return []
     label_format = _LabelFormat(_class_names_from_list(listing), in_any_folder=not standard_folders)
     splits = (folders.keys() == {"all"} and _darknet_split_lists(listing)) or folders
+    for list_file in sorted({each for locations in splits.values() for each in locations} - listing.folders):
+        add_listed_folders(listing, list_file)
     return [_make_source(listing, name, locations, label_format) for name, locations in splits.items()]
 
 
@@ -108,7 +144,7 @@ def _make_source(listing: FileListing, name: str, locations: list[str], label_fo
         layout="YOLO",
         name=name,
         split=infer_split(name),
-        file=_labels_folder(locations[0]) if _labels_folder(locations[0]) in listing.folders else locations[0],
+        file=labels_folder(locations[0]) if labels_folder(locations[0]) in listing.folders else locations[0],
         image_folders=("",),
         read=partial(_read, listing, infer_split(name), locations, label_format),
         needs_images=True,
@@ -138,40 +174,6 @@ def _labeled_folders_by_split(listing: FileListing, in_any_folder: bool = False)
     return dict(by_split)
 
 
-def _resolve_location(listing: FileListing, yaml_folder: str, base: Any, entry: Any) -> str | None:
-    """Return the folder or list file that a YAML `entry` means, where `base` is the YAML's `path`.
-
-    The path often comes from another computer, and then only its end matches.
-    """
-    if not isinstance(entry, str):
-        return None
-    entry = entry.replace("\\", "/")
-    joined = posixpath.join(base.replace("\\", "/") if isinstance(base, str) else "", entry)
-    known = {normalize_path(name): name for name in (*listing.folders, *listing.files(".txt"))}
-    for path in (entry, joined):
-        if location := known.get(normalize_path(posixpath.normpath(posixpath.join(yaml_folder, path)))):
-            return location
-    for path in (joined, entry):
-        if os.path.isdir(folder := listing.root / yaml_folder / path):  # noqa: PTH112  (is_dir raises on a long name)
-            return _add_to_listing(listing, folder)
-    parts = [part for part in joined.split("/") if part not in ("", ".", "..")]
-    for ending in ("/".join(parts[start:]) for start in range(max(0, len(parts) - 20), len(parts))):
-        location = known.get(normalize_path(posixpath.join(yaml_folder, ending)))
-        if location and infer_split(ending) == infer_split(entry):
-            return location
-    return None
-
-
-def _add_to_listing(listing: FileListing, folder: Path) -> str | None:
-    folder, root = folder.resolve(), listing.root.resolve()
-    if root.is_relative_to(folder) and root != folder:
-        return None  # "/" or ".." is a mistake, and far too much to list.
-    name = "" if folder == root else (folder.relative_to(root) if folder.is_relative_to(root) else folder).as_posix()
-    listing.add_folder(name)
-    listing.add_folder(_labels_folder(name))
-    return name if name in listing.folders else None
-
-
 def _class_names_from_yaml(file: str, config: dict[str, Any]) -> dict[int, str]:
     names = config.get("names") or []
     if isinstance(names, dict | list):
@@ -195,11 +197,6 @@ def _class_names_from_list(listing: FileListing) -> dict[int, str]:
     return {number: normalize_class_name(line) or str(number) for number, line in enumerate(lists[longest])}
 
 
-@lru_cache(maxsize=1024)
-def _labels_folder(image_folder: str) -> str:
-    return re.sub(r"(?i)^(.*/)?(?:jpeg)?images(?=/|$)", r"\1labels", image_folder)
-
-
 def _label_file_finder(listing: FileListing, in_any_folder: bool) -> Callable[[str], str | None]:
     """Return a function that finds an image's label file: in labels/, next to it, or anywhere with `in_any_folder`."""
     if in_any_folder:
@@ -212,7 +209,7 @@ def _label_file_finder(listing: FileListing, in_any_folder: bool) -> Callable[[s
 
     def find(image: str) -> str | None:
         folder, stem = posixpath.split(without_suffix(image))
-        paths = (normalize_path(posixpath.join(each, stem)) for each in (_labels_folder(folder), folder))
+        paths = (normalize_path(posixpath.join(each, stem)) for each in (labels_folder(folder), folder))
         return next(filter(None, map(by_path.get, paths)), None)
 
     return find
@@ -237,11 +234,27 @@ def _read(
         (name for name, file in zip(names, label_files, strict=True) if file is None),
         "If they contain objects, label them.",
     )
+    images_of_file = defaultdict(list)
+    for name, file in zip(names, label_files, strict=True):
+        images_of_file[file].append(name)
+    problems.add(
+        "shared_stem",
+        "images share one label file, and all get its boxes",
+        (f"{' and '.join(each[:4])} share {file}" for file, each in images_of_file.items() if file and each[1:]),
+        "Rename or remove all but one.",
+    )
     without_image = _labels_without_image(listing, locations, set(label_files))
     names += without_image.keys()
     label_files += without_image.values()
     if not names:
         raise InputError(f"{listing.full_path(locations[0])}: contains no images.")
+
+    existing = list(filter(None, label_files))
+    sample = existing[:: max(1, len(existing) // _MAX_FILES_SAMPLED)]
+    unsupported.refuse_any(listing, sample[:1])
+    has_keypoints = label_format.has_keypoints
+    if has_keypoints is None:
+        has_keypoints = _has_keypoints(listing, sample, problems)
 
     rows: list[tuple[int, int, str, list[float]]] = []  # image index, line number, class and box
     unreadable = {}
@@ -249,15 +262,16 @@ def _read(
         try:
             text = read_text(listing.root / file, MAX_LABEL_BYTES) if file else ""
             rows += [
-                (image, number, fields[0], _parse_box(fields[1:], label_format.has_keypoints))
+                (image, number, fields[0], parse_box(fields[1:], has_keypoints))
                 for number, line in enumerate(text.splitlines(), 1)
-                if (fields := _split_fields(line))
+                if (fields := split_fields(line))
             ]
         except InputError as error:
             unreadable[image] = str(error)
 
     box_classes = [field for _, _, field, _ in rows]
     class_names = label_format.class_names or _class_names_from_numbers(box_classes, problems)
+    _check_numbering(listing, box_classes, class_names, label_format, problems.file)
     first_id = {name: category_id for category_id, name in reversed(class_names.items())}
     labels = {name: label for label, name in enumerate(dict.fromkeys(class_names.values()))}
     by_id = [(category_id, labels[name]) for category_id, name in class_names.items()]
@@ -280,12 +294,55 @@ def _read(
     )
 
 
+def _leading_rows(listing: FileListing, file: str) -> list[list[str]]:
+    """Return the fields of the rows at the start of `file`. Errors are left to the code that reads all of it."""
+    head = listing.head(file)
+    lines = head.splitlines()
+    return list(filter(None, map(split_fields, lines[:-1] if len(head) == SNIFF_BYTES else lines)))
+
+
+def _has_keypoints(listing: FileListing, files: list[str], problems: ProblemList) -> bool:
+    found = detect_keypoints([fields[1:] for file in files for fields in _leading_rows(listing, file)[:20]])
+    if found is None:
+        raise InputError(
+            f"{problems.file}: the rows could be boxes with keypoints, or polygons. In data.yaml, add "
+            "`kpt_shape: [N, 2]` for N keypoints, or `task: segment` for polygons."
+        )
+    if found:
+        problems.add(
+            "keypoints", "the rows are boxes with keypoints, and only the boxes are used", files[:1], "", "note"
+        )
+    return found
+
+
+def _check_numbering(
+    listing: FileListing, box_classes: list[str], class_names: dict[int, str], label_format: _LabelFormat, where: str
+) -> None:
+    """Refuse class numbers that fit the names only when all are shifted by one. Every box would get the wrong class."""
+
+    def find_shift(fields: set[str]) -> tuple[int, list[int]]:
+        used = {int(number) for number in map(parse_number, fields) if number.is_integer() and number >= 0}
+        fits = (shift for shift in (0, 1, -1) if {number - shift for number in used} <= class_names.keys())
+        return next(fits, 0), sorted(used)
+
+    if not find_shift(set(box_classes))[0]:
+        return
+    # One split may have a stray number and lack the first class, so the whole dataset decides.
+    files = filter(None, map(_label_file_finder(listing, label_format.in_any_folder), listing.images))
+    shift, used = find_shift({*box_classes, *(row[0] for file in files for row in _leading_rows(listing, file))})
+    if shift:
+        first = min(class_names)
+        raise InputError(
+            f"{where}: the classes seem to be numbered from {first + shift}, so every box would be shifted to another "
+            f"class. The labels use {used[0]} to {used[-1]}, but the names are numbered {first} to {max(class_names)}. "
+            f"Renumber the labels, or start the names in data.yaml with `{first + shift}: {class_names[first]}`."
+        )
+
+
 def _list_images(listing: FileListing, split: str | None, location: str) -> list[str]:
     if location in listing.folders:
         return [image for image in listing.images if not location or image.startswith(f"{location}/")]
-    names = [line.strip()[:MAX_NAME_LENGTH] for line in read_text(listing.root / location).splitlines() if line.strip()]
-    matches = find_image_files(listing, names, (posixpath.dirname(location), ""), split)
-    return [files[0] if len(files) == 1 else name for name, files in zip(names, matches, strict=True)]
+    return read_image_list(listing, location, split)
 
 
 def _labels_without_image(listing: FileListing, locations: list[str], used: set[str | None]) -> dict[str, str]:
@@ -293,27 +350,10 @@ def _labels_without_image(listing: FileListing, locations: list[str], used: set[
     return {
         location + without_suffix(file.removeprefix(folder)): file
         for location in locations
-        if location in listing.folders and (folder := _labels_folder(location)) != location
+        if location in listing.folders and (folder := labels_folder(location)) != location
         for file in listing.files(".txt")
         if file.startswith(f"{folder}/") and file not in used and posixpath.basename(file) not in CLASS_LIST_FILES
     }
-
-
-def _split_fields(line: str) -> list[str]:
-    """Commas are decimal commas if something else separates the fields. Otherwise they are the separator."""
-    # Files that were joined with `cat` or DOS `copy` have byte order marks or Ctrl-Z in the middle.
-    line = line.partition("#")[0].replace('"', " ").strip("\ufeff\x1a ")
-    fields = [field.strip(",") for field in line.replace(";", " ").split()]
-    return [field.replace(",", ".") for field in (fields if len(fields) >= 5 else re.split(r"[\s,;]+", line)) if field]
-
-
-def _parse_box(fields: list[str], has_keypoints: bool) -> list[float]:
-    """Return the normalized xyxy box of the `fields` that follow the class."""
-    values = [parse_number(field) for field in fields]
-    if len(values) in (4, 5) or (has_keypoints and len(values) > 4):  # A fifth value is a score or a track id.
-        center_x, center_y, width, height = values[:4]
-        return [center_x - width / 2, center_y - height / 2, center_x + width / 2, center_y + height / 2]
-    return bounding_box(values)  # This is a polygon, or the corners of a rotated box.
 
 
 def _class_names_from_numbers(box_classes: list[str], problems: ProblemList) -> dict[int, str]:

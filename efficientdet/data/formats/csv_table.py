@@ -1,0 +1,150 @@
+"""CSV files with a row for each box, as TensorFlow, Roboflow, Open Images, Kaggle and spreadsheets write them."""
+
+import csv
+import posixpath
+import re
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+
+from efficientdet.common.files import read_text
+from efficientdet.data.file_listing import SNIFF_BYTES, FileListing, infer_split, stem_of
+from efficientdet.data.formats.csv_columns import Columns, column_key, find_columns, read_rows
+from efficientdet.data.formats.raw_annotations import NAN_BOX, BoxFormat, is_true, parse_number
+from efficientdet.data.formats.record_format import RecordFormat
+from efficientdet.data.formats.records import DEFAULT_CLASS, BoxRecord, Document, ImageRecord, label_of
+from efficientdet.data.problems import ProblemList
+from efficientdet.errors import InputError
+
+_NO_VALUE = frozenset({"", "nan", "na", "n/a", "#n/a", "null", "none", "-", "[]", "no_box"})
+_NUMBER = re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?")
+_KEYED_NUMBER = re.compile(rf"""["'](x|y|w|h)(?:idth|eight)?["']\s*:\s*({_NUMBER.pattern})""")
+_OPEN_IMAGES_CLASS = re.compile(r'(?m)^"?/[mg]/\w+"?,')
+
+
+def _is_open_images(columns: Columns) -> bool:
+    return {"imageid", "labelname"} <= set(columns.header) and columns.box_kind == "corners"
+
+
+def _has_subsets(head: str) -> bool:
+    return (columns := find_columns(head)) is not None and "subset" in columns.others
+
+
+def _has_scores(head: str) -> bool:
+    """Such a file usually holds a model's detections."""
+    return (columns := find_columns(head)) is not None and "score" in columns.others and not _is_open_images(columns)
+
+
+def _parse(listing: FileListing, file: str) -> Document:
+    path = listing.root / file
+    text = read_text(path)
+    if (columns := find_columns(text[:SNIFF_BYTES])) is None:
+        raise InputError(f"{path}: needs a header with columns such as filename, class, xmin, ymin, xmax and ymax.")
+    # Open Images has one file for millions of images, and people download only those of some classes.
+    downloaded = set(map(stem_of, listing.images)) if _is_open_images(columns) else None
+    class_names = _open_images_classes(listing) if _is_open_images(columns) else {}
+    absent: dict[str, None] = {}
+    images: dict[tuple[str, str], ImageRecord] = {}
+    for line, row in _data_rows(path, text, columns):
+        name = row[columns.image]
+        boxes = _boxes(row, columns)
+        if not name and boxes:
+            raise InputError(f"{path}, line {line}: has a box, but no image. Put the image's name in every row.")
+        if downloaded and stem_of(name) not in downloaded:
+            absent[name] = None
+        elif name:
+            cells = {role: row[index] for role, index in columns.others.items()}
+            subset = infer_split(cells.get("subset", "")) or ""
+            if (name, subset) not in images:
+                size = parse_number(cells.get("width")), parse_number(cells.get("height"))
+                images[name, subset] = ImageRecord(name, [], size, subset)
+            label = DEFAULT_CLASS if columns.label is None else _label(row[columns.label], class_names)
+            crowd, difficult = is_true(cells.get("crowd")), is_true(cells.get("difficult"))
+            images[name, subset].boxes += [BoxRecord(label, box, line, 0, crowd, difficult) for box in boxes]
+    problems = ProblemList(str(path))
+    problems.add("not_downloaded", "images of Open Images that are not in the folder are left out", absent, "", "note")
+    if columns.label is None:
+        message = f"there is no class column, so all boxes have the class {DEFAULT_CLASS!r}"
+        problems.add("no_categories", message, [file], "To give them classes, add a column named class.")
+    records = list(images.values())
+    box_format = _convert_boxes(records, columns)
+    return Document(records, box_format, list(class_names.values()), position_name="line", problems=problems)
+
+
+def _data_rows(path: Path, text: str, columns: Columns) -> Iterator[tuple[int, list[str]]]:
+    """Yield each line number and row, padded to the header's length. Blank rows and comments are left out."""
+    width = len(columns.header)
+    line = 0
+    try:
+        for line, row in islice(read_rows(text, columns.delimiter), columns.first_row, None):
+            is_remark = sum(map(bool, row)) <= 1 and row[:1] != [] and row[0].startswith(("#", "\x1a"))
+            row += [""] * (width - len(row))
+            if not any(row) or is_remark or column_key(row[columns.box[0]]) == columns.header[columns.box[0]]:
+                continue  # Files that were joined repeat their header.
+            if any(row[width:]):
+                raise InputError(
+                    f"{path}, line {line}: has {len(row)} cells, but the header has {width}. "
+                    f"Put a value that contains {columns.delimiter!r} in double quotes."
+                )
+            if "\n" in row[columns.image] or (columns.label is not None and row[columns.label].count("\n") > 1):
+                raise InputError(f"{path}, line {line}: a cell runs over several rows. Close its double quotes.")
+            yield line, row
+    except csv.Error as error:
+        raise InputError(f"{path}, after line {line}: not valid CSV ({error}). Check its double quotes.") from error
+
+
+def _label(cell: str, class_names: dict[str, str]) -> str:
+    # pandas writes the integers of a column that has empty cells as 1.0.
+    return class_names.get(cell) or label_of(re.sub(r"^([0-9]+)\.0$", r"\1", cell))
+
+
+def _boxes(row: list[str], columns: Columns) -> list[list[float]]:
+    """Return the four numbers of each box in `row`. The row of a background image has none."""
+    cells = [row[index] for index in columns.box]
+    if all(cell.lower() in _NO_VALUE for cell in cells):
+        return []
+    if columns.box_kind != "one cell":
+        return [[parse_number(cell) for cell in cells]]
+    if "{" in cells[0]:
+        objects = (dict(_KEYED_NUMBER.findall(each)) for each in cells[0].split("{")[1:])
+        return [[parse_number(each.get(key)) for key in "xywh"] for each in objects]
+    boxes = (_NUMBER.findall(each) for each in re.split(r"[])]\s*,\s*[\[(]|;(?=\S+ +\S)", cells[0]))
+    return [list(map(float, numbers)) if len(numbers) == 4 else list(NAN_BOX) for numbers in boxes]
+
+
+def _convert_boxes(images: list[ImageRecord], columns: Columns) -> BoxFormat:
+    """Bring the boxes into a `BoxFormat`, in place. A header gives no unit, but no box in pixels is within 0 to 1."""
+    boxes = [each.box for image in images for each in image.boxes if each.box]
+    is_normalized = sum(max(box) <= 1.01 for box in boxes if any(box)) > sum(map(any, boxes)) / 2
+    has_corners = columns.box_kind == "corners" or columns.header[columns.box[0]] == "boxesstring"
+    if not (has_corners or is_normalized or columns.box_kind == "center and size"):
+        return "xywh"
+    for box in () if has_corners else boxes:
+        x, y, width, height = box
+        if columns.box_kind == "center and size":
+            box[:] = x - width / 2, y - height / 2, x + width / 2, y + height / 2
+        else:
+            box[2:] = x + width, y + height
+    return "normalized xyxy" if is_normalized else "xyxy"
+
+
+def _open_images_classes(listing: FileListing) -> dict[str, str]:
+    """Return the display name of each class id, such as /m/01g317, from class-descriptions-boxable.csv or its like."""
+    files = [
+        file
+        for file in listing.files(".csv")
+        if "class" in posixpath.basename(file).lower() and _OPEN_IMAGES_CLASS.search(listing.head(file))
+    ]
+    if not files:
+        return {}
+    path = listing.root / min(files, key=lambda file: "boxable" not in file)
+    try:
+        rows = [row for _, row in read_rows(read_text(path), ",") if len(row) > 1]
+    except csv.Error as error:
+        raise InputError(f"{path}: not valid CSV ({error}). Download it again.") from error
+    return {row[0]: label_of(row[1]) for row in rows if row[0].startswith("/")}
+
+
+FORMAT = RecordFormat(
+    "CSV", (".csv", ".tsv"), lambda head: find_columns(head) is not None, _parse, _has_subsets, _has_scores
+)

@@ -1,0 +1,227 @@
+"""What the simple formats share: finding their files, dividing them into splits, and numbering their classes."""
+
+import posixpath
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+from efficientdet.data.file_listing import (
+    FileListing,
+    describe_shared_stems,
+    infer_split,
+    normalize_path,
+    stem_of,
+    without_split_words,
+    without_suffix,
+)
+from efficientdet.data.formats.raw_annotations import MAX_NAME_LENGTH, AnnotationSource, ExifRule, RawAnnotations
+from efficientdet.data.formats.records import Document, ImageRecord, number_classes, to_raw_annotations
+from efficientdet.data.ids import Id
+from efficientdet.data.problems import ProblemList
+from efficientdet.errors import InputError
+
+_MAX_FILES_SNIFFED = 20  # in each folder, among the files that are named like an image
+_MAX_EMPTY_SPLIT_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class RecordFormat:
+    """A format whose files are parsed into `ImageRecord`s."""
+
+    layout: str  # its name
+    suffixes: tuple[str, ...]
+    recognizes: Callable[[str], bool]  # whether a file that starts with this text has the format
+    parse: Callable[[FileListing, str], Document]  # raises InputError if the file cannot be read
+    has_subsets: Callable[[str], bool] = lambda _: False  # whether a file that starts so may hold several splits
+    is_secondary: Callable[[str], bool] = lambda _: False  # whether such a file is used only if there is no other
+    always_per_image: bool = False  # Each image has its own file.
+    exif_rule: ExifRule = "guess"
+
+    def find(self, listing: FileListing) -> list[AnnotationSource]:
+        """Return a source for each split of this format in `listing`."""
+        files = self._find_files(listing)
+        return _Files(self, listing, files).sources() if files else []
+
+    def open(self, listing: FileListing, file: str) -> list[AnnotationSource]:
+        """Return the splits in `file` of `listing`. The file of one image stands for all such files in its folder."""
+        files = [file]
+        if _Files(self, listing, files).is_per_image:
+            folder = posixpath.dirname(file)
+            files = [each for each in self._find_files(listing) if posixpath.dirname(each) == folder] or files
+        return _Files(self, listing, files).sources()
+
+    def _find_files(self, listing: FileListing) -> list[str]:
+        candidates = listing.files(*self.suffixes)
+        image_stems = set(map(_stem_key, listing.images)) if candidates else set()
+        per_image = defaultdict(list)
+        files = []
+        for file in candidates:
+            if _stem_key(file) in image_stems:
+                per_image[posixpath.dirname(file)].append(file)
+            elif self.recognizes(listing.head(file)):
+                files.append(file)
+        files = [file for file in files if not self.is_secondary(listing.head(file))] or files
+        # A damaged val.csv must give an error. Otherwise training would silently hold out images instead.
+        patterns = set(map(without_split_words, files))
+        missing = {"train", "val"} - set(map(infer_split, files))
+        files += [file for file in candidates if infer_split(file) in missing and without_split_words(file) in patterns]
+        for group in per_image.values():
+            sample = group[:: max(1, len(group) // _MAX_FILES_SNIFFED)]
+            files += group if any(self.recognizes(listing.head(file)) for file in sample) else []
+        return sorted(set(files))
+
+
+class _Files:
+    """The annotation `files` of one dataset. Each is parsed at most once, and only when it is needed."""
+
+    def __init__(self, file_format: RecordFormat, listing: FileListing, files: list[str]) -> None:
+        self._format = file_format
+        self._listing = listing
+        self._files = files
+        self._parsed: dict[str, Document | InputError] = {}
+
+    @cached_property
+    def is_per_image(self) -> bool:
+        """Whether each image has its own annotation file."""
+        image_stems = set(map(_stem_key, self._listing.images))
+        named_as_image = sum(_stem_key(file) in image_stems for file in self._files)
+        return self._format.always_per_image or named_as_image > len(self._files) / 2
+
+    def sources(self) -> list[AnnotationSource]:
+        """Return a source for each split."""
+        if not self.is_per_image:
+            return [source for file in self._files for source in self._sources_of_file(file)]
+        by_split = defaultdict(list)
+        for file in self._files:
+            by_split[infer_split(posixpath.dirname(file)) or "all"].append(file)
+        return [
+            self._source(name, posixpath.commonpath(list(map(posixpath.dirname, files))), files)
+            for name, files in by_split.items()
+        ]
+
+    def _sources_of_file(self, file: str) -> list[AnnotationSource]:
+        if self._format.has_subsets(self._listing.head(file)) or (not infer_split(file) and self._has_split_folders):
+            images = self._document(file).images
+            if not any(image.subset for image in images):
+                folders = [infer_split(posixpath.basename(posixpath.dirname(each.name))) for each in images]
+                for image, split in zip(images, folders, strict=True) if "train" in folders else ():
+                    image.subset = split or "train"
+            subsets = list(dict.fromkeys(image.subset for image in images))
+            if len(subsets) > 1:
+                return [self._source(subset or "default", file, [file], subset) for subset in subsets]
+        folder = posixpath.dirname(file)
+        is_namesake = sum(stem_of(each) == stem_of(file) for each in self._files) > 1
+        by_folder = folder and (is_namesake or (infer_split(folder) and not infer_split(stem_of(file))))
+        return [self._source(folder if by_folder else stem_of(file), file, [file])]
+
+    @cached_property
+    def _has_split_folders(self) -> bool:
+        return len(set(map(infer_split, self._listing.folders)) - {None}) > 1
+
+    def _source(self, name: str, location: str, files: list[str], subset: str | None = None) -> AnnotationSource:
+        folder = posixpath.dirname(location)
+        inner = (name, f"images/{name}", f"{name}/images", "", "images", "data")
+        guesses = [
+            posixpath.join(base, each).rstrip("/") for base in (folder, posixpath.dirname(folder)) for each in inner
+        ]
+        folders = tuple(each for each in dict.fromkeys(guesses) if each in self._listing.folders)
+        return AnnotationSource(
+            layout=self._format.layout,
+            name=name,
+            split=infer_split(name),
+            file=location,
+            image_folders=("",) if self.is_per_image else folders,
+            read=partial(self._read, files, subset, infer_split(name)),
+            is_empty=partial(self._is_empty, files),
+        )
+
+    def _try_parse(self, file: str) -> Document | InputError:
+        if file not in self._parsed:
+            try:
+                self._parsed[file] = document = self._format.parse(self._listing, file)
+                for image in document.images:
+                    image.name = image.name.strip().replace("\\", "/")[-MAX_NAME_LENGTH:]
+                if self.is_per_image and len(document.images) == 1:
+                    document.images[0].name = self._image_of(file, document.images[0].name)
+            except InputError as error:
+                self._parsed[file] = error
+        return self._parsed[file]
+
+    def _document(self, file: str) -> Document:
+        parsed = self._try_parse(file)
+        if isinstance(parsed, Document):
+            return parsed
+        if self.is_per_image:
+            return Document([ImageRecord(self._image_of(file, ""), error=str(parsed))])
+        raise parsed
+
+    @cached_property
+    def _images_by_path(self) -> dict[str, list[str]]:
+        table = defaultdict(list)
+        for image in self._listing.images:
+            table[normalize_path(without_suffix(image))].append(image)
+        return table
+
+    def _image_of(self, file: str, declared: str) -> str:
+        """Prefer the image next to `file`. People rename an image and its annotations without updating the contents."""
+        path = posixpath.normpath(posixpath.join(posixpath.dirname(file), declared))
+        beside = self._images_by_path.get(normalize_path(without_suffix(file)), [])
+        if len(beside) == 1:
+            return beside[0]
+        return path if declared else without_suffix(file)
+
+    @cached_property
+    def _documents(self) -> list[Document]:
+        """The files of all splits, so that all number their classes alike. A damaged one is reported when read."""
+        return [each for each in map(self._try_parse, self._files) if isinstance(each, Document)]
+
+    @cached_property
+    def _classes(self) -> dict[str, Id]:
+        return number_classes(self._documents)
+
+    def _is_empty(self, files: list[str]) -> bool:
+        if len(files) > 1 or (self._listing.root / files[0]).stat().st_size > _MAX_EMPTY_SPLIT_BYTES:
+            return False
+        parsed = self._try_parse(files[0])
+        return isinstance(parsed, Document) and not parsed.images
+
+    def _read(self, files: list[str], subset: str | None, split: str | None, problems: ProblemList) -> RawAnnotations:
+        documents = {file: self._document(file) for file in files}
+        records = [
+            (file, image) for file in files for image in documents[file].images if subset in (None, image.subset)
+        ]
+        if not records:
+            raise InputError(f"{problems.file}: lists no labeled images. Label some, and export it again.")
+        problems.extend(problem for document in documents.values() for problem in document.problems)
+        if self.is_per_image:
+            problems.add(
+                "shared_stem",
+                "images differ only in their extension, so they cannot each have an annotation file",
+                describe_shared_stems(self._listing, [image.name for _, image in records]),
+                "Rename or remove one of them.",
+            )
+        if split in ("train", None):  # The splits may share a folder, so one report is enough.
+            self._report_unlisted_images(records, problems)
+        example = next((each for each in documents.values() if any(i.boxes for i in each.images)), documents[files[0]])
+        return to_raw_annotations(records, example, self._classes, self._format.exif_rule, problems)
+
+    def _report_unlisted_images(self, records: list[tuple[str, ImageRecord]], problems: ProblemList) -> None:
+        own = {_stem_key(image.name) for _, image in records}
+        listed = own | {_stem_key(image.name) for document in self._documents for image in document.images}
+        folders = {posixpath.dirname(image) for image in self._listing.images if _stem_key(image) in own}
+        problems.add(
+            "unlabelled_image",
+            "images that the annotations do not cover are not used",
+            (
+                each
+                for each in self._listing.images
+                if posixpath.dirname(each) in folders and _stem_key(each) not in listed
+            ),
+            "To train on one as background, list it with no boxes.",
+            "note",
+        )
+
+
+def _stem_key(path: str) -> str:
+    return normalize_path(stem_of(path))
