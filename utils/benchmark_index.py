@@ -1,9 +1,10 @@
 """Time the index against pycocotools on a synthetic dataset of COCO's size, and on a tenth of it.
 
-    python utils/benchmark_index.py FOLDER [--images 118000] [--write_only]
+    python utils/benchmark_index.py FOLDER [--images 118000] [--write_only] [--formats]
 
 FOLDER receives the datasets (about 500 MB) and keeps them for the next run. Each figure comes from a fresh process.
 The images are links to a few JPEG files, so the times leave out reading 118,000 files from a cold disk.
+With --formats, it reports the CPU time and the peak memory of indexing the same boxes in each of the other formats.
 """
 
 import argparse
@@ -19,6 +20,7 @@ import time
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from pathlib import Path
+from string import Template
 from typing import Any
 
 import numpy as np
@@ -27,8 +29,11 @@ from PIL import Image
 from pycocotools.coco import COCO
 
 from efficientdet.common.console import format_table
+from efficientdet.common.files import make_folder
 from efficientdet.config.settings import Settings
 from efficientdet.data.build import load_coco_annotations, load_dataset
+from efficientdet.data.formats import open_path
+from efficientdet.data.index_cache import index_source
 
 BOXES_PER_IMAGE = 860_000 / 118_000
 POINTS_PER_POLYGON = 28  # gives a file of the size of COCO's train2017
@@ -39,16 +44,21 @@ def annotation_file(folder: Path, split: str = "train") -> Path:
     return folder / "annotations" / f"instances_{split}.json"
 
 
+def write_images(folder: Path, count: int, rng: np.random.Generator, name: str = "{:012}.jpg") -> list[str]:
+    folder.mkdir(parents=True)
+    image = Image.fromarray(rng.integers(0, 256, (30, 40, 3), np.uint8)).resize((640, 480))
+    names = list(map(name.format, range(count)))
+    for number, each in enumerate(names):
+        if number % LINKS_PER_FILE:
+            os.link(folder / names[number - number % LINKS_PER_FILE], folder / each)
+        else:
+            image.save(folder / each)
+    return names
+
+
 def write_split(folder: Path, split: str, count: int) -> None:
     rng = np.random.default_rng(0)
-    (folder / split).mkdir(parents=True)
-    image = Image.fromarray(rng.integers(0, 256, (30, 40, 3), np.uint8)).resize((640, 480))
-    names = [f"{number:012}.jpg" for number in range(count)]
-    for number, name in enumerate(names):
-        if number % LINKS_PER_FILE:
-            os.link(folder / split / names[number - number % LINKS_PER_FILE], folder / split / name)
-        else:
-            image.save(folder / split / name)
+    names = write_images(folder / split, count, rng)
     images = [{"id": number, "file_name": name, "width": 640, "height": 480} for number, name in enumerate(names)]
     categories = [{"id": number, "name": f"class {number}"} for number in range(1, 81)]
     polygons = [
@@ -65,6 +75,70 @@ def write_split(folder: Path, split: str, count: int) -> None:
                 f'"category_id": {number % 80 + 1}, "id": {number}}}'
             )
         file.write("]}")
+
+
+def write_formats(folder: Path, count: int) -> dict[str, Path]:
+    """Write one set of images with its boxes in each format, and return a file of each."""
+    rng = np.random.default_rng(0)
+    names = write_images(folder, count, rng, "frame_{:06}.jpg")
+    boxes = dict(zip(names, rng.integers(4, 240, (count, round(BOXES_PER_IMAGE), 4)).tolist(), strict=True))
+
+    def each_box(name: str, template: str, separator: str = ",") -> str:
+        return separator.join(
+            Template(template).substitute(
+                name=name, frame=name[6:-4], label=f"class {x % 80}", x=x, y=y, w=w, h=h, x2=x + w, y2=y + h
+            )
+            for x, y, w, h in boxes[name]
+        )
+
+    def each_image(start: str, box: str, end: str, separator: str = ",", box_separator: str = ",") -> str:
+        return separator.join(start.replace("$name", name) + each_box(name, box, box_separator) + end for name in names)
+
+    corners = 'xtl="$x" ytl="$y" xbr="$x2" ybr="$y2"'
+    size = '"x": $x, "y": $y, "width": $w, "height": $h'
+    region = '{"from_name": "a", "value": {"x": 0.$x, "y": 0.$y, "width": 9.$w, "height": 9.$h, "labels": ["$label"]}}'
+    cvat = each_image('<image name="$name">', f'<box label="$label" {corners}/>', "</image>", "", "")
+    tracks = each_image("", f'<track label="$label"><box frame="$frame" {corners}/></track>', "", "", "")
+    tasks = each_image('{"data": {"image": "$name"}, "annotations": [{"result": [', region, "]}]}")
+    createml = each_image(
+        '{"image": "$name", "annotations": [', f'{{"label": "$label", "coordinates": {{{size}}}}}', "]}"
+    )
+    objects = '{"bbox": [$x, $y, $w, $h], "category": "$label"}'
+    files = {
+        "cvat_images.xml": f"<annotations>{cvat}</annotations>",
+        "cvat_video.xml": f"<annotations>{tracks}</annotations>",
+        "label_studio.json": f"[{tasks}]",
+        "createml.json": f"[{createml}]",
+        "metadata.jsonl": each_image('{"file_name": "$name", "objects": [', objects, "]}", "\n"),
+        "boxes.csv": "file,class,x,y,w,h\n" + each_image("", "$name,$label,$x,$y,$w,$h", "", "\n", "\n"),
+    }
+    for file, text in files.items():
+        (folder / file).write_text(text)
+    for name in names:
+        shapes = each_box(name, '{"label": "$label", "shape_type": "rectangle", "points": [[$x, $y], [$x2, $y2]]}')
+        (folder / name).with_suffix(".json").write_text(f'{{"imagePath": "{name}", "shapes": [{shapes}]}}')
+    return {file: folder / file for file in files} | {"labelme": (folder / names[0]).with_suffix(".json")}
+
+
+def measure_format(file: Path, cache: Path) -> str:
+    """Return the CPU time and the peak memory of indexing `file`. Only Label Studio's format needs the images."""
+    start = time.process_time()
+    listing, (source,) = open_path(file)
+    index_source(listing, source, cache, with_images=False)
+    return f"{time.process_time() - start:.1f} s, {peak_megabytes():,.0f} MB"
+
+
+def compare_formats(folder: Path, counts: list[int]) -> None:
+    columns = []
+    for count in counts:
+        with tempfile.TemporaryDirectory(dir=folder) as temporary:
+            files = in_fresh_process(write_formats, Path(temporary) / "data", count)
+            columns.append([in_fresh_process(measure_format, file, Path(temporary)) for file in files.values()])
+    print(format_table([["", *(f"{count:,} images" for count in counts)], *zip(files, *columns, strict=True)]))
+
+
+def peak_megabytes() -> float:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
 
 
 def load_with_pycocotools(folder: Path, _: Path) -> Any:
@@ -85,7 +159,7 @@ def timed(job: Callable[[Path, Path], Any], folder: Path, cache: Path) -> tuple[
     start = time.perf_counter()
     result = job(folder, cache)  # noqa: F841  (freeing it is not part of the time)
     seconds = time.perf_counter() - start
-    return seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
+    return seconds, peak_megabytes()
 
 
 def pickled_split(folder: Path, cache: Path) -> bytes:
@@ -135,7 +209,11 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--images", type=int, default=118_000)
     parser.add_argument("--write_only", action="store_true", help="write the datasets and stop")
+    parser.add_argument("--formats", action="store_true", help="measure the other formats instead of COCO JSON")
     args = parser.parse_args()
+    if args.formats:
+        compare_formats(make_folder(args.folder), [args.images // 10, args.images])
+        return
     folders = {count: args.folder / f"{count}-images" for count in (args.images // 10, args.images)}
     for count, folder in folders.items():
         if not annotation_file(folder, "val").exists():

@@ -371,7 +371,7 @@ def hugging_face(root, dataset, one_file=False):
 
 
 def csv_text(examples, header, cells=None, delimiter=",", with_header=True):
-    """`cells` names the value of each column, by default as `header` does. Background images have a row without a box."""
+    """`cells` names the value of each column, by default as `header` does. A background image has an empty row."""
     rows = [header.split(",")] if with_header else []
     for example in examples:
         width, height = example.size
