@@ -41,10 +41,11 @@ def test_label_studio_declares_the_stored_size_for_upright_boxes(tmp_path):
     assert boxes_are_on_objects(index) and not x.warnings_of(index)
 
 
-@pytest.mark.parametrize("declared", [STORED, (0, 0)])
+@pytest.mark.parametrize("declared", [STORED, None])
 @pytest.mark.parametrize(("box", "drawn_on"), [(LOW, UPRIGHT), (RIGHT, STORED)])
 def test_a_box_that_fits_only_one_way_decides_for_the_split(tmp_path, declared, box, drawn_on):
-    index = x.opened(export(tmp_path, [CORNER, box], drawn_on, declared), "val")
+    spell = None if declared else lambda document, _: [image.pop("width") for image in document["images"]]
+    index = x.opened(export(tmp_path, [CORNER, box], drawn_on, STORED, spell), "val")
     assert boxes_are_on_objects(index) and not x.warnings_of(index)
 
 

@@ -118,6 +118,7 @@ def test_hugging_face_classes_without_names_keep_their_numbers(tmp_path):
         "image_name,BoxesString,domain\na,10 20 40 60,1",
         "id,boxes\na,\"[{'x': 10, 'y': 20, 'width': 30, 'height': 40}]\"",
         "sep=;\n;Photo;X;Y;W;H\n\n0;a.png;10,0;20;30;40\n;;;;;\n# the end",
+        "file,x,y,w,h\na.png,１０．０,20,30,40\nTotal,10,20,30,40\nExported on Monday",
         "path, x1, y1, x2, y2\rpath, x1, y1, x2, y2\rC:\\me\\a.png, 10, 20, 40, 60\r",
     ],
 )

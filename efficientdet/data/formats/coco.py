@@ -43,7 +43,7 @@ _FILE_NAME_KEYS = ("file_name", "filename", "path", "coco_url")
 _COCO_KEY = re.compile(r'"(images|annotations|categories)"\s*:\s*\[')
 _COCO_FIELD = re.compile(r'"(image_id|category_id|coco_url|supercategory|iscrowd|segmentation)"\s*:')
 _IMAGE_FIELDS = tuple(re.compile(rf'"{key}"\s*:') for key in ("file_name", "id", "height"))
-_ANNOTATION_NAME = re.compile(r"(?i)(^|/)annotations?[/._]|coco[^/]*$|(^|/)(result|labels)\.json$")
+_ANNOTATION_NAME = re.compile(r"(?i)(^|/)_?annotations?[/._]|coco[^/]*$|(^|/)(result|labels)\.json$")
 _POLYGONS = re.compile(r'"segmentation"\s*:\s*\[[^"{}]*\]')
 
 

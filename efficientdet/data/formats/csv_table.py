@@ -8,15 +8,17 @@ from itertools import islice
 from pathlib import Path
 
 from efficientdet.common.files import read_text
-from efficientdet.data.file_listing import SNIFF_BYTES, FileListing, infer_split, stem_of
+from efficientdet.data.file_listing import SNIFF_BYTES, FileListing, infer_split, normalize_path, stem_of, suffix_of
 from efficientdet.data.formats.csv_columns import Columns, column_key, find_columns, read_rows
 from efficientdet.data.formats.raw_annotations import NAN_BOX, BoxFormat, is_true, parse_number
 from efficientdet.data.formats.record_format import RecordFormat
 from efficientdet.data.formats.records import DEFAULT_CLASS, BoxRecord, Document, ImageRecord, label_of
+from efficientdet.data.image_io import IMAGE_SUFFIXES
 from efficientdet.data.problems import ProblemList
 from efficientdet.errors import InputError
 
 _NO_VALUE = frozenset({"", "nan", "na", "n/a", "#n/a", "null", "none", "-", "[]", "no_box"})
+_TOTALS = ("total", "totals", "grand total")
 _NUMBER = re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?")
 _KEYED_NUMBER = re.compile(rf"""["'](x|y|w|h)(?:idth|eight)?["']\s*:\s*({_NUMBER.pattern})""")
 _OPEN_IMAGES_CLASS = re.compile(r'(?m)^"?/[mg]/\w+"?,')
@@ -41,7 +43,7 @@ def _parse(listing: FileListing, file: str) -> Document:
     if (columns := find_columns(text[:SNIFF_BYTES])) is None:
         raise InputError(f"{path}: needs a header with columns such as filename, class, xmin, ymin, xmax and ymax.")
     # Open Images has one file for millions of images, and people download only those of some classes.
-    downloaded = set(map(stem_of, listing.images)) if _is_open_images(columns) else None
+    downloaded = {normalize_path(stem_of(image)) for image in listing.images} if _is_open_images(columns) else None
     class_names = _open_images_classes(listing) if _is_open_images(columns) else {}
     absent: dict[str, None] = {}
     images: dict[tuple[str, str], ImageRecord] = {}
@@ -50,7 +52,7 @@ def _parse(listing: FileListing, file: str) -> Document:
         boxes = _boxes(row, columns)
         if not name and boxes:
             raise InputError(f"{path}, line {line}: has a box, but no image. Put the image's name in every row.")
-        if downloaded and stem_of(name) not in downloaded:
+        if downloaded and normalize_path(stem_of(name)) not in downloaded:
             absent[name] = None
         elif name:
             cells = {role: row[index] for role, index in columns.others.items()}
@@ -72,12 +74,16 @@ def _parse(listing: FileListing, file: str) -> Document:
 
 
 def _data_rows(path: Path, text: str, columns: Columns) -> Iterator[tuple[int, list[str]]]:
-    """Yield each line number and row, padded to the header's length. Blank rows and comments are left out."""
+    """Yield each line number and row, padded to the header's length. Blank rows, remarks and totals are left out."""
     width = len(columns.header)
     line = 0
     try:
         for line, row in islice(read_rows(text, columns.delimiter), columns.first_row, None):
-            is_remark = sum(map(bool, row)) <= 1 and row[:1] != [] and row[0].startswith(("#", "\x1a"))
+            is_remark = len(row) == 1 and suffix_of(row[0]) not in IMAGE_SUFFIXES
+            is_remark |= bool(row) and (
+                row[min(columns.image, len(row) - 1)].lower() in _TOTALS
+                or (row[0].startswith("#") and not any(row[1:]))
+            )
             row += [""] * (width - len(row))
             if not any(row) or is_remark or column_key(row[columns.box[0]]) == columns.header[columns.box[0]]:
                 continue  # Files that were joined repeat their header.

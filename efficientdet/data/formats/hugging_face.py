@@ -36,7 +36,7 @@ def _parse(listing: FileListing, file: str) -> Document:
     classes = _classes_of_dataset_card(listing, posixpath.dirname(file))
     name_of_number = {str(number): name for number, name in enumerate(classes)}
     images = []
-    for number, line in enumerate(read_text(path).split("\n"), 1):
+    for number, line in enumerate(re.split(r"\r\n?|\n", read_text(path)), 1):
         if not line.strip():
             continue
         entry = as_object(parse_json(line, path, number))

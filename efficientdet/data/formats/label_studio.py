@@ -3,12 +3,13 @@
 import math
 import posixpath
 import re
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
 from efficientdet.common.files import read_text
-from efficientdet.data.file_listing import FileListing, suffix_of
+from efficientdet.data.file_listing import FileListing, normalize_path, suffix_of
 from efficientdet.data.formats.json_files import (
     JsonObject,
     as_object,
@@ -39,7 +40,7 @@ def _parse(listing: FileListing, file: str) -> Document:
     path = listing.root / file
     document = parse_json(read_text(path), path)
     tasks = as_objects([document] if isinstance(document, dict) else document, path, "the file")
-    local_names = set(map(posixpath.basename, listing.images)) if len(tasks) > 1 else None
+    local_names = _local_names(listing)
     images: dict[str, ImageRecord] = {}
     repeated = []
     for number, task in enumerate(tasks, 1):
@@ -88,20 +89,25 @@ def _image_urls(task: JsonObject, where: str) -> list[str]:
     texts = {key: urls for key, urls in lists.items() if urls and all(isinstance(url, str) for url in urls)}
     if "image" in texts:
         return texts["image"]
-    found = [urls for urls in texts.values() if suffix_of(_file_name(urls[0], None)) in IMAGE_SUFFIXES]
+    found = [urls for urls in texts.values() if suffix_of(_file_name(urls[0], frozenset())) in IMAGE_SUFFIXES]
     if len(found) != 1:
         raise InputError(f"{where}: its data names {len(found)} images. Name the key of the labeled one `image`.")
     return found[0]
 
 
-def _file_name(url: str, local_names: set[str] | None) -> str:
+@lru_cache(maxsize=1)  # There may be a file for each task.
+def _local_names(listing: FileListing) -> frozenset[str]:
+    return frozenset(normalize_path(posixpath.basename(image)) for image in listing.images)
+
+
+def _file_name(url: str, local_names: frozenset[str]) -> str:
     """Return the path in `url`. If only the file from before the upload is among `local_names`, return its name."""
     path = unquote(url.partition("?d=")[2]) if "?d=" in url else url.partition("?")[0]
     name = posixpath.basename(path)
-    if local_names is None or name in local_names:
-        return path
-    spellings = (unquote(name), _UPLOAD_PREFIX.sub("", unquote(name)), _UPLOAD_PREFIX.sub("", name))
-    return posixpath.join(posixpath.dirname(path), next((each for each in spellings if each in local_names), name))
+    spellings = (name, unquote(name), _UPLOAD_PREFIX.sub("", unquote(name)), _UPLOAD_PREFIX.sub("", name))
+    return posixpath.join(
+        posixpath.dirname(path), next((each for each in spellings if normalize_path(each) in local_names), name)
+    )
 
 
 def _label(region: JsonObject) -> str:

@@ -75,7 +75,7 @@ def parse_number(value: object) -> float:
     """Return `value` as a float, or NaN. A comma is a decimal comma, unless it could be a thousands separator."""
     try:
         if isinstance(value, str) and not _THOUSANDS_SEPARATOR.fullmatch(value):
-            return float(value.replace(",", ".").replace("−", "-"))
+            return float(value.replace(",", ".").replace("−", "-").replace("．", "."))
         return float(value) if isinstance(value, int | float) else np.nan
     except (ValueError, OverflowError):
         return np.nan
