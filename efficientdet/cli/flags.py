@@ -14,7 +14,7 @@ from efficientdet.errors import InputError
 
 DATA_SETTINGS = (
     *("data", "project_name", "data_path", "train_set", "val_set", "test_set"),
-    *("obj_list", "class_map", "partial_labels", "cache_dir"),
+    *("obj_list", "class_map", "partial_labels", "exif", "ignore_difficult", "cache_dir"),
 )
 # What to say when a command does not have one of these flags, which users know from other tools.
 _FLAG_HINTS = {

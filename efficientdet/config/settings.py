@@ -103,6 +103,12 @@ class Settings:
     partial_labels: bool | None = _data(
         None, parsers.boolean, "BOOL", "Mask the classes that a source does not list, in the loss and in scoring. "
         "False treats them as background in its images.", unset="on with several sources")
+    exif: str = _data(
+        "auto", ("auto", "apply", "ignore"), "", "Whether the dataset's photos were labeled upright (apply) or without "
+        "their EXIF rotation (ignore). auto decides from the labeling tool, the declared sizes and the boxes.")
+    ignore_difficult: bool = _data(
+        False, parsers.boolean, "BOOL", "Treat objects that are marked as difficult, as in Pascal VOC, like crowd "
+        "regions: they are not trained on, and scoring ignores them.")
     num_workers: int | None = _data(
         None, parsers.integer(0, 256), "N", "The number of data loader worker processes per device.", short="-n")
     cache: str = _data("auto", ("auto", "ram", "disk", "none"), "", "Where to cache decoded images.")

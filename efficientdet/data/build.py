@@ -16,7 +16,7 @@ from efficientdet.data.data_source import DataSource
 from efficientdet.data.dataset_index import DatasetIndex
 from efficientdet.data.file_listing import FileListing, list_files_near
 from efficientdet.data.formats import coco
-from efficientdet.data.index_cache import IndexedSplit, index_source, memory_map_split
+from efficientdet.data.index_cache import DEFAULT_OPTIONS, IndexedSplit, ReadOptions, index_source, memory_map_split
 from efficientdet.data.merge import merge_sources, report_masked_classes
 from efficientdet.data.problems import ProblemList
 from efficientdet.errors import InputError
@@ -74,6 +74,7 @@ def load_coco_annotations(
     obj_list: tuple[str, ...] | None = None,
     class_map: ClassMap | None = None,
     strict_class_map: bool = True,
+    options: ReadOptions = DEFAULT_OPTIONS,
 ) -> DatasetIndex:
     """Index one COCO JSON file as the split "val".
 
@@ -84,13 +85,14 @@ def load_coco_annotations(
         obj_list: The classes to keep. None keeps all.
         class_map: The new name of each class that is renamed, or None for one that is dropped.
         strict_class_map: As for `load_dataset`.
+        options: How to read the annotations.
     """
     if not os.path.isfile(file):  # noqa: PTH113  (Path.is_file raises on a long name)
         raise InputError(f"{file}: there is no such file. Name a COCO JSON file of annotations.")
     listing, name = list_files_near(file) if with_images else (FileListing(file.parent, ()), file.name)
     listing.watch(name)
     source = coco.make_source(listing, name)
-    val = index_source(listing, source, cache_folder(cache_dir, "index"), with_images)
+    val = index_source(listing, source, cache_folder(cache_dir, "index"), with_images, options)
     if strict_class_map:
         check_class_map(class_map or {}, val.classes, str(file))
     problems = ProblemList(str(file))

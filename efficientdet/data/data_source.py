@@ -11,7 +11,7 @@ from efficientdet.data.archive import unpack_zip
 from efficientdet.data.file_listing import FileListing, normalize_path, stem_of
 from efficientdet.data.formats import open_path
 from efficientdet.data.formats.raw_annotations import AnnotationSource
-from efficientdet.data.index_cache import IndexedSplit, index_source
+from efficientdet.data.index_cache import IndexedSplit, ReadOptions, index_source
 from efficientdet.data.prediction_folder import COCO_ANNOTATIONS, PREDICTIONS, find_clean_dataset
 from efficientdet.data.problems import Problem, ProblemList
 from efficientdet.errors import InputError
@@ -39,6 +39,7 @@ class DataSource:
         self.listing, self._sets = open_path(find_clean_dataset(path) if path.is_dir() else path)
         self.set_names = {"train": settings.train_set, "val": settings.val_set, "test": settings.test_set}
         self._cache = cache_folder(settings.cache_dir, "index")
+        self._options = ReadOptions(settings.exif, settings.ignore_difficult)
         self._indexed: dict[str, IndexedSplit] = {}
         self._used: list[AnnotationSource] = []
 
@@ -88,7 +89,7 @@ class DataSource:
     def _index(self, name: str, with_images: bool) -> IndexedSplit:
         if with_images or name not in self._indexed:
             self._used.append(_choose_source(self.listing, self._sets, name, self.set_names))
-            self._indexed[name] = index_source(self.listing, self._used[-1], self._cache, with_images)
+            self._indexed[name] = index_source(self.listing, self._used[-1], self._cache, with_images, self._options)
         return self._indexed[name]
 
     def _index_if_usable(self, names: Iterable[str], with_images: bool) -> dict[str, IndexedSplit]:

@@ -18,6 +18,7 @@ from efficientdet.config.settings import Settings, parse_settings
 from efficientdet.data.build import load_coco_annotations, load_dataset, log_problems
 from efficientdet.data.dataset_index import DatasetIndex, Split
 from efficientdet.data.image_io import ImageError
+from efficientdet.data.index_cache import ReadOptions
 from efficientdet.errors import InputError
 from efficientdet.evaluation.metrics import Evaluation, evaluate
 from efficientdet.evaluation.report import write_report
@@ -30,7 +31,7 @@ DEFAULT_MAX_DETECTIONS = 100
 # The settings of a checkpoint that describe the dataset it was trained on.
 _DATASET_SETTINGS = (
     *("data", "project_name", "data_path", "train_set", "val_set", "test_set"),
-    *("obj_list", "partial_labels"),
+    *("obj_list", "partial_labels", "exif", "ignore_difficult"),
 )
 
 
@@ -162,6 +163,7 @@ class Evaluator:
             obj_list=settings.obj_list,
             class_map=settings.class_map,
             strict_class_map=strict,
+            options=ReadOptions(settings.exif, settings.ignore_difficult),
         )
 
     def _with_training_dataset(self, train_values: dict[str, Any], weights: Path) -> dict[str, Any]:

@@ -57,3 +57,10 @@ def test_without_evidence_a_warning_names_the_setting(tmp_path):
     (problem,) = x.opened(export(tmp_path, [CORNER], UPRIGHT, STORED), "val").problems
     assert (problem.kind, problem.severity) == ("exif_ambiguous", "warning")
     assert "--exif apply" in json.dumps(problem.to_json())
+
+
+@pytest.mark.parametrize(("setting", "drawn_on"), [("apply", UPRIGHT), ("ignore", STORED)])
+def test_the_setting_decides(tmp_path, setting, drawn_on):
+    x.opened(export(tmp_path, [CORNER], drawn_on, STORED), "val")  # This index must not be reused.
+    index = x.opened(tmp_path, "val", exif=setting)
+    assert boxes_are_on_objects(index) and not index.problems

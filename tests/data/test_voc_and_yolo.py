@@ -247,3 +247,18 @@ def test_image_lists_may_lie_outside_the_yamls_folder(tmp_path, monkeypatch, lin
     x.assert_reads(tmp_path / "config", DATASET)
     x.write(tmp_path / f"set/labels/{FIRST.stem}.txt", "")
     assert x.contents(x.opened(tmp_path / "config"), "train")[FIRST.name][1] == []
+
+
+def test_difficult_objects_can_be_ignore_regions(tmp_path):
+    image = x.LabeledImage("a.jpg", (40, 40), [("cat", 1, 2, 10, 11), ("cat", 20, 20, 30, 31)])
+    x.voc(tmp_path, {"val": [image]}, spell=lambda text: text.replace("<difficult>0", "<difficult>1", 1))
+    assert x.opened(tmp_path, "val").splits["val"].crowd.tolist() == [False, False]
+    val = x.opened(tmp_path, "val", ignore_difficult=True).splits["val"]
+    assert (val.crowd.tolist(), val.ground_truth(0)[0].tolist()) == ([True, False], [[20, 20, 30, 31]])
+
+
+def test_a_named_yaml_uses_only_its_own_folders(tmp_path):
+    x.yolo(tmp_path / "other", x.random_dataset(4))
+    (x.yolo(tmp_path, x.merged(DATASET, "train"), val=None) / "data.yaml").rename(tmp_path / "mine.yml")
+    index = x.opened(tmp_path / "mine.yml")
+    assert x.contents(index, "train") | x.contents(index, "val") == x.expected(DATASET["train"] + DATASET["val"])
