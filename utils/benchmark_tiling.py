@@ -35,7 +35,7 @@ def write_dataset(folder: Path, index: DatasetIndex, side: int, cell: tuple[int,
         for position in range(side**2):
             row = number * side**2 + position
             left, top = position % side * cell[0], position // side * cell[1]
-            mosaic.paste(Image.fromarray(split.read(row, index.white_level)), (left, top))
+            mosaic.paste(Image.fromarray(split.read(row, index.levels)), (left, top))
             for (x1, y1, x2, y2), label in zip(*(each.tolist() for each in split.ground_truth(row)), strict=True):
                 box = [x1 + left, y1 + top, x2 - x1, y2 - y1]
                 annotations.append({"image_id": number, "category_id": label, "bbox": box})

@@ -17,6 +17,7 @@ from efficientdet.data.dataset_index import DatasetIndex
 from efficientdet.data.file_listing import FileListing, list_files_near
 from efficientdet.data.formats import coco
 from efficientdet.data.index_cache import DEFAULT_OPTIONS, IndexedSplit, ReadOptions, index_source, memory_map_split
+from efficientdet.data.levels import choose_levels, join_ranges
 from efficientdet.data.merge import merge_sources, report_masked_classes
 from efficientdet.data.problems import ProblemList
 from efficientdet.errors import InputError
@@ -168,7 +169,7 @@ def _build_index(
         classes=tuple(classes.values()),
         category_ids=splits[required[0]].category_ids,
         splits={name: memory_map_split(split, cache) for name, split in splits.items()},
-        white_level=max(filter(None, (each.white_level for each in required_splits)), default=None),
+        levels=choose_levels(join_ranges(each.value_range for each in required_splits)),
         problems=tuple(
             dict.fromkeys([*(problem for each in indexed.values() for problem in each.problems), *problems])
         ),

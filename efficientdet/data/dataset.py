@@ -63,10 +63,10 @@ class CocoDataset(torch.utils.data.Dataset[Sample]):
                 np.flatnonzero((masks == mask).all(1)[self.split.source_indices]) for mask in masks
             ]
         if augmenter is None:
-            self.image_cache = ImageCache(self.split, index.white_level, resizer.size if resizer else None)
+            self.image_cache = ImageCache(self.split, index.levels, resizer.size if resizer else None)
         else:
             width, height = (side * augmenter.scale_jitter[1] for side in augmenter.size)
-            self.image_cache = ImageCache(self.split, index.white_level, (width, height), jpeg_draft=True)
+            self.image_cache = ImageCache(self.split, index.levels, (width, height), jpeg_draft=True)
 
     @property
     def pixels(self) -> ImageCache:

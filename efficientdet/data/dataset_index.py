@@ -11,6 +11,7 @@ import numpy as np
 from efficientdet.data.array_store import ArrayStore, digest
 from efficientdet.data.ids import EXCLUDED, Id, lookup_ids, unpack_id, unpack_text
 from efficientdet.data.image_io import read_image
+from efficientdet.data.levels import Levels
 from efficientdet.data.problems import Problem
 
 SAME_BOX_TOLERANCE = 0.011  # in pixels; results files are rounded to two decimals
@@ -131,9 +132,9 @@ class Split:
         """Return the (N,) number of non-crowd boxes in each image."""
         return np.bincount(self.box_image_indices()[~self.crowd], minlength=len(self))
 
-    def read(self, index: int, white_level: int | None, min_size: tuple[int, int] | None = None) -> np.ndarray:
-        """Decode image `index` to (H, W, 3) uint8 RGB. See `read_image` for `white_level` and `min_size`."""
-        return read_image(self.path(index), white_level, apply_exif=not self.ignore_exif[index], min_size=min_size)
+    def read(self, index: int, levels: Levels | None, min_size: tuple[int, int] | None = None) -> np.ndarray:
+        """Decode image `index` to (H, W, 3) uint8 RGB. See `read_image` for `levels` and `min_size`."""
+        return read_image(self.path(index), levels, apply_exif=not self.ignore_exif[index], min_size=min_size)
 
     def fingerprint(self) -> str:
         """Return a hash of the image names, the image sizes and the boxes. Moving the dataset does not change it."""
@@ -261,7 +262,7 @@ class DatasetIndex:
     classes: tuple[str, ...]
     category_ids: tuple[Id, ...]  # the dataset's own id for each label, as its first split numbers them
     splits: dict[str, Split]
-    white_level: int | None  # the 16-bit value that becomes 255; None if all images have 8 bits
+    levels: Levels | None  # the 16-bit values that become 0 and 255; None if all images have 8 bits
     problems: tuple[Problem, ...] = ()
 
 

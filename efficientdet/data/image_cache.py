@@ -27,6 +27,7 @@ from efficientdet.common.files import (
 )
 from efficientdet.common.system import available_memory, usable_cores
 from efficientdet.data.dataset_index import Split
+from efficientdet.data.levels import Levels
 from efficientdet.data.transforms import fitted_size, resize_image
 from efficientdet.errors import InputError
 
@@ -43,13 +44,13 @@ class ImageCache:
 
     Args:
         split: The images.
-        white_level: See `read_image`.
+        levels: See `read_image`.
         max_size: Larger images are downscaled to fit this (width, height). None keeps the original size.
         jpeg_draft: Whether the JPEG decoder does part of the downscaling, which is faster and less exact.
     """
 
     split: Split
-    white_level: int | None
+    levels: Levels | None
     max_size: tuple[float, float] | None
     jpeg_draft: bool = False
 
@@ -113,7 +114,7 @@ class ImageCache:
 
     def _decode(self, index: int) -> np.ndarray:
         width, height = self._sizes[index].tolist()
-        image = self.split.read(index, self.white_level, (width, height) if self.jpeg_draft else None)
+        image = self.split.read(index, self.levels, (width, height) if self.jpeg_draft else None)
         return resize_image(image, (width, height))
 
     def _fill_ram(self, pointer: Path | None, required: bool) -> bool:
@@ -175,7 +176,7 @@ class ImageCache:
                 f"{error.filename}: removed after the dataset was indexed ({error.strerror}). Start again."
             ) from error
         sizes = self._sizes[indices.start : indices.stop].tobytes()
-        return _digest((file_stats, sizes, self.white_level, self.max_size, self.jpeg_draft))
+        return _digest((file_stats, sizes, self.levels, self.max_size, self.jpeg_draft))
 
     def _write(self, file: BinaryIO, indices: range, progress: Progress) -> None:
         threads = min(usable_cores(), 16)

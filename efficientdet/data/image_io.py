@@ -16,6 +16,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
+from efficientdet.data.levels import Levels, ValueRange, measure_range, scale_to_uint8
 from efficientdet.errors import InputError
 
 MAX_PIXELS = 250_000_000
@@ -77,7 +78,7 @@ class ImageInfo(NamedTuple):
 
 def read_image(
     path: str | Path,
-    white_level: int | None = None,
+    levels: Levels | None = None,
     *,
     apply_exif: bool = True,
     min_size: tuple[int, int] | None = None,
@@ -86,7 +87,7 @@ def read_image(
 
     Args:
         path: The file.
-        white_level: The value that becomes 255 in an image of more than 8 bits. None applies `white_level_of`.
+        levels: The values that become 0 and 255 in an image of more than 8 bits. None uses the image's bit depth.
         apply_exif: Whether to apply the EXIF orientation.
         min_size: If given, a JPEG may be decoded at a smaller scale, but not below this (width, height).
     """
@@ -95,25 +96,20 @@ def read_image(
         if min_size is not None:
             width, height = (max(1, side) for side in min_size)
             image.draft(None, (height, width) if apply_exif and orientation > 4 else (width, height))
-        return _decode(image, white_level, orientation, apply_exif)
+        return _decode(image, levels, orientation, apply_exif)
 
 
-def to_rgb(image: Image.Image, white_level: int | None = None) -> np.ndarray:
-    """Convert a PIL `image` to upright (H, W, 3) uint8 RGB. See `read_image` for `white_level`."""
+def to_rgb(image: Image.Image, levels: Levels | None = None) -> np.ndarray:
+    """Convert a PIL `image` to upright (H, W, 3) uint8 RGB. See `read_image` for `levels`."""
     with _translate_errors(getattr(image, "filename", "") or "The image"):
-        return _decode(image, white_level, _exif_orientation(image), apply_exif=True)
+        return _decode(image, levels, _exif_orientation(image), apply_exif=True)
 
 
-def white_level_of(peak: float) -> int:
-    """Return the largest value of the fewest bits that hold `peak`: 4095 for 12-bit data, 1 for floats from 0 to 1."""
-    return 1 if peak <= 1 else max(255, 2 ** int(peak).bit_length() - 1)
-
-
-def read_white_level(path: str | Path) -> int:
-    """Return the white level of the image at `path`. It is 255 for an 8-bit image."""
+def read_value_range(path: str | Path) -> ValueRange | None:
+    """Return the range of the values in the image at `path`, or None if it has 8 bits."""
     with _open_file(path) as image:
         values = _high_bit_depth_values(image)
-        return 255 if values is None else white_level_of(values.max())
+        return None if values is None else measure_range(values)
 
 
 def inspect_image(path: str | Path) -> ImageInfo:
@@ -212,14 +208,13 @@ def _exif_orientation(image: Image.Image) -> int:
     return int(value) if value is not None and value in _TRANSPOSE_OF_ORIENTATION else 1
 
 
-def _decode(image: Image.Image, white_level: int | None, orientation: int, apply_exif: bool) -> np.ndarray:
+def _decode(image: Image.Image, levels: Levels | None, orientation: int, apply_exif: bool) -> np.ndarray:
     if image.format == "TIFF":  # Pillow applies a TIFF's orientation while loading, so it may have to be undone.
         orientation = 1 if apply_exif else {6: 8, 8: 6}.get(orientation, orientation)
     elif not apply_exif:
         orientation = 1
     if (values := _high_bit_depth_values(image)) is not None:
-        values *= 255 / (white_level or white_level_of(values.max()))
-        image = Image.fromarray(values.clip(0, 255).round().astype(np.uint8))
+        image = Image.fromarray(scale_to_uint8(values, levels))
     if image.has_transparency_data:
         image = image.convert("RGBA")
         if _is_transparency(image.getchannel("A")):

@@ -15,6 +15,7 @@ from efficientdet.data.dataset_index import Split
 from efficientdet.data.file_listing import FileListing, normalize_path, stem_of
 from efficientdet.data.formats.raw_annotations import AnnotationSource, RawAnnotations
 from efficientdet.data.ids import pack_ids, pack_texts
+from efficientdet.data.levels import ValueRange
 from efficientdet.data.problems import Problem, ProblemList
 from efficientdet.data.sanitize import sanitize_boxes, scan_declared_sizes, scan_images
 
@@ -41,7 +42,7 @@ class IndexedSplit:
     classes: list[str]
     supercategories: list[str]
     held_out: np.ndarray  # (N,) bool: the images to validate on if the dataset has no validation split
-    white_level: int | None
+    value_range: ValueRange | None  # of the images with more than 8 bits
     problems: list[Problem]
 
 
@@ -86,7 +87,7 @@ def index_source(
         classes=metadata["classes"],
         supercategories=metadata["supercategories"],
         held_out=store.arrays["held_out"],
-        white_level=metadata["white_level"],
+        value_range=metadata["value_range"] and ValueRange(*metadata["value_range"]),
         problems=[replace(Problem(*row), file=split.source, records=tuple(row[-1])) for row in metadata["problems"]],
     )
 
@@ -131,7 +132,7 @@ def _build(listing: FileListing, source: AnnotationSource, with_images: bool, op
             "category_ids": raw.category_ids,
             "extra_categories": raw.extra_categories,
             "supercategories": raw.supercategories,
-            "white_level": scan.white_level,
+            "value_range": scan.value_range,
             "problems": [astuple(problem) for problem in problems],
             "unlisted_images": sorted(opened.difference(listing.images)),
         }

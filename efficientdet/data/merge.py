@@ -19,6 +19,7 @@ from efficientdet.data.data_source import DataSource
 from efficientdet.data.dataset_index import DatasetIndex, SourceInfo, Split, counts_to_offsets
 from efficientdet.data.ids import EXCLUDED, Id, pack_ids, unpack_id
 from efficientdet.data.index_cache import IndexedSplit
+from efficientdet.data.levels import join_ranges
 from efficientdet.data.problems import Problem, ProblemList
 from efficientdet.errors import InputError
 
@@ -170,7 +171,7 @@ def _concatenate(
         classes=list(categories),
         supercategories=[],
         held_out=np.zeros(num_images, bool),
-        white_level=max(filter(None, (part.white_level for part in parts.values())), default=None),
+        value_range=join_ranges(part.value_range for part in parts.values()),
         problems=[problem for part in parts.values() for problem in part.problems],
     )
 

@@ -13,13 +13,14 @@ from efficientdet.data.dataset_index import counts_to_offsets
 from efficientdet.data.exif import choose_ignore_exif
 from efficientdet.data.file_listing import FileListing, find_image_files
 from efficientdet.data.formats.raw_annotations import AnnotationSource, RawAnnotations
-from efficientdet.data.image_io import ImageError, ImageInfo, inspect_image, read_white_level
+from efficientdet.data.image_io import ImageError, ImageInfo, inspect_image, read_value_range
+from efficientdet.data.levels import ValueRange, join_ranges
 from efficientdet.data.problems import ProblemList, Severity
 from efficientdet.errors import InputError
 
 MAX_SKIPPED_FRACTION = 0.1  # of a split's images
 ALWAYS_SKIPPABLE_IMAGES = 2  # allowed even if that is more than the fraction
-WHITE_LEVEL_SAMPLES = 200
+VALUE_RANGE_SAMPLES = 200
 SILENT_CLIP_PIXELS = 0.5  # Clipping a box by this much is rounding, and is not reported.
 FORMAT_EVIDENCE_FRACTION = 0.95  # of the boxes must fit another box format before that format is suspected
 _IMAGES_PER_TASK = 32
@@ -34,7 +35,7 @@ class ImageScan:
     usable: np.ndarray  # (N,) bool
     ignore_exif: np.ndarray  # (N,) bool: the image was labeled without its EXIF rotation
     declared_sideways: np.ndarray  # (N,) bool: it was labeled upright, but its declared size is the stored one
-    white_level: int | None = None
+    value_range: ValueRange | None = None  # of the images with more than 8 bits
 
 
 def scan_declared_sizes(raw: RawAnnotations, problems: ProblemList) -> ImageScan:
@@ -99,14 +100,14 @@ def scan_images(
     transposed = info[:, 2] > 4
     ignore_exif = choose_ignore_exif(raw, names, stored_sizes, info[:, 2], exif, problems)
     high_bit_depth = np.flatnonzero(info[:, 3])
-    sampled = high_bit_depth[:: max(1, len(high_bit_depth) // WHITE_LEVEL_SAMPLES)]
+    sampled = high_bit_depth[:: max(1, len(high_bit_depth) // VALUE_RANGE_SAMPLES)]
     return ImageScan(
         names=names,
         sizes=np.where((transposed & ~ignore_exif)[:, None], stored_sizes[:, ::-1], stored_sizes),
         usable=usable,
         ignore_exif=ignore_exif,
         declared_sideways=transposed & ~ignore_exif & (raw.sizes == stored_sizes).all(1),
-        white_level=max((read_white_level(listing.full_path(names[i])) for i in sampled), default=None),
+        value_range=join_ranges(read_value_range(listing.full_path(names[i])) for i in sampled),
     )
 
 

@@ -11,6 +11,7 @@ from PIL import Image
 from efficientdet.common.console import Progress
 from efficientdet.common.system import usable_cores
 from efficientdet.data.dataset_index import DatasetIndex, Split
+from efficientdet.data.levels import Levels
 from efficientdet.data.problems import Problem, ProblemList, Severity
 from efficientdet.errors import InputError
 
@@ -37,14 +38,14 @@ def find_duplicates(index: DatasetIndex) -> list[Problem]:
     problems = ProblemList("")
     train_thumbnails = None
     if sum(map(len, index.splits.values())) <= MAX_IMAGES_COMPARED:
-        train_thumbnails = _thumbnails(train, index.white_level)
+        train_thumbnails = _thumbnails(train, index.levels)
     else:
         message = f"with over {MAX_IMAGES_COMPARED:,} images, the splits are only checked for identical files"
         problems.append(Problem("large_dataset", "note", problems.file, message, ""))
     for name, other in index.splits.items():
         thumbnails = train_thumbnails
         if other is not train and train_thumbnails is not None:
-            thumbnails = _thumbnails(other, index.white_level)
+            thumbnails = _thumbnails(other, index.levels)
         problems += _problem_of_pairs(
             "shared_picture",
             f"the same image is in two sources, so {name} has it twice",
@@ -104,9 +105,9 @@ def _find_matches(
     return _similar_images(train_thumbnails, other_thumbnails)
 
 
-def _thumbnails(split: Split, white_level: int | None) -> np.ndarray:
+def _thumbnails(split: Split, levels: Levels | None) -> np.ndarray:
     def make_thumbnail(index: int) -> np.ndarray:
-        image = split.read(index, white_level, (4 * _THUMBNAIL_SIZE, 4 * _THUMBNAIL_SIZE))
+        image = split.read(index, levels, (4 * _THUMBNAIL_SIZE, 4 * _THUMBNAIL_SIZE))
         return np.asarray(Image.fromarray(image).resize((_THUMBNAIL_SIZE, _THUMBNAIL_SIZE), Image.Resampling.BILINEAR))
 
     thumbnails = np.empty((len(split), _THUMBNAIL_SIZE, _THUMBNAIL_SIZE, 3), np.uint8)

@@ -114,8 +114,9 @@ class DatasetSummary:
                 f" Training fits them to cover {coverage(self.box_sizes, self.spec):.1%}: "
                 f"anchor_scale {fitted.scale:g}, anchors_ratios {list(fitted.ratios)}."
             )
-        if self.index.white_level is not None:
-            lines.append(f"In images of more than 8 bits, the value {self.index.white_level} is white.")
+        if self.index.levels is not None:
+            dark, white = self.index.levels
+            lines.append(f"In images of more than 8 bits, the value {white:.10g} is white, and {dark:.10g} is black.")
         return lines
 
     def _splits_of_source(self, number: int) -> dict[str, Split]:

@@ -28,7 +28,7 @@ def inference_on_dataset(pipeline: Pipeline, mapping: ClassMapping) -> Results:
     """Run `pipeline` on every image of `mapping.split`, and return the detections with that split's labels."""
     split = mapping.split
     images = pipeline.prefetch(
-        lambda index: (index, split.read(index, pipeline.backend.spec.white_level)),
+        lambda index: (index, split.read(index, pipeline.backend.spec.levels)),
         range(len(split)),
         lambda index: 3 * int(split.sizes[index].prod()),
     )

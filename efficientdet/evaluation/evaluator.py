@@ -19,6 +19,7 @@ from efficientdet.data.build import load_coco_annotations, load_dataset, log_pro
 from efficientdet.data.dataset_index import DatasetIndex, Split
 from efficientdet.data.image_io import ImageError
 from efficientdet.data.index_cache import ReadOptions
+from efficientdet.data.levels import Levels
 from efficientdet.errors import InputError
 from efficientdet.evaluation.metrics import Evaluation, evaluate
 from efficientdet.evaluation.report import write_report
@@ -43,7 +44,7 @@ class EvaluationRun:
     results: Results
     source: Path  # the model or the results file
     split_with_images: Split | None = None  # None if only the annotations are available
-    white_level: int | None = None
+    levels: Levels | None = None
 
     def write(self, folder: Path) -> None:
         """Write detections.json, metrics.json and report.html to `folder`."""
@@ -62,7 +63,7 @@ class EvaluationRun:
         if self.split_with_images is None or (index := self.split_with_images.find_images([image_id])[0]) < 0:
             return name, None
         try:
-            return name, self.split_with_images.read(index, self.white_level)
+            return name, self.split_with_images.read(index, self.levels)
         except ImageError as error:
             log.warning("An image is missing from the report. %s", error)
             return name, None
@@ -86,7 +87,7 @@ class Evaluator:
         if self.output is not None and self.annotations is None:
             try:
                 index = load_dataset(settings, required=(self.split,))
-                return EvaluationRun(evaluation, results, path, index.splits[self.split], index.white_level)
+                return EvaluationRun(evaluation, results, path, index.splits[self.split], index.levels)
             except InputError as error:
                 log.info("The report will have no images. %s", str(error).partition("\n")[0])
         return EvaluationRun(evaluation, results, path)
@@ -150,7 +151,7 @@ class Evaluator:
             results = inference_on_dataset(pipeline, mapping)
         max_detections = self.values.get("max_detections") or max_detections_per_image(pipeline, split)
         evaluation = evaluate(mapping.split, mapping.classes, results, max_detections)
-        return EvaluationRun(evaluation, results, source, split, backend.spec.white_level)
+        return EvaluationRun(evaluation, results, source, split, backend.spec.levels)
 
     def _load_ground_truth(self, values: dict[str, Any], with_images: bool = True, strict: bool = True) -> DatasetIndex:
         settings = Settings(**values)

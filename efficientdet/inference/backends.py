@@ -24,7 +24,7 @@ from efficientdet.model.spec import ModelSpec
 from efficientdet.weights.checkpoint import Checkpoint, load_checkpoint
 from efficientdet.weights.paths import is_onnx
 
-EXPORT_VERSION = 1
+EXPORT_VERSION = 2  # 2 added dark_level
 
 Candidates = tuple[torch.Tensor, torch.Tensor, torch.Tensor]  # the boxes, scores and labels before NMS
 

@@ -13,7 +13,8 @@ from PIL import Image
 from efficientdet.config import parsers
 from efficientdet.config.project import load_settings
 from efficientdet.config.settings import DEFAULTS, OPTIONS
-from efficientdet.data.image_io import read_image, to_rgb, white_level_of
+from efficientdet.data.image_io import read_image, to_rgb
+from efficientdet.data.levels import Levels, scale_to_uint8
 from efficientdet.errors import InputError
 from efficientdet.inference.backends import Backend, ModelLoader
 from efficientdet.inference.image_header import decoded_bytes
@@ -43,7 +44,7 @@ class Detections:
     names: list[str]
     category_ids: list[int | str]  # as in the annotations of the training set
     _image: Path | np.ndarray = field(repr=False)  # `draw` reads a file again, so that results need little memory.
-    _white_level: int | None = field(repr=False)
+    _levels: Levels | None = field(repr=False)
 
     def __len__(self) -> int:
         return len(self.scores)
@@ -52,7 +53,7 @@ class Detections:
         """Return a copy of the image with the boxes, class names and scores drawn on it."""
         from efficientdet.common.drawing import draw_boxes, format_captions
 
-        pixels = _to_rgb_array(self._image, self._white_level)
+        pixels = _to_rgb_array(self._image, self._levels)
         return draw_boxes(pixels, self.boxes, format_captions(self.names, self.scores), self.labels)
 
 
@@ -121,11 +122,11 @@ class Detector:
         is_batch = _is_batch(pictures)
         # Only files are read in other threads. An iterator may overwrite or close an image when it yields the next.
         sources = (
-            Path(image).absolute() if isinstance(image, str | os.PathLike) else _to_rgb_array(image, spec.white_level)
+            Path(image).absolute() if isinstance(image, str | os.PathLike) else _to_rgb_array(image, spec.levels)
             for image in (pictures if is_batch else [pictures])
         )
         images = pipeline.prefetch(
-            lambda source: (source, read_image(source, spec.white_level) if isinstance(source, Path) else source),
+            lambda source: (source, read_image(source, spec.levels) if isinstance(source, Path) else source),
             sources,
             lambda source: decoded_bytes(source) if isinstance(source, Path) else source.nbytes,
         )
@@ -135,7 +136,7 @@ class Detector:
                 [spec.classes[label] for label in detections.labels],
                 [spec.category_ids[label] for label in detections.labels],
                 source,
-                spec.white_level,
+                spec.levels,
             )
             for source, _, detections in pipeline.detect(images)
         ]
@@ -210,12 +211,12 @@ def _is_batch(images: object) -> bool:
     return isinstance(images, Iterable) and not isinstance(images, str | bytes | os.PathLike)
 
 
-def _to_rgb_array(image: object, white_level: int | None) -> np.ndarray:
+def _to_rgb_array(image: object, levels: Levels | None) -> np.ndarray:
     """Convert any `ImageInput` to (H, W, 3) uint8 RGB."""
     if isinstance(image, str | os.PathLike):
-        return read_image(Path(image), white_level)
+        return read_image(Path(image), levels)
     if isinstance(image, Image.Image) and min(image.size):
-        return to_rgb(image, white_level)
+        return to_rgb(image, levels)
     if isinstance(image, torch.Tensor):
         image = (image.float() if image.is_floating_point() else image).numpy(force=True)
         channels_first = image.ndim == 3 and image.shape[0] in _CHANNEL_COUNTS
@@ -226,24 +227,21 @@ def _to_rgb_array(image: object, white_level: int | None) -> np.ndarray:
     array = np.atleast_3d(image.transpose(1, 2, 0) if channels_first else image)
     if image.ndim not in (2, 3) or array.shape[2] not in _CHANNEL_COUNTS or not array.size:
         raise InputError(f"An array of shape {image.shape} is not an image. Give (height, width, 3), in RGB.")
-    array = _to_uint8(array, white_level)
+    array = _to_uint8(array, levels)
     if array.shape[2] == 3:
         return np.array(array, order="C")  # Copy it, because cameras and decoders reuse their buffers.
     return to_rgb(Image.fromarray(array[..., 0] if array.shape[2] == 1 else array))
 
 
-def _to_uint8(array: np.ndarray, white_level: int | None) -> np.ndarray:
+def _to_uint8(array: np.ndarray, levels: Levels | None) -> np.ndarray:
     if array.dtype == np.uint8:
         return array
     if array.dtype == np.uint16:
-        max_value = white_level or white_level_of(array.max())
-    elif array.dtype.kind == "f" and array.min() > -0.01 and array.max() < 1.01:
-        max_value = 1
-    else:
-        raise InputError(
-            f"These pixels are {array.dtype}. Give uint8, uint16, or floats from 0 to 1 that are not normalized: "
-            "the model applies its own mean and std."
-        )
-    scaled = array.astype(np.float32)  # The steps below work in place, because the image may be very large.
-    scaled *= 255 / max_value
-    return scaled.clip(0, 255, out=scaled).round(out=scaled).astype(np.uint8)
+        return scale_to_uint8(array.astype(np.float32), levels)
+    if array.dtype.kind == "f" and array.min() > -0.01 and array.max() < 1.01:
+        # Levels above 1 are for integers, and do not apply.
+        return scale_to_uint8(array.astype(np.float32), levels if levels and levels[1] < 1.2 else (0, 1))
+    raise InputError(
+        f"These pixels are {array.dtype}. Give uint8, uint16, or floats from 0 to 1 that are not normalized: "
+        "the model applies its own mean and std."
+    )

@@ -201,7 +201,7 @@ class _Predictor:
     def _read_images(self, sources: Sequence[Source], progress: Progress) -> Iterator[tuple[Source, np.ndarray]]:
         def read(source: Source) -> np.ndarray | InputError:
             try:
-                return read_image(source.path, self.pipeline.backend.spec.white_level)
+                return read_image(source.path, self.pipeline.backend.spec.levels)
             except InputError as error:
                 return error
 

@@ -41,7 +41,8 @@ class ModelSpec:
     mean: tuple[float, ...] = IMAGENET_MEAN
     std: tuple[float, ...] = IMAGENET_STD
     zero_pool_padding: bool = False  # YAED pads max pooling with 0. Other implementations pad with -inf.
-    white_level: int | None = None  # the 16-bit value that becomes 255
+    white_level: float | None = None  # the 16-bit value that becomes 255
+    dark_level: float = 0  # the 16-bit value that becomes 0; format 1 lacks it
     max_detections: int = 100
     nms_threshold: float = 0.5
     box_voting: bool = False  # whether a detection's box is averaged with the candidates that overlap it
@@ -51,6 +52,16 @@ class ModelSpec:
     def size(self) -> ModelSize:
         """The architecture that `compound_coef` selects."""
         return SIZES[self.compound_coef]
+
+    @property
+    def levels(self) -> tuple[float, float] | None:
+        """The dark and the white level, or None if the model was trained on 8-bit images."""
+        return None if self.white_level is None else (self.dark_level, self.white_level)
+
+    def with_levels(self, levels: tuple[float, float] | None) -> "ModelSpec":
+        """Return a copy that has a dataset's `levels`."""
+        dark_level, white_level = levels or (0, None)
+        return replace(self, dark_level=dark_level, white_level=white_level)
 
     @classmethod
     def standard(

@@ -103,7 +103,7 @@ def _measure(requested: Settings, workload: Workload, world: World) -> dict[str,
     results["batch_size"] = settings.batch_size
     with explain_out_of_memory(settings), ExitStack() as stack:
         torch.manual_seed(settings.seed)
-        network = EfficientDet(replace(spec, white_level=index.white_level))
+        network = EfficientDet(spec.with_levels(index.levels))
         # The image cache is filled later, so that it does not count in the peak memory of the step.
         trainer = Trainer(replace(settings, cache="none"), index, RunStart(network, config), world, stack)
         if "step" in workload.parts:

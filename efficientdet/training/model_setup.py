@@ -38,7 +38,7 @@ def fit_spec_to_dataset(spec: ModelSpec, settings: Settings, index: DatasetIndex
         log.info("An image has %d objects, so max_detections is %d.", max_objects, fitted.max_detections)
     voting = RECIPES[settings.recipe].box_voting
     nms_threshold = NMS_THRESHOLD_WITH_VOTING if voting and settings.nms_threshold is None else fitted.nms_threshold
-    return replace(fitted, white_level=index.white_level, box_voting=voting, nms_threshold=nms_threshold)
+    return replace(fitted.with_levels(index.levels), box_voting=voting, nms_threshold=nms_threshold)
 
 
 def freeze(network: EfficientDet, settings: ResolvedSettings) -> None:

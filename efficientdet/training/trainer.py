@@ -82,7 +82,7 @@ class Trainer:
         spec = start.network.spec
 
         # Data. Images stay uint8 until the normalizer converts them on the device.
-        index = replace(index, white_level=spec.white_level)
+        index = replace(index, levels=spec.levels)
         augmenter = build_augmenter(settings.augmentation, spec.image_size, spec.mean)
         resizer = Resizer(spec.image_size, spec.mean)
         self.normalizer = Normalizer(spec.mean, spec.std).to(self.device)

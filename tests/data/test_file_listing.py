@@ -127,9 +127,9 @@ def test_boxes_follow_images_that_were_downscaled_after_labeling(tmp_path):
 
 
 def test_one_white_level_serves_the_whole_dataset(tmp_path):
-    assert x.opened(export(tmp_path, IMAGES[:2]), "val").white_level is None
+    assert x.opened(export(tmp_path, IMAGES[:2]), "val").levels is None
     for name, value in (("0.jpg", 4000), ("1.jpg", 803)):
         Image.fromarray(np.full((40, 64), value, np.uint16)).save(tmp_path / "val" / name, "PNG")
     index = x.opened(tmp_path, "val")
-    assert index.white_level == 4095
-    assert [index.splits["val"].read(image, 4095).max() for image in (0, 1)] == [249, 50]
+    assert index.levels == (0, 4095)
+    assert [index.splits["val"].read(image, index.levels).max() for image in (0, 1)] == [249, 50]

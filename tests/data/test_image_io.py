@@ -121,7 +121,7 @@ def test_high_bit_depth_images_fill_the_range_of_their_bits(tmp_path, kind, bits
         file.write_bytes(png_16_bit(values[..., : {"gray and alpha": 2, "rgb": 3, "rgba": 4}[kind]]))
     colors = values[..., [0, 0, 0] if "gray" in kind else [0, 1, 2]].astype(float)
     assert np.abs(read_image(file) - colors * 255 / white).max() <= 0.501
-    assert np.abs(read_image(file, 65535) - colors / 257).max() <= 0.501
+    assert np.abs(read_image(file, (0, 65535)) - colors / 257).max() <= 0.501
     assert inspect_image(file).high_bit_depth
 
 
