@@ -73,6 +73,14 @@ def test_cvat_tracks_are_interpolated_until_they_leave(tmp_path, name, first):
         read(tmp_path / "other", "annotations.xml", text, [])
 
 
+def test_keyframes_cannot_ask_for_more_boxes_than_the_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr("efficientdet.data.formats.cvat.MAX_INTERPOLATED_BOXES", 2)
+    frames = [x.LabeledImage(f"frame_{number:06}.png", (40, 40), []) for number in range(5)]
+    keyframes = "".join(f'<box frame="{frame}" xtl="1" ytl="1" xbr="9" ybr="9"/>' for frame in (0, 4))
+    with pytest.raises(InputError, match="more than the limit of 2 interpolated boxes"):
+        read(tmp_path, "annotations.xml", x.cvat_text(f'<track label="cat">{keyframes}</track>'), frames)
+
+
 def test_label_studio_regions(tmp_path):
     def result(region_id, **value):
         return {"id": region_id, "from_name": "label", "original_width": 200, "original_height": 100, "value": value}

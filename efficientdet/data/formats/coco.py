@@ -265,7 +265,8 @@ def _parse_categories(
     repeated = []
     for position, entry in enumerate(categories, 1):
         category_id = _require_id(path, entry, "category", position)
-        name = normalize_class_name("" if entry.get("name") is None else entry["name"]) or str(category_id)
+        name = normalize_class_name("" if entry.get("name") is None else entry["name"])
+        name = name or normalize_class_name(category_id) or str(category_id)
         if category_id in names:
             repeated.append(name)
         if names.setdefault(category_id, name) != name:

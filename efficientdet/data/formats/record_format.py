@@ -22,6 +22,7 @@ from efficientdet.data.problems import ProblemList
 from efficientdet.errors import InputError
 
 _MAX_FILES_SNIFFED = 20  # in each folder, among the files that are named like an image
+_MAX_SPLIT_FILES = 50  # A dataset with more files has one for each image or batch, and they are read together.
 _MAX_EMPTY_SPLIT_BYTES = 1 << 20
 
 
@@ -86,7 +87,8 @@ class _Files:
         """Whether each image has its own annotation file."""
         image_stems = set(map(_stem_key, self._listing.images))
         named_as_image = sum(_stem_key(file) in image_stems for file in self._files)
-        return self._format.always_per_image or named_as_image > len(self._files) / 2
+        is_many = len(self._files) > _MAX_SPLIT_FILES
+        return self._format.always_per_image or is_many or named_as_image > len(self._files) / 2
 
     def sources(self) -> list[AnnotationSource]:
         """Return a source for each split."""
@@ -142,8 +144,10 @@ class _Files:
                 self._parsed[file] = document = self._format.parse(self._listing, file)
                 for image in document.images:
                     image.name = image.name.strip().replace("\\", "/")[-MAX_NAME_LENGTH:]
-                if self.is_per_image and len(document.images) == 1:
-                    document.images[0].name = self._image_of(file, document.images[0].name)
+                    if self.is_per_image and len(document.images) == 1:
+                        image.name = self._image_of(file, image.name)
+                    elif self.is_per_image:
+                        image.name = posixpath.join(posixpath.dirname(file), image.name)
             except InputError as error:
                 self._parsed[file] = error
         return self._parsed[file]
@@ -203,7 +207,10 @@ class _Files:
             )
         if split in ("train", None):  # The splits may share a folder, so one report is enough.
             self._report_unlisted_images(records, problems)
-        example = next((each for each in documents.values() if any(i.boxes for i in each.images)), documents[files[0]])
+        with_boxes = {each.box_format: each for each in documents.values() if any(i.boxes for i in each.images)}
+        if len(with_boxes) > 1:
+            raise InputError(f"{problems.file}: its files give boxes as {' and as '.join(with_boxes)}. Use one form.")
+        example = next(iter(with_boxes.values()), documents[files[0]])
         return to_raw_annotations(records, example, self._classes, self._format.exif_rule, problems)
 
     def _report_unlisted_images(self, records: list[tuple[str, ImageRecord]], problems: ProblemList) -> None:

@@ -39,7 +39,7 @@ _BY_CONTENT = (
     ("Google's AutoML CSV", (".csv",), (r"(?m)^(\w+,)?gs://",)),
     ("Label Studio's CSV", (".csv", ".tsv"), (r"annotation_id", r"original_width")),
     ("dlib's imglab XML", (".xml",), (r"<dataset>", r"<box ")),
-    ("KITTI's format", (".txt",), (rf"\A\s*[A-Za-z]\w*( {_NUMBER}){{14,15}}\s*(\n|\Z)",)),
+    ("KITTI's format", (".txt",), (rf"\A\s*[A-Za-z]\w* {_NUMBER} (-1|[0-3])( {_NUMBER}){{12,13}}\s*(\n|\Z)",)),
     ("DOTA's format", (".txt",), (rf"(?m)^({_NUMBER} ){{8}}[A-Za-z][\w-]* [012]\s*$",)),
     ("VisDrone's format", (".txt",), (r"\A(-?[0-9]+,){4}[01],[0-9]+,[012],[012],?\s*(\n|\Z)",)),
     ("MOTChallenge's format", (".txt",), (rf"\A[0-9]+,-?[0-9]+(,{_NUMBER}){{7,8}}\s*(\n|\Z)", r",[0-9]{2}")),
