@@ -109,16 +109,28 @@ def open_yaml(listing: FileListing, file: str, *, owns_folder: bool = False) -> 
         ]
         is_optional = split == "test" or (split == "val" and (entries[split] == [_ROBOFLOW_VAL] or not folders))
         if None in locations and (found or not (spare or is_optional)):
-            raise InputError(
+            error = InputError(
                 f"{listing.full_path(file)}: {split} names {entries[split][locations.index(None)]!r:.200}, "
                 f"which does not exist. Correct `{split}` or `path`"
                 + (", or remove `val` to hold out training images." if split == "val" else ".")
             )
-        if found or spare:
+            if split != "val":
+                raise error
+            sources.append(_missing_source(file, error))
+        elif found or spare:
             sources.append(_make_source(listing, split, found or spare, label_format))
     if "all" in folders and not sources:
         return [_make_source(listing, "all", folders["all"], label_format)]
     return sources
+
+
+def _missing_source(file: str, error: InputError) -> AnnotationSource:
+    """Return a validation split that raises `error` when it is read. The other splits can be used without it."""
+
+    def read(_: ProblemList) -> RawAnnotations:
+        raise error
+
+    return AnnotationSource(layout="YOLO", name="val", split="val", file=file, image_folders=("",), read=read)
 
 
 def _entries(config: dict[str, Any], split: str) -> list[Any]:
