@@ -76,6 +76,15 @@ class ImageInfo(NamedTuple):
         return self.orientation > 4
 
 
+class ImageHeader(NamedTuple):
+    """What `read_header` finds."""
+
+    format: str | None  # Pillow's name, such as "JPEG"
+    num_pixels: int
+    is_upright: bool  # No EXIF orientation rotates or flips it.
+    high_bit_depth: bool
+
+
 def read_image(
     path: str | Path,
     levels: Levels | None = None,
@@ -115,14 +124,28 @@ def read_value_range(path: str | Path) -> ValueRange | None:
 def inspect_image(path: str | Path) -> ImageInfo:
     """Check the whole file at `path` and describe it. Raise ImageError if it is corrupt."""
     with _open_file(path) as image:
-        high_bit_depth = _is_high_bit_depth_gray(image) or _raw_mode_of_16_bit_color(image) is not None
-        info = ImageInfo(*_stored_size(image), _exif_orientation(image), high_bit_depth)
+        info = ImageInfo(*_stored_size(image), _exif_orientation(image), _has_high_bit_depth(image))
         if _is_complete_png(image):
             image.verify()  # Checksums find damage much faster than decoding does.
         else:
             image.draft(None, (1, 1))
             image.load()
         return info
+
+
+def read_header(path: Path) -> ImageHeader:
+    """Describe the image at `path`, or raise ImageError."""
+    with _open_file(path) as image:
+        is_upright = _exif_orientation(image) == 1
+        return ImageHeader(image.format, image.width * image.height, is_upright, _has_high_bit_depth(image))
+
+
+def decoded_bytes(path: Path) -> int:
+    """Return the size of the image at `path` as uint8 RGB, or 0 if it is unknown."""
+    try:
+        return 3 * read_header(path).num_pixels if path.is_file() else 0  # A pipe can be read only once.
+    except (OSError, ImageError):
+        return 0  # Decoding it will report the error.
 
 
 @contextmanager
@@ -228,6 +251,10 @@ def _is_transparency(alpha: Image.Image) -> bool:
     """Much of what a mask shows is opaque. Any other fourth band is unused, or is data such as near infrared."""
     counts = alpha.histogram()
     return sum(counts[250:]) > sum(counts[1:]) / 4
+
+
+def _has_high_bit_depth(image: Image.Image) -> bool:
+    return _is_high_bit_depth_gray(image) or _raw_mode_of_16_bit_color(image) is not None
 
 
 def _is_high_bit_depth_gray(image: Image.Image) -> bool:

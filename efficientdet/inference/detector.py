@@ -13,11 +13,10 @@ from PIL import Image
 from efficientdet.config import parsers
 from efficientdet.config.project import load_settings
 from efficientdet.config.settings import DEFAULTS, OPTIONS
-from efficientdet.data.image_io import read_image, to_rgb
+from efficientdet.data.image_io import decoded_bytes, read_image, to_rgb
 from efficientdet.data.levels import Levels, scale_to_uint8
 from efficientdet.errors import InputError
 from efficientdet.inference.backends import Backend, ModelLoader
-from efficientdet.inference.image_header import decoded_bytes
 from efficientdet.inference.pipeline import Pipeline, default_threshold
 from efficientdet.weights.paths import resolve_model_path
 

@@ -15,11 +15,10 @@ from efficientdet.common.drawing import draw_boxes, format_captions
 from efficientdet.common.files import atomic_write, make_folder, report_write_errors
 from efficientdet.common.leftovers import remove_leftovers
 from efficientdet.common.process import GracefulStop
-from efficientdet.data.image_io import read_image
+from efficientdet.data.image_io import decoded_bytes, read_image
 from efficientdet.data.prediction_folder import COCO_ANNOTATIONS, PREDICTIONS
 from efficientdet.errors import InputError, Interrupted, require_extra
 from efficientdet.inference.backends import ImageDetections
-from efficientdet.inference.image_header import decoded_bytes
 from efficientdet.inference.json_writers import CocoWriter, JsonListWriter, open_coco, rounded_rows
 from efficientdet.inference.pipeline import Pipeline
 from efficientdet.inference.prelabeling import DatasetWriter, choose_dataset_folder, open_dataset

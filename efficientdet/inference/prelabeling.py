@@ -21,9 +21,9 @@ from PIL import Image
 from efficientdet.common.console import log, printable
 from efficientdet.common.files import write_text
 from efficientdet.common.leftovers import remove_leftovers
+from efficientdet.data.image_io import read_header
 from efficientdet.data.prediction_folder import DATASET, DATASET_MARKER, is_predicted_dataset
 from efficientdet.inference.backends import ImageDetections
-from efficientdet.inference.image_header import read_header
 from efficientdet.inference.json_writers import CocoWriter, open_coco
 from efficientdet.inference.sources import Source, make_unique
 from efficientdet.model.spec import ModelSpec

@@ -8,6 +8,7 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
@@ -69,10 +70,17 @@ def tiny_index():
     return load_dataset(Settings(data=generate_shapes(default_cache_dir() / "tiny", train=4, val=1, size=(64, 48))))
 
 
+def smooth_network(*args, **options):
+    """A near tie in max pooling sends a gradient to another pixel when only the rounding differs, so it averages."""
+    network = random_network(*args, **options)
+    network.bifpn.pool.forward = functools.partial(F.avg_pool2d, kernel_size=3, stride=2, padding=1)
+    return network
+
+
 def trainer_and_batch(world, box_counts, masked=False, **changes):
     """A Trainer that writes nothing, and this rank's micro-batches of a batch with these numbers of boxes."""
     settings = resolved(world=world, cache="none", **PLAIN_SGD | changes)
-    network = random_network(1, None, SIZE) if changes.get("compound_coef") else random_network(size=SIZE)
+    network = smooth_network(1, None, SIZE) if changes.get("compound_coef") else smooth_network(size=SIZE)
     trainer = Trainer(settings, tiny_index(), RunStart(network, {}), world, ExitStack())
     generator = torch.Generator().manual_seed(1)
     images = torch.randint(256, (len(box_counts), *SIZE[::-1], 3), dtype=torch.uint8, generator=generator)
@@ -163,7 +171,7 @@ def own_loops(world):
         results[count] = out["pair"][0].tolist(), out["pair"][1].item(), echo.factor.grad.item(), echo.greeting
         results[count] += [(f["name"], f["row"].tolist()) for f in out["found"]], list(echo.state_dict())
         results[count] += out["extras"].names, out["extras"].weights.tolist(), out["extras"].note
-    model = CustomDataParallel(ModelWithLoss(random_network(size=SIZE), QualityLoss([30, 2, 9])), "cpu")
+    model = CustomDataParallel(ModelWithLoss(smooth_network(size=SIZE), QualityLoss([30, 2, 9])), "cpu")
     model(random_images(7, SIZE), *random_boxes(SEVEN, SIZE)).total.backward()
     with torch.no_grad():
         scores = torch.stack([each["scores"][:5] for each in model.eval()(random_images(7, SIZE))])
