@@ -127,11 +127,12 @@ class _RequestSampler:
 
 
 def _start_method() -> str:
-    """The program's own choice, else fork on Linux, where Python 3.14 would use a fork server.
+    """The program's start method, but fork instead of a fork server, which is Python 3.14's default on Linux.
 
     A signal to the whole job kills that server, and its workers then look dead before the run has saved.
     """
-    return multiprocessing.get_start_method(allow_none=True) or ("fork" if sys.platform == "linux" else "spawn")
+    method = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
+    return "fork" if method == "forkserver" and sys.platform == "linux" else method
 
 
 def _identity(batch: Any) -> Any:

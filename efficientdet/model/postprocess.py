@@ -34,12 +34,18 @@ def postprocess(outputs: HeadOutputs, spec: ModelSpec, threshold: float = MIN_SC
         One dict per image: `boxes` (D, 4) float32 xyxy in input pixels, `scores` (D,) float32, `labels` (D,) int64.
     """
     with torch.autocast(outputs.logits.device.type, enabled=False):
-        boxes, scores, labels = topk_candidates(outputs, spec)
-        use_gpu = boxes.is_cuda and len(boxes) > 0 and spec.max_detections <= _MAX_DETECTIONS_ON_GPU
-        if use_gpu and (boxes.sum() + scores.sum()).isfinite():
-            return _batch_detections(boxes, scores, labels, spec, threshold)
-        images = zip(boxes.cpu(), scores.cpu(), labels.cpu(), strict=True)
-        return [_image_detections(*candidates, spec, threshold) for candidates in images]
+        return select_detections(*topk_candidates(outputs, spec), spec, threshold)
+
+
+def select_detections(
+    boxes: Tensor, scores: Tensor, labels: Tensor, spec: ModelSpec, threshold: float = MIN_SCORE
+) -> list[dict[str, Tensor]]:
+    """Run NMS and box voting on the `boxes`, `scores` and `labels` from `topk_candidates`. See `postprocess`."""
+    use_gpu = boxes.is_cuda and len(boxes) > 0 and spec.max_detections <= _MAX_DETECTIONS_ON_GPU
+    if use_gpu and (boxes.sum() + scores.sum()).isfinite():
+        return _batch_detections(boxes, scores, labels, spec, threshold)
+    images = zip(boxes.cpu(), scores.cpu(), labels.cpu(), strict=True)
+    return [_image_detections(*candidates, spec, threshold) for candidates in images]
 
 
 def pre_nms_topk(spec: ModelSpec) -> int:

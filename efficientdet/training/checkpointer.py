@@ -20,8 +20,10 @@ from efficientdet.training.run_folder import (
     PENDING,
     PREVIOUS,
     TrackedFolder,
+    contains_run,
     events_folder,
     explain_write_errors,
+    new_run_folder,
 )
 from efficientdet.weights.checkpoint import Checkpoint, save_checkpoint
 from efficientdet.weights.paths import BEST, LAST
@@ -40,6 +42,7 @@ class Checkpointer:
     def __init__(self, folder: Path, plan: ResumePlan, start: RunStart, num_images: int) -> None:
         self._folder = TrackedFolder(folder)
         self._was_deleted = False
+        self._last_save: tuple[int, int] | None = None  # identifies the last.pth that this run wrote
         self._state = start.state
         self._config = _persistent(start.config | {"data": plan.settings.resolved_data})
         # A run keeps its first name, and so its TensorBoard folder under --log_path, when its folder is renamed.
@@ -70,11 +73,12 @@ class Checkpointer:
         epochs_done = self._state.epochs_done(self._metadata["images"])
         training = self._metadata | trainer_state | {"epochs_done": epochs_done}
         self._write(lambda: self._save(LAST, ema_network, training))
+        self._last_save = _size_and_time(self.folder / LAST)
         self._write(self._install_pending_best)
         if self._was_deleted:
             raise TrainingError(
-                f"{self.folder} was deleted or moved to another disk during the run. It was created again, without the "
-                f"earlier {BEST} and curves, and the run was saved there at step {self._state.step}. "
+                f"The run folder was deleted or moved to another disk during the run. {self.folder} was created, "
+                f"without the earlier {BEST} and curves, and the run was saved there at step {self._state.step}. "
                 f"To resume: {format_command('train', '--resume', self.folder)}"
             )
 
@@ -95,14 +99,19 @@ class Checkpointer:
 
     def _find_folder(self) -> None:
         old_path = self.folder
-        if not self._folder.locate():
-            self._was_deleted = True
-            old_path.mkdir(parents=True, exist_ok=True)
+        if self._folder.locate():
+            if self.folder != old_path:
+                log.warning("%s was renamed to %s. The run continues there.", old_path, self.folder)
+        elif self._last_save and _size_and_time(old_path / LAST) == self._last_save:
+            # It is the same run in another inode, as on some network file systems, or behind a link to another disk.
             self._folder = TrackedFolder(old_path)
-            write_project(old_path / CONFIG, self._config)
+        else:
+            self._was_deleted = True
+            path = new_run_folder(old_path.parent) if contains_run(old_path) else old_path  # Another run may be there.
+            path.mkdir(parents=True, exist_ok=True)
+            self._folder = TrackedFolder(path)
+            write_project(path / CONFIG, self._config)
             self._write_metrics()
-        elif self.folder != old_path:
-            log.warning("%s was renamed to %s. The run continues there.", old_path, self.folder)
 
     def _save(self, name: str, network: EfficientDet, training: dict[str, Any] | None) -> None:
         spec = replace(network.spec, score_threshold=self._state.score_threshold)
@@ -135,6 +144,10 @@ class Checkpointer:
                 (self.folder / METRICS).write_bytes(text.encode())
             except PermissionError:
                 log.warning("%s. Close that program, and the next validation updates it.", in_use.strerror)
+
+
+def _size_and_time(file: Path) -> tuple[int, int] | None:
+    return (file.stat().st_size, int(file.stat().st_mtime)) if file.is_file() else None
 
 
 def _persistent(settings: dict[str, Any]) -> dict[str, Any]:

@@ -63,7 +63,8 @@ class Diagnostics:
                 + (", or use --cache auto." if settings.cache == "none" else ". `efficientdet benchmark` measures it.")
                 + (" A mosaic reads four images; --mosaic 0 turns it off." if settings.augmentation["mosaic"] else ""),
             )
-        elif settings.device != "cpu" and "idle" not in state.hints_given:
+        # On MPS, a blocking copy waits for the GPU before the synchronization does, so its time says nothing.
+        elif settings.device.startswith("cuda") and "idle" not in state.hints_given:
             self._was_idle.append(sync_seconds < MIN_SYNC_FRACTION * (seconds - data_seconds))
             is_idle = sum(self._was_idle) >= 0.9 * IDLE_WINDOW_STEPS and self._step_seconds > MIN_TIMING_SECONDS
             if is_idle and (fixes := self._idle_gpu_fixes()):

@@ -29,12 +29,12 @@ class SavedRun:
         try:
             if self.best.name != BEST:
                 replace_file(self.best, folder / BEST)
+            (folder / PENDING[BEST]).unlink(missing_ok=True)  # It is damaged, or newer than `checkpoint`.
             if self.last.name == PENDING[LAST]:
                 replace_file(self.last, folder / LAST)
             elif self.last.name == PREVIOUS[LAST]:
-                for outdated in (folder / LAST, folder / PENDING[LAST]):
-                    if outdated.exists():
-                        replace_file(outdated, folder / DAMAGED)
+                if (folder / LAST).exists():
+                    replace_file(folder / LAST, folder / DAMAGED)
                 _copy_file(self.last, folder / LAST)
         except OSError as error:
             raise InputError(
@@ -58,11 +58,14 @@ class SavedRun:
 def load_saved_run(file: Path) -> SavedRun:
     """Load the checkpoint `file`. If it is a last.pth that is damaged or missing, load the save before it."""
     folder = file.parent
-    best = folder / (PENDING[BEST] if (folder / PENDING[BEST]).exists() else BEST)
+    pending_best = folder / PENDING[BEST]
+    best = pending_best if pending_best.exists() and not _is_damaged(pending_best) else folder / BEST
     if file.name != LAST:
         return SavedRun(load_checkpoint(file), file, folder / BEST)
-    if (folder / PENDING[LAST]).exists():
-        file = folder / PENDING[LAST]
+    if (pending := folder / PENDING[LAST]).exists() and not _is_damaged(pending):
+        file = pending
+    elif pending.exists():
+        log.warning("%s is damaged, so it is not used.", pending)
     previous = folder / PREVIOUS[LAST]
     try:
         return SavedRun(load_checkpoint(file), file, best)

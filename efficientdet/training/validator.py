@@ -29,9 +29,8 @@ from efficientdet.model.anchors import decode_boxes
 from efficientdet.model.batch_norm import running_stats
 from efficientdet.model.efficientdet import EfficientDet, compute_losses
 from efficientdet.model.fuse import fuse_for_inference
-from efficientdet.model.heads import HeadOutputs
 from efficientdet.model.loss import Criterion
-from efficientdet.model.postprocess import postprocess, topk_candidates
+from efficientdet.model.postprocess import postprocess, select_detections, topk_candidates
 from efficientdet.model.spec import ModelSpec
 from efficientdet.training.parallel.distributed import World
 
@@ -186,28 +185,29 @@ def network_outputs(network: EfficientDet, images: Tensor, mode: ValidationMode)
         outputs = fused(Normalizer(spec.mean, spec.std)(images.to(mode.device)))
     anchors = outputs.anchors.boxes
     anchor_sizes = (anchors[:, 2:] - anchors[:, :2]).repeat(1, 2)
+    boxes, scores, labels = topk_candidates(outputs, spec)
     tensors = (
         outputs.logits,
         outputs.deltas,
         (decode_boxes(outputs.deltas, anchors) - anchors) / anchor_sizes,
-        topk_candidates(outputs, spec)[1][:, : spec.max_detections],
-        _postprocess_error(outputs, spec),
+        scores[:, : spec.max_detections],
+        _nms_error(boxes, scores, labels, spec),
     )
     return {name: tensor.float().cpu() for name, tensor in zip(_TOLERANCES, tensors, strict=True)}
 
 
-def _postprocess_error(outputs: HeadOutputs, spec: ModelSpec) -> Tensor:
-    """(N, 5) relative errors of the device's post-processing, in each image's sums of coordinates and scores.
+def _nms_error(boxes: Tensor, scores: Tensor, labels: Tensor, spec: ModelSpec) -> Tensor:
+    """(N, 5) relative errors of the device's NMS and box voting, in each image's sums of coordinates and scores.
 
-    Rounding can change what NMS keeps. So both devices get the same `outputs`, and only totals are compared.
+    Both devices get the same candidates, because each would break the many ties between bf16 scores differently.
     """
 
-    def totals(outputs: HeadOutputs) -> Tensor:
-        detections = postprocess(outputs, spec)
+    def totals(device: torch.device) -> Tensor:
+        detections = select_detections(boxes.to(device), scores.to(device), labels.to(device), spec)
         return torch.stack([torch.cat([each["boxes"], each["scores"][:, None]], 1).sum(0) for each in detections])
 
-    expected = totals(outputs._replace(logits=outputs.logits.cpu(), deltas=outputs.deltas.cpu()))
-    return (totals(outputs) - expected) / (expected + 1)
+    expected = totals(devices.CPU)
+    return (totals(boxes.device) - expected) / (expected + 1)
 
 
 def draw_batch(

@@ -2,6 +2,7 @@ import pickle
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -145,3 +146,13 @@ def test_the_ram_cache_works_in_a_python_without_memfd_create(folder, monkeypatc
     dataset, used_mode = cached_dataset(folder, "ram")
     assert used_mode == "ram"
     assert np.array_equal(dataset.image_cache[3], cached_dataset(folder, "none")[0].image_cache[3])
+
+
+def test_reusing_the_disk_cache_resolves_no_path_per_image(folder, monkeypatch):
+    """That took most of the time before the first step of a resumed run on a large dataset."""
+    dataset, _ = cached_dataset(folder, "disk")
+    resolved = []
+    resolve = Path.resolve
+    monkeypatch.setattr(Path, "resolve", lambda path, *args: resolved.append(path) or resolve(path, *args))
+    dataset.image_cache.fill("disk", folder.parent / "cache")
+    assert len(resolved) < len(dataset) / 4

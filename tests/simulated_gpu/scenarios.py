@@ -107,7 +107,7 @@ def d0_step(num_devices=1):
 
 
 def _become_rank_zero(stack, size):
-    """The other ranks are imaginary. DDP's reducer needs CUDA events, so the tests over gloo count its work."""
+    """The other ranks are imaginary. DDP's reducer needs CUDA events, so it is left out, with its bucket copies."""
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=size)
     stack.callback(dist.destroy_process_group)
     stack.enter_context(mock.patch.dict("os.environ", RANK="0", WORLD_SIZE=str(size)))

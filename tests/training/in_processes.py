@@ -117,6 +117,8 @@ def steps_with_the_ddp_of_gpus(world):
     with mock.patch.object(devices, "is_deterministic", return_value=False):
         trainer, micro_batches = trainer_and_batch(world, SEVEN, freeze_bn=True, accumulate=2)
     assert not any(ddp.find_unused_parameters for ddp in trainer.model._ddp)
+    for ddp in trainer.model._ddp:  # Without these options, DDP launches two copies per parameter.
+        assert ddp.gradient_as_bucket_view and getattr(ddp, "batched_grad_copy", True)
     for _ in range(3):
         trainer.train_step(micro_batches, 0.0)
     return torch.cat([trainer.optimizer.state[p]["momentum_buffer"].flatten() for p in trainer.network.parameters()])

@@ -264,6 +264,35 @@ def test_a_run_whose_folder_is_deleted_is_saved_again_and_stops(few_shapes, tmp_
     assert len(metrics(run)) == 2 and stored(run, "best.pth")["step"] == 8
 
 
+@posix
+def test_a_run_folder_that_is_moved_to_another_disk_and_linked_back_is_still_the_same_run(few_shapes, tmp_path):
+    run = tmp_path / "run"
+
+    def move(metrics):
+        if metrics["epoch"] == 1:
+            shutil.copytree(run, tmp_path / "other disk")
+            shutil.rmtree(run)
+            run.symlink_to(tmp_path / "other disk")
+
+    assert efficientdet.train(data=few_shapes, output=run, callbacks=[move], **TINY).finished
+    assert stored(tmp_path / "other disk")["step"] == 8
+
+
+@posix
+def test_a_deleted_run_does_not_overwrite_another_run_that_took_its_path(few_shapes, tmp_path):
+    run = tmp_path / "run"
+
+    def replace_folder(metrics):
+        shutil.rmtree(run)
+        run.mkdir()
+        (run / "last.pth").write_bytes(b"another run")
+
+    with pytest.raises(TrainingError, match="was deleted"):
+        efficientdet.train(data=few_shapes, output=run, save_interval=1, callbacks=[replace_folder], **TINY)
+    (rescued,) = set(tmp_path.iterdir()) - {run}
+    assert (run / "last.pth").read_bytes() == b"another run" and stored(rescued)["step"] == 5
+
+
 def test_files_that_windows_cannot_replace_do_not_end_the_run(few_shapes, tmp_path, monkeypatch):
     def replace_as_on_windows(source, target):
         if target.name in ("last.pth", "best.pth", "metrics.jsonl") and target.exists():

@@ -167,6 +167,15 @@ def test_a_damaged_last_checkpoint_resumes_from_the_save_before_it(uninterrupted
     assert stored(run, "last.prev.pth")["step"] == 4
 
 
+def test_damaged_pending_files_never_replace_healthy_ones(uninterrupted, tmp_path):
+    run = shutil.copytree(uninterrupted, tmp_path / "run")
+    for name in ("last.new.pth", "best.new.pth"):
+        (run / name).write_bytes(b"junk")
+    assert "last.new.pth is damaged" in resume(run, "--num_epochs", 3, "--max_time", ONE_STEP).stderr
+    assert stored(run)["step"] == 9 and (run / "best.pth").read_bytes() == (uninterrupted / "best.pth").read_bytes()
+    assert not list(run.glob("*.new.pth"))
+
+
 def test_going_back_one_save_also_takes_back_its_best_weights(few_shapes, tmp_path, monkeypatch):
     record = TrainState.record_score
     monkeypatch.setattr(TrainState, "record_score", lambda state, _, delta: record(state, state.epoch, delta))
