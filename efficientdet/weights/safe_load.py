@@ -10,10 +10,10 @@ import torch
 
 from efficientdet.common.console import printable
 from efficientdet.errors import InputError
+from efficientdet.weights.legacy_format import LEGACY_MAGIC, load_legacy_format
 from efficientdet.weights.paths import open_weights
 
 _ZIP_MAGIC = b"PK\x03\x04"
-_LEGACY_MAGIC = b"\x80\x02\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19"  # the only format before torch 1.6
 _FOLDER_FLAG = 0x10
 
 # effdet pickles its command-line arguments, and its score as a NumPy scalar. They are loaded as `InertObject`.
@@ -43,6 +43,10 @@ def safe_load(path: Path) -> Any:
     # The file is opened only once, because a run may replace it between the check and the load.
     with open_weights(path) as file, torch.serialization.safe_globals(placeholders):
         try:
+            if file.read(len(LEGACY_MAGIC)) == LEGACY_MAGIC:
+                file.seek(0)
+                return load_legacy_format(file, dict.fromkeys((*_PLACEHOLDER_GLOBALS, "_codecs.encode"), InertObject))
+            file.seek(0)
             _check_integrity(path, file)
             file.seek(0)
             return torch.load(file, map_location="cpu", weights_only=True, mmap=False)
@@ -64,8 +68,6 @@ def damaged_error(path: Path, reason: str) -> InputError:
 
 def _check_integrity(path: Path, file: BinaryIO) -> None:
     header = file.read(64)
-    if header.startswith(_LEGACY_MAGIC):
-        return
     if not header.startswith(_ZIP_MAGIC):
         raise InputError(f"{path}: not a checkpoint. {_describe_other_file(header)}")
     with zipfile.ZipFile(file) as archive:
