@@ -109,10 +109,17 @@ def test_one_ctrl_c_that_arrives_twice_counts_once():
 
 
 @posix
-def test_a_log_that_cannot_be_written_does_not_end_the_run(few_shapes, tmp_path, capsys):
+def test_a_closed_pipe_does_not_end_the_run(few_shapes, tmp_path, capsys):
     reading, writing = os.pipe()
     os.close(reading)
     with os.fdopen(writing, "w") as broken, contextlib.redirect_stdout(broken):
+        assert efficientdet.train(data=few_shapes, output=tmp_path, **TINY).finished
+    assert "standard output" not in capsys.readouterr().err  # The reader, such as `head`, left on purpose.
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
+def test_a_log_that_cannot_be_written_does_not_end_the_run(few_shapes, tmp_path, capsys):
+    with Path("/dev/full").open("w") as full, contextlib.redirect_stdout(full):
         assert efficientdet.train(data=few_shapes, output=tmp_path, **TINY).finished
     assert "standard output cannot be written" in capsys.readouterr().err
 
