@@ -23,6 +23,7 @@ from efficientdet.data.problems import ProblemList
 from efficientdet.errors import InputError
 
 MAX_RECORDS_LOGGED = 5
+_NOT_COCO = (".csv", ".tsv", ".xml", ".jsonl", ".yaml", ".yml", ".zip")
 _OTHER_ARCHIVES = (".tar", ".gz", ".tgz", ".bz2", ".xz", ".zst", ".7z", ".rar")
 
 
@@ -90,6 +91,8 @@ def load_coco_annotations(
     """
     if not os.path.isfile(file):  # noqa: PTH113  (Path.is_file raises on a long name)
         raise InputError(f"{file}: there is no such file. Name a COCO JSON file of annotations.")
+    if file.suffix.lower() in _NOT_COCO:
+        raise InputError(f"{file}: --annotations takes only COCO JSON. Give this file to --data.")
     listing, name = list_files_near(file) if with_images else (FileListing(file.parent, ()), file.name)
     listing.watch(name)
     source = coco.make_source(listing, name)

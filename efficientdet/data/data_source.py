@@ -8,7 +8,7 @@ from pathlib import Path
 from efficientdet.common.files import cache_folder
 from efficientdet.config.settings import Settings
 from efficientdet.data.archive import unpack_zip
-from efficientdet.data.file_listing import FileListing, normalize_path, stem_of
+from efficientdet.data.file_listing import FileListing, infer_split, is_named_as_split, normalize_path, stem_of
 from efficientdet.data.formats import open_path
 from efficientdet.data.formats.raw_annotations import AnnotationSource
 from efficientdet.data.index_cache import IndexedSplit, ReadOptions, index_source
@@ -37,6 +37,18 @@ class DataSource:
         if path.name == COCO_ANNOTATIONS and os.path.isfile(path.with_name(PREDICTIONS)):  # noqa: PTH113
             path = path.parent  # The file describes the images that `predict` drew on.
         self.listing, self._sets = open_path(find_clean_dataset(path) if path.is_dir() else path)
+        self._is_one_file = len(self._sets) == 1 and not path.is_dir()
+        if self._is_one_file and self._sets[0].split is None and (split := _split_of_folder(self.listing.root)):
+            self._sets = [replace(self._sets[0], name=split, split=split)]
+        self.problems.add(
+            "ambiguous_path",
+            "paths in this dataset could mean its own files or those of another folder",
+            (
+                f"{self.listing.full_path(used)} is read, not {other}"
+                for used, other in self.listing.alternatives.items()
+            ),
+            "Make the paths in its YAML or image lists relative, or move the files that are not meant.",
+        )
         self.set_names = {"train": settings.train_set, "val": settings.val_set, "test": settings.test_set}
         self._cache = cache_folder(settings.cache_dir, "index")
         self._options = ReadOptions(settings.exif, settings.ignore_difficult)
@@ -67,11 +79,25 @@ class DataSource:
             with_images: As for `load_dataset`.
             is_alone: If False, other sources can supply a split, so one that this source lacks is left out.
         """
+        is_test_file = self._is_one_file and self._sets[0].split == "test" and not any(self.set_names.values())
+        if is_test_file and is_alone and list(required) == ["val"]:  # The user has named the file to score.
+            return {"val": self._index("test", with_images)}
         held_out = {}
         if {"train", "val"} & set(required) and not self.has_split("val") and (is_alone or self.has_split("train")):
             empty = (each.file for each in self._sets if each.split == "val" and each.is_empty())
             self.problems.add("empty_split", "validation sets with no images are ignored", empty)
-            held_out = self._hold_out_validation(self._index("train", with_images), is_alone)
+            full = self._index("train", with_images)
+            name = self._used[-1].file or self._used[-1].name
+            is_scoring = is_alone and "train" not in required
+            fix = f"If the model was not trained on these images, score all with --split {name!r}." * is_scoring
+            held_out = self._hold_out_validation(full, is_alone, fix)
+            if not is_alone and "train" in required and self._used[-1].split is None:
+                self.problems.add(
+                    "trains_on_split",
+                    "this source is named like a validation or test split, but is trained on",
+                    [str(self.listing.root)] if _split_of_folder(self.listing.root) else [],
+                    "To keep it out of training, give --data the folder that holds all the splits.",
+                )
         present = [name for name in required if is_alone or name in held_out or self.has_split(name)]
         indexed = {name: held_out.get(name) or self._index(name, with_images) for name in present}
         indexed |= self._index_if_usable(optional, with_images)
@@ -103,7 +129,7 @@ class DataSource:
                 )
         return indexed
 
-    def _hold_out_validation(self, full: IndexedSplit, is_alone: bool) -> dict[str, IndexedSplit]:
+    def _hold_out_validation(self, full: IndexedSplit, is_alone: bool, fix: str) -> dict[str, IndexedSplit]:
         train, val = full.split.subset(~full.held_out), full.split.subset(full.held_out)
         if train.class_counts().any() and val.class_counts().any():
             self.problems.add(
@@ -111,7 +137,8 @@ class DataSource:
                 f"there is no validation split, so {len(val):,} of the {len(full.split):,} images are held out, "
                 "the same ones every time",
                 map(val.file_name, range(len(val))),
-                severity="note",
+                fix,
+                "note",
             )
             return {"train": replace(full, split=train), "val": replace(full, split=val)}
         if not is_alone:
@@ -125,6 +152,15 @@ class DataSource:
             "This mAP does not predict the accuracy on new images. Label more images.",
         )
         return {"train": full, "val": full}
+
+
+def _split_of_folder(folder: Path) -> str | None:
+    """Return val or test if `folder` is that split of a dataset. A lone folder named test is often just a trial."""
+    folder = Path(os.path.abspath(folder))  # noqa: PTH100  (Path.absolute keeps "..")
+    split = infer_split(folder.name) if is_named_as_split(folder.name) else None
+    if split == "test" and any(os.path.isdir(folder.parent / name) for name in _SPLIT_OF_NAME if name != "test"):  # noqa: PTH112
+        return split
+    return split if split == "val" else None
 
 
 def _has_split(sources: Sequence[AnnotationSource], split: str, set_names: SetNames) -> bool:

@@ -56,6 +56,7 @@ class FileListing:
         self.root = root
         self.images: list[str] = []
         self.folders: set[str] = set()
+        self.alternatives: dict[str, Path] = {}  # a folder or list that is read: another one that could be meant
         self._files_by_suffix: dict[str, list[str]] = {suffix: [] for suffix in _ANNOTATION_SUFFIXES | _OTHER_SUFFIXES}
         self._file_stats: list[str | int] = []
         for folder in folders:

@@ -148,6 +148,11 @@ def test_one_annotation_file_finds_the_images_near_it(tmp_path, layout):
     assert index.splits["val"].path(0).is_file()
 
 
+def test_another_format_is_not_called_invalid_coco(tmp_path):
+    with pytest.raises(InputError, match=r"only COCO JSON. Give this file to --data"):
+        load_coco_annotations(x.csv_table(tmp_path, DATASET) / "val/_annotations.csv")
+
+
 def test_folders_that_hold_no_dataset_are_explained(tmp_path):
     with pytest.raises(InputError, match="nothing: there is no such folder"):
         x.opened(tmp_path / "nothing")
@@ -158,3 +163,28 @@ def test_folders_that_hold_no_dataset_are_explained(tmp_path):
         x.opened(tmp_path)
     with pytest.raises(InputError, match="not a zip file"):
         x.opened(x.write(tmp_path / "export.zip", "PK"))
+
+
+@pytest.mark.parametrize("name", ["valid", "test"])
+@pytest.mark.parametrize("export", [x.csv_table, x.createml, x.hugging_face])
+def test_the_named_file_of_a_split_is_scored_whole_and_not_trained_on(tmp_path, export, name):
+    export(tmp_path, x.renamed(DATASET, "train", name))
+    (file,) = (file for file in (tmp_path / name).iterdir() if file.suffix in (".csv", ".json", ".jsonl"))
+    assert len(x.opened(file, "val").splits["val"]) == 4
+    with pytest.raises(InputError, match="there is no train split"):
+        x.opened(file)
+    both = x.opened((tmp_path / "train" / file.name, file))
+    assert set(both.splits["train"].source_indices.tolist()) == {0}
+
+
+def test_scoring_an_unsplit_file_says_how_to_score_all_of_it(tmp_path):
+    x.csv_table(tmp_path, {"test": DATASET["train"]})  # With no other split beside it, the name means nothing.
+    index = x.opened(file := tmp_path / "test/_annotations.csv", "val")
+    assert x.contents(index, "val") == x.contents(x.opened(file), "val")
+    assert any("--split '_annotations.csv'" in problem.fix for problem in index.problems)
+    assert len(x.opened(file, file.name).splits[file.name]) == 8
+
+
+def test_training_on_the_folder_of_a_validation_split_is_reported(tmp_path):
+    x.csv_table(tmp_path, DATASET)
+    assert x.records(x.opened((tmp_path / "train", tmp_path / "val")), "trains_on_split") == [str(tmp_path / "val")]

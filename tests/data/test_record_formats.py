@@ -220,3 +220,42 @@ def test_other_formats_are_named_and_unrelated_files_are_not_blamed(tmp_path, fi
 def test_a_lone_surrogate_in_a_class_name_becomes_its_escape(tmp_path):
     index, _ = read(tmp_path, "a.json", {"shapes": [{"label": "a\ud83d", "points": [[1, 1], [9, 9]]}]})
     assert index.classes == ("a\\ud83d",)
+
+
+@pytest.mark.parametrize(
+    ("text", "warnings"),
+    [
+        ("image,class,x,y,w,h\na.png,cat,0.75,0.5,0.5,0.5", set()),
+        ("image,class,x,y,w,h\na.png,cat,0.5,0.25,0.5,0.5", {"box_columns"}),
+        ('image,class,bbox\na.png,cat,"[0.5, 0.25, 1, 0.75]"', set()),
+        ("File,Label,Left (%),Top (%),Width (%),Height (%)\na.png,cat,50,25,50,50", set()),
+        ("image,width,height,class,x,y,width,height\na.png,200,100,cat,100,25,100,50", set()),
+        ("image,class,x,y,width,height,width.1,height.1\na.png,cat,100,25,100,50,200,100", set()),
+        ("image,class,bbox\na.png,cat,\"{'xmin': 100, 'ymin': 25, 'xmax': 200, 'ymax': 75}\"", set()),
+        ("Width,Height,Roi.X1,Roi.Y1,Roi.X2,Roi.Y2,ClassId,Path\n200,100,100,25,200,75,cat,a.png", set()),
+    ],
+)
+def test_csv_units_and_origins(tmp_path, text, warnings):
+    index, objects = read(tmp_path, "boxes.csv", text)
+    assert (objects, x.warnings_of(index)) == ([[("cat", 100, 25, 200, 75)]], warnings)
+
+
+def test_a_csv_with_unknown_columns_is_named_and_an_unrelated_one_is_not(tmp_path):
+    with pytest.raises(InputError, match="no annotations were found beside"):
+        read(tmp_path, "results.csv", "epoch,loss,P,R\n1,0.5,0.2,0.3", [x.LabeledImage("1.png", (9, 9), [])])
+    with pytest.raises(InputError, match=r"tabelle.csv: no .* not known: 'Bild,links,oben,rechts,unten'"):
+        read(tmp_path, "tabelle.csv", "Bild,links,oben,rechts,unten\na.png,1,2,3,4")
+
+
+@pytest.mark.parametrize(("key", "name"), [("names", "cat"), ("class_id", "cat"), ("animal", "object")])
+def test_hugging_face_classes_are_never_lost_silently(tmp_path, key, name):
+    entry = {"file_name": "a.png", "objects": {"bbox": [[1, 2, 3, 4]], key: ["cat"]}}
+    index, _ = read(tmp_path, "metadata.jsonl", entry)
+    assert (index.classes, "no_categories" in x.warnings_of(index)) == ((name,), name == "object")
+
+
+def test_a_cvat_track_that_stops_without_leaving_is_reported(tmp_path):
+    frames = [x.LabeledImage(f"frame_{number:06}.png", (40, 40), []) for number in range(3)]
+    track = '<track label="cat"><box frame="{}" outside="0" xtl="1" ytl="1" xbr="9" ybr="9"/></track>'
+    index, _ = read(tmp_path, "annotations.xml", x.cvat_text(track.format(0) + track.format(2)), frames)
+    assert x.records(index, "unfinished_track") == ["track 1 (cat) ends in frame 0"]

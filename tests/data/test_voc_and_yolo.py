@@ -1,4 +1,6 @@
+import json
 import re
+import shutil
 
 import pytest
 
@@ -262,3 +264,54 @@ def test_a_named_yaml_uses_only_its_own_folders(tmp_path):
     (x.yolo(tmp_path, x.merged(DATASET, "train"), val=None) / "data.yaml").rename(tmp_path / "mine.yml")
     index = x.opened(tmp_path / "mine.yml")
     assert x.contents(index, "train") | x.contents(index, "val") == x.expected(DATASET["train"] + DATASET["val"])
+
+
+@pytest.mark.parametrize("kind", ["path", "relative path", "image lists"])
+def test_a_copy_that_still_names_the_original_is_read_itself(tmp_path, kind):
+    original, copy = x.yolo(tmp_path / "original", DATASET), tmp_path / "copy"
+    locations = {"train": "images/train", "val": "images/val"}
+    if kind == "image lists":
+        for split in DATASET:
+            x.write(original / f"{split}.txt", "\n".join(map(str, (original / "images" / split).iterdir())))
+        locations = {split: f"{split}.txt" for split in DATASET}
+    else:
+        locations["path"] = str(original) if kind == "path" else "../original"
+    x.write(original / "data.yaml", json.dumps(locations | {"names": x.CLASSES}, ensure_ascii=False))
+    assert not x.warnings_of(x.assert_reads(original, DATASET))
+    shutil.copytree(original, copy)
+    shutil.rmtree(original / "labels")
+    index = x.assert_reads(copy, DATASET)
+    assert x.records(index, "ambiguous_path")[0].startswith(f"{copy / 'images/train'} is read, not ")
+    assert x.warnings_of(index) == {"ambiguous_path"}
+
+
+@pytest.mark.parametrize("kind", ["path", "absolute entries"])
+def test_a_path_to_other_data_is_followed_with_a_warning(tmp_path, kind):
+    other = x.yolo(tmp_path / "other", DATASET)
+    root = x.yolo(tmp_path / "own", x.random_dataset(4))
+    if kind == "path":
+        (other / "data.yaml").unlink()
+        locations = {"path": str(other), "train": "images/train", "val": "images/val"}
+    else:
+        locations = {split: str(other / "images" / split) for split in DATASET}
+    x.write(root / "data.yaml", json.dumps(locations | {"names": x.CLASSES}, ensure_ascii=False))
+    index = x.assert_reads(root, DATASET)
+    assert f"{other / 'images/val'} is read, not {root / 'images/val'}" in x.records(index, "ambiguous_path")
+
+
+def test_a_yaml_may_join_its_own_images_with_those_of_another_dataset(tmp_path):
+    x.yolo(tmp_path / "other", DATASET)
+    root = x.yolo(tmp_path / "own", x.random_dataset(4), train=["images/train", "../other/images/train"])
+    index = x.opened(root)
+    assert len(index.splits["train"]) == 16
+    assert "ambiguous_path" not in x.warnings_of(index)
+
+
+def test_a_list_whose_images_only_the_original_has_is_followed_with_a_warning(tmp_path):
+    original = x.yolo(tmp_path / "original", DATASET, train="train.txt")
+    x.write(original / "train.txt", "\n".join(map(str, (original / "images/train").iterdir())))
+    copy = shutil.copytree(original, tmp_path / "copy")
+    for image in (copy / "images/train").iterdir():
+        image.unlink()
+    index = x.assert_reads(copy, DATASET)
+    assert x.records(index, "ambiguous_path") == [f"{original / 'images/train'} is read, not {copy / 'images/train'}"]

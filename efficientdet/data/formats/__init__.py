@@ -59,6 +59,7 @@ def open_path(path: Path) -> tuple[FileListing, list[AnnotationSource]]:
         if sources := find_sources(listing):
             return listing, sources
         unsupported.refuse_any(listing, listing.files(*unsupported.SUFFIXES))
+        csv_table.refuse_unknown_columns(listing, listing.files(*csv_table.FORMAT.suffixes))
         raise InputError(
             f"{path}: no annotations were found beside its {len(listing.images):,} images. {_EXPECTED}"
             + ("" if listing.images else " If it is an export, export it again with its images.")
@@ -81,6 +82,8 @@ def _open_file(listing: FileListing, file: str) -> list[AnnotationSource]:
         if suffix in each.suffixes and each.recognizes(listing.head(file)):
             return each.open(listing, file)
     unsupported.refuse_any(listing, [file])
+    if suffix in csv_table.FORMAT.suffixes:
+        csv_table.refuse_unknown_columns(listing, [file])
     if suffix == ".json":
         return [coco.make_source(listing, file)]  # Reading it says what is wrong with it.
     if suffix == ".xml" or (suffix == ".txt" and "imagesets/" in file.lower()):

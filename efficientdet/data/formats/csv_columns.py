@@ -23,12 +23,13 @@ _IMAGE = (
 )
 _CLASS = (
     "classname categoryname displayname labelname class label category objectclass objectname species tag classes "
-    "labels object name type classid categoryid labelid cls"
+    "annotationtag labels object name type classid categoryid labelid cls"
 )
 _SIZES = ("w h", "width height")
 _BOXES: list[tuple[BoxColumns, str]] = [
     *(("corners", each) for each in ("xmin ymin xmax ymax", "minx miny maxx maxy", "x1 y1 x2 y2", "x0 y0 x1 y1")),
     *(("corners", each) for each in ("left top right bottom", "xtl ytl xbr ybr")),
+    ("corners", "upperleftcornerx upperleftcornery lowerrightcornerx lowerrightcornery"),
     *(
         ("center and size", f"{center} {size}")
         for center in ("xcenter ycenter", "centerx centery", "xcentre ycentre", "centrex centrey", "cx cy", "xc yc")
@@ -69,6 +70,7 @@ class Columns(NamedTuple):
     box_kind: BoxColumns
     box: list[int]
     others: dict[str, int]  # by the keys of _OTHERS
+    in_percent: bool  # The header gives % as the unit of the box.
 
 
 def read_rows(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
@@ -91,7 +93,7 @@ def find_columns(head: str) -> Columns | None:
         except csv.Error:
             continue
         for number, row in enumerate(rows):
-            if columns := _match_header(list(map(column_key, row)), delimiter, number + 1):
+            if columns := _match_header(row, delimiter, number + 1):
                 return columns
         # An unknown header may put its columns in any order, so the first row must already be data.
         filled = [kinds for row in rows if (kinds := "".join(map(_kind_of_cell, row)).rstrip("-"))]
@@ -108,20 +110,32 @@ def _kind_of_cell(cell: str) -> str:
     return "-" if not cell else "t" if math.isnan(parse_number(cell)) else "n"
 
 
-def _match_header(header: list[str], delimiter: str, first_row: int) -> Columns | None:
+def _match_header(cells: list[str], delimiter: str, first_row: int) -> Columns | None:
+    header = list(map(column_key, cells))
     free = {key: index for index, key in reversed(list(enumerate(header)))}
+    _separate_sizes(header, free)
 
     def take(names: str) -> int | None:
         return next((free.pop(name) for name in names.split() if name in free), None)
 
     for box_kind, names in _BOXES:
         # With bbox_width for the box, a plain width is the image's.
-        spellings = [[name + each for name in ("bbox", "box", "")] for each in names.split()]
+        spellings = [[name + each for name in ("bbox", "box", "roi", "")] for each in names.split()]
         keys = [next((each for each in options if each in free), "") for options in spellings]
         if all(keys):
             box = [free.pop(key) for key in keys]
             if (image := take(_IMAGE)) is None:
                 return None
             others = {role: index for role, each in _OTHERS.items() if (index := take(each)) is not None}
-            return Columns(delimiter, first_row, header, image, take(_CLASS), box_kind, box, others)
+            in_percent = "%" in cells[box[0]]
+            return Columns(delimiter, first_row, header, image, take(_CLASS), box_kind, box, others, in_percent)
     return None
+
+
+def _separate_sizes(header: list[str], free: dict[str, int]) -> None:
+    """If `header` has two widths and heights, the box's follow its y column, and the others are the image's."""
+    y_column = next((free[key] for key in ("y", "ymin", "top", "ycenter", "centery", "cy") if key in free), 0)
+    for name in ("width", "height"):
+        indices = [index for index, key in enumerate(header) if key in (name, f"{name}1")]  # pandas writes width.1.
+        if len(indices) == 2:
+            free[name], free[f"image{name}"] = indices if indices[0] > y_column else reversed(indices)

@@ -3,13 +3,20 @@
 import csv
 import posixpath
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 
 from efficientdet.common.files import read_text
 from efficientdet.data.file_listing import SNIFF_BYTES, FileListing, infer_split, normalize_path, stem_of, suffix_of
-from efficientdet.data.formats.csv_columns import Columns, column_key, find_columns, read_rows
+from efficientdet.data.formats.csv_columns import (
+    MAX_TITLE_ROWS,
+    BoxColumns,
+    Columns,
+    column_key,
+    find_columns,
+    read_rows,
+)
 from efficientdet.data.formats.raw_annotations import NAN_BOX, BoxFormat, is_true, parse_number
 from efficientdet.data.formats.record_format import RecordFormat
 from efficientdet.data.formats.records import DEFAULT_CLASS, BoxRecord, Document, ImageRecord, label_of
@@ -21,6 +28,7 @@ _NO_VALUE = frozenset({"", "nan", "na", "n/a", "#n/a", "null", "none", "-", "[]"
 _TOTALS = ("total", "totals", "grand total")
 _NUMBER = re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?")
 _KEYED_NUMBER = re.compile(rf"""["'](x|y|w|h)(?:idth|eight)?["']\s*:\s*({_NUMBER.pattern})""")
+_KEYED_CORNER = re.compile(rf"""["']([xy])_?(min|max|1|2)["']\s*:\s*({_NUMBER.pattern})""")
 _OPEN_IMAGES_CLASS = re.compile(r'(?m)^"?/[mg]/\w+"?,')
 
 
@@ -69,7 +77,7 @@ def _parse(listing: FileListing, file: str) -> Document:
         message = f"there is no class column, so all boxes have the class {DEFAULT_CLASS!r}"
         problems.add("no_categories", message, [file], "To give them classes, add a column named class.")
     records = list(images.values())
-    box_format = _convert_boxes(records, columns)
+    box_format = _convert_boxes(records, columns, problems)
     return Document(records, box_format, list(class_names.values()), position_name="line", problems=problems)
 
 
@@ -112,26 +120,80 @@ def _boxes(row: list[str], columns: Columns) -> list[list[float]]:
     if columns.box_kind != "one cell":
         return [[parse_number(cell) for cell in cells]]
     if "{" in cells[0]:
-        objects = (dict(_KEYED_NUMBER.findall(each)) for each in cells[0].split("{")[1:])
-        return [[parse_number(each.get(key)) for key in "xywh"] for each in objects]
+        return [_keyed_box(each) for each in cells[0].split("{")[1:]]
     boxes = (_NUMBER.findall(each) for each in re.split(r"[])]\s*,\s*[\[(]|;(?=\S+ +\S)", cells[0]))
     return [list(map(float, numbers)) if len(numbers) == 4 else list(NAN_BOX) for numbers in boxes]
 
 
-def _convert_boxes(images: list[ImageRecord], columns: Columns) -> BoxFormat:
+def _keyed_box(text: str) -> list[float]:
+    """Return the xywh box in `text`, a dict with x, y, width and height or with two corners."""
+    corners = {(axis, end in ("max", "2")): float(value) for axis, end, value in _KEYED_CORNER.findall(text)}
+    if len(corners) == 4:
+        x, y = corners["x", False], corners["y", False]
+        return [x, y, corners["x", True] - x, corners["y", True] - y]
+    values = dict(_KEYED_NUMBER.findall(text))
+    return [parse_number(values.get(key)) for key in "xywh"]
+
+
+def _convert_boxes(images: list[ImageRecord], columns: Columns, problems: ProblemList) -> BoxFormat:
     """Bring the boxes into a `BoxFormat`, in place. A header gives no unit, but no box in pixels is within 0 to 1."""
     boxes = [each.box for image in images for each in image.boxes if each.box]
-    is_normalized = sum(max(box) <= 1.01 for box in boxes if any(box)) > sum(map(any, boxes)) / 2
-    has_corners = columns.box_kind == "corners" or columns.header[columns.box[0]] == "boxesstring"
-    if not (has_corners or is_normalized or columns.box_kind == "center and size"):
+    for box in boxes if columns.in_percent else ():
+        box[:] = (value / 100 for value in box)
+    is_normalized = columns.in_percent or sum(max(box) <= 1.01 for box in boxes if any(box)) > sum(map(any, boxes)) / 2
+    first_column = columns.header[columns.box[0]]
+    kind = "corners" if first_column == "boxesstring" else columns.box_kind
+    if is_normalized and (kind == "one cell" or re.fullmatch("(b?box|roi)?x", first_column)):
+        kind = _guess_box_kind(boxes, columns, problems)
+    elif not is_normalized and kind in ("corner and size", "one cell"):
         return "xywh"
-    for box in () if has_corners else boxes:
-        x, y, width, height = box
-        if columns.box_kind == "center and size":
-            box[:] = x - width / 2, y - height / 2, x + width / 2, y + height / 2
-        else:
-            box[2:] = x + width, y + height
+    for box in boxes:
+        box[:] = _to_corners(box, kind)
     return "normalized xyxy" if is_normalized else "xyxy"
+
+
+def _to_corners(box: list[float], kind: BoxColumns) -> list[float]:
+    x, y, width, height = box
+    if kind == "center and size":
+        return [x - width / 2, y - height / 2, x + width / 2, y + height / 2]
+    return box if kind == "corners" else [x, y, x + width, y + height]
+
+
+def _guess_box_kind(boxes: list[list[float]], columns: Columns, problems: ProblemList) -> BoxColumns:
+    """Return the reading that keeps most of the normalized `boxes` in their images. YOLO's x and y are a center."""
+
+    def count_inside(kind: BoxColumns) -> int:
+        corners = (_to_corners(box, kind) for box in boxes)
+        return sum(-0.01 <= x1 < x2 <= 1.01 and -0.01 <= y1 < y2 <= 1.01 for x1, y1, x2, y2 in corners)
+
+    kinds: list[BoxColumns] = ["corner and size", "center and size"]
+    if columns.box_kind == "one cell":
+        kinds.insert(0, "corners")  # Sizes are rarely all larger than the positions.
+    counts = {kind: count_inside(kind) for kind in kinds}
+    best = max(counts, key=counts.__getitem__)
+    is_clear = all(count < 0.95 * counts[best] for kind, count in counts.items() if kind != best)
+    problems.add(
+        "box_columns",
+        "the header does not say what a box's four fractions are, so the reading that fits the images best is used",
+        [best],
+        "To choose, name the columns left, top, width, height or x_center, y_center, width, height.",
+        "note" if is_clear else "warning",
+    )
+    return best
+
+
+def refuse_unknown_columns(listing: FileListing, files: Iterable[str]) -> None:
+    """Raise InputError if one of the CSV `files` of `listing` names its images, but has unknown columns."""
+    names = {normalize_path(posixpath.basename(image)) for image in listing.images}
+    names |= {stem for stem in map(stem_of, names) if not _NUMBER.fullmatch(stem)}  # Any table has the number 1.
+    for file in files:
+        header, *lines = listing.head(file).splitlines()[:MAX_TITLE_ROWS] or [""]
+        rows = (re.split(r'[,;\t|"/\\]', line) for line in lines if len(_NUMBER.findall(line)) >= 4)
+        if any(normalize_path(cell.strip()) in names for row in rows for cell in row):
+            raise InputError(
+                f"{listing.full_path(file)}: no annotations were found, and its header is not known: {header!r:.200}. "
+                "If it has the boxes, name its columns filename, class, xmin, ymin, xmax and ymax."
+            )
 
 
 def _open_images_classes(listing: FileListing) -> dict[str, str]:

@@ -103,6 +103,7 @@ def _parse_video(
     frames = {number: ImageRecord(name, [], size, subset) for number, name in names.items()}
     numbers = sorted(frames)
     num_interpolated = 0
+    unfinished = []
     for position, track in enumerate(tracks, 1):
         shapes = {_frame_number(each, problems.file): each for each in track if each.tag in _SHAPES}
         records = {number: _record(shape, track.get("label"), position) for number, shape in shapes.items()}
@@ -120,9 +121,17 @@ def _parse_video(
                     weight = (number - start) / (end - start)
                     box = [a + (b - a) * weight for a, b in zip(first.box, last.box, strict=True)]
                     frames[number].boxes.append(first._replace(box=box))
+        if visible and numbers and max(shapes) in visible and max(shapes) < numbers[-1]:
+            unfinished.append(f"track {position} ({track.get('label')}) ends in frame {max(shapes)}")
         for number in sorted(visible):
             missing = ImageRecord(f"frame_{number:06}", [], size, subset)
             frames.setdefault(number, missing).boxes.append(records[number])
+    problems.add(
+        "unfinished_track",
+        "tracks end without being marked as outside, and the later frames do not get their boxes",
+        unfinished,
+        "If the objects are still there, export it again from CVAT, which writes the box of every frame.",
+    )
     return [frames[number] for number in sorted(frames)]
 
 

@@ -20,10 +20,24 @@ from efficientdet.data.formats.json_files import (
 from efficientdet.data.formats.raw_annotations import NAN_BOX, is_true
 from efficientdet.data.formats.record_format import RecordFormat
 from efficientdet.data.formats.records import DEFAULT_CLASS, BoxRecord, Document, ImageRecord, label_of
+from efficientdet.data.problems import ProblemList
 from efficientdet.errors import InputError
 
 _BOX_KEYS = ("bbox", "bboxes", "boxes")
-_CLASS_KEYS = ("category_name", "category", "categories", "label", "labels", "category_id", "class", "classes")
+_CLASS_KEYS = (
+    *("category_name", "category", "categories", "label", "labels", "category_id", "class", "classes"),
+    *(
+        "class_name",
+        "class_names",
+        "class_labels",
+        "name",
+        "names",
+        "category_ids",
+        "class_id",
+        "class_ids",
+        "label_id",
+    ),
+)
 _FRONT_MATTER = re.compile(r"(?s)---\r?\n(.*?)\n---")
 
 
@@ -36,6 +50,7 @@ def _parse(listing: FileListing, file: str) -> Document:
     classes = _classes_of_dataset_card(listing, posixpath.dirname(file))
     name_of_number = {str(number): name for number, name in enumerate(classes)}
     images = []
+    without_class = []
     for number, line in enumerate(re.split(r"\r\n?|\n", read_text(path)), 1):
         if not line.strip():
             continue
@@ -47,11 +62,15 @@ def _parse(listing: FileListing, file: str) -> Document:
         for each in _objects(entry, f"{path}, line {number}"):
             box = flatten_numbers(first_value(each, *_BOX_KEYS))
             label = label_of(first_value(each, *_CLASS_KEYS)) if each.keys() & _CLASS_KEYS else DEFAULT_CLASS
+            without_class += [] if each.keys() & _CLASS_KEYS else [f"line {number}"]
             label = label if label in classes else name_of_number.get(label, label)
             crowd = is_true(each.get("iscrowd"))
             image.boxes.append(BoxRecord(label, box if len(box) == 4 else NAN_BOX, number, crowd=crowd))
         images.append(image)
-    return Document(images, "xywh", list(classes), first_id=0, position_name="line")
+    problems = ProblemList(str(path))
+    message = f"boxes have no `category`, so they get the class {DEFAULT_CLASS!r}"
+    problems.add("no_categories", message, without_class, "To give them classes, add `category` to `objects`.")
+    return Document(images, "xywh", list(classes), first_id=0, position_name="line", problems=problems)
 
 
 def _objects(entry: JsonObject, where: str) -> list[JsonObject]:
@@ -60,6 +79,8 @@ def _objects(entry: JsonObject, where: str) -> list[JsonObject]:
     if isinstance(objects, list):
         return list(map(as_object, objects))
     columns = {key: objects[key] for key in (*_BOX_KEYS, *_CLASS_KEYS, "iscrowd") if key in as_object(objects)}
+    if objects is entry:
+        columns.pop("name", None)  # Here it is the name of the image.
     if not first_value(columns, *_BOX_KEYS):
         if isinstance(objects, dict) and (objects is entry or objects.keys() & _BOX_KEYS):
             return []

@@ -33,7 +33,13 @@ from efficientdet.data.formats.raw_annotations import (
     normalize_class_name,
     parse_number,
 )
-from efficientdet.data.formats.yolo_paths import add_listed_folders, labels_folder, read_image_list, resolve_location
+from efficientdet.data.formats.yolo_paths import (
+    add_listed_folders,
+    find_own_copy,
+    labels_folder,
+    read_image_list,
+    resolve_location,
+)
 from efficientdet.data.formats.yolo_rows import detect_keypoints, parse_box, split_fields
 from efficientdet.data.ids import lookup_ids
 from efficientdet.data.image_io import IMAGE_SUFFIXES
@@ -88,11 +94,14 @@ def open_yaml(listing: FileListing, file: str, *, owns_folder: bool = False) -> 
         raise InputError(
             f"{listing.full_path(file)}: has no `train` or `names`, as a data.yaml does. Give a project file to -p."
         )
-    resolve = partial(resolve_location, listing, posixpath.dirname(file), config.get("path"))
+    resolve = partial(resolve_location, listing, file, config.get("path"))
     resolved = {split: list(map(resolve, entries[split])) for split in entries}
     used = {location for locations in resolved.values() for location in locations if location is not None}
     for list_file in sorted(used - listing.folders):
         add_listed_folders(listing, list_file)
+    for location in sorted(used & listing.folders):
+        if (copy := find_own_copy(listing, file, listing.root / location)) and copy not in used:
+            listing.alternatives[location] = listing.root / copy
     class_names = _class_names_from_yaml(listing.full_path(file), config) or _class_names_from_list(listing)
     has_keypoints = True if "kpt_shape" in config else False if config.get("task") in ("segment", "obb") else None
     label_format = _LabelFormat(class_names, has_keypoints)

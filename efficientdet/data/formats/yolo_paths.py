@@ -15,7 +15,7 @@ from efficientdet.data.file_listing import FileListing, find_image_files, infer_
 from efficientdet.data.formats.raw_annotations import MAX_NAME_LENGTH
 
 # Path.is_dir and Path.is_file raise on a long name, and Path.absolute keeps "..".
-# ruff: noqa: PTH100, PTH112, PTH113
+# ruff: noqa: PTH100, PTH110, PTH112, PTH113
 
 
 @lru_cache(maxsize=1024)
@@ -24,12 +24,12 @@ def labels_folder(image_folder: str) -> str:
     return re.sub(r"(?i)^(.*/)?(?:jpeg)?images(?=/|$)", r"\1labels", image_folder)
 
 
-def resolve_location(listing: FileListing, yaml_folder: str, base: Any, entry: Any) -> str | None:
+def resolve_location(listing: FileListing, yaml_file: str, base: Any, entry: Any) -> str | None:
     """Return the location that `entry` of a YAML file means, or None. One outside `listing` is added to it.
 
     Args:
         listing: The files of the dataset.
-        yaml_folder: The folder of the YAML file.
+        yaml_file: The YAML file.
         base: The YAML's `path`.
         entry: Its `train`, `val` or `test`, or one item if that is a list.
     """
@@ -38,7 +38,17 @@ def resolve_location(listing: FileListing, yaml_folder: str, base: Any, entry: A
     entry = entry.replace("\\", "/")
     base = posixpath.expanduser(base.replace("\\", "/")) if isinstance(base, str) and "\0" not in base else ""
     joined = posixpath.join(base, entry)
+    yaml_folder, yaml_name = posixpath.split(yaml_file)
+    folder = listing.root / yaml_folder
     known = {normalize_path(name): name for name in (*listing.folders, *listing.files(".txt"))}
+    beside = known.get(normalize_path(posixpath.normpath(posixpath.join(yaml_folder, entry))))
+    if beside and _are_different(listing.root / beside, folder / joined):
+        # A dataset that was copied still has the `path` of the original, where the same YAML is.
+        if os.path.isfile(folder / base / yaml_name):
+            listing.alternatives[beside] = folder / joined
+            joined = entry
+        elif (location := _add_location(listing, folder / joined)) is not None:
+            listing.alternatives[location] = listing.root / beside
     for path in (joined, entry):
         if location := known.get(normalize_path(posixpath.normpath(posixpath.join(yaml_folder, path)))):
             return _add_location(listing, listing.root / location) if _is_linked_set(listing, location) else location
@@ -51,7 +61,6 @@ def resolve_location(listing: FileListing, yaml_folder: str, base: Any, entry: A
         if location and infer_split(ending) == infer_split(entry):
             return location
     # Ultralytics takes a relative `path` from the working folder or from its datasets folder, and drops a first "../".
-    folder = listing.root / yaml_folder
     for start in (folder, Path(), folder / "datasets", folder / "../datasets", folder / "..") if base else ():
         for path in (entry, entry.removeprefix("../")):
             if (location := _add_location(listing, start / base / path)) is not None:
@@ -59,16 +68,41 @@ def resolve_location(listing: FileListing, yaml_folder: str, base: Any, entry: A
     return None
 
 
+def find_own_copy(listing: FileListing, file: str, path: Path) -> str | None:
+    """Return the folder of `listing` that is a copy of the folder `path`, which the YAML or image list `file` names.
+
+    That is so if `path` is in another dataset that also has `file`, and this dataset has a folder in the same place.
+    """
+    path = Path(os.path.abspath(path))
+    for original in path.parents:
+        name = path.relative_to(original).as_posix()
+        if name in listing.folders and _are_different(listing.root / file, original / file):
+            return name if _are_different(listing.root / name, path) else None
+    return None
+
+
 def add_listed_folders(listing: FileListing, list_file: str) -> dict[str, str]:
     """Add to `listing` the folders of the images in `list_file`. Return their locations, by their spelling there."""
     start = (listing.root / list_file).parent
     examples = dict(posixpath.split(line) for line in _read_lines(listing, list_file))
-    locations = {}
+    paths = {}
     for folder, name in examples.items():
-        for path in (start / folder, start.parent / folder, Path(folder)):
-            if os.path.isfile(path / name) and (location := _add_location(listing, path)) is not None:
-                locations[folder] = location
-                break
+        options = (start / folder, start.parent / folder, Path(folder))
+        if path := next((each for each in options if os.path.isfile(each / name)), None):
+            paths[folder] = path
+    listed = {path.resolve() for path in paths.values()}
+    locations = {}
+    for folder, path in paths.items():
+        copy = find_own_copy(listing, list_file, path)
+        if copy and (listing.root / copy).resolve() in listed:
+            copy = None  # The list joins its own images with those of another dataset.
+        if copy and os.path.isfile(listing.root / copy / examples[folder]):
+            listing.alternatives[copy] = path
+            locations[folder] = copy
+        elif (location := _add_location(listing, path)) is not None:
+            locations[folder] = location
+            if copy:
+                listing.alternatives[location] = listing.root / copy
     return locations
 
 
@@ -88,6 +122,11 @@ def read_image_list(listing: FileListing, list_file: str, split: str | None) -> 
 def _read_lines(listing: FileListing, list_file: str) -> list[str]:
     lines = read_text(listing.root / list_file).replace("\\", "/").splitlines()
     return [line.strip()[:MAX_NAME_LENGTH] for line in lines if line.strip()]
+
+
+def _are_different(first: Path, second: Path) -> bool:
+    """Return whether both paths exist and lead to different files or folders."""
+    return os.path.exists(first) and os.path.exists(second) and not first.samefile(second)
 
 
 def _has_labels_folder(folder: Path) -> bool:
