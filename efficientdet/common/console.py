@@ -7,6 +7,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import threading
 import time
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
@@ -21,13 +22,20 @@ log = logging.getLogger("efficientdet")
 PROGRESS_LOG_INTERVAL = 15  # between progress lines, when standard error is not a terminal
 
 
+class _ProgressBar(tqdm):
+    """tqdm without its multiprocessing lock, which Python reports as a leaked semaphore after a stop by signal."""
+
+
+_ProgressBar.set_lock(threading.RLock())
+
+
 def print_line(text: str, stream: TextIO) -> None:
     """Print `text` to `stream` without disturbing a progress bar.
 
     A write error is not raised, because a run must still reach its next save, for example after Ctrl-C has ended `tee`.
     """
     try:
-        tqdm.write(text, file=stream)
+        _ProgressBar.write(text, file=stream)
         stream.flush()
     except OSError as error:
         _discard_output(stream, error)
@@ -81,7 +89,7 @@ class Progress:
         self._start_time = self._last_log_time = time.monotonic()
         self._bar = None
         if log.isEnabledFor(logging.INFO) and sys.stderr.isatty():
-            self._bar = tqdm(
+            self._bar = _ProgressBar(
                 desc=title,
                 total=total,
                 initial=done,
