@@ -17,6 +17,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 
 from efficientdet.common.console import log, setup_logging
@@ -35,6 +36,8 @@ from efficientdet.training.parallel.distributed import TIMEOUT, World, init_proc
 T = TypeVar("T")
 
 LOOPBACK = "127.0.0.1"
+# Some Windows builds of torch lack libuv. From torch 2.16 it is the only backend, and the option causes a warning.
+_STORE_OPTIONS: dict[str, Any] = {"use_libuv": False} if torch.__version__ < "2.16" else {}
 _POLL_SECONDS = 0.05
 _MESSAGE_KEY = "efficientdet/callback"  # in the store, while the launcher's callbacks have yet to handle its value
 
@@ -68,7 +71,7 @@ def launch(
         listener = socket.create_server((LOOPBACK, 0))
         port = listener.getsockname()[1]
         store = dist.TCPStore(
-            LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach(), use_libuv=False
+            LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach(), **_STORE_OPTIONS
         )
         job = num_processes, device_name, store.port, log.getEffectiveLevel(), worker, bool(callbacks)
         (folder / "job").write_bytes(pickle.dumps(job))
@@ -143,7 +146,7 @@ def _run_rank(folder: Path, rank: int) -> int:
     setup_logging()
     world = World(rank, world_size, rank, world_size)
     try:
-        store = dist.TCPStore(LOOPBACK, port, timeout=TIMEOUT, use_libuv=False)
+        store = dist.TCPStore(LOOPBACK, port, timeout=TIMEOUT, **_STORE_OPTIONS)
         init_process_group(world, world.device(device_name), store)
         result = worker(world, callbacks=[partial(_call_launcher, store)]) if has_callbacks else worker(world)
         status = 0
