@@ -30,6 +30,9 @@ class VideoReader:
             self._container.close()
             raise InputError(f"{path}: has no video stream.")
         self._stream = self._container.streams.video[0]
+        if self._stream.codec_context is None:  # PyAV 17 crashes if such a stream is used.
+            self._container.close()
+            raise InputError(f"{path}: its video codec is not supported. Convert it to H.264.")
         self.fps: Fraction = self._stream.average_rate or self._stream.guessed_rate or DEFAULT_FPS
         self.time_base: Fraction = self._stream.time_base or 1 / self.fps
         self.num_frames: int | None = self._stream.frames or None

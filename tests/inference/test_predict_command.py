@@ -125,7 +125,7 @@ def test_a_video_in_an_unknown_codec_is_named(predict, save, shapes):
     clip = write_video(Path("clip.mkv"), shape_images(shapes, 2))
     clip.write_bytes(clip.read_bytes().replace(b"V_MPEG4/ISO/AVC", b"V_OTHER/ISO/XYZ"))
     outcome = predict("a.png", clip)
-    assert outcome.returncode == 0 and "clip.mkv" in outcome.stderr
+    assert outcome.returncode == 0 and "clip.mkv: its video codec is not supported" in outcome.stderr
     assert written() == {"a.png"}
 
 
