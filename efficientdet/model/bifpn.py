@@ -122,7 +122,8 @@ class MaxPoolSame(nn.Module):
 
     def __init__(self, zero_padding: bool) -> None:
         super().__init__()
-        self.pad_value = 0.0 if zero_padding else -math.inf
+        # ONNX Runtime 1.23 folds a padding of exactly 0 into MaxPool, which then ignores it (onnxruntime#24737).
+        self.pad_value = 1e-30 if zero_padding else -math.inf
 
     def forward(self, x: Tensor) -> Tensor:
         """Map `x` from (N, C, H, W) to (N, C, ceil(H / 2), ceil(W / 2))."""
