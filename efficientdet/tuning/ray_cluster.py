@@ -6,6 +6,7 @@ Ray reads its environment variables when it is imported, so the functions here s
 import contextlib
 import logging
 import os
+import re
 import secrets
 import signal
 import socket
@@ -43,6 +44,7 @@ _LOOPBACK_ENV = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 _AUTH_TOKEN = secrets.token_hex(32)  # There is one per process, because Ray reads it only once.
 _MAX_TEMP_PATH_BYTES = 20  # Ray puts sockets below this path, and a socket's path is limited to about 100 bytes.
 _CONNECT_TIMEOUT_SECONDS = 10
+_TRACEBACK = re.compile(r"Traceback \(most recent call last\):\n(?: .*\n)*")  # Ray 2.60 puts one in its messages.
 
 
 @contextlib.contextmanager
@@ -97,9 +99,10 @@ def join_cluster(address: str) -> Iterator[None]:
         try:
             stack.enter_context(_init_ray(address))
         except (ConnectionError, RuntimeError, AuthenticationError) as error:
+            reason = _TRACEBACK.sub("", str(error.__cause__ or error)).strip()
             raise InputError(
                 f"--address {address}: cannot join this cluster. Run the command on one of its nodes, with the same "
-                f"Ray and Python, and the same RAY_AUTH_MODE and token. Ray says: {error.__cause__ or error}"
+                f"Ray and Python, and the same RAY_AUTH_MODE and token. Ray says: {reason}"
             ) from error
         yield
 
