@@ -127,7 +127,16 @@ def fastest_precision(device: torch.device, cpu_kernels: bool) -> str:
             return "bf16"
         return "fp16" if torch.cuda.get_device_capability(device) >= (7, 0) else "fp32"
     # Without our CPU kernels, bf16 slows the depthwise convolutions as much as it speeds up the matrix products.
-    return "bf16" if device.type == "cpu" and cpu_kernels and torch.cpu._is_avx512_bf16_supported() else "fp32"
+    return "bf16" if device.type == "cpu" and cpu_kernels and _cpu_has_native_bf16() else "fp32"
+
+
+def _cpu_has_native_bf16() -> bool:
+    """torch and oneDNN can each be restricted to an older instruction set, on which they would emulate bf16."""
+    return (
+        torch.cpu._is_avx512_bf16_supported()
+        and torch.backends.cpu.get_cpu_capability() == "AVX512"
+        and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    )
 
 
 def autocast(device: torch.device, precision: str) -> AbstractContextManager[Any]:

@@ -1,5 +1,6 @@
 """Choosing a device on machines whose NVIDIA GPU torch cannot use."""
 
+import subprocess
 import sys
 
 import pytest
@@ -95,3 +96,12 @@ def test_fused_optimizers_are_used_where_torch_has_them(name):
     from torch.utils._foreach_utils import _get_fused_kernels_supported_devices
 
     assert devices.supports_fused_optimizer(torch.device(name)) == (name in _get_fused_kernels_supported_devices())
+
+
+@pytest.mark.parametrize("variable", ["ATEN_CPU_CAPABILITY=avx2", "ONEDNN_MAX_CPU_ISA=AVX2"])
+def test_a_cpu_that_is_restricted_to_avx2_does_not_emulate_bf16(variable, monkeypatch):
+    if not torch.cpu._is_avx512_bf16_supported():
+        pytest.skip("needs a CPU with AVX-512 bf16 instructions")
+    monkeypatch.setenv(*variable.split("="))
+    code = "from efficientdet.common.device import *; print(fastest_precision(CPU, cpu_kernels=True))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "fp32"

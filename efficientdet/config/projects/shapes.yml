@@ -3,4 +3,4 @@ project_name: shapes
 pretrained: none
 image_size: 192x160
 batch_size: 16
-num_epochs: 15
+num_epochs: 8
