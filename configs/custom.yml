@@ -14,7 +14,7 @@ data: ../datasets/custom # relative to this file; the format, the splits and the
 # obj_list: [circle, square] # train these classes only
 
 # The model
-# compound_coef: 0 # 0 to 7 are D0 to D7, and 8 is D7x: larger is slower and more accurate
+# model: d0 # d0 to d7x, or lite0 to lite4 for edge devices: larger is slower and more accurate
 # image_size: 640x480 # the input size; raise it for small objects, and match your aspect ratio to avoid padding
 # pretrained: auto # COCO weights if they are available, else ImageNet weights
 

@@ -20,6 +20,9 @@ use the main name. The flag `--half` means `--precision fp16`, and `--half False
 If a flag is given twice with different values, the last value is used, with a warning. In one YAML file or one Python
 call, two different values for a setting are an error. Only `--data` and `--class_map` keep every value.
 
+`model` and `compound_coef` (`-c`) both name the model size. A flag for either one overrides both in the YAML file. In
+one command line, file or call, they must agree.
+
 `-p NAME` looks for `NAME.yml` or `NAME.yaml` in `projects/`, then in `configs/`, then among the built-in projects
 (`shapes`, `coco`). `-p FILE` takes a path. With `--data DIR`, no YAML file is needed.
 

@@ -14,6 +14,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from efficientdet.config.sizes import SIZES
+
 Parser = Callable[[Any], Any]
 
 BOOLEAN_WORDS = {
@@ -92,6 +94,15 @@ def choice(*options: str) -> Parser:
         return word
 
     return parse
+
+
+def model(value: Any) -> str:
+    """Parse `value` as a model size, such as `d0`, `Lite2`, `efficientdet-lite2` or effdet's `tf_efficientdet_d0`."""
+    name = re.sub(r"^(tf_)?efficientdet[-_]", "", str(value).strip().lower())
+    if name not in SIZES:
+        hint = ". To load a file, use -w (weights)" if re.search(r"[./\\]", name) else ""
+        raise ValueError(f"expected one of {', '.join(SIZES)}{hint}")
+    return name
 
 
 def path(value: Any) -> Path:

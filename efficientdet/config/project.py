@@ -11,7 +11,7 @@ import yaml
 
 from efficientdet.common.files import write_text
 from efficientdet.config import parsers
-from efficientdet.config.settings import Settings, parse_settings, serialize_settings
+from efficientdet.config.settings import Settings, override_settings, parse_settings, serialize_settings
 from efficientdet.config.yaml_loader import read_yaml
 from efficientdet.errors import InputError
 
@@ -87,4 +87,4 @@ def _read_project(project: str | Path | None) -> dict[str, Any]:
 def _merge(from_file: dict[str, Any], from_flags: dict[str, Any]) -> dict[str, Any]:
     """Flags override the file. A flag that selects devices also overrides the file's other keys for selecting them."""
     replaced = {"num_gpus": bool(from_flags.keys() & {"device", "devices"}), "devices": "num_gpus" in from_flags}
-    return {key: value for key, value in from_file.items() if not replaced.get(key)} | from_flags
+    return override_settings({key: value for key, value in from_file.items() if not replaced.get(key)}, from_flags)

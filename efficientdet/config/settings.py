@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any, Literal
 
 from efficientdet.config import parsers
+from efficientdet.config.sizes import MODEL_OF_COEF
 from efficientdet.errors import InputError
 
-IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+SIZE_KEYS = frozenset({"model", "compound_coef"})  # two ways to name the model size
 
 # Other names for settings, accepted in flags, YAML files and Python. Saved files use the canonical name, on the right.
 ALIASES = {
@@ -116,9 +117,12 @@ class Settings:
         None, parsers.path, "DIR", "The folder for dataset indexes, decoded images and downloaded weights.",
         unset="~/.cache/efficientdet")
 
+    model: str | None = _model(
+        None, parsers.model, "NAME", "The model size: d0 to d7 or d7x, or lite0 to lite4 or lite3x. The Lite models "
+        "are made for int8 and for mobile and edge devices.", unset="from the checkpoint, else d0")
     compound_coef: int | None = _model(
-        None, parsers.integer(0, 8), "N", "The model size: 0 to 7 are D0 to D7, and 8 is D7x.", short="-c",
-        unset="from the checkpoint, else 0")
+        None, parsers.integer(0, max(MODEL_OF_COEF)), "N", "The model size as a number, instead of model: 0 to 7 are "
+        "d0 to d7, and 8 is d7x.", short="-c", unset="none")
     backbone: str | None = _model(
         None, parsers.text, "NAME", "The name of a timm model that has feature maps at strides 8, 16 and 32.",
         unset="the EfficientNet of the model size")
@@ -250,6 +254,11 @@ class Settings:
     # fmt: on
 
     @property
+    def model_name(self) -> str | None:
+        """The model size that `model` or `compound_coef` names, or None if neither is set."""
+        return self.model or (None if self.compound_coef is None else MODEL_OF_COEF[self.compound_coef])
+
+    @property
     def data_sources(self) -> tuple[Path, ...]:
         """The folders and files of the dataset, each once. Raises InputError if the settings name no dataset."""
         if isinstance(self.data, tuple):
@@ -321,7 +330,7 @@ def parse_settings(raw: Mapping[str, Any], source: str = "") -> dict[str, Any]:
         source: The file that they come from, for messages.
 
     Raises:
-        InputError: A key is unknown, a value is invalid, or two spellings of a key have different values.
+        InputError: A key is unknown, a value is invalid, or two names of one setting have different values.
     """
     prefix = f"{source}: " if source else ""
     parsed: dict[str, Any] = {}
@@ -340,7 +349,24 @@ def parse_settings(raw: Mapping[str, Any], source: str = "") -> dict[str, Any]:
         if parsed.setdefault(key, value) != value:
             spellings = " and ".join(str(name) for name in raw if canonical_key(name) == key)
             raise InputError(f"{prefix}{key} is given twice with different values, as {spellings}. Keep one.")
+    if parsed.keys() >= SIZE_KEYS and (other := MODEL_OF_COEF[parsed["compound_coef"]]) != parsed["model"]:
+        raise InputError(
+            f"{prefix}model is {parsed['model']}, but compound_coef (-c) is {parsed['compound_coef']}, which means "
+            f"{other}. Keep one."
+        )
     return parsed
+
+
+def override_settings(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the values of `old`, overridden by those of `new`. Each of `SIZE_KEYS` overrides the other too."""
+    replaced = SIZE_KEYS if SIZE_KEYS & new.keys() else frozenset()
+    return {**{key: value for key, value in old.items() if key not in replaced}, **new}
+
+
+def with_model_name(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the parsed `values` with `model` instead of `compound_coef`, so that two sets of them can be compared."""
+    coef = values.get("compound_coef")
+    return dict(values) if coef is None else override_settings(values, {"model": MODEL_OF_COEF[coef]})
 
 
 def serialize_settings(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from efficientdet.config import parsers
 from efficientdet.config.recipes import NO_AUGMENTATION
-from efficientdet.config.settings import IMAGENET_MEAN, IMAGENET_STD
+from efficientdet.config.sizes import IMAGENET_MEAN, IMAGENET_STD
 
 Boxes = TypeVar("Boxes", np.ndarray, Tensor)
 

@@ -1,30 +1,9 @@
 // BatchNorm with its activation, over `rows` pixels of `C` channels. `statistics` holds the means, then 1 / std.
+#include "activation.h"
 #include "per_channel.h"
 
 namespace {
-enum Activation { NONE, SILU, RELU };
 constexpr int N = STEP_VECTORS;
-
-template <class T, int ACT>
-INLINE Step activation(const Step& z) {
-  if constexpr (ACT == SILU) return silu<T>(z);
-  if constexpr (ACT == RELU) return PACK_OF(z[i] < 0.f ? Vec{} : z[i]);
-  return z;
-}
-
-template <class T, int ACT>
-INLINE Step activation_backward(const Step& grad, const Step& z) {
-  if constexpr (ACT == SILU) return grad * silu_derivative<T>(z);
-  if constexpr (ACT == RELU) return PACK_OF(z[i] > 0.f ? grad[i] : Vec{});
-  return grad;
-}
-
-template <class Work>
-INLINE void by_activation(i64 act, Work work) {
-  if (act == SILU) work(Constant<SILU>{});
-  else if (act == RELU) work(Constant<RELU>{});
-  else work(Constant<NONE>{});
-}
 
 // (x - mean) * scale + bias, from the first three of `tables`.
 struct Affine {
@@ -91,7 +70,7 @@ void normalize(int threads, const void* x, void* y, i64 rows, i64 C, const float
   const ChannelLayout layout(C);
   ChannelTables<3> tables(layout);
   const Affine affine(layout, tables, statistics, weight, bias);
-  by_activation(act, [&](auto act_constant) {
+  by_activation<NONE, SILU, RELU, RELU6>(act, [&](auto act_constant) {
     constexpr int ACT = decltype(act_constant)::value;
     transform(threads, rows, layout, (T*)y, [=](i64 at, i64 entry, i64 count) ALWAYS_INLINE {
       const Step centered = affine.center(load_and_prefetch((const T*)x + at, count), entry);
@@ -107,7 +86,7 @@ void gradient_sums(int threads, const void* x, const void* grad, i64 rows, i64 C
   ChannelTables<3> tables(layout);
   const Affine affine(layout, tables, statistics, weight, bias);
   std::vector<double> sums;
-  by_activation(act, [&](auto act_constant) {
+  by_activation<NONE, SILU, RELU, RELU6>(act, [&](auto act_constant) {
     constexpr int ACT = decltype(act_constant)::value;
     sums = channel_sums<1>(threads, rows, layout, [=](i64 at, i64 entry, i64 count, auto add) ALWAYS_INLINE {
       const Step centered = affine.center(load_and_prefetch((const T*)x + at, count), entry);
@@ -133,7 +112,7 @@ void input_gradient(int threads, const void* x, const void* grad, i64 rows, i64 
   float *mean_grad = tables[3], *slope = tables[4];
   layout.fill(mean_grad, [=](i64 c) { return sums[c] * per_value; });
   layout.fill(slope, [=](i64 c) { return sums[C + c] * statistics[C + c] * per_value; });
-  by_activation(act, [&](auto act_constant) {
+  by_activation<NONE, SILU, RELU, RELU6>(act, [&](auto act_constant) {
     constexpr int ACT = decltype(act_constant)::value;
     transform(threads, rows, layout, (T*)out, [=](i64 at, i64 entry, i64 count) ALWAYS_INLINE {
       const Step centered = affine.center(load_and_prefetch((const T*)x + at, count), entry);

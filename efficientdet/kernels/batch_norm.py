@@ -7,8 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from efficientdet.kernels import call
-
-FUSED_ACTIVATIONS: dict[type, int] = {nn.Identity: 0, nn.SiLU: 1, nn.ReLU: 2}  # with their codes in the C++ source
+from efficientdet.kernels.activation import FUSED_ACTIVATIONS
 
 
 @dataclass

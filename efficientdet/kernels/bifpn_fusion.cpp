@@ -1,5 +1,5 @@
-// A BiFPN node's first half in one pass: SiLU of a weighted sum of maps, of which the last may be smaller.
-#include "simd.h"
+// A BiFPN node's first half in one pass: the activation of a weighted sum of maps, of which the last may be smaller.
+#include "activation.h"
 
 namespace {
 constexpr int N = 2;
@@ -39,18 +39,18 @@ INLINE void along_row(const Node n, i64 image, i64 row, Work work) {
   }
 }
 
-template <class T>
+template <class T, int ACT>
 void forward(int threads, Node n, void* y) {
   parallel_for(threads, n.images * n.height, n.images * n.height * n.width * n.C, [=](i64, i64 line, i64 end) {
     for (; line < end; line++)
       along_row<T>(n, line / n.height, line % n.height, [=](i64 at, i64, i64 count, const Inputs& in) ALWAYS_INLINE {
-        store_pack((T*)y + at, silu<T>(in.weighted_sum), count);
+        store_pack((T*)y + at, activation<T, ACT>(in.weighted_sum), count);
       });
   });
 }
 
 // A job is one row of the last map, so that no two threads add to the same value.
-template <class T>
+template <class T, int ACT>
 void backward(int threads, Node n, const void* grad, void* grad_a, void* grad_b, void* grad_last, float* grad_weights) {
   std::vector<double> parts(threads * 3);
   const i64 values = n.images * n.height * n.width * n.C, length = n.last_w * n.C;
@@ -63,7 +63,7 @@ void backward(int threads, Node n, const void* grad, void* grad_a, void* grad_b,
       for (i64 row = 0; row < n.height; row++) {
         if (nearest(row, n.last_h, n.height) != job % n.last_h) continue;
         along_row<T>(n, job / n.last_h, row, [&](i64 at, i64 last_at, i64 count, const Inputs& in) ALWAYS_INLINE {
-          const auto g = load_pack<N>((const T*)grad + at, count) * silu_derivative<T>(in.weighted_sum);
+          const auto g = activation_backward<T, ACT>(load_pack<N>((const T*)grad + at, count), in.weighted_sum);
           UNROLL for (int i = 0; i < N; i++) {
             sum_a += g[i] * in.a[i];
             sum_b += g[i] * in.b[i];
@@ -90,13 +90,20 @@ void backward(int threads, Node n, const void* grad, void* grad_a, void* grad_b,
 
 #define NODE_PARAMETERS \
   i64 images, i64 C, i64 height, i64 width, i64 last_h, i64 last_w, const void *a, const void *b, const void *last, \
-      const float *weights
+      const float *weights, i64 act
 #define NODE \
   Node { images, C, height, width, last_h, last_w, a, b, last, weights[0], b ? weights[1] : 0.f, weights[b ? 2 : 1] }
 
-KERNEL(fusion_forward, NODE_PARAMETERS, void* y) { BY_TYPE(forward, NODE, y); }
+KERNEL(fusion_forward, NODE_PARAMETERS, void* y) {
+  by_activation<SILU, RELU6>(act, [&](auto ACT) {
+    (is_bf16 ? forward<bf16, ACT()> : forward<float, ACT()>)(threads, NODE, y);
+  });
+}
 
 KERNEL(fusion_backward, NODE_PARAMETERS, const void* grad, void* grad_a, void* grad_b, void* grad_last,
        float* grad_weights) {
-  BY_TYPE(backward, NODE, grad, grad_a, grad_b, grad_last, grad_weights);
+  by_activation<SILU, RELU6>(act, [&](auto ACT) {
+    const auto run = is_bf16 ? backward<bf16, ACT()> : backward<float, ACT()>;
+    run(threads, NODE, grad, grad_a, grad_b, grad_last, grad_weights);
+  });
 }

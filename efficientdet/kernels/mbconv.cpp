@@ -1,6 +1,7 @@
-// The wide half of an inverted residual block, for inference in fp32: 1x1 convolution, SiLU, depthwise convolution,
-// SiLU and each channel's sum. The first convolution's result, the network's largest map, exists only in a ring buffer
-// of K rows.
+// The wide half of an inverted residual block, for inference in fp32: 1x1 convolution, activation, depthwise
+// convolution, activation and each channel's sum. The first convolution's result, the network's largest map, exists
+// only in a ring buffer of K rows.
+#include "activation.h"
 #include "depthwise_conv.h"
 #include "matmul.h"
 
@@ -23,15 +24,17 @@ INLINE void expand_tile(const float* x, i64 inputs, const float* weight, const f
   UNROLL for (int i = 0; i < N; i++) store(to + i / TILE_VECTORS * GROUP + i % TILE_VECTORS * LANES, sums[i]);
 }
 
-// SiLU in place. It is a pass of its own because a tile's accumulators leave it no registers.
+// The activation, in place. It is a pass of its own because a tile's accumulators leave SiLU no registers.
+template <int ACT>
 INLINE void activate(float* values, i64 count) {
   constexpr int N = 2 * TILE_VECTORS;
-  for (i64 at = 0; at < count; at += N * LANES) store_pack(values + at, silu<float>(load_pack<N>(values + at)));
+  for (i64 at = 0; at < count; at += N * LANES)
+    store_pack(values + at, activation<float, ACT>(load_pack<N>(values + at)));
 }
 
 // One row of `width` pixels x GROUP, with room for one more pixel.
 __attribute__((noinline)) void expand_row(const float* x, i64 width, i64 inputs, const float* weight, const float* bias,
-                                          float* row) {
+                                          float* row, i64 act) {
   for (i64 c = 0; c < GROUP; c += TILE_COLUMNS) {
     i64 pixel = 0;
     for (; pixel + TILE_ROWS <= width; pixel += TILE_ROWS)
@@ -39,11 +42,11 @@ __attribute__((noinline)) void expand_row(const float* x, i64 width, i64 inputs,
     for (; pixel < width; pixel++)
       expand_tile<1>(x + pixel * inputs, inputs, weight + c, bias + c, row + pixel * GROUP + c);
   }
-  activate(row, width * GROUP);
+  by_activation<SILU, RELU6>(act, [=](auto ACT) ALWAYS_INLINE { activate<ACT()>(row, width * GROUP); });
 }
 
 // Output rows [begin, end) of one image's group of channels that starts at `c`. Adds the channels' sums to `sums`.
-template <int K, int STRIDE>
+template <int K, int STRIDE, int ACT>
 void convolve_group(Expansion e, Shape s, const Vec* taps, const float* bias, i64 image, i64 c, i64 begin, i64 end,
                     float* ring, float* y, float* sums) {
   const i64 C = s.C, channels = std::min(GROUP, C - c), row_size = (s.in_w + 1) * GROUP;
@@ -60,7 +63,7 @@ void convolve_group(Expansion e, Shape s, const Vec* taps, const float* bias, i6
       window.rows[ky] = slot;
       if (in_row < expanded) continue;
       const float* x = e.x + (image * s.in_h + in_row) * s.in_w * e.inputs;
-      expand_row(x, s.in_w, e.inputs, e.weight + c * e.inputs, expand_bias, slot);
+      expand_row(x, s.in_w, e.inputs, e.weight + c * e.inputs, expand_bias, slot, ACT);
       expanded = in_row + 1;
     }
     float* out = y + (image * s.out_h + row) * s.out_w * C + c;
@@ -71,7 +74,7 @@ void convolve_group(Expansion e, Shape s, const Vec* taps, const float* bias, i6
       Vec sum = load(row_sums + tile.c);
       constexpr int N = TILE / 2;  // as many sigmoids as the registers hold
       UNROLL for (int first = 0; first < TILE; first += N) {
-        auto results = silu<float>(PACK_OF(convolved[first + i]));
+        auto results = activation<float, ACT>(PACK_OF(convolved[first + i]));
         UNROLL for (int i = 0; i < N; i++, to = opaque(to + C)) {
           if (!tile.has_output(first + i)) continue;
           prefetch<1>(to + s.out_w * C);
@@ -85,7 +88,7 @@ void convolve_group(Expansion e, Shape s, const Vec* taps, const float* bias, i6
   }
 }
 
-template <int K, int STRIDE>
+template <int K, int STRIDE, int ACT>
 void expand_and_convolve(int threads, Expansion e, const float* weight, const float* bias, Shape s, float* y,
                          float* sums) {
   const auto taps = pack_taps(weight, s.C, K * K);
@@ -95,9 +98,9 @@ void expand_and_convolve(int threads, Expansion e, const float* weight, const fl
     std::vector<Vec> ring(K * (s.in_w + 1) * GROUP / LANES);
     for (i64 job = begin / s.out_h; job * s.out_h < end; job++) {
       const i64 image = job / groups, first = job * s.out_h;
-      convolve_group<K, STRIDE>(e, s, taps.data(), bias, image, job % groups * GROUP, std::max<i64>(begin - first, 0),
-                                std::min(end - first, s.out_h), (float*)ring.data(), y,
-                                &parts[(thread * s.images + image) * s.C]);
+      convolve_group<K, STRIDE, ACT>(e, s, taps.data(), bias, image, job % groups * GROUP,
+                                     std::max<i64>(begin - first, 0), std::min(end - first, s.out_h),
+                                     (float*)ring.data(), y, &parts[(thread * s.images + image) * s.C]);
     }
   });
   reduce_threads(parts, threads);
@@ -106,10 +109,13 @@ void expand_and_convolve(int threads, Expansion e, const float* weight, const fl
 }  // namespace
 
 KERNEL(expansion_forward, GEOMETRY, const float* x, i64 inputs, const float* expand_weight, const float* expand_bias,
-       const float* weight, const float* bias, float* y, float* sums) {
+       const float* weight, const float* bias, i64 act, float* y, float* sums) {
   const Expansion expansion{x, expand_weight, expand_bias, inputs};
   const Shape shape{images, C, in_h, in_w, out_h, out_w, top, left};
-  by_geometry(kernel, stride, [&](auto K, auto STRIDE) {
-    expand_and_convolve<K(), STRIDE()>(threads, expansion, weight, bias, shape, y, sums);
+  by_activation<SILU, RELU6>(act, [&](auto act_constant) {
+    constexpr int ACT = decltype(act_constant)::value;
+    by_geometry(kernel, stride, [&](auto K, auto STRIDE) {
+      expand_and_convolve<K(), STRIDE(), ACT>(threads, expansion, weight, bias, shape, y, sums);
+    });
   });
 }

@@ -4,6 +4,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from efficientdet.kernels import call, channels_last
+from efficientdet.kernels.activation import BLOCK_ACTIVATIONS
 from efficientdet.kernels.depthwise_conv import geometry_and_output
 
 _GROUP = 48  # the channels that are computed together, as in mbconv.cpp
@@ -16,9 +17,9 @@ def pack_weight(expand: nn.Conv2d) -> Tensor:
 
 
 def expand_and_convolve(
-    x: Tensor, weight: Tensor, bias: Tensor | None, depthwise: nn.Conv2d, padding: tuple[int, ...]
+    x: Tensor, weight: Tensor, bias: Tensor | None, depthwise: nn.Conv2d, padding: tuple[int, ...], act: nn.Module
 ) -> tuple[Tensor, Tensor]:
-    """Apply a 1x1 convolution, SiLU, a depthwise convolution and SiLU.
+    """Apply a 1x1 convolution and a depthwise convolution, each followed by an activation.
 
     Args:
         x: (N, in_channels, H, W) float32.
@@ -26,6 +27,7 @@ def expand_and_convolve(
         bias: The (C,) bias of the 1x1 convolution.
         depthwise: The depthwise convolution.
         padding: Its (top, bottom, left, right) padding.
+        act: The activation, of a type in `BLOCK_ACTIVATIONS`.
 
     Returns:
         The (N, C, H', W') float32 output, and its (N, C) channel means for squeeze-and-excitation.
@@ -44,6 +46,7 @@ def expand_and_convolve(
         bias,
         depthwise.weight.contiguous(),
         depthwise.bias,
+        BLOCK_ACTIVATIONS[type(act)],
         y,
         sums,
     )

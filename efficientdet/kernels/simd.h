@@ -221,15 +221,16 @@ static INLINE double horizontal_sum(Vec v) {
 }
 
 // The functions below are as exact as T can store: to fp32's last few bits, or to 3e-4 for bf16. NaN stays NaN.
-static INLINE Vec clamp(Vec x, float limit) {
+static INLINE Vec clamp(Vec x, float low, float high) {
 #if VECTOR_BYTES == 64
-  return _mm512_max_ps(splat(-limit), _mm512_min_ps(splat(limit), x));
+  return _mm512_max_ps(splat(low), _mm512_min_ps(splat(high), x));
 #elif VECTOR_BYTES == 32
-  return _mm256_max_ps(splat(-limit), _mm256_min_ps(splat(limit), x));
+  return _mm256_max_ps(splat(low), _mm256_min_ps(splat(high), x));
 #else
-  return x > limit ? splat(limit) : x < -limit ? splat(-limit) : x;
+  return x > high ? splat(high) : x < low ? splat(low) : x;
 #endif
 }
+static INLINE Vec clamp(Vec x, float limit) { return clamp(x, -limit, limit); }
 
 // e^-x = 2^n e^-r, where n is a whole number and |r| <= log(2) / 2.
 template <class T, int N>

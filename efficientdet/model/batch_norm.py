@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from efficientdet import kernels
-from efficientdet.kernels.batch_norm import FUSED_ACTIVATIONS, KernelBatchNormOps
+from efficientdet.kernels.activation import FUSED_ACTIVATIONS
+from efficientdet.kernels.batch_norm import KernelBatchNormOps
 from efficientdet.model.memory_format import contiguous_if_required
 
 

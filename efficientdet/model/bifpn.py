@@ -10,11 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from efficientdet import kernels
+from efficientdet.config.sizes import ModelSize
 from efficientdet.kernels.bifpn_fusion import fuse_and_activate
 from efficientdet.model.autocast import autocast_dtype
 from efficientdet.model.batch_norm import BatchNorm
-from efficientdet.model.layers import FastConv2d, depthwise3x3, same_padding
-from efficientdet.model.sizes import ModelSize
+from efficientdet.model.layers import FastConv2d, activation_for, depthwise3x3, same_padding
 
 
 class BiFPN(nn.Module):
@@ -62,11 +62,13 @@ class BiFPNLayer(nn.Module):
         super().__init__()
         self.pool = pool
         self.top_down = nn.ModuleList(
-            FusionNode(2, size.fpn_channels, size.weighted_fusion) for _ in range(size.num_levels - 1)
+            FusionNode(2, size.fpn_channels, size.weighted_fusion, activation_for(size))
+            for _ in range(size.num_levels - 1)
         )
         input_counts = [3] * (size.num_levels - 2) + [2]
         self.bottom_up = nn.ModuleList(
-            FusionNode(num_inputs, size.fpn_channels, size.weighted_fusion) for num_inputs in input_counts
+            FusionNode(num_inputs, size.fpn_channels, size.weighted_fusion, activation_for(size))
+            for num_inputs in input_counts
         )
 
     def forward(self, levels: list[Tensor], skips: list[Tensor]) -> list[Tensor]:
@@ -83,14 +85,15 @@ class BiFPNLayer(nn.Module):
 
 
 class FusionNode(nn.Module):
-    """Adds `num_inputs` feature maps of `channels` channels, then applies SiLU and a separable convolution.
+    """Adds `num_inputs` feature maps of `channels` channels, then applies `act` and a separable convolution.
 
     If `weighted` is set, the sum has learned weights (the paper's fast normalized fusion).
     """
 
-    def __init__(self, num_inputs: int, channels: int, weighted: bool) -> None:
+    def __init__(self, num_inputs: int, channels: int, weighted: bool, act: nn.Module) -> None:
         super().__init__()
         self.fusion = nn.Parameter(torch.ones(num_inputs)) if weighted else None
+        self.act = act
         self.depthwise = depthwise3x3(channels)
         self.pointwise = FastConv2d(channels, channels, 1)
         self.norm = BatchNorm(channels)
@@ -101,7 +104,7 @@ class FusionNode(nn.Module):
         `weights` are this node's, from `normalize_fusion_weights`.
         """
         fuse = fuse_and_activate if kernels.supports(inputs[0]) else _torch_fuse_and_activate
-        return self.norm(self.pointwise(self.depthwise(fuse(inputs, weights))))
+        return self.norm(self.pointwise(self.depthwise(fuse(inputs, weights, self.act))))
 
 
 class LateralConv(nn.Module):
@@ -154,13 +157,13 @@ def normalize_fusion_weights(nodes: Sequence[Any], x: Tensor) -> Sequence[Sequen
     return [scalars[3 * row : 3 * row + len(node.fusion)] for row, node in enumerate(nodes)]
 
 
-def _torch_fuse_and_activate(inputs: Sequence[Tensor], weights: Sequence[Tensor] | None) -> Tensor:
+def _torch_fuse_and_activate(inputs: Sequence[Tensor], weights: Sequence[Tensor] | None, act: nn.Module) -> Tensor:
     size = inputs[0].shape[2:]
     terms = []
     for index, x in enumerate(inputs):
         x = x if weights is None else x * weights[index]  # This is cheaper before upsampling.
         terms.append(x if x.shape[2:] == size else _upsample(x, size))
-    return F.silu(sum(terms[1:], terms[0]))
+    return act(sum(terms[1:], terms[0]))
 
 
 def _upsample(x: Tensor, size: Sequence[int]) -> Tensor:

@@ -2,6 +2,7 @@
 
 import copy
 from collections import Counter
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
 from efficientdet import kernels
+from efficientdet.kernels.activation import BLOCK_ACTIVATIONS
 from efficientdet.kernels.mbconv import expand_and_convolve, pack_weight
 from efficientdet.model.batch_norm import BatchNorm
 from efficientdet.model.efficientdet import EfficientDet
@@ -16,13 +18,12 @@ from efficientdet.model.layers import INPUT_SAVING_ACTIVATIONS, FastConv2d, Sque
 from efficientdet.model.memory_format import memory_format_for
 from efficientdet.model.timm_internals import InvertedResidual
 
-_MBCONV_LAYER_TYPES = {  # after BatchNorm folding
-    "conv_pw": FastConv2d,
-    "bn1": nn.SiLU,
-    "conv_dw": FastConv2d,
-    "bn2": nn.SiLU,
-    "se": SqueezeExcite,
-    "bn3": nn.Identity,
+_MBCONV_LAYER_TYPES: dict[str, Collection[type]] = {  # after BatchNorm folding
+    "conv_pw": {FastConv2d},
+    "bn1": BLOCK_ACTIVATIONS.keys(),
+    "conv_dw": {FastConv2d},
+    "se": {SqueezeExcite, nn.Identity},
+    "bn3": {nn.Identity},
 }
 
 
@@ -65,7 +66,7 @@ class FastMBConv(InvertedResidual):
     packed_weight: Tensor
     conv_pw: FastConv2d
     conv_dw: FastConv2d
-    se: SqueezeExcite
+    se: SqueezeExcite | nn.Identity
 
     def forward(self, x: Tensor) -> Tensor:
         """Run the block on the (N, C, H, W) feature map `x`. If the kernel does not support it, timm's code runs."""
@@ -73,8 +74,10 @@ class FastMBConv(InvertedResidual):
         plain_fp32 = x.dtype == torch.float32 and not torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu")
         if not (plain_fp32 and self.conv_dw.has_depthwise_kernel(x, padding)):
             return super().forward(x)
-        expanded, means = expand_and_convolve(x, self.packed_weight, self.conv_pw.bias, self.conv_dw, padding)
-        y = self.conv_pwl(expanded.mul_(self.se.compute_gate(means)[..., None, None]))
+        expanded, means = expand_and_convolve(x, self.packed_weight, self.conv_pw.bias, self.conv_dw, padding, self.bn1)
+        if isinstance(self.se, SqueezeExcite):
+            expanded.mul_(self.se.compute_gate(means)[..., None, None])
+        y = self.conv_pwl(expanded)
         return y.add_(x) if self.has_skip else y
 
 
@@ -105,11 +108,12 @@ def _trace_conv_bn_pairs(network: EfficientDet, probe: Tensor) -> tuple[list[Ten
 
 
 def _is_standard_mbconv(block: Any) -> bool:
-    """timm's block has many options, and the kernel supports only those of EfficientNet."""
+    """timm's block has many options, and the kernel supports only those of EfficientNet and EfficientNet-Lite."""
     return (
         type(block) is InvertedResidual
         and getattr(block, "conv_s2d", None) is None
-        and all(type(getattr(block, name)) is layer_type for name, layer_type in _MBCONV_LAYER_TYPES.items())
+        and all(type(getattr(block, name)) in types for name, types in _MBCONV_LAYER_TYPES.items())
+        and type(block.bn2) is type(block.bn1)
         and isinstance(getattr(block, "aa", None), nn.Identity | None)
         and (block.conv_pw.kernel_size, block.conv_pw.groups) == ((1, 1), 1)
     )

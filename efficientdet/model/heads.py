@@ -6,10 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from efficientdet.config.sizes import ModelSize
 from efficientdet.model.anchors import Anchors, GridSizes, get_anchors
 from efficientdet.model.batch_norm import BatchNorm
-from efficientdet.model.layers import FastConv2d, depthwise3x3
-from efficientdet.model.sizes import ModelSize
+from efficientdet.model.layers import FastConv2d, activation_for, depthwise3x3
 from efficientdet.model.spec import AnchorSpec
 
 CLASS_PRIOR_BIAS = -math.log(99)  # Every anchor starts with a score of 0.01.
@@ -65,13 +65,13 @@ class Head(nn.Module):
 
 
 class HeadLayer(nn.Module):
-    """One separable convolution for all levels of the model `size`, with a separate BatchNorm and SiLU per level."""
+    """One separable convolution for all levels of the model `size`, with a BatchNorm and an activation per level."""
 
     def __init__(self, size: ModelSize) -> None:
         super().__init__()
         self.depthwise = depthwise3x3(size.fpn_channels)
         self.pointwise = FastConv2d(size.fpn_channels, size.fpn_channels, 1)
-        self.norms = nn.ModuleList(BatchNorm(size.fpn_channels, nn.SiLU()) for _ in range(size.num_levels))
+        self.norms = nn.ModuleList(BatchNorm(size.fpn_channels, activation_for(size)) for _ in range(size.num_levels))
 
     def forward(self, levels: list[Tensor]) -> list[Tensor]:
         """Map each (N, C, H, W) feature map of `levels` to one of the same shape."""

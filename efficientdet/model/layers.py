@@ -12,6 +12,7 @@ from timm.layers import BatchNormAct2d, Conv2dSame, DropPath
 from torch import Tensor, nn
 
 from efficientdet import kernels
+from efficientdet.config.sizes import ModelSize
 from efficientdet.kernels.depthwise_conv import depthwise_conv
 from efficientdet.kernels.pointwise_conv import MIN_PIXELS, pointwise_conv
 from efficientdet.kernels.squeeze_excite import squeeze_excite
@@ -132,6 +133,11 @@ class StochasticDepth(nn.Module):
         uniform = torch.rand(x.shape[0], device=x.device) if self.random_values is None else self.random_values
         scale = (uniform >= self.drop_prob) / (1 - self.drop_prob)
         return x * scale.to(x.dtype).view(-1, *[1] * (x.ndim - 1))
+
+
+def activation_for(size: ModelSize) -> nn.Module:
+    """Return a new activation layer for the BiFPN or the heads of the model `size`."""
+    return nn.ReLU6() if size.is_lite else nn.SiLU()
 
 
 def depthwise3x3(channels: int) -> FastConv2d:

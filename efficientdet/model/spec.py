@@ -1,11 +1,11 @@
 """The description of a detector that a checkpoint stores next to its weights. This module does not import torch."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
-from efficientdet.config.settings import IMAGENET_MEAN, IMAGENET_STD, Settings
-from efficientdet.model.sizes import SIZES, ModelSize
+from efficientdet.config.settings import Settings
+from efficientdet.config.sizes import DEFAULT_MODEL, IMAGENET_MEAN, IMAGENET_STD, MODEL_OF_COEF, SIZES, ModelSize
 
 _SETTINGS_KEYS = ("backbone", "image_size", "mean", "std", "max_detections", "nms_threshold")
 
@@ -32,7 +32,7 @@ class AnchorSpec:
 class ModelSpec:
     """Everything except the weights that is needed to rebuild a detector and its pre- and postprocessing."""
 
-    compound_coef: int
+    model: str  # a key of `SIZES`; format 1 has only its compound_coef
     backbone: str
     image_size: tuple[int, int]  # width, height
     classes: tuple[str, ...]  # A class named "" is never reported, like the unused ids among COCO's 90.
@@ -50,8 +50,13 @@ class ModelSpec:
 
     @property
     def size(self) -> ModelSize:
-        """The architecture that `compound_coef` selects."""
-        return SIZES[self.compound_coef]
+        """The architecture that `model` selects."""
+        return SIZES[self.model]
+
+    @property
+    def compound_coef(self) -> int | None:
+        """The number that `-c` takes for this model, or None for a Lite model."""
+        return self.size.compound_coef
 
     @property
     def levels(self) -> tuple[float, float] | None:
@@ -65,21 +70,31 @@ class ModelSpec:
 
     @classmethod
     def standard(
-        cls, compound_coef: int, classes: Sequence[str], category_ids: Sequence[int | str] | None = None
+        cls, model: str | int | None, classes: Sequence[str], category_ids: Sequence[int | str] | None = None
     ) -> "ModelSpec":
-        """Return the published model of `compound_coef` for `classes`. By default, `category_ids` count from 1."""
-        size = SIZES[compound_coef]
+        """Return the published form of a model.
+
+        Args:
+            model: Its name or its compound coefficient. None means the default model.
+            classes: The name of each label.
+            category_ids: The dataset's id of each label. The default counts from 1.
+        """
+        name = MODEL_OF_COEF[model] if isinstance(model, int) else model or DEFAULT_MODEL
+        size = SIZES[name]
+        mean, std = size.normalization
         return cls(
-            compound_coef=compound_coef,
+            model=name,
             backbone=size.backbone,
             image_size=(size.image_size, size.image_size),
             classes=tuple(classes),
             category_ids=tuple(range(1, len(classes) + 1) if category_ids is None else category_ids),
             anchors=AnchorSpec(size.anchor_scale),
+            mean=mean,
+            std=std,
         )
 
     def with_overrides(self, settings: Settings) -> "ModelSpec":
-        """Return a copy with the values that the user has set in `settings`, except `compound_coef` and the classes."""
+        """Return a copy with the values that the user has set in `settings`, except the model size and the classes."""
         anchors = {"scale": settings.anchor_scale, "scales": settings.anchors_scales, "ratios": settings.anchors_ratios}
         overrides = _without_none({key: getattr(settings, key) for key in _SETTINGS_KEYS})
         return replace(self, anchors=replace(self.anchors, **_without_none(anchors)), **overrides)
@@ -87,20 +102,26 @@ class ModelSpec:
     def to_settings(self) -> dict[str, Any]:
         """Return the values of the settings that describe this model."""
         return {
-            **{key: getattr(self, key) for key in ("compound_coef", *_SETTINGS_KEYS)},
+            **{key: getattr(self, key) for key in ("model", "compound_coef", *_SETTINGS_KEYS)},
             "anchor_scale": self.anchors.scale,
             "anchors_scales": self.anchors.scales,
             "anchors_ratios": self.anchors.ratios,
         }
 
     def to_dict(self) -> dict[str, Any]:
-        """Return the fields as plain Python values."""
-        return asdict(self)
+        """Return the `STORED_KEYS` with plain Python values."""
+        return {"compound_coef": self.compound_coef, **asdict(self)}
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> "ModelSpec":
         """Rebuild a spec from `stored`, the result of `to_dict`. JSON may have turned its tuples into lists."""
-        return cls(**{**_lists_to_tuples(stored), "anchors": AnchorSpec(**_lists_to_tuples(stored["anchors"]))})
+        values = _lists_to_tuples(stored)
+        compound_coef = values.pop("compound_coef", None)
+        model = values.get("model") or MODEL_OF_COEF[compound_coef]
+        return cls(**{**values, "model": model, "anchors": AnchorSpec(**values["anchors"])})
+
+
+STORED_KEYS = ("compound_coef", *(field.name for field in fields(ModelSpec)))
 
 
 def _without_none(values: dict[str, Any]) -> dict[str, Any]:

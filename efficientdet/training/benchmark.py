@@ -95,7 +95,7 @@ def _measure(requested: Settings, workload: Workload, world: World) -> dict[str,
     split = index.splits["train"]
     labels = range(max(workload.num_classes, 0 if workload.parts == ("step",) else len(index.classes)))
     index = replace(index, splits=index.splits | {"train": replace(split, category_ids=tuple(labels))})
-    spec = ModelSpec.standard(requested.compound_coef or 0, list(map(str, labels))).with_overrides(requested)
+    spec = ModelSpec.standard(requested.model_name, list(map(str, labels))).with_overrides(requested)
     config = apply_recipe(requested, len(split), "detector", mosaic_fraction=split.mosaic_fraction(spec.image_size))
     settings = resolve_settings(config, setup_device(requested, world), len(split))
     log.info("%s", describe_hardware(settings, world))

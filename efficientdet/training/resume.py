@@ -10,7 +10,14 @@ import torch
 from efficientdet.common.console import log
 from efficientdet.config.project import TrainRequest
 from efficientdet.config.recipes import RECIPES, Origin, apply_recipe
-from efficientdet.config.settings import OPTIONS, Settings, parse_settings, serialize_settings
+from efficientdet.config.settings import (
+    OPTIONS,
+    Settings,
+    override_settings,
+    parse_settings,
+    serialize_settings,
+    with_model_name,
+)
 from efficientdet.data.dataset_index import DatasetIndex
 from efficientdet.dataset_check.quick_checks import left_right_classes
 from efficientdet.errors import InputError
@@ -203,8 +210,8 @@ def _plan_resumed_run(request: TrainRequest, folder: Path, file: Path, checkpoin
     if (saved := checkpoint.training) is None:
         raise InputError(f"{file} holds weights only. Resume from a run's {LAST}, or start a new run with -w.")
     stored, user_values = (parse_settings(each, str(file)) for each in (checkpoint.settings, saved["asked"]))
-    overrides = _find_overrides(request, saved["in_file"], stored)
-    old, new = serialize_settings(stored), serialize_settings(overrides)
+    overrides = with_model_name(_find_overrides(request, saved["in_file"], stored))
+    old, new = serialize_settings(with_model_name(stored)), serialize_settings(overrides)
     changes = {key: f"{key} {old.get(key, 'auto')} -> {new[key]}" for key in overrides if new[key] != old.get(key)}
     if forbidden := [text for key, text in changes.items() if OPTIONS[key].change == "fixed"]:
         raise InputError(
@@ -249,4 +256,4 @@ def _apply_overrides(old: dict[str, Any], overrides: dict[str, Any]) -> dict[str
         outdated.add("num_gpus")
     if "num_gpus" in overrides:
         outdated |= {"device", "devices"}
-    return {key: value for key, value in old.items() if key not in outdated} | overrides
+    return override_settings({key: value for key, value in old.items() if key not in outdated}, overrides)

@@ -16,6 +16,7 @@ from ray.tune.search import Searcher
 
 from efficientdet.common.console import log
 from efficientdet.common.process import STOP_SIGNALS, GracefulStop
+from efficientdet.config.settings import override_settings
 from efficientdet.errors import EfficientDetError, InputError, Interrupted
 from efficientdet.tuning import report
 from efficientdet.tuning.algorithms import ResumableASHA, suggest_values
@@ -154,7 +155,7 @@ class _ResumableSearcher(Searcher):
 
     def _trial_settings(self, trial: Trial) -> dict[str, Any]:
         folder = self._state.folder.resolve()
-        settings = self._state.settings | trial.overrides | self._resources.device_settings
+        settings = override_settings(self._state.settings, trial.overrides) | self._resources.device_settings
         settings.pop("num_gpus", None)
         if settings.get("cache", "auto") == "auto" and self._state.disk_cache:
             settings["cache"] = "disk"  # A cache in memory would be lost when its trial ends.

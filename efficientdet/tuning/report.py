@@ -19,7 +19,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from efficientdet.common.console import format_command, format_table, log, printable
 from efficientdet.common.files import atomic_write, make_folder
 from efficientdet.config.project import write_project
-from efficientdet.config.settings import Settings, parse_settings
+from efficientdet.config.settings import Settings, override_settings, parse_settings
 from efficientdet.training.run_folder import events_folder
 from efficientdet.tuning.search_space import Domain, format_value, is_number
 from efficientdet.tuning.search_state import BEST_SETTINGS_FILE, SearchState, Trial
@@ -51,7 +51,7 @@ def write_best_settings(state: SearchState) -> None:
     """Write best.yaml, if the search in `state` has a best trial."""
     if (best := state.best) is not None:
         with state.explain_write_errors():
-            write_project(state.folder / BEST_SETTINGS_FILE, state.settings | best.overrides)
+            write_project(state.folder / BEST_SETTINGS_FILE, override_settings(state.settings, best.overrides))
 
 
 def log_summary(state: SearchState) -> dict[str, Any]:

@@ -14,7 +14,15 @@ from efficientdet.common.console import format_command, log
 from efficientdet.common.files import cache_folder
 from efficientdet.config.project import TrainRequest
 from efficientdet.config.recipes import AUGMENTATION_PRESETS, NO_AUGMENTATION
-from efficientdet.config.settings import DEFAULTS, OPTIONS, Settings, parse_settings, serialize_settings
+from efficientdet.config.settings import (
+    DEFAULTS,
+    OPTIONS,
+    SIZE_KEYS,
+    Settings,
+    parse_settings,
+    serialize_settings,
+    with_model_name,
+)
 from efficientdet.data.build import load_dataset
 from efficientdet.data.dataset import CocoDataset
 from efficientdet.data.dataset_index import DatasetIndex
@@ -47,7 +55,7 @@ from efficientdet.tuning.search_state import BEST_SETTINGS_FILE, STATE_FILE, Sea
 
 _NODE_TIMEOUT_SECONDS = 60  # In a batch job, worker nodes may still be joining when the search starts.
 _DEVICE_KEYS = {"device", "devices", "num_gpus"}
-_INITIAL_WEIGHTS_KEYS = {"pretrained", "backbone", "compound_coef", "recipe"}
+_INITIAL_WEIGHTS_KEYS = {"pretrained", "backbone", "recipe", *SIZE_KEYS}
 _CHANGEABLE_ON_RESUME = {
     *(key for key, option in OPTIONS.items() if option.group in ("Hardware", "Run") and key != "search"),
     *("data", "data_path", "project_name", "num_workers", "cache", "cache_dir"),
@@ -211,11 +219,18 @@ def _build_space(settings: Settings, start: RunStart, request: TrainRequest) -> 
     else:
         preset_has_effect = not request.values.keys() >= NO_AUGMENTATION.keys()
         full_space = default_space(Settings(**start.config), start.origin != "none", preset_has_effect)
-    if not (space := without_keys(full_space, request.flag_keys)):
+    if not (space := without_keys(full_space, _flag_keys(request))):
         raise InputError(f"Nothing is left to search, because flags set {', '.join(full_space)}. Remove one of them.")
     if fixed := without_keys(full_space, space):
         log.info("These settings are given as flags, so they are not searched: %s.", ", ".join(fixed))
+    if "compound_coef" in space and (size := start.network.spec.size).is_lite:
+        raise InputError(f"search: {size.name} has no compound_coef. List names, as in model: [lite0, lite1].")
     return space
+
+
+def _flag_keys(request: TrainRequest) -> frozenset[str]:
+    """The settings that flags have set. A flag for the model size sets it under both of its names."""
+    return request.flag_keys | SIZE_KEYS if request.flag_keys & SIZE_KEYS else request.flag_keys
 
 
 def _image_cache_fits_on_disk(index: DatasetIndex, spec: ModelSpec, settings: Settings) -> bool:
@@ -229,13 +244,14 @@ def _image_cache_fits_on_disk(index: DatasetIndex, spec: ModelSpec, settings: Se
 
 
 def _resume_search(state: SearchState, requested: Mapping[str, Any], request: TrainRequest) -> SearchState:
-    previous = serialize_settings(vars(DEFAULTS)) | state.asked
+    previous = serialize_settings(vars(DEFAULTS)) | with_model_name(state.asked)
     # An older search did not pin its batch size. Its remaining trials must not get a new one from their devices.
     previous["batch_size"] = state.pinned.setdefault("batch_size", previous["batch_size"])
+    searched = state.block.keys() | (SIZE_KEYS if SIZE_KEYS & state.block.keys() else set())
     conflicts = {
         key: f"{key} {format_value(previous.get(key, 'auto'))} -> {format_value(value)}"
-        for key, value in without_keys(requested, _CHANGEABLE_ON_RESUME).items()
-        if value not in (previous.get(key), state.pinned.get(key)) or key in request.flag_keys & state.block.keys()
+        for key, value in without_keys(with_model_name(requested), _CHANGEABLE_ON_RESUME).items()
+        if value not in (previous.get(key), state.pinned.get(key)) or key in _flag_keys(request) & searched
     }
     if conflicts:
         changes = ["the search block" if key == "search" else text for key, text in conflicts.items()]

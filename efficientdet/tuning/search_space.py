@@ -6,7 +6,7 @@ from typing import Any
 
 from efficientdet.config import parsers
 from efficientdet.config.recipes import round_significant
-from efficientdet.config.settings import OPTIONS, Settings, canonical_key, parse_settings, serialize_settings
+from efficientdet.config.settings import OPTIONS, SIZE_KEYS, Settings, canonical_key, parse_settings, serialize_settings
 from efficientdet.errors import InputError
 
 MAX_CHOICES = 100
@@ -56,6 +56,8 @@ def parse_space(block: Mapping[str, Any], source: str = "") -> SearchSpace:
         space[key] = (
             _parse_range(key, domain, location) if isinstance(domain, dict) else _parse_choices(key, domain, location)
         )
+    if space.keys() >= SIZE_KEYS:
+        raise InputError(f"{location}: model and compound_coef both choose the model size. Keep one.")
     return space
 
 

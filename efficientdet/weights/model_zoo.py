@@ -18,29 +18,35 @@ from efficientdet.weights.retry import DownloadError, TransientError, http_error
 RELEASE_URL = "https://github.com/rwightman/efficientdet-pytorch/releases/download/v0.1"
 MIRROR_VARIABLE = "EFFICIENTDET_WEIGHTS_URL"
 
-# Indexed by compound_coef. Each name ends with the first digits of the file's SHA-256 hash.
-COCO_FILES = (
-    "tf_efficientdet_d0_34-f153e0cf.pth",
-    "tf_efficientdet_d1_40-a30f94af.pth",
-    "tf_efficientdet_d2_43-8107aa99.pth",
-    "tf_efficientdet_d3_47-0b525f35.pth",
-    "tf_efficientdet_d4_49-f56376d9.pth",
-    "tf_efficientdet_d5_51-c79f9be6.pth",
-    "tf_efficientdet_d6_52-4eda3773.pth",
-    "tf_efficientdet_d7_53-6d1d7a95.pth",
-    "tf_efficientdet_d7x-f390b87c.pth",
-)
+# Each file name ends with the first digits of the file's SHA-256 hash.
+COCO_FILES = {
+    "d0": "tf_efficientdet_d0_34-f153e0cf.pth",
+    "d1": "tf_efficientdet_d1_40-a30f94af.pth",
+    "d2": "tf_efficientdet_d2_43-8107aa99.pth",
+    "d3": "tf_efficientdet_d3_47-0b525f35.pth",
+    "d4": "tf_efficientdet_d4_49-f56376d9.pth",
+    "d5": "tf_efficientdet_d5_51-c79f9be6.pth",
+    "d6": "tf_efficientdet_d6_52-4eda3773.pth",
+    "d7": "tf_efficientdet_d7_53-6d1d7a95.pth",
+    "d7x": "tf_efficientdet_d7x-f390b87c.pth",
+    "lite0": "tf_efficientdet_lite0-dfacfc78.pth",
+    "lite1": "tf_efficientdet_lite1-6dc7ab30.pth",
+    "lite2": "tf_efficientdet_lite2-86c5d55b.pth",
+    "lite3": "tf_efficientdet_lite3-506852cb.pth",
+    "lite3x": "tf_efficientdet_lite3x-8404c57b.pth",
+    "lite4": "tf_efficientdet_lite4-391ddabc.pth",
+}
 
 
-def download_coco_weights(compound_coef: int, cache_dir: Path | None, connect_timeout: float) -> Path:
+def download_coco_weights(model: str, cache_dir: Path | None, connect_timeout: float) -> Path:
     """Return the path of a verified file of COCO weights. It is downloaded unless our cache or effdet's has it.
 
     Args:
-        compound_coef: The model size.
+        model: The name of the model size.
         cache_dir: The cache folder, or None for the default.
         connect_timeout: How many seconds to wait for each response of the server.
     """
-    name = COCO_FILES[compound_coef]
+    name = COCO_FILES[model]
     hash_prefix = Path(name).stem.rpartition("-")[2]
     torch_hub_path = Path(torch.hub.get_dir()) / "checkpoints" / name
     if os.access(torch_hub_path, os.R_OK) and has_hash(torch_hub_path, hash_prefix):

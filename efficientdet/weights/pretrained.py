@@ -46,7 +46,7 @@ def build_network(
         category_ids: The dataset's id of each label.
         fit_spec: Adapts the spec to the dataset, just before the network is built.
     """
-    spec = ModelSpec.standard(settings.compound_coef or 0, classes, category_ids).with_overrides(settings)
+    spec = ModelSpec.standard(settings.model_name, classes, category_ids).with_overrides(settings)
     if settings.load_weights is not None:
         return _build_from_checkpoint(settings.load_weights, spec, settings, fit_spec), "detector"
 
@@ -55,7 +55,7 @@ def build_network(
     failures: list[str] = []
     if _uses_coco_weights(spec, settings):
         try:
-            path = download_coco_weights(spec.compound_coef, settings.cache_dir, connect_timeout)
+            path = download_coco_weights(spec.model, settings.cache_dir, connect_timeout)
         except DownloadError as error:
             if not may_fall_back:
                 raise

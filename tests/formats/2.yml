@@ -10,6 +10,7 @@ texts:
     exif: auto
     ignore_difficult: false
     cache: auto
+    model: d0
     compound_coef: 0
     backbone: test_efficientnet
     image_size: [64, 64]
@@ -56,7 +57,7 @@ texts:
     debug: false
   metrics.jsonl: |
     {"epoch": 1, "step": 2, "train_loss": 2.745561943054199, "val_loss": 2.8846096992492676, "AP": 0.0180980980980981, "AP50": 0.11851851851851852, "precision": 0.047619047619047616, "recall": 0.3333333333333333, "images_per_second": 1.8787711340025275, "seconds": 1.5967884250003408, "skipped_steps": 0}
-export: {compound_coef: '0', backbone: '"test_efficientnet"', image_size: '[64, 64]', classes: '["cat", "dog", "hen"]',
+export: {compound_coef: '0', model: '"d0"', backbone: '"test_efficientnet"', image_size: '[64, 64]', classes: '["cat", "dog", "hen"]',
   category_ids: '[1, 2, 3]', anchors: '{"scale": 4.0, "scales": [1.0, 1.2599210498948732, 1.5874010519681994], "ratios":
     [[1.0, 1.0], [1.4, 0.7], [0.7, 1.4]]}', mean: '[0.485, 0.456, 0.406]', std: '[0.229, 0.224, 0.225]', zero_pool_padding: 'false',
   white_level: 'null', dark_level: '0', max_detections: '100', nms_threshold: '0.6', box_voting: 'true', score_threshold: '0.010016879998147488',
@@ -68,6 +69,7 @@ checkpoints:
     format_version: 2
     spec: &id001
       compound_coef: 0
+      model: d0
       backbone: test_efficientnet
       image_size: !!python/tuple [64, 64]
       classes: !!python/tuple [cat, dog, hen]

@@ -69,12 +69,14 @@ def compare(module, shapes, dtype, offset=0.0):
 
 
 @pytest.mark.parametrize("training", [True, False])
-@pytest.mark.parametrize("act", [None, nn.SiLU(), nn.ReLU(inplace=True), nn.GELU()], ids=str)
+@pytest.mark.parametrize("act", [None, nn.SiLU(), nn.ReLU(inplace=True), nn.ReLU6(), nn.GELU()], ids=str)
 @pytest.mark.parametrize("shape", [(3, 40, 19, 23), (2, 5, 1, 3)])
 def test_batch_norm(shape, act, training, dtype):
     norm = BatchNorm(shape[1], act).train(training)
     for tensor in (norm.weight, norm.bias, norm.running_mean, norm.running_var):
         tensor.data.uniform_(0.5, 1.5)
+    if isinstance(act, nn.ReLU6):
+        norm.weight.data *= 4  # to reach the upper limit too
     compare(norm, [shape], dtype)
 
 
@@ -130,17 +132,21 @@ def folded_block(inputs, outputs, kernel=3, stride=1, **options):
 
 @pytest.mark.parametrize(("kernel", "stride"), [(3, 1), (3, 2), (5, 1), (5, 2)])
 @pytest.mark.parametrize("shape", [(2, 8, 75, 131), (3, 7, 1, 2), (1, 16, 16, 16)])
+@pytest.mark.parametrize("lite", [False, True])
 @torch.no_grad()
-def test_fused_block(kernel, stride, shape):
+def test_fused_block(kernel, stride, shape, lite):
     torch.manual_seed(0)
-    block, reference = folded_block(shape[1], 8, kernel, stride)
-    x = torch.randn(shape)
+    options = {"bn1": nn.ReLU6(), "bn2": nn.ReLU6(), "se": nn.Identity()} if lite else {}
+    block, reference = folded_block(shape[1], 8, kernel, stride, **options)
+    x = torch.randn(shape) * (8 if lite else 1)
     block.conv_pw.forward = None  # so that falling back to the layers fails
     assert relative_error(block(x), reference(x.double())) < TOLERANCE[torch.float32]
 
 
 @pytest.mark.parametrize(
-    "options", [{"bn1": nn.ReLU6()}, {"se": nn.Identity()}, {"aa": nn.AvgPool2d(3, 1, 1)}], ids=str
+    "options",
+    [{"bn1": nn.ReLU6()}, {"bn1": nn.ReLU(), "bn2": nn.ReLU()}, {"se": nn.Tanh()}, {"aa": nn.AvgPool2d(3, 1, 1)}],
+    ids=str,
 )
 @torch.no_grad()
 def test_other_kinds_of_block_keep_their_layers(options):
@@ -161,11 +167,19 @@ class SingleNode(nn.Module):
 @pytest.mark.parametrize("weighted", [True, False])
 @pytest.mark.parametrize("sizes", [[(34, 60), (17, 30)], [(9, 15), (5, 8)], [(3, 2)] * 3, [(9, 7), (4, 3)]])
 def test_fusion(sizes, weighted, dtype):
-    node = FusionNode(len(sizes), 24, weighted)
+    node = FusionNode(len(sizes), 24, weighted, nn.SiLU())
     node.depthwise = node.pointwise = node.norm = nn.Identity()
     if weighted:
         node.fusion.data.uniform_(0.2, 2)
     compare(SingleNode(node), [(2, 24, *size) for size in sizes], dtype)
+
+
+@pytest.mark.parametrize("sizes", [[(9, 15), (5, 8)], [(3, 2)] * 3])
+@pytest.mark.parametrize("limit", [0, 6])
+def test_fusion_around_each_limit_of_relu6(sizes, limit, dtype):
+    node = FusionNode(len(sizes), 24, False, nn.ReLU6())
+    node.depthwise = node.pointwise = node.norm = nn.Identity()
+    compare(SingleNode(node), [(2, 24, *size) for size in sizes], dtype, offset=limit / len(sizes))
 
 
 @pytest.mark.parametrize("loss", CRITERIA)
@@ -194,6 +208,6 @@ def test_focal_loss_over_the_whole_range_of_logits(loss, dtype):
     torch.testing.assert_close(logits.grad.double(), exact.grad, rtol=TOLERANCE[dtype], atol=1e-9)
 
 
-@pytest.mark.parametrize("act", [None, nn.SiLU(), nn.ReLU()], ids=str)
+@pytest.mark.parametrize("act", [None, nn.SiLU(), nn.ReLU(), nn.ReLU6()], ids=str)
 def test_nan_is_not_hidden(act, dtype):
     assert BatchNorm(16, act).eval()(torch.full((1, 16, 2, 2), torch.nan, dtype=dtype)).isnan().all()

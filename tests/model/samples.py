@@ -14,10 +14,10 @@ CPU = torch.device("cpu")
 STANDARD = AnchorSpec()
 
 
-def random_network(compound_coef=0, backbone=TINY_BACKBONE, size=(96, 64), classes="abc"):
+def random_network(model=0, backbone=TINY_BACKBONE, size=(96, 64), classes="abc"):
     """Return a network with a random last box layer. Its default zeros would hide every gradient before it."""
     torch.manual_seed(0)
-    spec = ModelSpec.standard(compound_coef, classes)
+    spec = ModelSpec.standard(model, classes)
     network = EfficientDet(replace(spec, backbone=backbone or spec.backbone, image_size=size))
     torch.nn.init.normal_(network.box_head.predict.weight, std=0.02)
     return network

@@ -10,10 +10,10 @@ from effdet import get_efficientdet_config
 from effdet.anchors import AnchorLabeler, Anchors
 from effdet.loss import DetectionLoss
 
+from efficientdet.config.sizes import SIZES
 from efficientdet.model.anchors import encode_boxes
 from efficientdet.model.loss import FocalLoss
 from efficientdet.model.matcher import match_by_threshold
-from efficientdet.model.sizes import SIZES
 from efficientdet.model.spec import AnchorSpec
 from tests.model.samples import grid_anchors, random_boxes, relative_error
 
@@ -27,9 +27,12 @@ def effdet_config(name, size):
     return config
 
 
-@pytest.mark.parametrize(("coef", "size"), [(0, (512, 512)), (1, (640, 384)), (7, (256, 256)), (8, (512, 256))])
-def test_anchors(coef, size):
-    model_size = SIZES[coef]
+@pytest.mark.parametrize(
+    ("model", "size"),
+    [("d0", (512, 512)), ("d1", (640, 384)), ("d7", (256, 256)), ("d7x", (512, 256)), ("lite0", (320, 448))],
+)
+def test_anchors(model, size):
+    model_size = SIZES[model]
     ours = grid_anchors(size, AnchorSpec(model_size.anchor_scale), model_size.num_levels).boxes
     theirs = Anchors.from_config(effdet_config(model_size.name, size)).boxes[:, XYXY_TO_YXYX]
     torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-3)

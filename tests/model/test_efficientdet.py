@@ -11,6 +11,7 @@ from efficientdet.model.fuse import FastMBConv, fuse_for_inference
 from efficientdet.model.loss import CRITERIA
 from efficientdet.model.spec import ModelSpec
 from tests.model.samples import gradient_of, random_boxes, random_images, random_network, relative_error
+from tests.weights.other_projects import effdet_meta_network
 
 PUBLISHED_PARAMETER_COUNTS = [3880067, 6625898, 8097039, 12032296, 20723675, 33653315, 51871782, 51871782, 77147166]
 
@@ -20,6 +21,17 @@ def test_parameter_counts_are_the_published_ones(coef, count):
     with torch.device("meta"):
         network = EfficientDet(ModelSpec.standard(coef, ["class"] * 90))
     assert sum(parameter.numel() for parameter in network.parameters()) == count
+
+
+@pytest.mark.parametrize("model", ["lite0", "lite1", "lite2", "lite3", "lite3x", "lite4"])
+def test_lite_parameter_counts_are_effdets(model):
+    with torch.device("meta"):
+        networks = (
+            EfficientDet(ModelSpec.standard(model, ["class"] * 90)),
+            effdet_meta_network(f"tf_efficientdet_{model}", 90),
+        )
+    ours, theirs = (sum(parameter.numel() for parameter in network.parameters()) for network in networks)
+    assert ours == theirs
 
 
 @pytest.mark.parametrize(
@@ -88,9 +100,9 @@ def test_the_network_traces_under_autocast_without_a_graph_break():
     assert outputs.logits.dtype == torch.bfloat16 and gradient_of(network.backbone).any()
 
 
-@pytest.mark.parametrize("backbone", ["tf_efficientnet_b0", "resnet18"])
-def test_folding_removes_batch_norms_and_keeps_the_result(backbone):
-    network = random_network(backbone=backbone)
+@pytest.mark.parametrize(("model", "backbone"), [("d0", None), ("lite0", None), ("d0", "resnet18")])
+def test_folding_removes_batch_norms_and_keeps_the_result(model, backbone):
+    network = random_network(model, backbone)
     images = random_images(4, (96, 64))
     for _ in range(3):
         network(images)
@@ -112,6 +124,13 @@ def test_a_single_value_is_normalized_by_the_running_statistics(kernels, monkeyp
     assert norm.running_mean.tolist() == [1, 1]
 
 
-def test_spec_round_trips_through_a_dict():
-    spec = replace(ModelSpec.standard(7, ["a", "b"], ["x", 4]), white_level=4095)
+@pytest.mark.parametrize("model", [7, "lite3x"])
+def test_spec_round_trips_through_a_dict(model):
+    spec = replace(ModelSpec.standard(model, ["a", "b"], ["x", 4]), white_level=4095)
     assert ModelSpec.from_dict(spec.to_dict()) == spec
+
+
+def test_a_spec_of_format_1_is_named_by_its_compound_coef():
+    stored = ModelSpec.standard("d7x", ["a"]).to_dict()
+    del stored["model"]
+    assert ModelSpec.from_dict(stored).model == "d7x"

@@ -7,6 +7,8 @@ import sys
 import pytest
 import torch
 
+import efficientdet
+from efficientdet.config.project import load_settings
 from efficientdet.training.train_state import TrainState
 from efficientdet.weights import pretrained
 from efficientdet.weights.download import DownloadError
@@ -120,6 +122,22 @@ def test_a_change_of_architecture_is_refused(uninterrupted):
         "cannot change these: image_size [64, 64] -> [96, 96]"
         in resume(uninterrupted, "--image_size", 96, status=2).stderr
     )
+
+
+def test_the_model_size_is_compared_under_either_name(uninterrupted):
+    assert "has finished" in resume(uninterrupted, "--model", "D0").stdout
+    assert "has finished" in resume(uninterrupted, "-c", 0).stdout
+    assert "cannot change these: model d0 -> d1." in resume(uninterrupted, "-c", 1, status=2).stderr
+
+
+def test_a_lite_run_resumes_and_loads(few_shapes, tmp_path):
+    train(few_shapes, tmp_path, model="lite0", backbone=None, num_epochs=1, max_time=ONE_STEP)
+    assert "model lite0 -> d0" in resume(tmp_path, "-c", 0, status=2).stderr
+    resume(tmp_path)
+    assert load_settings(tmp_path / "config.yaml", {})["model"] == "lite0"
+    assert len(efficientdet.load(tmp_path, model="lite0", device="cpu").classes) == 3
+    with pytest.raises(efficientdet.InputError, match="holds a Lite0, but the settings ask for a D0"):
+        efficientdet.load(tmp_path, model="d0")
 
 
 def test_moved_data_is_accepted_and_changed_data_is_reported(few_shapes, tmp_path):

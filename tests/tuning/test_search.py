@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import pytest
 import yaml
 
-from efficientdet.config.project import TrainRequest
+from efficientdet.config.project import TrainRequest, load_settings
 from efficientdet.data.synthetic import generate_shapes
 from efficientdet.errors import InputError
 from efficientdet.tuning.search import open_search
@@ -115,6 +115,18 @@ def test_a_damaged_state_file_is_refused(tmp_path, text):
     (tmp_path / "search.json").write_text(text)
     result = cli("tune", "--resume", tmp_path)
     assert result.returncode == 2 and "search.json is" in result.stderr
+
+
+def test_a_searched_model_size_overrides_the_one_in_the_file(prepare_search):
+    state = prepare_search(trials=2, search={"model": ["d0", "lite0"]})
+    assert state.trials[0].values == {"model": "d0"}
+    state.asked["compound_coef"] = 0
+    state.trials[0].status = "finished"
+    state.trials[0].scores = [[1, 0.1], [2, 0.2]]
+    state.trials.append(Trial(2, {"model": "lite0"}, "finished", [[1, 0.1], [2, 0.4]]))
+    state.save()
+    assert cli("tune", "--resume", state.folder).returncode == 0
+    assert load_settings(state.folder / "best.yaml", {})["model"] == "lite0"
 
 
 def test_the_report_of_a_search_that_beat_the_defaults(prepare_search, tmp_path):

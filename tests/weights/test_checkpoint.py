@@ -67,7 +67,9 @@ def test_a_checkpoint_from_an_accelerator_opens_without_one(tmp_path):
     assert stored["model"]["weight"].is_cpu and stored["training"]["stepper"]["weights"]["weight"].is_cpu
 
 
-@pytest.mark.parametrize("settings", [Settings(compound_coef=1), Settings(backbone="resnet18")])
+@pytest.mark.parametrize(
+    "settings", [Settings(compound_coef=1), Settings(model="lite0"), Settings(backbone="resnet18")]
+)
 def test_another_architecture_is_refused(path, settings):
     with pytest.raises(InputError, match=r"last\.pth (holds a D0|has the backbone test_efficientnet), but"):
         load_checkpoint(path, settings)
@@ -165,7 +167,7 @@ def test_a_name_too_long_for_the_system_is_refused(tmp_path):
         (lambda contents: contents.pop("model"), "no usable 'model'"),
         (lambda contents: contents.update(format_version="1"), "no usable 'format_version'"),
         (lambda contents: contents["spec"].pop("anchors"), "describes no network"),
-        (lambda contents: contents["spec"].update(compound_coef=40), "describes no network"),
+        (lambda contents: contents["spec"].update(model="d40"), "describes no network"),
         (lambda contents: contents["spec"].update(backbone="hf-hub:someone/model"), "not a timm model"),
         (lambda contents: contents["spec"].update(classes=("cat",)), r"class_head.predict.bias is \[4\], not \[2\]"),
         (lambda contents: contents["model"].pop("box_head.predict.bias"), r"missing \(box_head.predict.bias\)"),

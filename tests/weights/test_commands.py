@@ -109,7 +109,7 @@ def test_a_run_of_yaeds_is_scored_used_and_resumed(yaed_folder):
 
 def test_fine_tuning_from_the_download(server, coco_file, few_shapes, tmp_path, monkeypatch):
     name = f"tf_efficientdet_d0_34-{hashlib.sha256(coco_file.read_bytes()).hexdigest()[:8]}.pth"
-    monkeypatch.setattr(model_zoo, "COCO_FILES", [name])
+    monkeypatch.setattr(model_zoo, "COCO_FILES", {"d0": name})
     train = ["train", "--data", few_shapes, "--image_size", 64, "--num_epochs", 1, "--cache_dir", tmp_path]
 
     refused = cli(*train, "--pretrained", "coco", "--output", tmp_path / "run")
@@ -144,7 +144,7 @@ def test_the_documented_check_of_the_released_weights(coco_network, few_shapes, 
     as_coco(few_shapes, tmp_path / "datasets/coco", ["val"], COCO_CATEGORIES)
     weights = coco_network.state_dict()
     only_label_12 = torch.where(torch.arange(810) % 90 == 12, 5.0, -50.0)
-    torch.save(weights | {"class_net.predict.conv_pw.bias": only_label_12}, model_zoo.COCO_FILES[0])
+    torch.save(weights | {"class_net.predict.conv_pw.bias": only_label_12}, model_zoo.COCO_FILES["d0"])
     (command,) = re.findall(r"^efficientdet eval -p coco .*", (ROOT / "docs/migrating.md").read_text(), re.MULTILINE)
     run_command(f"{command} --image_size 128 --output scored")
     assert {each["category_id"] for each in json.loads((tmp_path / "scored/detections.json").read_text())} == {13}

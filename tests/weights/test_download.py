@@ -22,13 +22,13 @@ NAME = f"weights-{HASH}.pth"
 @pytest.fixture
 def cached(server, tmp_path, monkeypatch):
     """The path in the cache of the file that the server offers."""
-    monkeypatch.setattr(model_zoo, "COCO_FILES", [NAME])
+    monkeypatch.setattr(model_zoo, "COCO_FILES", {"d0": NAME})
     server.files[NAME] = BODY
     return tmp_path / "weights" / NAME
 
 
 def fetch(cached, connect_timeout=60):
-    return model_zoo.download_coco_weights(0, cached.parent.parent, connect_timeout)
+    return model_zoo.download_coco_weights("d0", cached.parent.parent, connect_timeout)
 
 
 def start_download(server, cached, connect_timeout):

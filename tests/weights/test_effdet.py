@@ -6,13 +6,14 @@ import pytest
 import torch
 from timm.utils import CheckpointSaver, ModelEmaV2
 
-from efficientdet.config.settings import IMAGENET_MEAN, Settings
+from efficientdet.config.settings import Settings
+from efficientdet.config.sizes import IMAGENET_MEAN, SIZES
 from efficientdet.errors import InputError
 from efficientdet.weights.checkpoint import load_checkpoint
 from efficientdet.weights.model_zoo import COCO_FILES, RELEASE_URL
 from tests.weights.other_projects import constant_weights, effdet, effdet_meta_network, effdet_network, shapes_of
 
-NAMES = [*(f"tf_efficientdet_d{coef}" for coef in range(8)), "tf_efficientdet_d7x"]
+NAMES = {model: f"tf_efficientdet_{model}" for model in SIZES}
 
 
 def save_as_training_does(network, path, name, **flags):
@@ -59,17 +60,17 @@ WRAPPINGS = {
 }
 
 
-@pytest.mark.parametrize(("coef", "side"), [(0, 128), (1, 128), (8, 256)])
-def test_outputs_are_effdets_own_in_every_wrapping(tmp_path, coef, side):
+@pytest.mark.parametrize(("model", "side"), [("d0", 128), ("d1", 128), ("d7x", 256), ("lite0", 320), ("lite3x", 160)])
+def test_outputs_are_effdets_own_in_every_wrapping(tmp_path, model, side):
     images = torch.randn(2, 3, side, side, generator=torch.Generator().manual_seed(0))
-    network = effdet_network(NAMES[coef], 3, images)
+    network = effdet_network(NAMES[model], 3, images)
     path = tmp_path / "model.pth"
     with torch.no_grad():
         logits, deltas = (torch.cat([x.permute(0, 2, 3, 1).flatten(1) for x in xs], 1) for xs in network(images[:1]))
 
     first = None
     for wrapping, save in WRAPPINGS.items():
-        save(network, path, NAMES[coef])
+        save(network, path, NAMES[model])
         checkpoint = load_checkpoint(path)
         path.unlink()
         first = first or checkpoint
@@ -83,19 +84,23 @@ def test_outputs_are_effdets_own_in_every_wrapping(tmp_path, coef, side):
     torch.testing.assert_close(actual.anchors.boxes[:, [1, 0, 3, 2]], effdet.DetBenchPredict(network).anchors.boxes)
 
 
-@pytest.mark.parametrize("coef", range(9))
-def test_the_published_layouts_load_under_their_published_names(tmp_path, coef):
-    config = effdet.get_efficientdet_config(NAMES[coef])
-    assert config.url == f"{RELEASE_URL}/{COCO_FILES[coef]}"
-    torch.save(constant_weights(shapes_of(effdet_meta_network(NAMES[coef], 90, 256))), tmp_path / COCO_FILES[coef])
-    spec = load_checkpoint(tmp_path / COCO_FILES[coef]).spec
-    assert (spec.compound_coef, spec.classes[0], spec.zero_pool_padding) == (coef, "person", False)
+@pytest.mark.parametrize("model", SIZES)
+def test_the_published_layouts_load_under_their_published_names(tmp_path, model):
+    config = effdet.get_efficientdet_config(NAMES[model])
+    assert config.url == f"{RELEASE_URL}/{COCO_FILES[model]}"
+    torch.save(constant_weights(shapes_of(effdet_meta_network(NAMES[model], 90, 256))), tmp_path / COCO_FILES[model])
+    spec = load_checkpoint(tmp_path / COCO_FILES[model]).spec
+    assert (spec.model, spec.classes[0], spec.zero_pool_padding) == (model, "person", False)
     assert (spec.image_size, spec.anchors.scale) == (tuple(config.image_size), config.anchor_scale)
+    inputs = effdet.data.resolve_input_config({}, config)
+    assert (spec.mean, spec.std, "mean") == (tuple(inputs["mean"]), tuple(inputs["std"]), inputs["fill_color"])
+    assert (spec.backbone, spec.size.is_lite) == (config.backbone_name, config.act_type == "relu6")
+    assert not spec.size.is_lite or spec.size.drop_path_rate == config.backbone_args.drop_path_rate
 
 
 def test_the_recorded_model_distinguishes_d7_from_d6(tmp_path):
-    weights = constant_weights(shapes_of(effdet_meta_network(NAMES[7], 1)))
-    torch.save({"arch": NAMES[7], "state_dict": weights}, tmp_path / "better_than_d6.pth")
+    weights = constant_weights(shapes_of(effdet_meta_network(NAMES["d7"], 1)))
+    torch.save({"arch": NAMES["d7"], "state_dict": weights}, tmp_path / "better_than_d6.pth")
     assert load_checkpoint(tmp_path / "better_than_d6.pth").spec.compound_coef == 7
 
 
@@ -106,7 +111,7 @@ def test_preprocessing_follows_the_model_then_its_flags_then_the_user(coco_netwo
         return spec.mean, spec.std
 
     advprop = effdet.get_efficientdet_config("tf_efficientdet_d0_ap")
-    assert mean_and_std(NAMES[0], mean=None)[0] == IMAGENET_MEAN
+    assert mean_and_std(NAMES["d0"], mean=None)[0] == IMAGENET_MEAN
     assert mean_and_std(advprop.name) == (tuple(advprop.mean), tuple(advprop.std))
     assert mean_and_std(advprop.name, Settings(std=(0.1, 0.2, 0.3)), mean=[0.4]) == ((0.4, 0.4, 0.4), (0.1, 0.2, 0.3))
 
@@ -118,8 +123,8 @@ def test_half_precision_without_counters_loads(coco_network, tmp_path):
     torch.testing.assert_close(loaded, weights["backbone.conv_stem.weight"].float(), atol=0, rtol=0)
 
 
-@pytest.mark.parametrize("name", ["efficientdet_d0", "tf_efficientdet_lite0", "resdet50", "efficientdetv2_dt"])
+@pytest.mark.parametrize("name", ["efficientdet_d0", "mobiledetv2_110d", "resdet50", "efficientdetv2_dt"])
 def test_effdets_other_models_are_refused(tmp_path, name):
     torch.save(constant_weights(shapes_of(effdet_meta_network(name, 90))), tmp_path / "model.pth")
-    with pytest.raises(InputError, match="effdet's tf_efficientdet_d0 to d7x can be loaded"):
+    with pytest.raises(InputError, match="effdet's tf_efficientdet_d0 to d7x and lite0 to lite4 can be loaded"):
         load_checkpoint(tmp_path / "model.pth")

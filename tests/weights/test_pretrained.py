@@ -18,7 +18,7 @@ from efficientdet.model.spec import AnchorSpec, ModelSpec
 from efficientdet.weights import model_zoo, pretrained
 from efficientdet.weights.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
 from tests.support import TINY_BACKBONE
-from tests.weights.other_projects import random_weights, shapes_of, yaed_weights
+from tests.weights.other_projects import effdet_network, random_weights, shapes_of, yaed_weights
 from tests.weights.server import SLOW_SECONDS
 
 TRAINED = replace(
@@ -136,7 +136,7 @@ def test_a_projects_own_yaed_file_loads_whole(tmp_path, logs):
 
 def test_auto_prefers_coco(server, coco_file, coco_network, monkeypatch, tmp_path, logs):
     name = f"d0-{hashlib.sha256(coco_file.read_bytes()).hexdigest()[:8]}.pth"
-    monkeypatch.setattr(model_zoo, "COCO_FILES", [name])
+    monkeypatch.setattr(model_zoo, "COCO_FILES", {"d0": name})
     server.files[name] = coco_file.read_bytes()
     ninety = ("dog", *map(str, range(89)))  # as many classes as COCO has, but different ones
     result = build(ninety, obj_list=ninety, cache_dir=tmp_path)
@@ -146,13 +146,35 @@ def test_auto_prefers_coco(server, coco_file, coco_network, monkeypatch, tmp_pat
     )
 
 
+def test_a_lite_model_starts_from_its_own_coco_weights(server, monkeypatch, tmp_path, logs):
+    weights = effdet_network("tf_efficientdet_lite0", 90).state_dict()
+    torch.save(weights, tmp_path / "lite0.pth")
+    content = (tmp_path / "lite0.pth").read_bytes()
+    name = f"lite0-{hashlib.sha256(content).hexdigest()[:8]}.pth"
+    monkeypatch.setitem(model_zoo.COCO_FILES, "lite0", name)
+    server.files[name] = content
+    network, origin = build(("dog",), model="lite0", cache_dir=tmp_path)
+    assert (origin, warnings_in(logs)) == ("detector", [])
+    assert (network.spec.model, network.spec.mean, network.spec.image_size) == ("lite0", (0.5,) * 3, (320, 320))
+    assert torch.equal(network.class_head.predict.bias, weights["class_net.predict.conv_pw.bias"][17::90])
+
+
+@pytest.mark.parametrize(("backbone", "std"), [(None, (0.5, 0.5, 0.5)), ("resnet10t", (0.229, 0.224, 0.225))])
+def test_a_lite_model_takes_the_normalization_of_its_imagenet_backbone(server, backbone, std):
+    name = backbone or "tf_efficientnet_lite0"
+    publish_imagenet(server, name)
+    network, origin = build(model="lite0", backbone=backbone, pretrained="imagenet")
+    assert (origin, network.spec.backbone, network.spec.std) == ("imagenet", name, std)
+    assert isinstance(network.box_head.layers[0].norms[0].act, torch.nn.ReLU6)
+
+
 def test_auto_falls_back_to_imagenet_with_a_warning(server, tmp_path, logs):
     weights = publish_imagenet(server, "tf_efficientnet_b0")
     result = build(cache_dir=tmp_path)
     assert (result.origin, changed_keys(result.network.backbone.body, weights)) == ("imagenet", set())
     (warning,) = warnings_in(logs)
     assert all(
-        part in warning for part in ("lower mAP", "HTTP 404", model_zoo.COCO_FILES[0], str(tmp_path / "weights"))
+        part in warning for part in ("lower mAP", "HTTP 404", model_zoo.COCO_FILES["d0"], str(tmp_path / "weights"))
     )
 
 
@@ -160,7 +182,7 @@ def test_auto_falls_back_to_imagenet_with_a_warning(server, tmp_path, logs):
 def test_imagenet_is_no_fallback_where_coco_does_not_apply(server, logs, settings):
     publish_imagenet(server, settings.get("backbone", "tf_efficientnet_b0"))
     assert (build(**settings).origin, warnings_in(logs)) == ("imagenet", [])
-    assert not any(model_zoo.COCO_FILES[0] in request for request in server.requests)
+    assert not any(model_zoo.COCO_FILES["d0"] in request for request in server.requests)
 
 
 def test_cached_imagenet_weights_need_no_request_and_give_the_same_network(server):
@@ -179,7 +201,7 @@ def test_with_no_network_auto_starts_from_scratch_and_says_how_to_supply_the_fil
     assert (build(cache_dir=tmp_path).origin, waits) == ("none", [])
     (warning,) = warnings_in(logs)
     assert all(
-        part in warning for part in ("from scratch", f"{no_network}/{model_zoo.COCO_FILES[0]}", "hf_hub_download")
+        part in warning for part in ("from scratch", f"{no_network}/{model_zoo.COCO_FILES['d0']}", "hf_hub_download")
     )
 
 

@@ -74,7 +74,7 @@ def test_every_size_loads(tmp_path, coef):
 
 def test_d6_and_d7_are_told_apart_by_the_flag_then_the_name(tmp_path):
     unnamed = save_weights(tmp_path / "grid7-d7ab01.pth", constant_weights(yaed_shapes(6, 1)))
-    with pytest.raises(InputError, match="-c 6 or -c 7"):
+    with pytest.raises(InputError, match="--model d6 or --model d7"):
         load_checkpoint(unnamed)
     named = unnamed.rename(tmp_path / "efficientdet-d6_3_700.pth")
     assert load_checkpoint(named, Settings(compound_coef=7)).spec.compound_coef == 7
@@ -92,7 +92,8 @@ def test_shapes_take_precedence_over_the_file_name(tmp_path):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        (Settings(compound_coef=2), r"holds a D0, but compound_coef is 2 \(D2\)\. Give -c 0"),
+        (Settings(compound_coef=2), r"holds a D0, but the settings ask for a D2\. Give --model d0"),
+        (Settings(model="lite0"), "holds a D0, but the settings ask for a Lite0"),
         (Settings(backbone="efficientnet_b0"), "has the backbone tf_efficientnet_b0"),  # same shapes, other padding
         (Settings(anchors_scales=(1.0, 2.0)), r"trained with 9 anchors per cell, but .* make 6"),
     ],

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from efficientdet.common.console import printable
 from efficientdet.config.settings import Settings
+from efficientdet.config.sizes import DEFAULT_MODEL, SIZES, ModelSize
 from efficientdet.errors import InputError
-from efficientdet.model.sizes import SIZES, ModelSize
 from efficientdet.model.spec import AnchorSpec, ModelSpec
 from efficientdet.weights.convert import effdet, yaed
 from efficientdet.weights.state_dict import BOX_OUTPUT, CLASS_OUTPUT, StateDict, check_state_dict, expected_state_dict
@@ -34,11 +34,13 @@ class Project(NamedTuple):
 
     def to_their_key(self, our_key: str) -> str:
         """Return this project's key for `our_key`, which must belong to a head."""
-        return self.to_their_keys([our_key], SIZES[0])[0]
+        return self.to_their_keys([our_key], SIZES[DEFAULT_MODEL])[0]
 
 
 YAED = Project("YAED", yaed.to_their_keys, yaed.is_unused, True, "YAED's unmodified D0 to D7x")
-EFFDET = Project("effdet", effdet.to_their_keys, effdet.is_unused, False, "effdet's tf_efficientdet_d0 to d7x")
+EFFDET = Project(
+    "effdet", effdet.to_their_keys, effdet.is_unused, False, "effdet's tf_efficientdet_d0 to d7x and lite0 to lite4"
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,7 +57,7 @@ class ThirdPartyCheckpoint:
 def convert(path: Path, contents: Any, settings: Settings) -> ThirdPartyCheckpoint:
     """Convert the `contents` of the file `path`. `settings` may choose between D6 and D7, which have equal shapes."""
     project, weights = _detect_project(path, contents)
-    spec = ModelSpec.standard(_infer_compound_coef(path, project, weights, effdet.model_name(contents), settings), ())
+    spec = ModelSpec.standard(_infer_model(path, project, weights, effdet.model_name(contents), settings), ())
     require_architecture(path, spec, settings)
     spec = replace(spec, zero_pool_padding=project.zero_pool_padding, **effdet.preprocessing(path, contents))
     per_cell = max(_out_channels(project, weights, BOX_OUTPUT) // 4, 1)
@@ -85,10 +87,10 @@ def require_architecture(path: Path, spec: ModelSpec, settings: Settings) -> Non
 
     A timm tag, such as ".in1k", is ignored. It only names the backbone's initial weights.
     """
-    if settings.compound_coef is not None and settings.compound_coef != spec.compound_coef:
+    if settings.model_name is not None and settings.model_name != spec.model:
         raise InputError(
-            f"{path} holds a {spec.size.name}, but compound_coef is {settings.compound_coef} "
-            f"({SIZES[settings.compound_coef].name}). Give -c {spec.compound_coef}, or leave it out."
+            f"{path} holds a {spec.size.name}, but the settings ask for a {SIZES[settings.model_name].name}. "
+            f"Give --model {spec.model}, or leave out --model and -c."
         )
     if settings.backbone is not None and settings.backbone.split(".")[0] != spec.backbone.split(".")[0]:
         raise InputError(
@@ -110,7 +112,7 @@ def _detect_project(path: Path, contents: Any) -> tuple[Project, StateDict]:
                 return project, weights
     raise InputError(
         f"{path}: not a checkpoint of a known detector. "
-        f"Only those of `efficientdet train`, {YAED.supported} and {EFFDET.supported} can be loaded."
+        f"Only those of `efficientdet train`, {YAED.supported}, and {EFFDET.supported} can be loaded."
     )
 
 
@@ -120,23 +122,25 @@ def _out_channels(project: Project, weights: StateDict, our_layer: str) -> int:
     return len(weight) if weight is not None and weight.ndim and weight.numel() else 0
 
 
-def _infer_compound_coef(path: Path, project: Project, weights: StateDict, model_name: str, settings: Settings) -> int:
+def _infer_model(path: Path, project: Project, weights: StateDict, model_name: str, settings: Settings) -> str:
     """Decide by the shapes, then by the settings, then by the stored model name, and then by the file name."""
     channels = _out_channels(project, weights, "box_head.depthwise")
-    candidates = [coef for coef, size in enumerate(SIZES) if size.fpn_channels == channels]
+    is_lite = project is EFFDET and not effdet.has_squeeze_excite(weights)
+    candidates = [model for model, size in SIZES.items() if (size.fpn_channels, size.is_lite) == (channels, is_lite)]
     if not candidates:
         raise InputError(f"{path}: its heads have {channels} channels. Only {project.supported} can be loaded.")
     levels = 6 if project.to_their_key("box_head.layers.0.norms.5.weight") in weights else 5
-    candidates = [coef for coef in candidates if SIZES[coef].num_levels == levels] or candidates
-    if settings.compound_coef is not None and settings.compound_coef in candidates:
-        return settings.compound_coef
+    candidates = [model for model in candidates if SIZES[model].num_levels == levels] or candidates
+    requested = settings.model_name
+    if requested is not None and requested in candidates:
+        return requested
     if len(candidates) == 1:
         return candidates[0]
-    for name in (model_name, path.name) if settings.compound_coef is None else ():
-        named = [coef for coef in candidates if SIZES[coef].name.lower() in _SIZE_IN_NAME.findall(name.lower())]
+    for name in (model_name, path.name) if requested is None else ():
+        named = [model for model in candidates if model in _SIZE_IN_NAME.findall(name.lower())]
         if len(named) == 1:
             return named[0]
     raise InputError(
-        f"{path} holds a {' or a '.join(SIZES[coef].name for coef in candidates)}, which have the same shapes. "
-        f"Choose one with {' or '.join(f'-c {coef}' for coef in candidates)}."
+        f"{path} holds a {' or a '.join(SIZES[model].name for model in candidates)}, which have the same shapes. "
+        f"Choose one with {' or '.join(f'--model {model}' for model in candidates)}."
     )

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from efficientdet.model.sizes import ModelSize
+from efficientdet.config.sizes import ModelSize
 
 _FILE_NAME = re.compile(r"efficientdet-d\d_(\d+)_(\d+)\.pth")
 _HEADS = {"class_head": "classifier", "box_head": "regressor"}
