@@ -13,7 +13,7 @@ def add_arguments(parser: Parser) -> None:
     """Add the flags of `benchmark` to `parser`."""
     parser.add_project()
     parser.add_settings(
-        [*DATA_SETTINGS, "num_workers", "cache", "compound_coef", "backbone", "image_size", "pretrained"]
+        [*DATA_SETTINGS, "num_workers", "cache", "model", "compound_coef", "backbone", "image_size", "pretrained"]
     )
     parser.add_settings(["recipe", "batch_size", "optim", "head_only", "freeze_bn", "seed", "augment", "mosaic"])
     parser.add_settings(key for key, option in OPTIONS.items() if option.group == "Hardware")

@@ -10,7 +10,8 @@ from efficientdet.config.settings import DEFAULTS
 
 PROJECT_PURPOSE = "The classes and anchors of a YAED or effdet checkpoint"
 _MODEL_HELP = {
-    "compound_coef": "The model size of a YAED or effdet checkpoint. (default: from its shapes, else its file name)",
+    "model": "The model size of a YAED or effdet checkpoint, such as d7. (default: from its shapes or its file name)",
+    "compound_coef": "The model size as a number, instead of --model: 0 to 7 are d0 to d7, and 8 is d7x.",
     "image_size": "The input size, if it should differ from the one in training. (default: the checkpoint's)",
     "max_detections": "The most detections per image, or per tile. (default: the checkpoint's, else 100)",
     "nms_threshold": "The IoU threshold of NMS, within each class. (default: the checkpoint's, else 0.5)",

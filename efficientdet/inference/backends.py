@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -20,7 +20,7 @@ from efficientdet.model.efficientdet import EfficientDet
 from efficientdet.model.fuse import fuse_for_inference
 from efficientdet.model.matcher import batched_gather
 from efficientdet.model.postprocess import RAW_EXPORT_OUTPUTS, padded_detections, postprocess, pre_nms_topk
-from efficientdet.model.spec import ModelSpec
+from efficientdet.model.spec import STORED_KEYS, ModelSpec
 from efficientdet.weights.checkpoint import Checkpoint, load_checkpoint
 from efficientdet.weights.paths import is_onnx
 
@@ -238,7 +238,7 @@ def _spec_from_metadata(metadata: dict[str, str], name: object) -> ModelSpec:
         if json.loads(metadata["efficientdet_export_version"]) > EXPORT_VERSION:
             raise InputError(f"{name}: written by a newer release. Upgrade efficientdet.")
         # Fields that were added after the file was written get their defaults.
-        keys = (field.name for field in fields(ModelSpec) if field.name in metadata)
+        keys = (key for key in STORED_KEYS if key in metadata)
         return ModelSpec.from_dict({key: json.loads(metadata[key]) for key in keys})
     except (KeyError, ValueError, TypeError, AttributeError) as error:
         raise InputError(

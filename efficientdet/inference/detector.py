@@ -150,6 +150,7 @@ def load(
     max_detections: int | None = None,
     nms_threshold: float | None = None,
     image_size: int | tuple[int, int] | None = None,
+    model: str | None = None,
     compound_coef: int | None = None,
     project: str | Path | None = None,
     imgsz: int | tuple[int, int] | None = None,
@@ -165,7 +166,8 @@ def load(
         max_detections: The most detections per image, or per tile. The default is the checkpoint's.
         nms_threshold: The IoU threshold of NMS. The default is the checkpoint's.
         image_size: The input size, as one side or (width, height). The default is the checkpoint's.
-        compound_coef: The model size of a YAED or effdet checkpoint, which does not store it.
+        model: The model size of a YAED or effdet checkpoint, which does not store it, such as "d7".
+        compound_coef: That size as a number, instead of `model`.
         project: A project file with the classes and anchors of such a checkpoint.
         imgsz: An alias of `image_size`.
         iou: An alias of `nms_threshold`.
@@ -180,6 +182,7 @@ def load(
         "max_detections": max_detections,
         "nms_threshold": _resolve_alias("nms_threshold", nms_threshold, "iou", iou, OPTIONS["nms_threshold"].parse),
         "image_size": _resolve_alias("image_size", image_size, "imgsz", imgsz, OPTIONS["image_size"].parse),
+        "model": model,
         "compound_coef": compound_coef,
     }
     loader = ModelLoader.create(load_settings(project, flags), flags)
