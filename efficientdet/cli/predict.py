@@ -1,4 +1,4 @@
-"""Detect objects in images, folders, glob patterns and videos. Writes annotated copies and predictions.json."""
+"""Detect objects in images, videos, a camera or a stream. Writes annotated copies and predictions.json."""
 
 import argparse
 from pathlib import Path
@@ -10,6 +10,7 @@ from efficientdet.common.console import format_table, printable
 from efficientdet.config import parsers
 from efficientdet.data.prediction_folder import PREDICTIONS
 from efficientdet.errors import require_extra
+from efficientdet.inference.live import parse_source
 from efficientdet.weights.paths import resolve_model_path
 
 
@@ -20,8 +21,9 @@ def add_arguments(parser: Parser) -> None:
         "sources",
         metavar="SOURCE",
         nargs="+",
-        type=argument_type(parsers.path),
-        help="An image, a video, a folder of them, or a glob pattern such as 'photos/**/*.jpg'.",
+        type=argument_type(parse_source),
+        help="An image, a video, a folder of them, a glob pattern such as 'photos/**/*.jpg', a camera such as 0, or an "
+        "rtsp:// or http:// URL.",
     )
     add_model_flags(parser, "A checkpoint, a run folder or an exported .onnx file.")
     parser.add_project(PROJECT_PURPOSE)
@@ -73,6 +75,8 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
 
     totals = {"Images": counts.images, "Video frames": counts.frames, "Unreadable files": len(counts.unreadable)}
     print(" ".join(f"{name}: {count:,}." for name, count in totals.items() if count))
+    warm_up = "" if pipeline.timer.later_inputs else ", including its warm-up"
+    print(f"The model took {counts.ms_per_image:.1f} ms per image{warm_up}.")
     if counts.found:
         rows = [[name, f"{count:,}"] for name, count in counts.found.most_common()]
         print(format_table([["Class", f"Detections with score {threshold:.2f} or more"], *rows]))

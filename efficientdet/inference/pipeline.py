@@ -1,10 +1,11 @@
 """The inference loop of `eval`, `predict` and the Python API: tiling, letterboxing, batching and merging."""
 
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import TypeVar
 
@@ -30,6 +31,32 @@ def default_threshold(backend: Backend) -> float:
     return DEFAULT_THRESHOLD if backend.spec.score_threshold is None else backend.spec.score_threshold
 
 
+@dataclass
+class BackendTimer:
+    """Adds up the time of a backend's calls. The first is kept apart, because it loads kernels and warms up."""
+
+    first_seconds: float = 0.0
+    first_inputs: int = 0
+    later_seconds: float = 0.0
+    later_inputs: int = 0
+
+    def add(self, seconds: float, num_inputs: int) -> None:
+        """Record a call that took `seconds` for a batch of `num_inputs`."""
+        if self.first_inputs:
+            self.later_seconds += seconds
+            self.later_inputs += num_inputs
+        else:
+            self.first_seconds = seconds
+            self.first_inputs = num_inputs
+
+    @property
+    def seconds(self) -> float:
+        """The time of all calls. If there are several, the first is counted at the speed of the others."""
+        if not self.later_inputs:
+            return self.first_seconds
+        return self.later_seconds * (1 + self.first_inputs / self.later_inputs)
+
+
 @dataclass(frozen=True)
 class Pipeline:
     """Runs a backend on a stream of images of any size."""
@@ -39,6 +66,7 @@ class Pipeline:
     tile: int | None = None  # the tile size in pixels, or None for no tiling
     batch_size: int = DEFAULTS.batch_size
     num_workers: int | None = None  # threads that decode and resize; None chooses the number
+    timer: BackendTimer = field(default_factory=BackendTimer)
 
     def detect(self, images: Iterable[tuple[Key, np.ndarray]]) -> Iterator[tuple[Key, np.ndarray, ImageDetections]]:
         """Detect objects in each image. About one batch is in memory at a time, or less if the images are large.
@@ -119,7 +147,10 @@ class Pipeline:
 
     def _run_batches(self, inputs: Iterator[np.ndarray], min_score: float) -> Iterator[ImageDetections]:
         while batch := list(islice(inputs, self.batch_size)):
-            yield from self.backend(np.stack(batch), min_score)
+            start = time.perf_counter()
+            results = self.backend(np.stack(batch), min_score)
+            self.timer.add(time.perf_counter() - start, len(batch))
+            yield from results
 
 
 def _undo_letterbox(detections: ImageDetections, resizer: Resizer, size: np.ndarray) -> ImageDetections:

@@ -1,9 +1,10 @@
 """What `efficientdet predict` does: detect objects in images and videos, and write annotated copies and JSON."""
 
+import signal
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from pathlib import Path
 
@@ -35,6 +36,7 @@ class PredictionCounts:
     found: Counter[str] = field(default_factory=Counter)  # detections per class
     unreadable: list[str] = field(default_factory=list)
     dataset: str | None = None  # the folder with the clean images and their labels, if one was written
+    ms_per_image: float | None = None  # in the model, per image or frame
 
 
 def predict(
@@ -42,9 +44,11 @@ def predict(
 ) -> PredictionCounts:
     """Write predictions.json. An unreadable file is skipped with a warning, and a stop signal keeps the results so far.
 
+    Ctrl-C is the normal end of a camera or a stream. In every other case, a stop signal raises Interrupted.
+
     Args:
         pipeline: The model to run.
-        sources: The images and videos.
+        sources: The images and videos. A camera or a stream must be the last.
         output: The folder for the results.
         draw: Whether to write an annotated copy of each source.
         coco: Whether to also write the detections of the images as a COCO dataset.
@@ -72,7 +76,7 @@ def predict(
         if not (predictor.counts.images or predictor.counts.frames or stop.signal_number):
             raise InputError("None of the sources could be read. The warnings above say why.")
         json_writer.finish()
-    if stop.signal_number:
+    if stop.signal_number and not (stop.signal_number == signal.SIGINT and predictor.has_live_frames):
         raise Interrupted(stop.signal_number, f"The detections so far are in {output / PREDICTIONS}.")
     if dataset is not None and dataset.failure:
         raise InputError(
@@ -84,7 +88,7 @@ def predict(
             f"{output}: {len(predictor.failed_writes):,} of the annotated copies could not be written, but "
             f"{PREDICTIONS} is complete. Choose another --output, or give --draw False."
         )
-    return predictor.counts
+    return replace(predictor.counts, ms_per_image=predictor.ms_per_image())
 
 
 @dataclass
@@ -136,7 +140,11 @@ class _Predictor:
     draw: bool
     stop: GracefulStop
     counts: PredictionCounts = field(default_factory=PredictionCounts)
-    failed_writes: set[Source] = field(default_factory=set)
+    failed_writes: set[Path] = field(default_factory=set)
+    has_live_frames: bool = False
+
+    def ms_per_image(self) -> float:
+        return round(1000 * self.pipeline.timer.seconds / (self.counts.images + self.counts.frames), 2)
 
     def predict_images(self, sources: Sequence[Source], dataset: _Dataset | None) -> None:
         with Progress("Detecting", len(sources)) as progress, dataset.stack if dataset else ExitStack():
@@ -158,19 +166,24 @@ class _Predictor:
 
     def predict_video(self, source: Source) -> None:
         try:
-            require_extra("video", f"{source.path}: video", "av")
+            require_extra("video", f"{source.label}: video", "av")
             from efficientdet.inference.video import VideoReader, VideoWriter
 
-            reader = VideoReader(source.path)
+            reader = VideoReader(source.live or source.path)
         except InputError as error:
             self._skip(source, error)
             return
+        pipeline = self.pipeline
+        if source.live:
+            log.info("Reading %s. Ctrl-C stops, and keeps the results.", printable(source.label))
+            # A frame must not wait for later ones, which have not arrived yet.
+            pipeline = replace(pipeline, batch_size=1, num_workers=0)
         progress = Progress(printable(source.name), reader.num_frames, "frames")
         with closing(reader), progress, ExitStack() as output_stack:
             writer = None
-            for index, (pts, image, detections) in enumerate(self.pipeline.detect(self._read_frames(source, reader))):
+            for index, (pts, image, detections) in enumerate(pipeline.detect(self._read_frames(source, reader))):
                 self._record(source, detections, frame=index)
-                if self.draw and source not in self.failed_writes:
+                if self.draw and source.output_path not in self.failed_writes:
                     annotated = np.asarray(self._annotate(image, detections))
                     with self._tolerate_write_errors(source), ExitStack() as on_failure:
                         on_failure.push(output_stack)  # This discards the unfinished file.
@@ -181,7 +194,8 @@ class _Predictor:
                         writer.write(annotated, pts)
                         on_failure.pop_all()
                 self.counts.frames += 1
-                progress.advance()
+                self.has_live_frames = source.live is not None
+                progress.advance(note=f"{len(detections.scores)} detections" if source.live else "")
                 if self.stop.signal_number:
                     break
             with self._tolerate_write_errors(source):
@@ -195,7 +209,7 @@ class _Predictor:
         except (OSError, InputError) as error:
             cause = getattr(error, "strerror", None) or error
             log.warning("%s", printable(f"{source.output_path}: cannot be written ({cause})."))
-            self.failed_writes.add(source)
+            self.failed_writes.add(source.output_path)
 
     def _read_images(self, sources: Sequence[Source], progress: Progress) -> Iterator[tuple[Source, np.ndarray]]:
         def read(source: Source) -> np.ndarray | InputError:
@@ -222,11 +236,11 @@ class _Predictor:
 
     def _skip(self, source: Source, error: InputError) -> None:
         log.warning("%s", printable(str(error)))
-        self.counts.unreadable.append(str(source.path))
+        self.counts.unreadable.append(source.label)
 
     def _record(self, source: Source, detections: ImageDetections, frame: int | None = None) -> None:
         spec = self.pipeline.backend.spec
-        origin = {"file": str(source.path)} | ({} if frame is None else {"frame": frame})
+        origin = {"file": source.label} | ({} if frame is None else {"frame": frame})
         for box, score, label in rounded_rows(detections):
             name = spec.classes[label]
             self.json_writer.add(

@@ -43,7 +43,7 @@ def choose_dataset_folder(output: Path, sources: Sequence[Source], draw: bool) -
         sources: The inputs. A folder that holds one of them is not chosen.
         draw: Whether annotated copies are written. A folder that they go to is not chosen.
     """
-    source_folders = {source.path.resolve().parent for source in sources}
+    source_folders = {source.path.resolve().parent for source in sources if not source.live}
     drawn_names = {source.output_path.relative_to(output).parts[0].casefold() for source in sources if draw}
     for number in itertools.count(1):
         folder = output / (DATASET if number == 1 else f"{DATASET}-{number}")

@@ -11,26 +11,50 @@ from efficientdet.common.console import log, printable
 from efficientdet.data.image_io import IMAGE_SUFFIXES
 from efficientdet.data.prediction_folder import DATASET, is_predicted_dataset
 from efficientdet.errors import InputError
+from efficientdet.inference.live import LiveSource
 
 VIDEO_SUFFIXES = frozenset(".mp4 .m4v .mov .avi .mkv .webm .mpg .mpeg .mts .m2ts .ts .wmv .flv .3gp .ogv".split())  # noqa: SIM905
 _WRITABLE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff")  # Other images are written as JPEG.
 
 
 class Source(NamedTuple):
-    """An input image or video."""
+    """An input image or video, or a camera or a stream."""
 
-    path: Path  # as the user gave it
+    path: Path  # as the user gave it; empty for a camera or a stream
     name: str  # relative to the common folder of all sources, with forward slashes
     output_path: Path  # of the annotated copy
+    live: LiveSource | None = None
+
+    @property
+    def label(self) -> str:
+        """What messages and predictions.json call the source."""
+        return self.live.label if self.live else str(self.path)
 
     @property
     def is_video(self) -> bool:
-        """Whether the file has the suffix of a video."""
-        return self.path.suffix.lower() in VIDEO_SUFFIXES
+        """Whether the source is a camera, a stream, or a file with the suffix of a video."""
+        return self.live is not None or self.path.suffix.lower() in VIDEO_SUFFIXES
 
 
-def find_sources(arguments: Sequence[Path], output: Path) -> list[Source]:
-    """Expand `arguments`, which are files, folders and glob patterns. Earlier results in `output` are skipped."""
+def find_sources(arguments: Sequence[Path | LiveSource], output: Path) -> list[Source]:
+    """Expand `arguments`, which are files, folders, glob patterns and at most one camera or stream, which comes last.
+
+    Earlier results in `output` are skipped.
+    """
+    live = [argument for argument in arguments if isinstance(argument, LiveSource)]
+    if len(live) > 1:
+        raise InputError("Give only one camera or stream. For several, run one command each, with its own --output.")
+    used_names: set[str] = set()
+    sources = _find_files([argument for argument in arguments if isinstance(argument, Path)], output, used_names)
+    for each in live:
+        name = make_unique(PurePosixPath("camera.mp4" if each.format else "stream.mp4"), used_names)
+        sources.append(Source(Path(), each.label, output / name, each))
+    if not sources:
+        raise InputError("No input was found. Give images, videos, folders of them, or a pattern such as '*.jpg'.")
+    return sources
+
+
+def _find_files(arguments: Sequence[Path], output: Path, used_names: set[str]) -> list[Source]:
     files: dict[Path, Path] = {}  # by absolute path
     roots = []
     for argument in arguments:
@@ -41,13 +65,10 @@ def find_sources(arguments: Sequence[Path], output: Path) -> list[Source]:
             log.warning("%s: no image or video was found.", printable(str(argument)))
         files |= {_absolute(file): file for file in new_files if _absolute(file) not in files}
         roots += [_absolute(path if os.path.isdir(path) else path.parent) for path in paths if new_files]  # noqa: PTH112
-    if not files:
-        raise InputError("No input was found. Give images, videos, folders of them, or a pattern such as '*.jpg'.")
 
     levels = zip(*(root.parts for root in roots), strict=False)
     common_depth = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, levels)))
     sources = []
-    used_names: set[str] = set()
     for absolute, file in files.items():
         name = PurePosixPath(
             *(part.strip("\\/:") if part == absolute.anchor else part for part in absolute.parts[common_depth:])
@@ -64,9 +85,11 @@ def check_no_overwrite(sources: Sequence[Source]) -> None:
                 f"Annotated copies would go into {printable(str(folder))}, which holds the clean images of a dataset. "
                 "Choose another --output."
             )
-    source_ids = {_file_id(source.path) for source in sources}
-    for path, _, target in sources:
-        if os.path.exists(target) and (_file_id(target) in source_ids or target.parent.samefile(path.parent)):  # noqa: PTH110
+    source_ids = {_file_id(source.path) for source in sources if not source.live}
+    for path, _, target, live in sources:
+        if not os.path.exists(target):  # noqa: PTH110
+            continue
+        if _file_id(target) in source_ids or (not live and target.parent.samefile(path.parent)):
             raise InputError(f"An annotated copy would replace {printable(str(target))}. Choose another --output.")
 
 

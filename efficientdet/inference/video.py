@@ -8,31 +8,32 @@ from typing import Any, BinaryIO
 
 import av
 import numpy as np
+from av.container import InputContainer
 
+from efficientdet.common.console import log, printable
 from efficientdet.errors import InputError
+from efficientdet.inference.live import LiveSource
 
+LIVE_TIMEOUT = 10  # seconds that a camera or a stream may take to open, or to send its next packet
 DEFAULT_FPS = Fraction(25)  # for raw streams, which store no frame rate
 # Before version 19, PyAV raises on a tag that is not UTF-8. Version 19 accepts such tags, and rejects this argument.
 _METADATA_OPTIONS: dict[str, Any] = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
 
 
 class VideoReader:
-    """Iterates over the frames of the video at `path`, rotated and flipped as a video player would show them."""
+    """Iterates over the frames of `source`, rotated and flipped as a video player would show them."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        try:
-            # An absolute path cannot be mistaken for a protocol, and a playlist with a video's suffix gets no network.
-            self._container = av.open(str(path.resolve()), options={"protocol_whitelist": "file"}, **_METADATA_OPTIONS)
-        except av.FFmpegError as error:
-            raise InputError(f"{path}: not a readable video ({error.strerror}).") from error
+    def __init__(self, source: Path | LiveSource) -> None:
+        self._is_live = isinstance(source, LiveSource)
+        self._label = source.label if isinstance(source, LiveSource) else str(source)
+        self._container = _open_live(source) if isinstance(source, LiveSource) else _open_file(source)
         if not self._container.streams.video:
             self._container.close()
-            raise InputError(f"{path}: has no video stream.")
+            raise InputError(f"{self._label}: has no video stream.")
         self._stream = self._container.streams.video[0]
         if self._stream.codec_context is None:  # PyAV 17 crashes if such a stream is used.
             self._container.close()
-            raise InputError(f"{path}: its video codec is not supported. Convert it to H.264.")
+            raise InputError(f"{self._label}: its video codec is not supported. Convert it to H.264.")
         self.fps: Fraction = self._stream.average_rate or self._stream.guessed_rate or DEFAULT_FPS
         self.time_base: Fraction = self._stream.time_base or 1 / self.fps
         self.num_frames: int | None = self._stream.frames or None
@@ -43,21 +44,39 @@ class VideoReader:
         """Yield each frame's presentation timestamp in units of `time_base`, and its (H, W, 3) uint8 RGB pixels."""
         count = 0
         try:
-            for count, frame in enumerate(self._container.decode(self._stream), 1):
+            for count, frame in enumerate(self._decode(), 1):
                 # The size of a stream can change. All frames are scaled to the size of the first.
                 if count == 1:
                     width, height = frame.width, frame.height
                     matrix = _display_matrix(frame)
                     self.is_transposed = abs(matrix[0, 1]) > abs(matrix[0, 0])
                 yield frame.pts, _orient(frame.to_ndarray(format="rgb24", width=width, height=height), matrix)
+        except av.ExitError as error:
+            raise InputError(
+                f"{self._label}: sent nothing for {LIVE_TIMEOUT} seconds, after {count:,} frames."
+            ) from error
         except av.FFmpegError as error:
-            raise InputError(f"{self._path}: corrupt after {count:,} frames ({error.strerror}).") from error
+            problem = "interrupted" if self._is_live else "corrupt"
+            raise InputError(f"{self._label}: {problem} after {count:,} frames ({error.strerror}).") from error
         if not count:
-            raise InputError(f"{self._path}: has no readable frame.")
+            raise InputError(f"{self._label}: has no readable frame.")
 
     def close(self) -> None:
-        """Close the file."""
+        """Close the source."""
         self._container.close()
+
+    def _decode(self) -> Iterator[av.VideoFrame]:
+        """A live source may lose packets, or be joined between two key frames, and it recovers by itself."""
+        has_warned = False
+        for packet in self._container.demux(self._stream):
+            try:
+                yield from self._stream.decode(packet)
+            except av.InvalidDataError:
+                if not self._is_live:
+                    raise
+                if not has_warned:
+                    log.warning("%s: frames with damaged data are skipped.", printable(self._label))
+                has_warned = True
 
 
 class VideoWriter:
@@ -106,6 +125,28 @@ class VideoWriter:
         ratio = self._source.pixel_aspect_ratio
         stream.codec_context.sample_aspect_ratio = 1 / ratio if self._source.is_transposed else ratio
         return stream
+
+
+def _open_file(path: Path) -> InputContainer:
+    try:
+        # An absolute path cannot be mistaken for a protocol, and a playlist with a video's suffix gets no network.
+        return av.open(str(path.resolve()), "r", options={"protocol_whitelist": "file"}, **_METADATA_OPTIONS)
+    except av.FFmpegError as error:
+        raise InputError(f"{path}: not a readable video ({error.strerror}).") from error
+
+
+def _open_live(source: LiveSource) -> InputContainer:
+    # The errors are not chained, because their text holds the whole URL, with its password.
+    try:
+        return av.open(source.address, "r", source.format, source.options, timeout=LIVE_TIMEOUT, **_METADATA_OPTIONS)
+    except av.ExitError:
+        reason = f"no video within {LIVE_TIMEOUT} seconds"
+    except av.FFmpegError as error:
+        reason = str(error.strerror)
+    except ValueError:
+        reason = f"this build of PyAV lacks {source.format}"
+    check = "that the camera is connected, and that no other program uses it" if source.format else "the URL"
+    raise InputError(f"{source.label}: cannot be opened ({reason}). Check {check}.")
 
 
 @contextmanager

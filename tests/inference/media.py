@@ -2,10 +2,13 @@
 
 import json
 from fractions import Fraction
+from pathlib import Path
 
 import av
 import numpy as np
 from PIL import ExifTags, Image
+
+OUT = Path("out")
 
 
 def shape_images(shapes, count):
@@ -32,6 +35,11 @@ def write_video(path, frames, rate=Fraction(30000, 1001), timestamps=None, rotat
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
     return path
+
+
+def frames_of(path):
+    with av.open(str(path)) as container:
+        return list(container.decode(video=0)), container.streams.video[0].average_rate
 
 
 def predictions_in(folder, **wanted):

@@ -4,7 +4,6 @@ import signal
 from fractions import Fraction
 from pathlib import Path
 
-import av
 import numpy as np
 import pytest
 from PIL import Image
@@ -12,16 +11,9 @@ from pycocotools.coco import COCO
 
 from efficientdet import errors
 from efficientdet.inference import predict_files
-from tests.inference.media import assert_same, predictions_in, save_rotated, shape_images, write_video
+from efficientdet.inference.pipeline import BackendTimer
+from tests.inference.media import OUT, assert_same, frames_of, predictions_in, save_rotated, shape_images, write_video
 from tests.support import cli
-
-OUT = Path("out")
-
-
-@pytest.fixture
-def predict(trained_run, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    return lambda *arguments: cli("predict", "-w", trained_run.best, "--output", OUT, "--device", "cpu", *arguments)
 
 
 @pytest.fixture
@@ -64,6 +56,14 @@ def test_conf_is_an_alias_of_threshold(predict, save, detector):
     save("a.png")
     assert json.loads(predict("a.png", "--conf", 0.01, "--json").stdout)["threshold"] == 0.01
     assert_same(predictions_in(OUT), detector.predict("a.png", threshold=0.01))
+
+
+def test_the_models_time_leaves_out_the_first_batch():
+    timer = BackendTimer()
+    timer.add(9.0, 2)
+    assert timer.seconds == 9
+    timer.add(0.5, 2)
+    assert timer.seconds == 1
 
 
 def test_no_detections_give_valid_json_files(predict, save):
@@ -173,11 +173,6 @@ def test_a_stop_signal_keeps_the_detections_so_far(predict, shapes, monkeypatch)
     assert predict("clip.mp4", "--threshold", 0.05).returncode == 128 + signal.SIGTERM
     assert {entry["frame"] for entry in predictions_in(OUT)} == {0, 1, 2}
     assert len(frames_of(OUT / "clip.mp4")[0]) == 3
-
-
-def frames_of(path):
-    with av.open(str(path)) as container:
-        return list(container.decode(video=0)), container.streams.video[0].average_rate
 
 
 @pytest.mark.parametrize(("turns", "mirrored"), [(0, False), (1, False), (2, False), (-1, False), (0, True), (1, True)])
