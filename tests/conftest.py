@@ -9,6 +9,7 @@ import torch
 _CACHE = tempfile.TemporaryDirectory(prefix="efficientdet-tests-")
 os.environ["EFFICIENTDET_CACHE"] = _CACHE.name
 os.environ["EFFICIENTDET_WEIGHTS_URL"] = "http://127.0.0.1:9"
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 # effdet, our oracle, decorates functions with `torch.jit.script`, which new releases of torch no longer have.
 if not hasattr(torch.jit, "script"):

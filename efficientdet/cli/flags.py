@@ -20,8 +20,8 @@ DATA_SETTINGS = (
 _FLAG_HINTS = {
     "--conf": "only `predict` has a confidence threshold, because mAP is computed over all confidence scores, and an "
     "exported model returns the scores for you to filter",
-    "--half": "it selects fp16 in train, tune, benchmark, eval and predict; `check` runs no model, and `export` always "
-    "writes fp32",
+    "--half": "it selects fp16 in train, tune, benchmark, eval, predict and export",
+    "--int8": "use `export --precision int8`",
 }
 
 
@@ -94,14 +94,18 @@ class Parser(argparse.ArgumentParser):
                 *flags, default=argparse.SUPPRESS, metavar=option.metavar, help=help, **kwargs
             )
         if key == "precision":
-            self.add_switch(
-                group,
-                "--half",
-                "Half precision: the same as --precision fp16. False is the same as --precision fp32.",
-                argparse.SUPPRESS,
-                dest=key,
-                type=argument_type(lambda text: "fp16" if parsers.boolean(text) else "fp32"),
-            )
+            self.add_half(group, key)
+
+    def add_half(self, group: str, dest: str) -> None:
+        """Add `--half` to the section `group`. It sets the precision in `dest`."""
+        self.add_switch(
+            group,
+            "--half",
+            "Half precision: the same as --precision fp16. False is the same as --precision fp32.",
+            argparse.SUPPRESS,
+            dest=dest,
+            type=argument_type(lambda text: "fp16" if parsers.boolean(text) else "fp32"),
+        )
 
     def parse(self, argv: Sequence[str]) -> argparse.Namespace:
         """Parse `argv`, the arguments after the command. Flags and positional arguments may come in any order."""

@@ -25,7 +25,7 @@ def add_arguments(parser: Parser) -> None:
         help="An image, a video, a folder of them, a glob pattern such as 'photos/**/*.jpg', a camera such as 0, or an "
         "rtsp:// or http:// URL.",
     )
-    add_model_flags(parser, "A checkpoint, a run folder or an exported .onnx file.")
+    add_model_flags(parser, "A checkpoint, a run folder or an exported .onnx or .tflite file.")
     parser.add_project(PROJECT_PURPOSE)
     parser.group("Model").add_argument(
         "--threshold",
@@ -33,6 +33,12 @@ def add_arguments(parser: Parser) -> None:
         metavar="T",
         type=argument_type(parsers.number(0, 1)),
         help="The score (confidence) threshold. (default: the one with the best F1 in validation, else 0.3)",
+    )
+    parser.add_switch(
+        "Model",
+        "--agnostic_nms",
+        "Class-agnostic NMS: give each object only its best label. (default: the checkpoint's)",
+        None,
     )
     add_inference_flags(parser)
     parser.group("Output").add_argument(
@@ -63,14 +69,16 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     if args.draw:
         check_no_overwrite(sources)
 
-    from efficientdet.inference.backends import ModelLoader
+    from efficientdet.inference.model_loader import ModelLoader
     from efficientdet.inference.pipeline import Pipeline, default_threshold
     from efficientdet.inference.predict_files import predict
 
-    loader = ModelLoader.create(values, flags)
+    loader = ModelLoader.create(values, flags, args.agnostic_nms)
     backend = loader.build_backend(weights, loader.load_checkpoint(weights))
     threshold = default_threshold(backend) if args.threshold is None else args.threshold
-    pipeline = Pipeline(backend, threshold, args.tile, loader.flags.batch_size, loader.flags.num_workers)
+    pipeline = Pipeline(
+        backend, threshold, args.tile, loader.flags.batch_size, loader.flags.num_workers, backend.spec.agnostic_nms
+    )
     counts = predict(pipeline, sources, args.output, draw=args.draw, coco=args.coco, yolo=args.yolo)
 
     totals = {"Images": counts.images, "Video frames": counts.frames, "Unreadable files": len(counts.unreadable)}

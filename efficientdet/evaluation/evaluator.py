@@ -122,7 +122,7 @@ class Evaluator:
             map_classes,
             max_detections_per_image,
         )
-        from efficientdet.inference.backends import ModelLoader
+        from efficientdet.inference.model_loader import ModelLoader
         from efficientdet.inference.pipeline import Pipeline
 
         loader = ModelLoader.create(self.values, flags | _yaed_hardware(flags.get("device", "auto"), cuda, float16))

@@ -1,1 +1,1 @@
-"""Writing a trained model as ONNX or as a torch.export program, and verifying the result."""
+"""Writing a trained model as ONNX, TFLite or a torch.export program, and checking the result."""

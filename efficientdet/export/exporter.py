@@ -1,65 +1,104 @@
-"""Tracing a model and writing it in an export format. A file is written only after it has been verified.
-
-Each format is a module with a function `convert(program, spec, raw)`.
-"""
+"""Converting a model to an export format, checking the result, and writing it."""
 
 import contextlib
+import json
 import logging
 import tempfile
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-
-import torch
+from typing import Any, NamedTuple
 
 from efficientdet import kernels
-from efficientdet.common.files import atomic_write, make_folder, report_write_errors
+from efficientdet.common.files import atomic_write, make_folder, report_write_errors, write_text
 from efficientdet.common.leftovers import remove_leftovers
-from efficientdet.errors import EfficientDetError
-from efficientdet.export import onnx, pt2
-from efficientdet.export.graph import Graph, RawGraph
-from efficientdet.export.verify import ExportDifference, verify_export
+from efficientdet.export import pt2
+from efficientdet.export.accuracy import ExportDataset, Measurement
+from efficientdet.export.options import ExportOptions
+from efficientdet.export.quantize import calibrate
+from efficientdet.export.trace import trace
+from efficientdet.export.verify import ExportDifference, require_finite_outputs, verify_export
+from efficientdet.inference.backends import TorchBackend
+from efficientdet.inference.export_backends import EXPORT_BACKENDS
+from efficientdet.inference.export_metadata import export_metadata
 from efficientdet.model.efficientdet import EfficientDet
-from efficientdet.model.fuse import fuse_for_inference
-
-CONVERTERS = {"onnx": onnx.convert, "pt2": pt2.convert}
 
 
-def export(network: EfficientDet, path: Path, format: str, raw: bool) -> ExportDifference:
-    """Export a model, and return how much its outputs differ from the original's.
+class ExportReport(NamedTuple):
+    """How an export compares with its checkpoint."""
+
+    difference: ExportDifference | None = None  # for fp32
+    measurements: dict[str, Measurement] | None = None  # of "checkpoint" and "export", for reduced precision
+
+
+def export(network: EfficientDet, path: Path, options: ExportOptions, dataset: ExportDataset | None) -> ExportReport:
+    """Export a model. An fp32 file is written only if it agrees with the model.
 
     Args:
         network: The model, on the CPU.
-        path: The file to write.
-        format: A key of `CONVERTERS`.
-        raw: Whether to export without NMS.
+        path: The file to write. Its metadata is also written to `metadata_path(path)`.
+        options: What to export.
+        dataset: int8 needs it for calibration. Any reduced precision is scored on it.
     """
     make_folder(path.parent)
-    remove_leftovers([path])
+    remove_leftovers([path, metadata_path(path)])
     # Report a bad path before the slow part. No file stays open during it, so even SIGKILL leaves nothing there.
     with (
         report_write_errors(path),
-        tempfile.NamedTemporaryFile(prefix=f".{path.name}.", suffix=".partial", dir=path.parent),
+        tempfile.NamedTemporaryFile(prefix=f".{metadata_path(path).name}.", suffix=".partial", dir=path.parent),
     ):
         pass
-    fused = fuse_for_inference(network)
-    graph = (RawGraph(fused) if raw else Graph(fused, for_onnx=format == "onnx")).eval()
-    with _silence_exporters():
-        content, run = CONVERTERS[format](_trace(graph), fused.spec, raw)
     with kernels.disabled():  # Compiling them would take longer than these few passes.
-        difference = verify_export(network, run)
+        require_finite_outputs(TorchBackend(network), "The checkpoint", "Use an earlier one.")
+        with _silence_exporters():
+            content, metadata = _convert(network.eval(), options, dataset)
+            backend = EXPORT_BACKENDS[options.format](content, "The exported model")
+        if options.precision == "fp32":
+            report = ExportReport(verify_export(network, backend))
+        else:
+            require_finite_outputs(backend, f"The model in {options.precision}", "Use --precision fp32.")
+            report = ExportReport()
+    if options.precision != "fp32" and dataset is not None:
+        agnostic_nms = options.graph_nms == "agnostic"
+        num_bytes = sum(tensor.nbytes for tensor in network.state_dict().values())
+        models = {"checkpoint": (TorchBackend(network), num_bytes), "export": (backend, len(content))}
+        report = ExportReport(None, {name: dataset.measure(*model, agnostic_nms) for name, model in models.items()})
     with report_write_errors(path), atomic_write(path) as file:
         file.write(content)
-    return difference
+    with report_write_errors(metadata_path(path)):
+        write_text(metadata_path(path), json.dumps(metadata, indent=2) + "\n")
+    return report
 
 
-def _trace(graph: RawGraph) -> torch.export.ExportedProgram:
-    spec = graph.network.spec
-    example = torch.zeros(2, *spec.image_size[::-1], 3, dtype=torch.uint8)  # A batch size of 1 would become static.
-    try:
-        return torch.export.export(graph, (example,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},), strict=False)
-    except RuntimeError as error:
-        raise EfficientDetError(f"torch cannot trace this model (backbone {spec.backbone}): {error!s:.600}") from error
+def metadata_path(path: Path) -> Path:
+    """Return the JSON file beside the export `path`. It is for runtimes that cannot read the metadata inside."""
+    return path.with_name(f"{path.name}.json")
+
+
+def _convert(
+    network: EfficientDet, options: ExportOptions, dataset: ExportDataset | None
+) -> tuple[bytes, dict[str, Any]]:
+    """Return the content of the file and its metadata. The modules of ONNX and TFLite each need their extra."""
+    spec = network.spec
+    metadata = export_metadata(spec, options.precision, options.graph_nms)
+    if options.format == "pt2":
+        return pt2.convert(network, options, metadata), metadata
+    if options.format == "onnx" and options.precision != "int8":
+        from efficientdet.export import onnx
+
+        return onnx.convert(network, options, metadata), metadata
+    graph = trace(network)
+    calibration = None
+    if options.precision == "int8" and dataset is not None:
+        calibration = calibrate(graph, dataset.calibration_batches(spec.image_size))
+    if options.format == "onnx" and calibration is not None:
+        from efficientdet.export import onnx
+
+        return onnx.convert_int8(graph, calibration, spec, options, metadata), metadata
+    from efficientdet.export import tflite
+
+    metadata |= {"grid_sizes": graph.grid_sizes, "anchor_shapes": spec.anchors.shapes()}
+    return tflite.convert(graph, calibration, spec, metadata), metadata
 
 
 @contextlib.contextmanager

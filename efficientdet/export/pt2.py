@@ -2,22 +2,21 @@
 
 import io
 import json
+from typing import Any
 
 import torch
 
-from efficientdet.export.verify import ExportedModel
-from efficientdet.inference.backends import export_metadata
-from efficientdet.model.spec import ModelSpec
+from efficientdet.export.graph import export_detector
+from efficientdet.export.options import ExportOptions
+from efficientdet.inference.export_metadata import METADATA_FILE
+from efficientdet.model.efficientdet import EfficientDet
 
-METADATA_FILE = "efficientdet.json"  # one of the program's extra files
 
-
-def convert(program: torch.export.ExportedProgram, spec: ModelSpec, raw: bool) -> tuple[bytes, ExportedModel]:
-    """Return the .pt2 file for `program`, with `spec` as metadata, and a function that runs it. `raw` is not needed."""
-    metadata = {key: json.loads(text) for key, text in export_metadata(spec).items()}
+def convert(network: EfficientDet, options: ExportOptions, metadata: dict[str, Any]) -> bytes:
+    """Return the content of the .pt2 file for `network` and `options`, with `metadata` as an extra file."""
+    program = export_detector(network, options)
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)  # It contains local paths.
     buffer = io.BytesIO()
     torch.export.save(program, buffer, extra_files={METADATA_FILE: json.dumps(metadata)})
-    module = torch.export.load(io.BytesIO(buffer.getvalue())).module()
-    return buffer.getvalue(), lambda images: [output.numpy() for output in module(torch.from_numpy(images))]
+    return buffer.getvalue()

@@ -5,7 +5,6 @@ compared row by row. Instead, the export may return only boxes that the checkpoi
 that NMS or `max_detections` could remove.
 """
 
-from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -15,18 +14,25 @@ from PIL import Image, ImageDraw
 from torchvision.ops import box_iou
 
 from efficientdet.errors import EfficientDetError
-from efficientdet.export.graph import RawGraph
-from efficientdet.inference.backends import Candidates, ImageDetections, raw_candidates, unpad_detections
+from efficientdet.export.graph import Graph, graph_outputs
+from efficientdet.export.options import ExportOptions
+from efficientdet.inference.backends import Backend, ImageDetections
+from efficientdet.inference.export_backends import (
+    Candidates,
+    ExportBackend,
+    TfliteBackend,
+    raw_candidates,
+    unpad_detections,
+)
 from efficientdet.model.efficientdet import EfficientDet
-from efficientdet.model.postprocess import MIN_SCORE, RAW_EXPORT_OUTPUTS, box_voting, pre_nms_topk
+from efficientdet.model.postprocess import MIN_SCORE, box_voting, pre_nms_topk
 from efficientdet.model.spec import ModelSpec
-
-# Maps images (N, H, W, 3) uint8 to the outputs of `Graph` or `RawGraph`.
-ExportedModel = Callable[[np.ndarray], Sequence[np.ndarray]]
 
 SCORE_TOLERANCE = 1e-3
 BOX_TOLERANCE = 1e-3  # a fraction of the longer side of the input
 IOU_TOLERANCE = 0.01
+_ORDER_TOLERANCE = 1e-6  # A runtime's sigmoid may be off by a rounding error, and so need not keep the order.
+_RAW = ExportOptions(raw=True)
 _NUM_NEAREST = 50  # how many anchors are tried as the origin of a detection
 
 
@@ -38,28 +44,38 @@ class ExportDifference(NamedTuple):
     score_difference: float
 
 
-def verify_export(network: EfficientDet, run: ExportedModel) -> ExportDifference:
-    """Call `run` with batch sizes 3 and 1, and raise an error unless both results agree with `network`."""
+def require_finite_outputs(backend: Backend, name: str, advice: str) -> None:
+    """Raise an error that starts with `name` and ends with `advice` if `backend` gives NaN or infinity."""
+    outputs = backend.forward(synthetic_images(backend.spec.image_size)[:1])
+    if not all(torch.as_tensor(output).isfinite().all() for output in outputs[:2]):
+        raise EfficientDetError(f"{name} has outputs that are not finite, so it was not exported. {advice}")
+
+
+def verify_export(network: EfficientDet, backend: ExportBackend) -> ExportDifference:
+    """Run `backend` on three images and on one, and raise an error unless both results agree with `network`."""
     spec = network.spec
-    images = _test_images(spec.image_size)
+    images = synthetic_images(spec.image_size)
     tolerances = np.array([BOX_TOLERANCE * max(spec.image_size), SCORE_TOLERANCE])
     with torch.inference_mode():
-        boxes, scores = (output.numpy() for output in RawGraph(network).eval()(torch.from_numpy(images)))
-    if not (np.isfinite(boxes).all() and np.isfinite(scores).all()):
-        raise EfficientDetError("The checkpoint's outputs are not finite, so it was not exported. Use an earlier one.")
+        boxes, scores = (output.numpy() for output in Graph(network, _RAW).eval()(torch.from_numpy(images)))
     expected = unpad_detections((boxes, scores), replace(spec, box_voting=False))
     candidates = list(zip(*raw_candidates((boxes, scores), spec), strict=True))
     parts = []
     for batch_size in (len(images), 1):
-        outputs = run(images[:batch_size])
-        if len(outputs) == len(RAW_EXPORT_OUTPUTS):
+        outputs = backend.forward(images[:batch_size])
+        if isinstance(backend, TfliteBackend):
+            outputs = [output.numpy() for output in graph_outputs(backend.head_outputs(outputs), spec, _RAW)]
+        if backend.graph_nms is None:
             pairs = zip(outputs, (boxes[:batch_size], scores[:batch_size]), strict=True)
             parts.append(np.stack([np.abs(actual - wanted).max(axis=2).ravel() for actual, wanted in pairs], axis=1))
             continue
         for index, actual in enumerate(unpad_detections(outputs, spec)):
             errors, unvoted = _nearest_errors(actual, boxes[index], scores[index], candidates[index], spec, tolerances)
             parts.append(errors)
-            _require(_nms_is_valid(unvoted, expected[index], scores[index], spec), "NMS keeps different boxes")
+            is_agnostic = backend.graph_nms == "agnostic"
+            is_valid = _nms_is_valid(unvoted, expected[index], scores[index], spec, is_agnostic)
+            is_separated = not is_agnostic or _are_separated(_ious(actual, actual), spec)
+            _require(is_valid and is_separated, "NMS keeps different boxes")
     errors = np.concatenate(parts)
     largest = errors.max(axis=0, initial=0)
     _require((largest <= tolerances).all(), f"boxes differ by {largest[0]:.3g} pixels and scores by {largest[1]:.3g}")
@@ -97,25 +113,41 @@ def _nearest_errors(
     return errors, actual._replace(boxes=unvoted)
 
 
-def _nms_is_valid(actual: ImageDetections, expected: ImageDetections, all_scores: np.ndarray, spec: ModelSpec) -> bool:
+def _nms_is_valid(
+    actual: ImageDetections, expected: ImageDetections, all_scores: np.ndarray, spec: ModelSpec, is_agnostic: bool
+) -> bool:
     """Whether `actual` is sorted, has no overlapping boxes, and keeps or suppresses every expected detection."""
     pre_nms_score = np.sort(all_scores, axis=None)[-min(pre_nms_topk(spec), all_scores.size)]
-    min_score = max(MIN_SCORE, pre_nms_score, actual.scores[-1] if len(actual.scores) == spec.max_detections else 0)
+    # Class-agnostic NMS comes after the limit, so its result does not show whether the limit was reached.
+    limited = expected if is_agnostic else actual
+    min_score = max(MIN_SCORE, pre_nms_score, limited.scores[-1] if len(limited.scores) == spec.max_detections else 0)
     has_area = (expected.boxes[:, 2:] - expected.boxes[:, :2] >= 1).all(axis=1)
     required = expected.select(has_area & (expected.scores > min_score + SCORE_TOLERANCE))
-    can_suppress = actual.scores >= required.scores[:, None] - SCORE_TOLERANCE
-    covered = ((_same_class_ious(required, actual) >= spec.nms_threshold - IOU_TOLERANCE) & can_suppress).any(axis=1)
-    separated = np.triu(_same_class_ious(actual, actual), 1) <= spec.nms_threshold + IOU_TOLERANCE
-    return bool(covered.all() and separated.all() and (np.diff(actual.scores) <= 0).all())
+    overlaps = _same_class_ious(required, actual) >= spec.nms_threshold - IOU_TOLERANCE
+    if is_agnostic:  # It compares boxes after voting, and the box that it suppressed may be a neighbor of this one.
+        overlaps |= _ious(required, actual) > 0
+    covered = (overlaps & (actual.scores >= required.scores[:, None] - SCORE_TOLERANCE)).any(axis=1)
+    is_sorted = (np.diff(actual.scores) <= _ORDER_TOLERANCE).all()
+    return bool(covered.all() and is_sorted and _are_separated(_same_class_ious(actual, actual), spec))
+
+
+def _are_separated(ious: np.ndarray, spec: ModelSpec) -> bool:
+    return bool((np.triu(ious, 1) <= spec.nms_threshold + IOU_TOLERANCE).all())
+
+
+def _ious(first: ImageDetections, second: ImageDetections) -> np.ndarray:
+    return box_iou(torch.from_numpy(first.boxes), torch.from_numpy(second.boxes)).nan_to_num().numpy()
 
 
 def _same_class_ious(first: ImageDetections, second: ImageDetections) -> np.ndarray:
-    ious = box_iou(torch.from_numpy(first.boxes), torch.from_numpy(second.boxes)).nan_to_num().numpy()
-    return np.where(first.labels[:, None] == second.labels, ious, -1)
+    return np.where(first.labels[:, None] == second.labels, _ious(first, second), -1)
 
 
-def _test_images(size: tuple[int, int]) -> np.ndarray:
-    """Two images of random shapes, which most detectors respond to at least weakly, and one that is nearly blank."""
+def synthetic_images(size: tuple[int, int]) -> np.ndarray:
+    """Return (3, H, W, 3) uint8 images of `size`: two of random shapes, and one that is nearly blank.
+
+    Most detectors respond to the shapes at least weakly.
+    """
     rng = np.random.default_rng(0)
     images = []
     for num_shapes in (12, 60, 0):

@@ -16,7 +16,8 @@ from efficientdet.config.settings import DEFAULTS, OPTIONS
 from efficientdet.data.image_io import decoded_bytes, read_image, to_rgb
 from efficientdet.data.levels import Levels, scale_to_uint8
 from efficientdet.errors import InputError
-from efficientdet.inference.backends import Backend, ModelLoader
+from efficientdet.inference.backends import Backend
+from efficientdet.inference.model_loader import ModelLoader
 from efficientdet.inference.pipeline import Pipeline, default_threshold
 from efficientdet.weights.paths import resolve_model_path
 
@@ -116,6 +117,7 @@ class Detector:
             _parse("threshold", self.threshold if threshold is None else threshold, parsers.number(0, 1)),
             None if tile is None else _parse("tile", tile, parsers.integer(parsers.MIN_IMAGE_SIDE)),
             _parse("batch_size", batch_size, OPTIONS["batch_size"].parse),
+            agnostic_nms=self._backend.spec.agnostic_nms,
         )
         spec = self._backend.spec
         is_batch = _is_batch(pictures)
@@ -149,6 +151,7 @@ def load(
     precision: str = _DefaultStr("fp32"),
     max_detections: int | None = None,
     nms_threshold: float | None = None,
+    agnostic_nms: bool | None = None,
     image_size: int | tuple[int, int] | None = None,
     model: str | None = None,
     compound_coef: int | None = None,
@@ -160,11 +163,13 @@ def load(
     """Load a trained model for inference. The options are the flags of `efficientdet predict`.
 
     Args:
-        weights: A checkpoint, a run folder or an exported .onnx file.
+        weights: A checkpoint, a run folder or an exported .onnx or .tflite file.
         device: Where to run the model, such as "cpu" or "cuda:1".
         precision: "fp32", "bf16", "fp16", or "auto" for the fastest that is safe.
         max_detections: The most detections per image, or per tile. The default is the checkpoint's.
         nms_threshold: The IoU threshold of NMS. The default is the checkpoint's.
+        agnostic_nms: Whether NMS also works across classes, so that an object gets one label. The default is the
+            checkpoint's.
         image_size: The input size, as one side or (width, height). The default is the checkpoint's.
         model: The model size of a YAED or effdet checkpoint, which does not store it, such as "d7".
         compound_coef: That size as a number, instead of `model`.
@@ -185,7 +190,9 @@ def load(
         "model": model,
         "compound_coef": compound_coef,
     }
-    loader = ModelLoader.create(load_settings(project, flags), flags)
+    if agnostic_nms is not None:
+        agnostic_nms = _parse("agnostic_nms", agnostic_nms, parsers.boolean)
+    loader = ModelLoader.create(load_settings(project, flags), flags, agnostic_nms)
     path = resolve_model_path(_parse("weights", os.fspath(weights), parsers.path))
     return Detector(loader.build_backend(path, loader.load_checkpoint(path)))
 

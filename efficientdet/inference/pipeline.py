@@ -66,6 +66,7 @@ class Pipeline:
     tile: int | None = None  # the tile size in pixels, or None for no tiling
     batch_size: int = DEFAULTS.batch_size
     num_workers: int | None = None  # threads that decode and resize; None chooses the number
+    agnostic_nms: bool = False  # one label per object; scoring leaves it off, because mAP is per class
     timer: BackendTimer = field(default_factory=BackendTimer)
 
     def detect(self, images: Iterable[tuple[Key, np.ndarray]]) -> Iterator[tuple[Key, np.ndarray, ImageDetections]]:
@@ -106,13 +107,14 @@ class Pipeline:
                         progress = progress_stack.enter_context(Progress("Tiles", len(windows) - 1, "tiles", delay=1))
                     elif per_window:
                         progress.advance()
-                    per_window.append(_undo_letterbox(detections, resizer, window[2:] - window[:2]))
+                    per_window.append(undo_letterbox(detections, resizer, window[2:] - window[:2]))
                     if len(per_window) == len(windows):
                         progress_stack.close()
                         merged = merge_tiles(windows, per_window, spec.nms_threshold)
                         per_window = []
                         pending.popleft()
-                        yield key, image, merged.select(merged.scores.astype(float) >= self.threshold)
+                        merged = merged.select(merged.scores.astype(float) >= self.threshold)
+                        yield key, image, merged.agnostic_nms(spec.nms_threshold) if self.agnostic_nms else merged
 
     def prefetch(
         self, function: Callable[[Key], Result], items: Iterable[Key], nbytes: Callable[[Key], int] = lambda _: 0
@@ -153,7 +155,7 @@ class Pipeline:
             yield from results
 
 
-def _undo_letterbox(detections: ImageDetections, resizer: Resizer, size: np.ndarray) -> ImageDetections:
-    """Convert boxes to original pixels, and drop those that lie entirely on the padding."""
+def undo_letterbox(detections: ImageDetections, resizer: Resizer, size: np.ndarray) -> ImageDetections:
+    """Map `detections` from `resizer`'s output to an image of `size`, and drop those that lie on the padding."""
     boxes = resizer.to_original(detections.boxes, size.tolist())
     return detections._replace(boxes=boxes).select((boxes[:, 2:] - boxes[:, :2]).min(axis=1) > 0)

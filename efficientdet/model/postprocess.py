@@ -1,10 +1,10 @@
-"""From the network's outputs to detections: top-k selection, box decoding, NMS and box voting.
+"""From the network's outputs to detections: top-k selection, box decoding, NMS and box voting."""
 
-`postprocess` returns a list of detections. `padded_detections` returns the same ones with fixed shapes, for exports.
-"""
+import math
+from collections.abc import Callable
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from torchvision.ops import batched_nms, nms
 
@@ -16,9 +16,8 @@ from efficientdet.model.spec import ModelSpec
 MIN_SCORE = 0.001
 VOTING_IOU = 0.6  # A candidate needs a higher IoU with a detection to vote on its box.
 _MAX_DETECTIONS_ON_GPU = 500  # The memory of NMS and of voting on a whole batch grows with the square of this.
-
-EXPORT_OUTPUTS = ("boxes", "scores", "labels", "count")
-RAW_EXPORT_OUTPUTS = ("boxes", "scores")  # of an export without NMS
+_VOTE_SCALE = 64  # keeps small weights from underflowing in fp16
+_OWN_VOTE = 1e-5 * _VOTE_SCALE  # A detection without voters keeps its box.
 
 
 @torch.no_grad()
@@ -53,8 +52,12 @@ def pre_nms_topk(spec: ModelSpec) -> int:
     return max(5000, 20 * spec.max_detections)
 
 
-def topk_candidates(outputs: HeadOutputs, spec: ModelSpec) -> tuple[Tensor, Tensor, Tensor]:
+def topk_candidates(
+    outputs: HeadOutputs, spec: ModelSpec, topk: Callable[..., tuple[Tensor, Tensor]] = torch.topk
+) -> tuple[Tensor, Tensor, Tensor]:
     """Select and decode the T best (anchor, class) pairs of `outputs`. Classes without a name in `spec` score 0.
+
+    An export passes its own `topk`.
 
     Returns:
         The (N, T, 4) float32 xyxy boxes, clipped to the input, the (N, T) float32 scores in descending order, and the
@@ -67,8 +70,9 @@ def topk_candidates(outputs: HeadOutputs, spec: ModelSpec) -> tuple[Tensor, Tens
         logits = logits.masked_fill(unnamed, -torch.inf)
     _, num_anchors, num_classes = logits.shape
     # The best k pairs are among the k anchors with the highest maximum, and there are far fewer anchors to sort.
-    anchor_idx = logits.amax(2).topk(min(k, num_anchors), sorted=False).indices
-    top_logits, pair_idx = batched_gather(logits, anchor_idx).flatten(1).float().topk(min(k, num_anchors * num_classes))
+    anchor_idx = topk(logits.amax(2), min(k, num_anchors), sorted=False)[1]
+    pair_logits = batched_gather(logits, anchor_idx).flatten(1).float()
+    top_logits, pair_idx = topk(pair_logits, min(k, num_anchors * num_classes))
     anchor_idx = anchor_idx.gather(1, pair_idx // num_classes)
     boxes = decode_boxes(batched_gather(outputs.deltas, anchor_idx), outputs.anchors.boxes[anchor_idx])
     max_xyxy = boxes.new_tensor(outputs.input_size * 2)
@@ -95,47 +99,25 @@ def box_voting(
         return kept_boxes
     num_voters = min(1000 + 2 * spec.max_detections, scores.shape[-1])
     boxes, scores, labels = boxes[..., :num_voters, :], scores[..., :num_voters], labels[..., :num_voters]
-    vote_weight = (scores - scores[..., -1:] - MIN_SCORE).clamp(min=0).square()
-    left, top, right, bottom = kept_boxes[..., None].unbind(-2)
-    x1, y1, x2, y2 = boxes[..., None, :, :].unbind(-1)
+    vote_weight = (scores - scores[..., -1:] - MIN_SCORE).clamp(min=0)
+    vote_weight = vote_weight * _VOTE_SCALE * vote_weight
+    scale = fp16_safe_scale(spec)
+    left, top, right, bottom = (kept_boxes * scale)[..., None].unbind(-2)
+    x1, y1, x2, y2 = (boxes * scale)[..., None, :, :].unbind(-1)
     inter = (right.minimum(x2) - left.maximum(x1)).clamp(min=0) * (bottom.minimum(y2) - top.maximum(y1)).clamp(min=0)
-    iou = inter / ((right - left) * (bottom - top) + (x2 - x1) * (y2 - y1) - inter).clamp(min=1.0)
+    iou = inter / ((right - left) * (bottom - top) + (x2 - x1) * (y2 - y1) - inter).clamp(min=scale**2)
     same_class = kept_labels[..., None] == labels[..., None, :]
     weights = (iou - VOTING_IOU).clamp(min=0) * vote_weight[..., None, :] * same_class
-    return (weights @ boxes + 1e-5 * kept_boxes) / (weights.sum(-1, keepdim=True) + 1e-5)
+    total = weights.sum(-1, keepdim=True) + _OWN_VOTE
+    return (weights / total) @ boxes + (_OWN_VOTE / total) * kept_boxes
 
 
-def padded_detections(
-    boxes: Tensor, scores: Tensor, labels: Tensor, spec: ModelSpec, for_onnx: bool = False
-) -> tuple[Tensor, ...]:
-    """Run NMS and box voting with fixed output shapes, in operations that can be exported.
+def fp16_safe_scale(spec: ModelSpec) -> float:
+    """Return a factor for the coordinates of `spec`'s input, after which the sum of two areas is finite in fp16.
 
-    Args:
-        boxes: (N, T, 4) float32 xyxy candidates in input pixels, as from `topk_candidates`.
-        scores: (N, T) their scores, in descending order.
-        labels: (N, T) their int64 labels.
-        spec: Gives the NMS threshold and D, the maximum number of detections.
-        for_onnx: Use ONNX's NMS operator, which only works during an ONNX export.
-
-    Returns:
-        The `EXPORT_OUTPUTS`: boxes (N, D, 4) and scores (N, D), both padded with 0, labels (N, D), padded with -1,
-        and the (N,) int64 number of detections.
+    Some runtimes compute a whole export in fp16. The factor is a power of 2, so it causes no rounding.
     """
-    batch_size, num_candidates = scores.shape
-    keep_idx = (_onnx_nms if for_onnx else _torchvision_nms)(boxes, scores, labels, spec)
-    keep_mask = torch.zeros_like(scores).flatten().scatter(0, keep_idx, 1.0).view(batch_size, num_candidates)
-    # A kept candidate has a positive priority that falls with its index, so topk returns the first D in order.
-    priority = keep_mask * (scores >= MIN_SCORE) * torch.arange(num_candidates, 0, -1, device=scores.device)
-    top_priority, top_idx = priority.topk(min(spec.max_detections, num_candidates))
-    valid = top_priority > 0
-    padding = max(0, spec.max_detections - num_candidates)
-    voted_boxes = box_voting(batched_gather(boxes, top_idx), labels.gather(1, top_idx), boxes, scores, labels, spec)
-    return (
-        nn.functional.pad(torch.where(valid[..., None], voted_boxes, 0.0), (0, 0, 0, padding)),
-        nn.functional.pad(torch.where(valid, scores.gather(1, top_idx), 0.0), (0, padding)),
-        nn.functional.pad(torch.where(valid, labels.gather(1, top_idx), -1), (0, padding), value=-1),
-        valid.long().sum(1),
-    )
+    return 2.0 ** math.floor(math.log2(128 / max(spec.image_size)))
 
 
 def _image_detections(
@@ -178,22 +160,3 @@ def _incremental_nms(boxes: Tensor, scores: Tensor, labels: Tensor, spec: ModelS
         if len(keep) >= spec.max_detections or count >= len(boxes):
             return keep.sort().values[: spec.max_detections]
         count *= 3
-
-
-def _onnx_nms(boxes: Tensor, scores: Tensor, labels: Tensor, spec: ModelSpec) -> Tensor:
-    """Return the kept indices into the flattened (N * T) candidates. ONNX's NMS takes scores as (N, K, T)."""
-    class_scores = scores[:, None] * (labels[:, None] == torch.arange(len(spec.classes))[:, None])
-    limits = [torch.tensor([value]) for value in (spec.max_detections, float(spec.nms_threshold), MIN_SCORE / 2)]
-    # The real number of rows depends on the data. No later step reads the number that is declared here.
-    selected = torch.onnx.ops.symbolic(
-        "NonMaxSuppression", [boxes, class_scores, *limits], dtype=torch.int64, shape=(scores.shape[0], 3)
-    )
-    return selected[:, 0] * scores.shape[1] + selected[:, 2]
-
-
-def _torchvision_nms(boxes: Tensor, scores: Tensor, labels: Tensor, spec: ModelSpec) -> Tensor:
-    """Like `_onnx_nms`. torchvision's NMS has no groups, so the boxes of each image and class get their own offset."""
-    groups = torch.arange(scores.shape[0], device=scores.device)[:, None] * len(spec.classes) + labels
-    shifted = boxes.double() + (groups * (max(spec.image_size) + 1))[..., None]
-    above_idx = (scores.flatten() >= MIN_SCORE).nonzero()[:, 0]
-    return above_idx[nms(shifted.flatten(0, 1)[above_idx], scores.flatten()[above_idx].double(), spec.nms_threshold)]

@@ -46,6 +46,7 @@ class ModelSpec:
     max_detections: int = 100
     nms_threshold: float = 0.5
     box_voting: bool = False  # whether a detection's box is averaged with the candidates that overlap it
+    agnostic_nms: bool = False  # whether prediction also suppresses boxes across classes; format 1 lacks it
     score_threshold: float | None = None  # the best threshold in validation
 
     @property

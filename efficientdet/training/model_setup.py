@@ -14,6 +14,7 @@ from efficientdet.config.settings import Settings
 from efficientdet.data.dataloader import BatchLoader, sequential_requests
 from efficientdet.data.dataset import CocoDataset
 from efficientdet.data.dataset_index import DatasetIndex
+from efficientdet.data.label_overlap import has_one_label_per_object
 from efficientdet.data.transforms import Normalizer
 from efficientdet.model.activation_checkpoint import apply_activation_checkpointing
 from efficientdet.model.autoanchor import with_fitted_anchors
@@ -38,7 +39,9 @@ def fit_spec_to_dataset(spec: ModelSpec, settings: Settings, index: DatasetIndex
         log.info("An image has %d objects, so max_detections is %d.", max_objects, fitted.max_detections)
     voting = RECIPES[settings.recipe].box_voting
     nms_threshold = NMS_THRESHOLD_WITH_VOTING if voting and settings.nms_threshold is None else fitted.nms_threshold
-    return replace(fitted.with_levels(index.levels), box_voting=voting, nms_threshold=nms_threshold)
+    agnostic_nms = has_one_label_per_object(index.splits["train"], nms_threshold)
+    fitted = fitted.with_levels(index.levels)
+    return replace(fitted, box_voting=voting, nms_threshold=nms_threshold, agnostic_nms=agnostic_nms)
 
 
 def freeze(network: EfficientDet, settings: ResolvedSettings) -> None:

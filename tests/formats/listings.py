@@ -19,7 +19,7 @@ import yaml
 from PIL import Image
 
 import efficientdet
-from efficientdet.inference.backends import export_metadata
+from efficientdet.inference.export_metadata import export_metadata, to_onnx_properties
 from efficientdet.weights.checkpoint import load_checkpoint
 from tests.support import TINY_BACKBONE
 
@@ -100,7 +100,7 @@ def _current_listing():
     stored = {file.name: torch.load(file, weights_only=True) for file in (run.best, run.last)}
     listing = {
         "texts": {name: (run.folder / name).read_text(encoding="utf-8") for name in ("config.yaml", "metrics.jsonl")},
-        "export": export_metadata(load_checkpoint(run.best).spec),
+        "export": to_onnx_properties(export_metadata(load_checkpoint(run.best).spec)),
         "checkpoints": without_tensors(stored),
     }
     write_run(listing, run.folder)

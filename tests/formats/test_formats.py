@@ -11,7 +11,7 @@ import torch
 
 import efficientdet
 from efficientdet.config.project import load_settings
-from efficientdet.inference.backends import EXPORT_VERSION, export_metadata
+from efficientdet.inference.export_metadata import EXPORT_VERSION, export_metadata, to_onnx_properties
 from efficientdet.weights.checkpoint import load_checkpoint
 from tests.formats.listings import IMAGE, best_detections, read_listing, without_tensors, write_dataset, write_run
 from tests.support import cli
@@ -89,4 +89,6 @@ def test_the_current_format_has_a_listing(trained_run, tmp_path):
     newest = read_listing(LISTINGS[-1], tmp_path)
     for name, listed in newest["checkpoints"].items():
         assert layout(without_tensors(torch.load(trained_run.folder / name, weights_only=True))) == layout(listed)
-    assert layout(export_metadata(load_checkpoint(trained_run.best).spec)) == layout(newest["export"])
+    assert layout(to_onnx_properties(export_metadata(load_checkpoint(trained_run.best).spec))) == layout(
+        newest["export"]
+    )

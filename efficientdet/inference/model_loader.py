@@ -1,0 +1,72 @@
+"""Loading a checkpoint or an export into a backend, with the user's settings."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from efficientdet import kernels
+from efficientdet.common import device as devices
+from efficientdet.config.settings import Settings, parse_settings
+from efficientdet.errors import InputError
+from efficientdet.inference.backends import Backend, TorchBackend
+from efficientdet.inference.export_backends import EXPORT_BACKENDS
+from efficientdet.model.efficientdet import EfficientDet
+from efficientdet.weights.checkpoint import Checkpoint, load_checkpoint
+from efficientdet.weights.paths import export_format
+
+
+@dataclass(frozen=True)
+class ModelLoader:
+    """Loads a trained model with the user's settings.
+
+    A project file describes training, so the hardware and the input size come only from the flags.
+    """
+
+    settings: Settings  # the project's, overridden by the flags
+    flags: Settings
+    agnostic_nms: bool | None = None  # None keeps the model's own choice.
+
+    @classmethod
+    def create(
+        cls, values: Mapping[str, Any], flags: Mapping[str, Any], agnostic_nms: bool | None = None
+    ) -> "ModelLoader":
+        """Make a loader from the `values` that `load_settings` returns, and from the unparsed `flags`."""
+        return cls(Settings(**values), Settings(**{"precision": "fp32", **parse_settings(flags)}), agnostic_nms)
+
+    def load_checkpoint(self, path: Path) -> Checkpoint | None:
+        """Load the checkpoint at `path`, which `resolve_model_path` returned. Return None for an export."""
+        return None if export_format(path) else load_checkpoint(path, self.settings)
+
+    def build_network(self, checkpoint: Checkpoint) -> EfficientDet:
+        """Build the network of `checkpoint`, with the requested input size and NMS settings."""
+        network = checkpoint.network()
+        if network.backbone.fixed_size and self.flags.image_size not in (None, network.spec.image_size):
+            raise InputError(f"The backbone {network.spec.backbone} has a fixed input size. Leave out image_size.")
+        overrides = Settings(
+            image_size=self.flags.image_size,
+            max_detections=self.settings.max_detections,
+            nms_threshold=self.settings.nms_threshold,
+        )
+        network.spec = network.spec.with_overrides(overrides)
+        if self.agnostic_nms is not None:
+            network.spec = replace(network.spec, agnostic_nms=self.agnostic_nms)
+        return network
+
+    def build_backend(self, path: Path, checkpoint: Checkpoint | None) -> Backend:
+        """Return a backend for `checkpoint`, or for the export at `path` if `checkpoint` is None."""
+        device = devices.choose_device(self.flags.device)
+        precision = self.flags.precision
+        if checkpoint is not None:
+            if precision == "auto":
+                precision = devices.fastest_precision(device, device.type == "cpu" and kernels.available())
+            return TorchBackend(self.build_network(checkpoint), device, precision)
+        try:
+            content = path.read_bytes()
+        except OSError as error:
+            raise InputError(f"{path}: cannot be read ({error.strerror}).") from error
+        backend = EXPORT_BACKENDS[export_format(path)](content, path, device)
+        if self.flags.image_size not in (None, backend.spec.image_size) or precision not in ("auto", "fp32"):
+            raise InputError(f"{path}: an exported model has a fixed image_size and precision. Leave out both.")
+        backend.override_nms(self.settings.max_detections, self.settings.nms_threshold, self.agnostic_nms)
+        return backend
