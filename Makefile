@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test gpu-check
+.PHONY: demo test test-runtimes gpu-check
 
 demo: .venv/.core
 	$(BIN)/python train.py -p shapes --output logs/shapes/demo --resume
@@ -14,6 +14,10 @@ test: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
+
+# The runtimes are large, and need other versions of some packages, so they get their own environment.
+test-runtimes: .venv-runtimes/.installed
+	.venv-runtimes/bin/pytest tests/runtimes
 
 gpu-check: .venv/.dev
 	$(BIN)/python utils/gpu_check.py
@@ -28,3 +32,8 @@ $(BIN)/python:
 .venv/.dev: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install -e ".[dev,onnx,video,tune]"
 	touch $@ .venv/.core
+
+.venv-runtimes/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv-runtimes
+	.venv-runtimes/bin/pip install -e ".[onnx,tflite,runtimes]"
+	touch $@

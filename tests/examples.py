@@ -34,3 +34,10 @@ def efficientdet_args(line):
         return None
     args = shlex.split(re.split(r" [|>;]| \d>", line[match.end() :])[0], comments=True)
     return [match["command"], *args] if match["command"] else args
+
+
+def deployment_example(package):
+    """Return the deployment page's example that imports `package`, after the code that all its examples share."""
+    shared, *examples = (text for language, text in blocks(ROOT / "docs/deployment.md") if language == "python")
+    (example,) = (text for text in examples if re.match(rf"(import|from) {package}\b", text))
+    return f"{shared}\n{example}"

@@ -23,6 +23,7 @@ from tests.inference.media import shape_images, write_video
 from tests.support import TINY_BACKBONE, cli
 
 PAGES_WITH_RUNNABLE_BASH = ("evaluation.md", "prediction.md", "deployment.md")
+RUNTIME = re.compile(r"(import|from) (ai_edge_litert|cv2|mediapipe|openvino)\b")  # tests/runtimes runs these examples.
 # The examples really train, but with a model so small that it takes a second.
 SMALL_MODEL = {"backbone": TINY_BACKBONE, "pretrained": "none", "image_size": 96}
 SHORT_RUN = {**SMALL_MODEL, "num_epochs": 1}
@@ -30,7 +31,7 @@ SHORT_RUN = {**SMALL_MODEL, "num_epochs": 1}
 
 def runnable(page):
     languages = ("python", "bash") if page.name in PAGES_WITH_RUNNABLE_BASH else ("python",)
-    return [(language, text) for language, text in blocks(page) if language in languages]
+    return [(language, text) for language, text in blocks(page) if language in languages and not RUNTIME.match(text)]
 
 
 @pytest.fixture

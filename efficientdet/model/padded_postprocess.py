@@ -71,8 +71,9 @@ def _onnx_nms(boxes: Tensor, scores: Tensor, groups: Tensor, num_groups: int, sp
     group_scores = scores[:, None] * (groups[:, None] == torch.arange(num_groups)[:, None])
     limits = [torch.tensor([value]) for value in (spec.max_detections, float(spec.nms_threshold), MIN_SCORE / 2)]
     inputs = [boxes * fp16_safe_scale(spec), group_scores, *limits]
-    # The real number of rows depends on the data. No later step reads the number that is declared here.
-    selected = torch.onnx.ops.symbolic("NonMaxSuppression", inputs, dtype=torch.int64, shape=(scores.shape[0], 3))
+    # The number of rows depends on the data. Declaring it like this keeps the exporter from folding it as a constant.
+    num_rows = (group_scores > 0).sum().item()
+    selected = torch.onnx.ops.symbolic("NonMaxSuppression", inputs, dtype=torch.int64, shape=(num_rows, 3))
     return selected[:, 0] * scores.shape[1] + selected[:, 2]
 
 

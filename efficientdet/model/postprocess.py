@@ -73,7 +73,8 @@ def topk_candidates(
     anchor_idx = topk(logits.amax(2), min(k, num_anchors), sorted=False)[1]
     pair_logits = batched_gather(logits, anchor_idx).flatten(1).float()
     top_logits, pair_idx = topk(pair_logits, min(k, num_anchors * num_classes))
-    anchor_idx = anchor_idx.gather(1, pair_idx // num_classes)
+    # The ONNX form of `//` compares booleans, which TensorRT cannot do.
+    anchor_idx = anchor_idx.gather(1, pair_idx.div(num_classes, rounding_mode="trunc"))
     boxes = decode_boxes(batched_gather(outputs.deltas, anchor_idx), outputs.anchors.boxes[anchor_idx])
     max_xyxy = boxes.new_tensor(outputs.input_size * 2)
     return torch.minimum(boxes.clamp(min=0), max_xyxy), top_logits.sigmoid(), pair_idx % num_classes

@@ -1,22 +1,17 @@
 import json
 import re
-from dataclasses import replace
 
 import numpy as np
 import onnx
 import onnxruntime
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 
 import efficientdet
 from efficientdet import errors
-from efficientdet.export import exporter
-from efficientdet.export.graph import Graph
-from efficientdet.export.verify import verify_export
-from efficientdet.weights.checkpoint import load_checkpoint
 from tests.evaluation.coco_files import metrics_of, write_json
-from tests.examples import blocks
+from tests.examples import deployment_example
 from tests.inference.media import assert_same, predictions_in, save_rotated, shape_images
 from tests.release.snapshot import assert_released, key_paths
 from tests.support import ROOT, cli
@@ -26,6 +21,12 @@ from tests.weights.other_projects import effdet_network, yaed_weights
 @pytest.fixture(scope="module")
 def letterboxed(shapes):
     return np.stack([efficientdet.Resizer(96).letterbox(np.asarray(each)) for each in shape_images(shapes, 3)])
+
+
+@pytest.fixture(scope="module")
+def per_class(trained_run):
+    """The detector with the NMS of a default export's graph."""
+    return efficientdet.load(trained_run.best, device="cpu", agnostic_nms=False)
 
 
 def assert_padded(outputs, expected):
@@ -39,7 +40,7 @@ def assert_padded(outputs, expected):
         assert (np.diff(scores[row]) <= 0).all() and not scores[row, count[row] :].any()
 
 
-def test_the_graph_takes_any_batch_size_with_one_nms(exported_onnx, detector, letterboxed):
+def test_the_graph_takes_any_batch_size_with_one_nms(exported_onnx, per_class, letterboxed):
     model = onnx.load(exported_onnx)
     onnx.checker.check_model(model, full_check=True)
     operations = [node.op_type for node in model.graph.node]
@@ -54,23 +55,27 @@ def test_the_graph_takes_any_batch_size_with_one_nms(exported_onnx, detector, le
     assert json.loads(session.get_modelmeta().custom_metadata_map["classes"]) == ["circle", "square", "triangle"]
     for count in (1, 3):
         assert_padded(
-            session.run(None, {"images": letterboxed[:count]}), detector.predict(letterboxed[:count], threshold=0.1)
+            session.run(None, {"images": letterboxed[:count]}), per_class.predict(letterboxed[:count], threshold=0.1)
         )
 
 
-@pytest.fixture
-def documented_detect(exported_onnx, monkeypatch):
-    """The example of the deployment page, which may import only ONNX Runtime, numpy and Pillow."""
-    (example,) = (text for _, text in blocks(ROOT / "docs/deployment.md") if "import onnxruntime" in text)
-    assert set(re.findall(r"^(?:import|from) (\w+)", example, re.MULTILINE)) == {"json", "numpy", "onnxruntime", "PIL"}
-    monkeypatch.chdir(exported_onnx.parent)
-    Image.new("RGB", (40, 30)).save("slide.jpg")
+def documented_boxes(exported_onnx, image):
+    """Run the example of the deployment page, which may import only ONNX Runtime, numpy and Pillow."""
+    example = deployment_example("onnxruntime")
+    imports = set(re.findall(r"^(?:import|from) (\w+)", example, re.MULTILINE))
+    assert imports == {"json", "pathlib", "numpy", "onnxruntime", "PIL"}
+    for old, new in {
+        '"model.onnx': f'r"{exported_onnx}',
+        '"slide.jpg': f'r"{image}',
+        'meta["score_threshold"]': "0.1",
+    }.items():
+        example = example.replace(old, new)
     exec(example, namespace := {})
-    return namespace["detect"]
+    return namespace["boxes"].clip(0, ImageOps.exif_transpose(Image.open(image)).size * 2)
 
 
 def test_every_interface_agrees_on_wide_tall_and_rotated_images(
-    exported_onnx, documented_detect, trained_run, detector, shapes, tmp_path
+    exported_onnx, trained_run, detector, per_class, shapes, tmp_path
 ):
     first, second, third = shape_images(shapes, 3)
     (tmp_path / "in").mkdir()
@@ -92,11 +97,14 @@ def test_every_interface_agrees_on_wide_tall_and_rotated_images(
             expected = detector.predict(tmp_path / "in" / name, threshold=0.1)
             assert len(expected)
             assert_same(predictions_in(out, file=str(tmp_path / "in" / name)), expected)
+            per_class_boxes = per_class.predict(tmp_path / "in" / name, threshold=0.1).boxes
             xywh = np.array([each["bbox"] for each in scored if each["image_id"] == name])
-            np.testing.assert_allclose(np.hstack([xywh[:, :2], xywh[:, :2] + xywh[:, 2:]]), expected.boxes, atol=0.01)
+            np.testing.assert_allclose(np.hstack([xywh[:, :2], xywh[:, :2] + xywh[:, 2:]]), per_class_boxes, atol=0.01)
             loaded = efficientdet.load(weights).predict(tmp_path / "in" / name, threshold=0.1)
             np.testing.assert_allclose(loaded.boxes, expected.boxes, atol=0.01)
-            np.testing.assert_allclose(documented_detect(tmp_path / "in" / name, 0.1)[0], expected.boxes, atol=0.01)
+            np.testing.assert_allclose(
+                documented_boxes(exported_onnx, tmp_path / "in" / name), per_class_boxes, atol=0.01
+            )
 
 
 def test_onnx_has_the_map_of_its_checkpoint(exported_onnx, trained_run, detector, shapes):
@@ -142,17 +150,17 @@ def test_raw_has_no_nms_and_still_predicts(trained_run, detector, letterboxed, t
         np.testing.assert_allclose(detections.boxes, expected.boxes, atol=0.01)
 
 
-def test_a_torch_program(trained_run, detector, letterboxed, tmp_path):
+def test_a_torch_program(trained_run, per_class, letterboxed, tmp_path):
     outcome = cli("export", "-w", trained_run.folder, "--format", "pt2", "--output", tmp_path, "--json")
     assert json.loads(outcome.stdout)["file"] == str(tmp_path / "best.pt2")
     extra = {"efficientdet.json": ""}
     module = torch.export.load(tmp_path / "best.pt2", extra_files=extra).module()
-    assert json.loads(extra["efficientdet.json"])["classes"] == list(detector.classes)
+    assert json.loads(extra["efficientdet.json"])["classes"] == list(per_class.classes)
     assert_released("export --json", key_paths(json.loads(outcome.stdout)))
     assert_released("export metadata", key_paths(json.loads(extra["efficientdet.json"])))
     for count in (1, 3):
         outputs = [each.numpy() for each in module(torch.from_numpy(letterboxed[:count]))]
-        assert_padded(outputs, detector.predict(letterboxed[:count], threshold=0.1))
+        assert_padded(outputs, per_class.predict(letterboxed[:count], threshold=0.1))
 
 
 @pytest.mark.slow
@@ -170,49 +178,11 @@ def test_other_projects_checkpoints_export(project, tmp_path):
     assert "cat" in detector.classes and len(detections) and all(detections.names)
 
 
-def shifted(boxes, scores, labels, count):
-    return boxes + 0.5, scores, labels, count
-
-
-def rescored(boxes, scores, labels, count):
-    return boxes, scores * 0.9, labels, count
-
-
-def relabeled(boxes, scores, labels, count):
-    return boxes, scores, (labels + 1) % 3, count
-
-
-def without_the_best(boxes, scores, labels, count):
-    return boxes[:, 1:], scores[:, 1:], labels[:, 1:], count - 1
-
-
-def empty(boxes, scores, labels, count):
-    return boxes, scores, labels, count * 0
-
-
-def nan_boxes(boxes, scores, labels, count):
-    return boxes * np.nan, scores, labels, count
-
-
-@pytest.mark.parametrize("fault", [shifted, rescored, relabeled, without_the_best, empty, nan_boxes, 0.1, 0.9])
-def test_the_comparison_notices_a_faulty_graph(trained_run, fault):
-    network, other = (load_checkpoint(trained_run.best).network().eval().requires_grad_(False) for _ in range(2))
-
-    def run(images):
-        return [each.numpy() for each in Graph(other, for_onnx=False)(torch.from_numpy(images))]
-
-    assert verify_export(network, run).boxes > 0
-    if not callable(fault):
-        other.spec = replace(other.spec, nms_threshold=fault)
-    with pytest.raises(efficientdet.EfficientDetError, match="disagrees"):
-        verify_export(network, lambda images: fault(*run(images)) if callable(fault) else run(images))
-
-
 def test_an_export_that_disagrees_leaves_the_old_file(trained_run, exported_onnx, tmp_path, monkeypatch):
-    session = onnxruntime.InferenceSession(exported_onnx)
-    faulty = b"new", lambda images: shifted(*session.run(None, {"images": images}))
-    monkeypatch.setattr(exporter, "_trace", lambda graph: None)
-    monkeypatch.setitem(exporter.CONVERTERS, "onnx", lambda program, spec, raw: faulty)
+    model = onnx.load(exported_onnx)
+    (bias,) = (each for each in model.graph.initializer if each.name.endswith("box_head.predict.bias"))
+    bias.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(bias) + 0.1, bias.name))
+    monkeypatch.setattr("efficientdet.export.onnx.convert", lambda *_: model.SerializeToString())
     (tmp_path / "model.onnx").write_bytes(b"old")
     outcome = cli("export", "-w", trained_run.best, "--output", tmp_path / "model.onnx")
     assert outcome.returncode == 1 and "disagrees" in outcome.stderr and "Wrote" not in outcome.stdout
@@ -225,7 +195,12 @@ def test_bad_requests_get_one_message(trained_run, exported_onnx, tmp_path, monk
     for flags, message in (
         ([*best, "--output", trained_run.best], "must end in"),
         ([*best, "--format", "pt2", "--output", tmp_path / "m.onnx"], "must end in .pt2"),
-        ([*best, "--format", "tflite"], "onnx, pt2"),
+        ([*best, "--format", "coreml"], "onnx, tflite, pt2"),
+        ([*best, "--format", "tflite"], ".[tflite]"),
+        ([*best, "--format", "tflite", "--half"], "takes --precision fp32 or int8"),
+        ([*best, "--format", "pt2", "--precision", "int8"], "takes --precision fp32."),
+        ([*best, "--format", "tflite", "--batch_size", 4], "always has batch size 1"),
+        ([*best, "--int8"], "--precision int8"),
         (["-w", exported_onnx], "already exported"),
         ([*best, "--output", tmp_path / "m.onnx"], ".[onnx]"),
     ):

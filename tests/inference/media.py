@@ -4,7 +4,6 @@ import json
 from fractions import Fraction
 from pathlib import Path
 
-import av
 import numpy as np
 from PIL import ExifTags, Image
 
@@ -24,6 +23,8 @@ def save_rotated(image, path):
 
 def write_video(path, frames, rate=Fraction(30000, 1001), timestamps=None, rotation=0, mirrored=False):
     """Write a lossless video, so that each frame can be compared with its source image."""
+    import av  # The environment of tests/runtimes does not have it.
+
     with av.open(str(path), "w") as container:
         height, width = np.shape(frames[0])[:2]
         stream = container.add_stream("libx264rgb", rate, {"qp": "0"}, width=width, height=height, pix_fmt="rgb24")
@@ -38,6 +39,8 @@ def write_video(path, frames, rate=Fraction(30000, 1001), timestamps=None, rotat
 
 
 def frames_of(path):
+    import av
+
     with av.open(str(path)) as container:
         return list(container.decode(video=0)), container.streams.video[0].average_rate
 
