@@ -2,5 +2,5 @@
 project_name: shapes
 pretrained: none
 image_size: 192x160
-batch_size: 16
-num_epochs: 8
+batch_size: 8
+num_epochs: 4
