@@ -23,7 +23,7 @@ COMMANDS = {
     "eval": "compute the mAP of a checkpoint or a results file",
     "check": "find problems in a dataset before training",
     "predict": "detect objects in images, folders and videos",
-    "export": "export a model to ONNX or torch.export",
+    "export": "export a model to ONNX, TFLite or torch.export",
     "benchmark": "measure throughput and memory on this hardware",
     "tune": "search for hyperparameters",
 }

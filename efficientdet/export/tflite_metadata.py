@@ -75,9 +75,9 @@ def _detector_options(spec: ModelSpec, grid_sizes: GridSizes) -> bytes:
     boxes = get_anchors(spec.anchors, spec.image_size, grid_sizes, CPU).boxes
     anchors = torch.cat(center_and_size(boxes), 1) / torch.tensor(spec.image_size * 2)
     fixed_anchors = [dict(enumerate(anchor)) for anchor in anchors.tolist()]  # x_center, y_center, width, height
-    # TensorsDecodingOptions: 0 num_classes, 1 num_boxes, 2 num_coords, 6 to 9 the scales of the deltas,
-    # 10 apply_exponential_on_box_size, 11 sigmoid_score.
-    decoding = {0: len(spec.classes), 1: len(boxes), 2: 4, **dict.fromkeys(range(6, 10), 1.0), 10: True, 11: True}
+    # TensorsDecodingOptions: 0 num_classes, 1 num_boxes, 2 num_coords, 5 num_values_per_keypoint (MediaPipe aborts
+    # unless it is 2), 6 to 9 the scales of the deltas, 10 apply_exponential_on_box_size, 11 sigmoid_score.
+    decoding = {0: len(spec.classes), 1: len(boxes), 2: 4, 5: 2, **dict.fromkeys(range(6, 10), 1.0), 10: True, 11: True}
     # ObjectDetectorOptions: 0 min_parser_version, 1 ssd_anchors_options, 2 tensors_decoding_options.
     return _serialize({0: "1.0.0", 1: {0: {0: fixed_anchors}}, 2: decoding}, b"V001")
 

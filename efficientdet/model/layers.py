@@ -43,6 +43,10 @@ class FastConv2d(nn.Conv2d):
         if depthwise5x5.is_faster_for(self, x):
             return depthwise5x5.convolve(x, self.weight, self.stride[0], (top, left))
         weight, bias = weight_and_bias(self, x)
+        if torch.compiler.is_exporting() and (*self.kernel_size, *self.dilation, top, left) == (3, 3, 1, 1, 1, 1):
+            # OpenCV 4 reads past the end of a single row or column. Only the filter's center touches it, so keep that.
+            top, left = (int(side > 1) for side in x.shape[2:])
+            weight = weight[:, :, 1 - top : 2 + top, 1 - left : 2 + left]
         return F.conv2d(x, weight, bias, self.stride, (top, left), self.dilation, self.groups)
 
     def padding_for(self, x: Tensor) -> tuple[int, int, int, int]:

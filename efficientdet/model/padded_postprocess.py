@@ -61,8 +61,9 @@ def _suppress(
     """Run NMS within each class, or across classes if `num_groups` is 1. Suppressed rows come last, with score 0."""
     groups = labels if num_groups > 1 else torch.zeros_like(labels)
     keep_idx = (_onnx_nms if for_onnx else _torchvision_nms)(boxes, scores, groups, num_groups, spec)
-    keep_mask = torch.zeros_like(scores).flatten().scatter(0, keep_idx, 1.0).view_as(scores)
-    top_scores, top_idx = portable_topk(scores * keep_mask, min(spec.max_detections, scores.shape[1]))
+    flat_scores = scores.flatten()
+    kept_scores = torch.zeros_like(flat_scores).scatter(0, keep_idx, flat_scores.gather(0, keep_idx)).view_as(scores)
+    top_scores, top_idx = portable_topk(kept_scores, min(spec.max_detections, scores.shape[1]))
     return batched_gather(boxes, top_idx), top_scores, labels.gather(1, top_idx)
 
 
