@@ -12,7 +12,16 @@ from efficientdet.config import parsers
 from efficientdet.config.settings import OPTIONS, Settings
 from efficientdet.errors import InputError
 
-_MODEL_SETTINGS = ("model", "compound_coef", "image_size", "anchor_scale", "anchors_scales", "anchors_ratios", "recipe", "seed")
+_MODEL_SETTINGS = (
+    "model",
+    "compound_coef",
+    "image_size",
+    "anchor_scale",
+    "anchors_scales",
+    "anchors_ratios",
+    "recipe",
+    "seed",
+)
 
 
 def add_arguments(parser: Parser) -> None:

@@ -62,11 +62,14 @@ def add_arguments(parser: Parser) -> None:
     parser.add_switch(
         "Output",
         "--agnostic_nms",
-        "Add class-agnostic NMS to the graph, which gives each object only its best label. (default: False)",
+        "Give each object only its best label. A graph with NMS gets class-agnostic NMS too. For --raw and TFLite, "
+        "this only sets the metadata. (default: False)",
         None,
     )
     parser.add_project(PROJECT_PURPOSE)
-    parser.add_setting("data", "Data", "The dataset for int8 and fp16. (default: the one that trained the checkpoint)")
+    parser.add_setting(
+        "data", "Data", "The labeled dataset for int8 and fp16. (default: the one that trained the checkpoint)"
+    )
     parser.add_settings(key for key in DATA_SETTINGS if key != "data")
 
 
@@ -78,6 +81,8 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         raise InputError(f"{weights}: this model is already exported. Give the checkpoint that it came from.")
     path, format = _output_path_and_format(weights, args.output, args.format, args.export_precision)
     options = ExportOptions(format, args.export_precision, args.raw, args.export_batch_size, bool(args.agnostic_nms))
+    if options.precision == "fp32" and "data" in flags:
+        log.warning("--data is not used, because only int8 and fp16 exports are calibrated or scored.")
     if format in _EXTRA_MODULES:
         require_extra(format, f"Export to .{format}", *_EXTRA_MODULES[format])
 
@@ -104,6 +109,8 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         print(printable(f"To evaluate it: {format_command('eval', '-w', path, '--data', 'DATASET')}"))
     if network.spec.agnostic_nms and options.graph_nms == "per_class":
         print("Its NMS is per class. For one label per object in other runtimes too, add --agnostic_nms.")
+    if options.agnostic_nms and options.graph_nms is None:
+        print("It contains no NMS. Its metadata asks for class-agnostic NMS, which predict applies.")
     return result
 
 
@@ -153,6 +160,8 @@ def _print_measurements(measurements: "dict[str, Measurement]", precision: str) 
         for name, each in (("Checkpoint", checkpoint), (f"Export, {precision}", exported))
     ]
     print(format_table([["Validation split", "mAP50-95", "mAP50", "MB", "ms per image on this CPU"], *rows]))
+    if precision == "fp16":
+        print("On an x86 CPU, ONNX Runtime computes most of this model in fp32. Score and time it on your GPU too.")
     if (loss := checkpoint.AP - exported.AP) > MAX_MAP_LOSS:
         advice = "Train a Lite model, such as --model lite0, which is designed for int8, or use --precision fp32."
         log.warning(

@@ -14,7 +14,7 @@ _MODEL_HELP = {
     "compound_coef": "The model size as a number, instead of --model: 0 to 7 are d0 to d7, and 8 is d7x.",
     "image_size": "The input size, if it should differ from the one in training. (default: the checkpoint's)",
     "max_detections": "The most detections per image, or per tile. (default: the checkpoint's, else 100)",
-    "nms_threshold": "The IoU threshold of NMS, within each class. (default: the checkpoint's, else 0.5)",
+    "nms_threshold": "The IoU threshold of NMS. (default: the checkpoint's, else 0.5)",
 }
 _HARDWARE_HELP = {
     "precision": "bf16 and fp16 use mixed precision. auto is the fastest that is safe. (default: fp32)",

@@ -67,6 +67,8 @@ def load_settings(project: str | Path | None, flags: Mapping[str, Any]) -> dict[
 def write_project(file: Path, settings: Mapping[str, Any]) -> None:
     """Write `settings` to `file`, as a project file that `-p` accepts from any working directory."""
     serialized = serialize_settings({key: value for key, value in settings.items() if key not in ("output", "resume")})
+    if serialized.get("compound_coef") is not None:
+        serialized.pop("model", None)  # With both, an edit of one would contradict the other.
     # None keeps each list on one line. If there is no list or dict, it would put the whole file in braces.
     flow_style = None if any(isinstance(value, list | dict) for value in serialized.values()) else False
     write_text(

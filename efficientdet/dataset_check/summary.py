@@ -146,9 +146,7 @@ class DatasetSummary:
 def check_dataset(settings: Settings) -> DatasetSummary:
     """Run every check on the dataset of `settings`. Raise InputError if training would refuse the dataset."""
     index = load_dataset(settings, optional=("test",))
-    initial = ModelSpec.standard(settings.model_name, index.classes, index.category_ids).with_overrides(
-        settings
-    )
+    initial = ModelSpec.standard(settings.model_name, index.classes, index.category_ids).with_overrides(settings)
     spec = with_fitted_anchors(initial, settings, index.splits["train"].box_sizes_at(initial.image_size))
     problems = [*index.problems, *run_quick_checks(index, spec), *find_duplicates(index)]
     problems.sort(key=lambda problem: problem.severity == "note")

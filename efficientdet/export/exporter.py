@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
+
 from efficientdet import kernels
 from efficientdet.common.files import atomic_write, make_folder, report_write_errors, write_text
 from efficientdet.common.leftovers import remove_leftovers
@@ -49,15 +51,13 @@ def export(network: EfficientDet, path: Path, options: ExportOptions, dataset: E
     ):
         pass
     with kernels.disabled():  # Compiling them would take longer than these few passes.
-        require_finite_outputs(TorchBackend(network), "The checkpoint", "Use an earlier one.")
+        require_finite_outputs(network, torch.float32, "The checkpoint", "Use an earlier one.")
+        if options.precision == "fp16":
+            require_finite_outputs(network, torch.float16, "The model in fp16", "Use --precision fp32.")
         with _silence_exporters():
             content, metadata = _convert(network.eval(), options, dataset)
             backend = EXPORT_BACKENDS[options.format](content, "The exported model")
-        if options.precision == "fp32":
-            report = ExportReport(verify_export(network, backend))
-        else:
-            require_finite_outputs(backend, f"The model in {options.precision}", "Use --precision fp32.")
-            report = ExportReport()
+        report = ExportReport(verify_export(network, backend) if options.precision == "fp32" else None)
     if options.precision != "fp32" and dataset is not None:
         agnostic_nms = options.graph_nms == "agnostic"
         num_bytes = sum(tensor.nbytes for tensor in network.state_dict().values())

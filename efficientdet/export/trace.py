@@ -41,7 +41,7 @@ def trace(network: EfficientDet) -> ConvGraph:
     except _UnsupportedError as error:
         raise InputError(
             f"The backbone {spec.backbone} uses {error}, which TFLite and int8 exports do not support. Export it as "
-            "ONNX in fp32 or fp16, or train with an EfficientNet, MobileNet or ResNet backbone."
+            "ONNX in fp32 or fp16, or train with the default backbone, mobilenetv3_large_100 or resnet18."
         ) from None
     logits, deltas = ([tracer.node(x) for x in each] for each in outputs)
     has_name = torch.tensor([bool(name) for name in spec.classes]).repeat(spec.anchors.per_cell)

@@ -13,10 +13,11 @@ import torch
 from PIL import Image, ImageDraw
 from torchvision.ops import box_iou
 
+from efficientdet.data.transforms import Normalizer
 from efficientdet.errors import EfficientDetError
 from efficientdet.export.graph import Graph, graph_outputs
 from efficientdet.export.options import ExportOptions
-from efficientdet.inference.backends import Backend, ImageDetections
+from efficientdet.inference.backends import ImageDetections
 from efficientdet.inference.export_backends import (
     Candidates,
     ExportBackend,
@@ -25,6 +26,7 @@ from efficientdet.inference.export_backends import (
     unpad_detections,
 )
 from efficientdet.model.efficientdet import EfficientDet
+from efficientdet.model.fuse import fuse_for_inference
 from efficientdet.model.postprocess import MIN_SCORE, box_voting, pre_nms_topk
 from efficientdet.model.spec import ModelSpec
 
@@ -44,10 +46,16 @@ class ExportDifference(NamedTuple):
     score_difference: float
 
 
-def require_finite_outputs(backend: Backend, name: str, advice: str) -> None:
-    """Raise an error that starts with `name` and ends with `advice` if `backend` gives NaN or infinity."""
-    outputs = backend.forward(synthetic_images(backend.spec.image_size)[:1])
-    if not all(torch.as_tensor(output).isfinite().all() for output in outputs[:2]):
+@torch.inference_mode()
+def require_finite_outputs(network: EfficientDet, dtype: torch.dtype, name: str, advice: str) -> None:
+    """Raise an error that starts with `name` and ends with `advice` if `network` gives NaN or infinity in `dtype`.
+
+    Running the export would not show that: its NMS drops NaN, and ONNX Runtime computes fp16 in fp32 on x86 CPUs.
+    """
+    spec = network.spec
+    images = Normalizer(spec.mean, spec.std)(torch.from_numpy(synthetic_images(spec.image_size)[:1]))
+    outputs = fuse_for_inference(network).to(dtype)(images.to(dtype))
+    if not (outputs.logits.isfinite().all() and outputs.deltas.isfinite().all()):
         raise EfficientDetError(f"{name} has outputs that are not finite, so it was not exported. {advice}")
 
 

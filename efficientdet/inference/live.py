@@ -31,8 +31,9 @@ def parse_source(text: str) -> Path | LiveSource:
         scheme, rest = match[1].lower(), match[2]
         if scheme not in _SCHEMES:
             raise InputError(f"{scheme}:// is not supported. A stream's URL starts with {', '.join(_SCHEMES)}.")
-        # Passwords are often typed with a bare "/", "?" or "@", so everything before the last "@" is left out.
-        public_part = re.split("[?#]", rest.rpartition("@")[2])[0]
+        credentials, _, location = rest.rpartition("@")
+        # With a bare "/", "?" or "#" before the "@", a password cannot be told from a path or a query.
+        public_part = "..." if re.search("[/?#]", credentials) else re.split("[?#]", location)[0]
         return LiveSource(f"{scheme}://{public_part}", f"{scheme}://{rest}", None, _STREAM_OPTIONS)
     path = parsers.path(text)
     try:

@@ -47,6 +47,8 @@ def find_sources(arguments: Sequence[Path | LiveSource], output: Path) -> list[S
     used_names: set[str] = set()
     sources = _find_files([argument for argument in arguments if isinstance(argument, Path)], output, used_names)
     for each in live:
+        # Unlike an annotated copy, an earlier recording cannot be made again.
+        used_names |= {name.casefold() for name in glob.glob("*.mp4", root_dir=output)}  # noqa: PTH207  (it never raises)
         name = make_unique(PurePosixPath("camera.mp4" if each.format else "stream.mp4"), used_names)
         sources.append(Source(Path(), each.label, output / name, each))
     if not sources:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from efficientdet.config.project import load_settings
+from efficientdet.config.project import load_settings, write_project
 from efficientdet.config.settings import Settings
 from efficientdet.errors import InputError
 from tests.support import cli
@@ -37,3 +37,10 @@ def test_a_conflict_is_one_error_in_every_command(command):
 def test_an_unknown_model_is_refused(value, message):
     with pytest.raises(InputError, match=message):
         load_settings(None, {"model": value})
+
+
+def test_the_size_in_a_written_project_can_be_edited(tmp_path):
+    file = tmp_path / "config.yaml"
+    write_project(file, {"model": "d0", "compound_coef": 0})
+    file.write_text(file.read_text().replace("compound_coef: 0", "compound_coef: 1"))
+    assert load_settings(file, {})["compound_coef"] == 1

@@ -31,9 +31,8 @@ def test_a_fixed_batch_size_has_constant_shapes(name, trained_run, detector, sha
         model = onnx.load(path)
         assert tensorrt_violations(model) == []
         assert not {"Shape", "ConstantOfShape", "Range"} & {node.op_type for node in model.graph.node}
-        assert {each.type.tensor_type.shape.dim[0].dim_value for each in (*model.graph.input, *model.graph.output)} == {
-            2
-        }
+        values = (*model.graph.input, *model.graph.output)
+        assert {each.type.tensor_type.shape.dim[0].dim_value for each in values} == {2}
 
         files = sorted((shapes / "val").iterdir())[:3]
         checkpoint = efficientdet.load(trained_run.best, image_size=224, max_detections=500, agnostic_nms=True)

@@ -60,6 +60,15 @@ def test_int8_needs_a_dataset(without_dataset, tmp_path):
     assert list(tmp_path.iterdir()) == [without_dataset]
 
 
+def test_a_model_that_overflows_in_fp16_is_refused(without_dataset, tmp_path):
+    checkpoint = load_checkpoint(without_dataset)
+    checkpoint.model["class_head.predict.weight"] *= 1e7
+    save_checkpoint(without_dataset, checkpoint)
+    result = cli("export", "-w", without_dataset, "--half")
+    assert result.returncode == 1 and "The model in fp16 has outputs that are not finite" in result.stderr
+    assert list(tmp_path.iterdir()) == [without_dataset]
+
+
 def test_fp16_has_the_same_interface_and_needs_no_dataset(without_dataset, detector, shapes, tmp_path):
     result = cli("export", "-w", without_dataset, "--half", "--batch_size", 1)
     assert result.returncode == 0 and "not scored" in result.stderr

@@ -100,6 +100,20 @@ def test_a_camera_is_recorded(predict, monkeypatch):
     monkeypatch.setattr(live, "_camera", lambda name: live.LiveSource(name, pattern, "lavfi", {}))
     assert predict("0").returncode == 0
     assert len(frames_of(OUT / "camera.mp4")[0]) == 5
+    assert predict("0").returncode == 0
+    assert {file.name for file in OUT.glob("*.mp4")} == {"camera.mp4", "camera-2.mp4"}
+
+
+@pytest.mark.parametrize(
+    ("address", "label"),
+    [
+        ("me:se@cret@host/main?token=secret", "host/main"),
+        ("me:se/cr?et@host/main", "..."),
+        ("host/main?user=me@site.com&token=secret", "..."),
+    ],
+)
+def test_no_part_of_a_secret_is_in_the_label(address, label):
+    assert live.parse_source(f"rtsp://{address}").label == f"rtsp://{label}"
 
 
 @pytest.mark.parametrize(

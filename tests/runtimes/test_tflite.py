@@ -38,14 +38,14 @@ def test_int8_is_integer_from_the_input_to_the_last_operators(export):
     assert (images["dtype"], images["shape"].tolist()) == (np.uint8, [1, 96, 112, 3])
 
 
-@pytest.mark.parametrize("flags", [[], ["--precision", "int8"]], ids=["fp32", "int8"])
-def test_the_kernels_without_xnnpack_run_it_too(flags, export, shapes):
+@pytest.mark.parametrize(("flags", "tolerance"), [([], 1e-4), (["--precision", "int8"], 0.1)], ids=["fp32", "int8"])
+def test_the_kernels_without_xnnpack_run_it_too(flags, tolerance, export, shapes):
     images = efficientdet.Resizer((112, 96)).letterbox(np.asarray(shape_images(shapes, 1)[0]))[None]
     fast, plain = (
         Interpreter(str(export("model.tflite", *flags)), experimental_op_resolver_type=kind).get_signature_runner()
         for kind in (OpResolverType.AUTO, OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES)
     )
-    assert np.abs(fast(images=images)["logits"] - plain(images=images)["logits"]).mean() < 0.1
+    assert np.abs(fast(images=images)["logits"] - plain(images=images)["logits"]).mean() < tolerance
 
 
 def test_eval_predict_load_and_benchmark_take_it(export, checkpoint, shapes, tmp_path):
