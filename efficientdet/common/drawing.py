@@ -17,6 +17,11 @@ Color = tuple[int, int, int]
 MAX_NAME_LENGTH = 40  # Longer class names are truncated in captions.
 PANEL_SIZE = 640  # the longer side of each half of a side-by-side image
 DEFAULT_FONT = Path(matplotlib.get_data_path()) / "fonts" / "ttf" / "DejaVuSans.ttf"
+_MAX_HIDDEN_FRACTION = 0.2  # of any box, by one caption
+_CROP_CONTEXT = 2.2  # the side of a crop, as a multiple of its box
+_MIN_CROP_SIDE = 48
+_OUTSIDE_MARGIN = 4  # more than the width of a line in a view
+_VIEW_STYLE_SIDE = 600  # gives lines of 2 pixels, and captions of at most 14
 _PANEL_GAP = 8
 _TITLE_WIDTH, _TITLE_HEIGHT = 104, 22
 _LUMA_WEIGHTS = (0.299, 0.587, 0.114)
@@ -40,31 +45,54 @@ def draw_boxes(pixels: np.ndarray, boxes: ArrayLike, captions: Sequence[str], la
     Args:
         pixels: (H, W, 3) uint8 RGB.
         boxes: (N, 4) xyxy in pixels of the image.
-        captions: The text for each box, or "" for none. Where captions would overlap, the first one is drawn.
+        captions: The text for each box, or "" for none. A caption is left out if it would hide an object, or an
+            earlier caption.
         labels: (N,) integer class labels, which choose the colors.
     """
     image = Image.fromarray(np.ascontiguousarray(pixels))  # Pillow copies RGB data, to pad each pixel to four bytes.
-    draw = ImageDraw.Draw(image)
-    mean_side = (image.width * image.height) ** 0.5
-    clipped_boxes = np.asarray(boxes, dtype=float).reshape(-1, 4).clip(0, [image.width - 1, image.height - 1] * 2)
     colors = [class_color(label) for label in np.asarray(labels).tolist()]
-    for (left, top, right, bottom), color in zip(clipped_boxes[::-1], colors[::-1], strict=True):
-        thickness = max(1, round(min(mean_side / 300, (right - left) / 6, (bottom - top) / 6)))
-        draw.rectangle((left, top, max(left, right), max(top, bottom)), outline=color, width=thickness)
-    occupied = np.empty((0, 4))
-    for box, caption, color in zip(clipped_boxes, captions, colors, strict=True):
-        if not caption:
-            continue
-        text = _truncate(caption, MAX_NAME_LENGTH + len(" 0.00"))
-        font_size = np.clip(max(box[2:] - box[:2]) / 5, max(9, mean_side / 100), max(10, mean_side / 42))
-        font = _font(text, round(font_size))
-        text_box = _find_caption_box(box, (font.getlength(text) + 4, font.size * 1.3), image.size, occupied)
-        if text_box is not None:
-            occupied = np.vstack([occupied, text_box])
-            text_color = "black" if np.dot(color, _LUMA_WEIGHTS) > 140 else "white"
-            draw.rectangle(text_box.tolist(), fill=color)
-            draw.text((text_box[0] + 2, (text_box[1] + text_box[3]) / 2), text, text_color, font, anchor="lm")
-    return image
+    clipped_boxes = np.asarray(boxes, dtype=float).reshape(-1, 4).clip(0, [image.width - 1, image.height - 1] * 2)
+    return _draw(image, clipped_boxes, captions, colors, (image.width * image.height) ** 0.5)
+
+
+def draw_view(
+    pixels: np.ndarray,
+    boxes: np.ndarray,
+    captions: Sequence[str],
+    colors: Sequence[Color],
+    size: int,
+    window: np.ndarray | None = None,
+) -> Image.Image:
+    """Resize an image or a part of it, and then draw boxes on it, so that their lines and captions stay sharp.
+
+    Args:
+        pixels: (H, W, 3) uint8 RGB.
+        boxes: (N, 4) xyxy in pixels of the image. Earlier ones are drawn on top.
+        captions: The text for each box, or "" for none.
+        colors: The color of each box.
+        size: The longer side of the result.
+        window: (4,) int64 xyxy, the part to show. None shows the whole image.
+    """
+    left, top, right, bottom = (0, 0, *pixels.shape[1::-1]) if window is None else window.tolist()
+    old_size = np.array([right - left, bottom - top])
+    new_size = np.maximum(1, (old_size * size / old_size.max()).round()).astype(int)
+    image = Image.fromarray(np.ascontiguousarray(pixels[top:bottom, left:right])).resize(tuple(new_size.tolist()))
+    boxes = (boxes.reshape(-1, 4) - [left, top] * 2) * np.tile(new_size / old_size, 2)
+    visible = np.flatnonzero(((boxes[:, 2:] > 0) & (boxes[:, :2] < new_size)).all(axis=1)).tolist()
+    captions, colors = [captions[i] for i in visible], [colors[i] for i in visible]
+    # A box that leaves the window stays open there. Closed, it would look like a smaller box.
+    margin = 0 if window is None else _OUTSIDE_MARGIN
+    boxes = boxes.clip(-margin, np.tile(new_size - 1 + margin, 2))
+    return _draw(image, boxes[visible], captions, colors, _VIEW_STYLE_SIDE)
+
+
+def crop_window(boxes: np.ndarray, width: int, height: int) -> np.ndarray:
+    """Return a (4,) int64 xyxy square that shows the (N, 4) `boxes` with context, in a `width` x `height` image."""
+    limits = np.array([width, height])
+    start, end = boxes[:, :2].min(axis=0).clip(0, limits), boxes[:, 2:].max(axis=0).clip(0, limits)
+    sides = np.minimum(max(_CROP_CONTEXT * (end - start).max(), _MIN_CROP_SIDE), limits).astype(int)
+    corner = ((start + end - sides) / 2).clip(0, limits - sides).astype(int)
+    return np.concatenate([corner, corner + sides])
 
 
 def draw_gt_and_predictions(
@@ -110,18 +138,48 @@ def _truncate(text: str, max_length: int = MAX_NAME_LENGTH) -> str:
     return text if len(text) <= max_length else text[: max_length - 1] + "…"
 
 
+def _draw(
+    image: Image.Image, boxes: np.ndarray, captions: Sequence[str], colors: Sequence[Color], mean_side: float
+) -> Image.Image:
+    """Lines and captions get the size that suits an image whose sides are `mean_side`."""
+    draw = ImageDraw.Draw(image)
+    for (left, top, right, bottom), color in zip(boxes[::-1].tolist(), colors[::-1], strict=True):
+        thickness = max(1, round(min(mean_side / 300, (right - left) / 6, (bottom - top) / 6)))
+        draw.rectangle((left, top, max(left, right), max(top, bottom)), outline=color, width=thickness)
+    occupied = np.empty((0, 4))
+    for box, caption, color in zip(boxes, captions, colors, strict=True):
+        if not caption:
+            continue
+        text = _truncate(caption, MAX_NAME_LENGTH + len(" 0.00"))
+        font_size = np.clip(max(box[2:] - box[:2]) / 5, max(9, mean_side / 100), max(10, mean_side / 42))
+        font = _font(text, round(font_size))
+        text_box = _find_caption_box(box, (font.getlength(text) + 4, font.size * 1.3), image, occupied, boxes)
+        if text_box is not None:
+            occupied = np.vstack([occupied, text_box])
+            text_color = "black" if np.dot(color, _LUMA_WEIGHTS) > 140 else "white"
+            draw.rectangle(text_box.tolist(), fill=color)
+            draw.text((text_box[0] + 2, (text_box[1] + text_box[3]) / 2), text, text_color, font, anchor="lm")
+    return image
+
+
 def _find_caption_box(
-    box: np.ndarray, text_size: tuple[float, float], image_size: tuple[int, int], occupied: np.ndarray
+    box: np.ndarray, text_size: tuple[float, float], image: Image.Image, occupied: np.ndarray, objects: np.ndarray
 ) -> np.ndarray | None:
-    """Find free space for a caption: above `box`, else just inside it, else below it."""
+    """Find free space for a caption: above `box`, else just inside it, else below it, at its left or its right end."""
     width, height = text_size
-    left = max(0, min(box[0], image_size[0] - width))
-    for top in (box[1] - height, box[1], box[3]):
-        candidate = np.array([left, top, left + width, top + height])
-        overlaps = ((occupied[:, :2] < candidate[2:]) & (occupied[:, 2:] > candidate[:2])).all(axis=1).any()
-        if top >= 0 and candidate[3] <= image_size[1] and not overlaps:
-            return candidate
-    return None
+    lefts = np.clip([box[0], box[2] - width], 0, max(0, image.width - width))
+    tops = [top for top in (box[1] - height, box[1], box[3]) if 0 <= top <= image.height - height]
+    candidates = np.array([(left, top, left + width, top + height) for left in lefts for top in tops]).reshape(-1, 4)
+    objects = objects[(objects[:, 3] > box[1] - height) & (objects[:, 1] < box[3] + height)]
+    max_hidden = _MAX_HIDDEN_FRACTION * (objects[:, 2:] - objects[:, :2]).clip(0).prod(axis=1)
+    hides = _intersections(candidates, occupied).any(axis=1) | (_intersections(candidates, objects) > max_hidden).any(1)
+    return None if hides.all() else candidates[hides.argmin()]
+
+
+def _intersections(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """The (N, M) areas that (N, 4) and (M, 4) xyxy boxes share."""
+    sides = np.minimum(first[:, None, 2:], second[:, 2:]) - np.maximum(first[:, None, :2], second[:, :2])
+    return sides.clip(0).prod(axis=2)
 
 
 def _font(text: str, size: int) -> ImageFont.FreeTypeFont:

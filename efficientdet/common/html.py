@@ -4,7 +4,7 @@ import base64
 import html
 import io
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,7 +16,7 @@ from efficientdet.common.files import write_text
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-MAX_IMAGE_SIDE = 1400
+MAX_IMAGE_BYTES = 140_000
 # This makes the browser block all scripts and network requests, whatever the page contains.
 _CONTENT_SECURITY_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _PLOT_STYLE = {
@@ -79,12 +79,20 @@ def bar(fraction: float, text: object) -> Html:
     return tag("span", text, class_="bar", style=f"--fraction:{min(max(fraction, 0), 1):.1%}")
 
 
-def image_figure(image: Image.Image, caption: object) -> Html:
-    """Return a figure with `image`, embedded as a JPEG of at most `MAX_IMAGE_SIDE` pixels, and its `caption`."""
-    thumbnail = image.convert("RGB")
-    thumbnail.thumbnail((MAX_IMAGE_SIDE, MAX_IMAGE_SIDE))
-    buffer = io.BytesIO()
-    thumbnail.save(buffer, "JPEG", quality=80, subsampling=0)
+def legend(colors: Mapping[str, tuple[int, int, int]]) -> Html:
+    """Return a paragraph that shows a box in each of the RGB `colors`, followed by its name."""
+    keys = (tag("span", tag("i", style=f"border-color:rgb{rgb}"), tag("bdi", name)) for name, rgb in colors.items())
+    return tag("p", *keys, class_="legend")
+
+
+def image_figure(image: Image.Image, caption: object, max_bytes: int = MAX_IMAGE_BYTES) -> Html:
+    """Return a figure with `image` and its `caption`. It is embedded as a JPEG, which is shrunk to fit `max_bytes`."""
+    for quality, scale in ((80, 1), (55, 1), *((55, 0.8**step) for step in range(1, 10))):
+        buffer = io.BytesIO()
+        size = (max(1, round(image.width * scale)), max(1, round(image.height * scale)))
+        image.resize(size).save(buffer, "JPEG", quality=quality, subsampling=0)
+        if buffer.tell() <= max_bytes:
+            break
     return _figure("image/jpeg", buffer.getvalue(), caption)
 
 

@@ -3,7 +3,14 @@ import pytest
 from matplotlib.font_manager import findSystemFonts
 from matplotlib.ft2font import FT2Font
 
-from efficientdet.common.drawing import PANEL_SIZE, class_color, draw_boxes, draw_gt_and_predictions
+from efficientdet.common.drawing import (
+    PANEL_SIZE,
+    class_color,
+    crop_window,
+    draw_boxes,
+    draw_gt_and_predictions,
+    draw_view,
+)
 
 
 def black(width, height):
@@ -16,6 +23,34 @@ def test_a_box_is_outlined_in_its_class_color_on_a_copy():
     assert tuple(drawn[70, 20]) == tuple(drawn[90, 70]) == class_color(3)
     assert drawn[30:40, 20:40].any(), "the caption sits above the box"
     assert not drawn[45:85, 25:115].any() and not pixels.any()
+
+
+def test_a_caption_moves_or_is_left_out_to_keep_its_neighbors_visible():
+    def caption_pixels(*neighbors):
+        boxes = [[100, 100, 120, 120], *neighbors]
+        drawn, plain = (
+            np.asarray(draw_boxes(black(300, 300), boxes, [caption] + [""] * len(neighbors), [0] * len(boxes)))
+            for caption in ("a long name", "")
+        )
+        return (drawn != plain).any(axis=2)
+
+    above, below = [100, 80, 120, 100], [100, 120, 120, 140]
+    assert caption_pixels()[:100].any()
+    assert caption_pixels(above)[120:].any() and not caption_pixels(above)[:120].any()
+    assert not caption_pixels(above, below).any()
+
+
+def test_a_crop_shows_its_box_with_context_and_stays_inside_the_image():
+    pixels = black(1000, 400)
+    pixels[380:, 980:] = 255
+    box = np.array([[980.0, 380, 1000, 400]])
+    window = crop_window(box, 1000, 400)
+    assert window.tolist() == [952, 352, 1000, 400]
+    drawn = np.asarray(draw_view(pixels, box, [""], [(255, 0, 0)], 240, window))
+    assert [drawn[200, x].tolist() for x in (100, 140, 200)] == [[0, 0, 0], [255, 0, 0], [255, 255, 255]]
+    neighbor = np.asarray(draw_view(black(1000, 400), box - 40, [""], [(255, 0, 0)], 240, window))
+    assert neighbor[20, 40, 0] == 255 and neighbor[20, 0, 0] == 0, "a box that leaves the crop stays open"
+    assert crop_window(np.array([[-1e300, 0, 1e300, 5]]), 1000, 400).tolist() == [0, 0, 1000, 400]
 
 
 def test_eighty_classes_have_eighty_colors():
