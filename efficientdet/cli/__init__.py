@@ -6,7 +6,6 @@ only inside `run`, so that `--help` is fast.
 
 import contextlib
 import io
-import json
 import signal
 import sys
 from collections.abc import Sequence
@@ -15,13 +14,15 @@ from importlib import import_module, metadata
 from efficientdet.cli.flags import Parser
 from efficientdet.cli.termination import unwind_on_termination
 from efficientdet.common.console import print_line, setup_logging, stdout_error, tolerate_closed_streams
+from efficientdet.common.json_text import format_json
 from efficientdet.common.system import tune_malloc
 from efficientdet.errors import EfficientDetError, InputError, Interrupted
 
 COMMANDS = {
     "train": "train a detector, or resume a run",
     "eval": "compute the mAP of a checkpoint or a results file",
-    "check": "find problems in a dataset before training",
+    "compare": "tell whether one model is really better than another",
+    "check": "find problems in a dataset, and wrong labels",
     "predict": "detect objects in images, folders and videos",
     "export": "export a model to ONNX, TFLite or torch.export",
     "benchmark": "measure throughput and memory on this hardware",
@@ -84,9 +85,9 @@ def _run_command(command: str, argv: list[str]) -> None:
         with contextlib.redirect_stdout(sys.stderr):
             document = module.run(args)
     except InputErrorWithJson as error:
-        print(json.dumps(error.document, indent=2))
+        print(format_json(error.document))
         raise
     if document is not None:  # With several processes, only rank 0 has a document.
-        print(json.dumps(document, indent=2))
+        print(format_json(document))
         if lost := stdout_error():
             raise EfficientDetError(f"The JSON document could not be written ({lost.strerror}).")

@@ -1,4 +1,4 @@
-"""Compute mAP, precision and recall of a checkpoint, an .onnx model or a COCO results file, and advise on errors."""
+"""Compute mAP, precision and recall of a checkpoint, an export or a COCO results file, and advise on errors."""
 
 import argparse
 from pathlib import Path
@@ -26,19 +26,14 @@ def add_arguments(parser: Parser) -> None:
     path = argument_type(parsers.path)
     add_model_flags(
         parser,
-        "A checkpoint, a run folder or an .onnx file. (default: best.pth of the project's newest run)",
+        "A checkpoint, a run folder or an exported model. (default: best.pth of the project's newest run)",
         required=False,
     )
     parser.group("Model").add_argument(
         "--results", metavar="FILE", type=path, help="Evaluate this COCO results file. It needs no model and no images."
     )
-    parser.add_project()
-    data = parser.group("Data")
-    data.add_argument("--annotations", metavar="FILE", type=path, help="The ground truth, as one COCO JSON file.")
-    data.add_argument("--split", metavar="NAME", help="train, val, test or the dataset's own name. (default: val)")
-    for key, help in _DATA_HELP.items():
-        parser.add_setting(key, "Data", help)
-    parser.add_settings(key for key in (*DATA_SETTINGS, "saved_path") if key not in _DATA_HELP)
+    add_ground_truth_flags(parser)
+    parser.add_settings(["saved_path"])
     add_inference_flags(parser)
     parser.group("Output").add_argument(
         "--output",
@@ -52,11 +47,28 @@ def add_arguments(parser: Parser) -> None:
     parser.add_switch(yaed, "--override", "False: evaluate the detections.json in --output. (default: True)", True)
 
 
-def run(args: argparse.Namespace) -> dict[str, Any]:
-    """Evaluate as `args` says, print the tables, and return the content of metrics.json."""
-    for first, second in (("weights", "results"), ("tile", "results"), ("annotations", "split")):
+def add_ground_truth_flags(parser: Parser) -> None:
+    """Add the flags that choose the split to score, which `compare` has too, to `parser`."""
+    parser.add_project()
+    data = parser.group("Data")
+    path = argument_type(parsers.path)
+    data.add_argument("--annotations", metavar="FILE", type=path, help="The ground truth, as one COCO JSON file.")
+    data.add_argument("--split", metavar="NAME", help="train, val, test or the dataset's own name. (default: val)")
+    for key, help in _DATA_HELP.items():
+        parser.add_setting(key, "Data", help)
+    parser.add_settings(key for key in DATA_SETTINGS if key not in _DATA_HELP)
+
+
+def refuse_together(args: argparse.Namespace, *pairs: tuple[str, str]) -> None:
+    """Raise InputError if `args` has both flags of one of the `pairs`."""
+    for first, second in pairs:
         if getattr(args, first) is not None and getattr(args, second) is not None:
             raise InputError(f"--{first} and --{second} cannot be used together. Give one of them.")
+
+
+def run(args: argparse.Namespace) -> dict[str, Any]:
+    """Evaluate as `args` says, print the tables, and return the content of metrics.json."""
+    refuse_together(args, ("weights", "results"), ("tile", "results"), ("annotations", "split"))
     values, flags = model_settings(args)
 
     from efficientdet.evaluation.evaluator import DETECTIONS, METRICS, REPORT, Evaluator
@@ -91,11 +103,12 @@ def _default_weights(settings: Settings) -> Path:
 
 
 def _print_metrics(metrics: dict[str, Any]) -> None:
-    from efficientdet.evaluation.metrics import class_table, format_metric
+    from efficientdet.evaluation.metrics import class_table, describe_map, format_metric
 
     print(
         "\nCOCO metrics (AP is mAP50-95, and AP50 is mAP50):",
         format_table([["", *COCO_METRICS], ["", *(format_metric(metrics[key]) for key in COCO_METRICS)]]),
+        describe_map(metrics),
         "",
         format_table(class_table(metrics)),
         f"Precision and recall are at IoU 0.5 and score threshold {metrics['confusion']['threshold']:.2f}.",

@@ -103,7 +103,7 @@ def memory_map_split(split: Split, folder: Path) -> Split:
 
 def _build(listing: FileListing, source: AnnotationSource, with_images: bool, options: ReadOptions) -> StoreContents:
     problems = ProblemList(listing.full_path(source.file))
-    with _pause_garbage_collection():
+    with pause_garbage_collection():
         raw = source.read(problems)
         with_images = with_images or raw.box_format == "normalized xyxy"
         scan = (
@@ -158,7 +158,7 @@ def _choose_held_out(raw: RawAnnotations) -> np.ndarray:
 
 
 @contextmanager
-def _pause_garbage_collection() -> Iterator[None]:
+def pause_garbage_collection() -> Iterator[None]:
     """Parsing creates millions of objects and no cycles, and the garbage collector would visit them repeatedly."""
     was_enabled = gc.isenabled()
     gc.disable()

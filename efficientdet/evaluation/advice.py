@@ -1,48 +1,56 @@
-"""Advice on what to improve first, derived from the values in metrics.json."""
+"""Advice on what to improve first: the likely cause of the errors, and then what they cost."""
 
 from collections.abc import Iterator
-from typing import Any
 
-import numpy as np
+from efficientdet.evaluation.diagnosis import ModelFacts, diagnose
+from efficientdet.evaluation.metrics import Evaluation, Metrics
 
-Metrics = dict[str, Any]  # the content of metrics.json
-
-MIN_AP50_LOSS = 0.01  # An error type that costs less gets no advice.
+MIN_AP50_LOSS = 0.01  # An error type that costs less is not mentioned.
 MIN_BOXES_PER_CLASS = 30  # With fewer ground-truth boxes, the AP of a class is noisy.
+# The symptom of each error type, and what to try if its cause is unknown.
 _ADVICE_BY_ERROR_TYPE = {
-    "class": "Classification errors lower mAP50 by {loss:.3f}{confusion}. Check that these classes are labeled "
-    "consistently, and add examples that show the difference between them.",
-    "position": "Localization errors lower mAP50 by {loss:.3f}. Check that the ground-truth boxes are tight and "
-    "consistent, then try a larger --image_size or more epochs.",
-    "duplicate": "Duplicate detections lower mAP50 by {loss:.3f}. Try a lower --nms_threshold.",
-    "background": "False positives on the background lower mAP50 by {loss:.3f}. Look at the worst images. If these are "
-    "real objects, the ground truth is incomplete. If not, train on more images of such backgrounds.",
-    "missed": "Missed objects (false negatives) lower mAP50 by {loss:.3f}. Add training examples like those that are "
-    "missed in the worst images, or try a larger --image_size.",
+    "class": (
+        "Classification errors lower mAP50 by {loss:.3f}{confusion}.",
+        "Add examples that show the difference between such classes.",
+    ),
+    "position": ("Localization errors lower mAP50 by {loss:.3f}.", "Try a larger --image_size or --model."),
+    "duplicate": ("Duplicate detections lower mAP50 by {loss:.3f}.", "Try a lower --nms_threshold."),
+    "background": (
+        "False positives on the background lower mAP50 by {loss:.3f}.",
+        "If the report's crops show real objects, `check -w` lists them. Otherwise, train on more such backgrounds.",
+    ),
+    "missed": (
+        "Missed objects (false negatives) lower mAP50 by {loss:.3f}.",
+        "Add training examples like the missed objects in the report's crops.",
+    ),
 }
+_Finding = tuple[str, str]  # a symptom and a remedy
 
 
-def advise(metrics: Metrics, max_objects: int) -> list[str]:
-    """Return advice on `metrics`, the most important first. `max_objects` is the most objects in any one image."""
+def advise(evaluation: Evaluation, facts: ModelFacts | None) -> list[str]:
+    """Return advice on `evaluation`, the most important first. `facts` is None for a results file."""
+    metrics = evaluation.metrics
     if metrics["AP"] is None:
         return ["This split has no ground-truth boxes, so mAP is undefined. Evaluate a split that has some."]
+    cause = diagnose(evaluation, facts) if facts else None
     if not metrics["detections"]:
-        return ["There are no detections at all, so mAP is 0. If training has only just begun, train for longer."]
+        return ["There are no detections at all, so mAP is 0.", *filter(None, [cause])]
     advice = [_overview(metrics)]
-    if max_objects > metrics["max_detections"]:
+    if (max_objects := evaluation.split.boxes_per_image().max()) > metrics["max_detections"]:
         advice.append(
             f"One image has {max_objects:,} objects, more than the limit of {metrics['max_detections']:,} detections. "
             "Raise --max_detections."
         )
-    return [*advice, *_advice_on_errors(metrics), *_advice_on_classes_and_sizes(metrics)]
-
-
-def confused_pairs(metrics: Metrics) -> list[tuple[str, str, int]]:
-    """Return (true class, predicted class, count) for the confusions in `metrics`, the most frequent first."""
-    names = list(metrics["per_class"])
-    matrix = np.array(metrics["confusion"]["matrix"])[:-1, :-1]
-    pairs = [(names[row], names[col], int(matrix[row, col])) for row, col in np.argwhere(matrix) if row != col]
-    return sorted(pairs, key=lambda pair: -pair[2])
+    # A known cause explains the symptoms, so their general remedies would only mislead.
+    findings = [*_find_costly_errors(evaluation), *_find_weak_classes_and_sizes(metrics)]
+    advice += [cause, *(symptom for symptom, _ in findings)] if cause else map(" ".join, findings)
+    counts = [values["boxes"] for values in metrics["per_class"].values() if values["boxes"]]
+    if num_rare := sum(count < MIN_BOXES_PER_CLASS for count in counts):
+        advice.append(
+            f"{num_rare} of {len(counts)} classes {'has' if num_rare == 1 else 'have'} fewer than "
+            f"{MIN_BOXES_PER_CLASS} ground-truth boxes in this split, which is too few for a reliable mAP."
+        )
+    return advice
 
 
 def _overview(metrics: Metrics) -> str:
@@ -54,37 +62,35 @@ def _overview(metrics: Metrics) -> str:
     )
 
 
-def _advice_on_errors(metrics: Metrics) -> Iterator[str]:
+def _find_costly_errors(evaluation: Evaluation) -> Iterator[_Finding]:
+    metrics = evaluation.metrics
     losses = sorted(((error["AP50_lost"], name) for name, error in metrics["errors"].items()), reverse=True)
-    pairs = confused_pairs(metrics)
+    pairs = evaluation.confused_pairs(1)
     confusion = f" (most often, “{pairs[0][0]}” is predicted as “{pairs[0][1]}”)" if pairs else ""
     for loss, error_type in losses[:2]:
         if loss >= max(MIN_AP50_LOSS, losses[0][0] / 3):
-            yield _ADVICE_BY_ERROR_TYPE[error_type].format(loss=loss, confusion=confusion)
+            symptom, remedy = _ADVICE_BY_ERROR_TYPE[error_type]
+            yield symptom.format(loss=loss, confusion=confusion), remedy
     if metrics["AP50"] - metrics["AP75"] > max(0.1, losses[0][0]):
         yield (
-            f"Localization is imprecise: mAP50 is {metrics['AP50']:.3f}, but mAP75 is {metrics['AP75']:.3f}. If exact "
-            "boxes matter, check that the ground-truth boxes are tight, then try a larger --image_size or -c."
+            f"Localization is imprecise: mAP50 is {metrics['AP50']:.3f}, but mAP75 is {metrics['AP75']:.3f}.",
+            "If exact boxes matter, try a larger --image_size or --model.",
         )
 
 
-def _advice_on_classes_and_sizes(metrics: Metrics) -> Iterator[str]:
+def _find_weak_classes_and_sizes(metrics: Metrics) -> Iterator[_Finding]:
     classes = {name: values for name, values in metrics["per_class"].items() if values["boxes"]}
     frequent = {name: values for name, values in classes.items() if values["boxes"] >= MIN_BOXES_PER_CLASS / 3}
     name, weakest = min((frequent or classes).items(), key=lambda item: (item[1]["AP"], -item[1]["boxes"]))
     if weakest["AP"] < 0.75 * metrics["AP"]:
         yield (
             f"The class “{name}” is weak: its mAP50-95 is {weakest['AP']:.3f}, compared with {metrics['AP']:.3f} "
-            "overall. Check its annotations, and add examples of it."
+            "overall.",
+            "Add examples of it.",
         )
     ap_larger = max(metrics["APm"] or 0, metrics["APl"] or 0)
     if metrics["APs"] is not None and metrics["APs"] < ap_larger / 2:
         yield (
-            f"Small objects reach mAP50-95 {metrics['APs']:.3f}, compared with {ap_larger:.3f} for larger ones. Try a "
-            "larger --image_size, or --tile if the images are much larger than the model's input size."
-        )
-    if num_rare := sum(values["boxes"] < MIN_BOXES_PER_CLASS for values in classes.values()):
-        yield (
-            f"{num_rare} of {len(classes)} classes {'has' if num_rare == 1 else 'have'} fewer than "
-            f"{MIN_BOXES_PER_CLASS} ground-truth boxes in this split, which is too few for a reliable mAP."
+            f"Small objects reach mAP50-95 {metrics['APs']:.3f}, compared with {ap_larger:.3f} for larger ones.",
+            "Try a larger --image_size, or --tile if the images are much larger than the model's input size.",
         )

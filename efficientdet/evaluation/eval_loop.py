@@ -1,6 +1,6 @@
 """Running a model on a split, and mapping the model's classes to those of the split."""
 
-from collections.abc import Iterable
+from collections.abc import Generator, Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -26,19 +26,22 @@ class ClassMapping:
 
 def inference_on_dataset(pipeline: Pipeline, mapping: ClassMapping) -> Results:
     """Run `pipeline` on every image of `mapping.split`, and return the detections with that split's labels."""
+    return Results.from_images(range(len(mapping.split)), list(detect_images(pipeline, mapping)))
+
+
+def detect_images(pipeline: Pipeline, mapping: ClassMapping) -> Generator[dict[str, np.ndarray], None, None]:
+    """Like `inference_on_dataset`, but yield the detections of one image at a time, for `Results.from_images`."""
     split = mapping.split
     images = pipeline.prefetch(
         lambda index: (index, split.read(index, pipeline.backend.spec.levels)),
         range(len(split)),
         lambda index: 3 * int(split.sizes[index].prod()),
     )
-    per_image = []
     with Progress("Detecting", len(split)) as progress:
         for _, _, detections in pipeline.detect(images):
             detections = detections._replace(labels=mapping.labels[detections.labels])
-            per_image.append(detections.select(detections.labels >= 0)._asdict())
             progress.advance()
-    return Results.from_images(range(len(split)), per_image)
+            yield detections.select(detections.labels >= 0)._asdict()
 
 
 def map_classes(spec: ModelSpec, split: Split, classes: tuple[str, ...], had_obj_list: bool) -> ClassMapping:

@@ -1,39 +1,59 @@
 """What `efficientdet eval` does: load the ground truth, get detections from a model or a file, and evaluate them.
 
-torch takes seconds to import, so only `Evaluator.evaluate_model` imports it, after the dataset has been checked.
+torch takes seconds to import, so only `Evaluator.run_model` imports it, after the dataset has been checked.
 """
 
-import json
-import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from efficientdet.common.console import log, printable
-from efficientdet.common.files import make_folder, report_write_errors, write_text
+from efficientdet.common.files import make_folder, read_text, report_write_errors, write_text
+from efficientdet.common.json_text import format_json
 from efficientdet.common.leftovers import remove_leftovers
-from efficientdet.config.settings import Settings, parse_settings
+from efficientdet.config.settings import Settings
 from efficientdet.data.build import load_coco_annotations, load_dataset, log_problems
 from efficientdet.data.dataset_index import DatasetIndex, Split
 from efficientdet.data.image_io import ImageError
 from efficientdet.data.index_cache import ReadOptions
 from efficientdet.data.levels import Levels
 from efficientdet.errors import InputError
+from efficientdet.evaluation.advice import advise
+from efficientdet.evaluation.diagnosis import ModelFacts
 from efficientdet.evaluation.metrics import Evaluation, evaluate
-from efficientdet.evaluation.report import write_report
-from efficientdet.evaluation.results import Results, read_results, write_results
+from efficientdet.evaluation.results import Results, parse_results, read_results, write_results
+from efficientdet.evaluation.stored_dataset import names_dataset
+
+if TYPE_CHECKING:
+    from efficientdet.evaluation.trained_model import TrainedModel
 
 DETECTIONS = "detections.json"
 METRICS = "metrics.json"
 REPORT = "report.html"
 DEFAULT_MAX_DETECTIONS = 100
-# The settings of a checkpoint that describe the dataset it was trained on.
-_DATASET_SETTINGS = (
-    *("data", "project_name", "data_path", "train_set", "val_set", "test_set"),
-    *("obj_list", "partial_labels", "exif", "ignore_difficult"),
-)
+
+
+@dataclass(frozen=True, eq=False)
+class Predictions:
+    """The detections of a model or of a results file, with the ground truth that they refer to."""
+
+    source: Path  # the model or the results file
+    split: Split
+    classes: tuple[str, ...]
+    results: Results
+    max_detections: int
+    values: dict[str, Any]  # the parsed settings that name the dataset, with those that came from the checkpoint
+    model: "TrainedModel | None" = None
+    text: str | None = None  # the content of the results file, if it holds exactly `results`
+
+    def subset(self, mask: np.ndarray) -> "Predictions":
+        """Return the part on the images that the (N,) bool `mask` selects."""
+        results = self.results[mask[self.results.image_indices]]
+        results = replace(results, image_indices=(np.cumsum(mask) - 1)[results.image_indices])
+        return replace(self, split=self.split.subset(mask), results=results, text=None)
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,26 +61,40 @@ class EvaluationRun:
     """A finished evaluation, which can write its files."""
 
     evaluation: Evaluation
-    results: Results
-    source: Path  # the model or the results file
+    predictions: Predictions
+    facts: ModelFacts | None = None  # None for a results file
     split_with_images: Split | None = None  # None if only the annotations are available
     levels: Levels | None = None
 
     def write(self, folder: Path) -> None:
         """Write detections.json, metrics.json and report.html to `folder`."""
+        from efficientdet.evaluation.report import write_report
+
         split = self.evaluation.split
+        source = self.predictions.source
         detections_file = make_folder(folder) / DETECTIONS
         remove_leftovers(folder / name for name in (DETECTIONS, METRICS, REPORT))
         with report_write_errors(folder):
-            if not (detections_file.exists() and detections_file.samefile(self.source)):
-                write_results(detections_file, split, self.results)
-            write_text(folder / METRICS, json.dumps(self.evaluation.metrics, indent=2) + "\n")
-            write_report(folder / REPORT, self.evaluation, f"{self.source} on {split.source}", self._read_image)
+            if not (detections_file.exists() and detections_file.samefile(source)):
+                if self.predictions.text is None:
+                    write_results(detections_file, split, self.predictions.results)
+                else:
+                    write_text(detections_file, self.predictions.text)
+            write_text(folder / METRICS, format_json(self.evaluation.metrics) + "\n")
+            write_report(folder / REPORT, self.evaluation, self.facts, f"{source} on {split.source}", self._read_image)
+
+    @cached_property
+    def _indices_with_images(self) -> np.ndarray:
+        """For each evaluated image, its index in `split_with_images`. It is negative if there is none."""
+        split = self.evaluation.split
+        if self.split_with_images is None:
+            return np.full(len(split), -1)
+        return self.split_with_images.find_images([split.image_id(index) for index in range(len(split))])
 
     def _read_image(self, index: int) -> tuple[str, np.ndarray | None]:
         image_id = self.evaluation.split.image_id(index)
         name = self.evaluation.split.file_name(index) or f"image {image_id}"
-        if self.split_with_images is None or (index := self.split_with_images.find_images([image_id])[0]) < 0:
+        if self.split_with_images is None or (index := self._indices_with_images[index]) < 0:
             return name, None
         try:
             return name, self.split_with_images.read(index, self.levels)
@@ -77,22 +111,41 @@ class Evaluator:
     annotations: Path | None = None  # a COCO annotation file, which replaces the dataset in `values`
     split: str = "val"
     output: Path | None = None  # the folder that the caller will write the files to
+    strict_class_map: bool = True  # False if the class_map in `values` was written for other data
+
+    @property
+    def names_ground_truth(self) -> bool:
+        """Whether the user has named the ground truth. If not, a checkpoint supplies its training dataset."""
+        return self.annotations is not None or names_dataset(self.values)
 
     def evaluate_file(self, path: Path) -> EvaluationRun:
         """Evaluate the COCO results file `path`. Images are needed only for the report, and are optional there."""
-        settings = Settings(**self.values)
-        split, classes = _only_split(self._load_ground_truth(self.values, with_images=False))
-        results = read_results(path, split)
-        evaluation = evaluate(split, classes, results, settings.max_detections or DEFAULT_MAX_DETECTIONS)
+        run = _score(self.read_file(path), None)
         if self.output is not None and self.annotations is None:
             try:
-                index = load_dataset(settings, required=(self.split,))
-                return EvaluationRun(evaluation, results, path, index.splits[self.split], index.levels)
+                index = self._load_ground_truth(self.values)
+                return replace(run, split_with_images=index.splits[self.split], levels=index.levels)
             except InputError as error:
                 log.info("The report will have no images. %s", str(error).partition("\n")[0])
-        return EvaluationRun(evaluation, results, path)
+        return run
 
-    def evaluate_model(
+    def evaluate_model(self, weights: Path, flags: dict[str, Any], **options: Any) -> EvaluationRun:
+        """Run a model on the split and evaluate it. `weights`, `flags` and `options` are as for `run_model`."""
+        predictions = self.run_model(weights, flags, **options)
+        assert predictions.model is not None
+        dataset = None if self.annotations else Settings(**predictions.values)
+        run = _score(predictions, predictions.model.collect_facts(predictions.split, dataset))
+        return replace(run, split_with_images=predictions.split, levels=predictions.model.spec.levels)
+
+    def read_file(self, path: Path) -> Predictions:
+        """Read the detections of the COCO results file `path`. No image is opened."""
+        split, classes = _only_split(self._load_ground_truth(self.values, with_images=False))
+        max_detections = self.values.get("max_detections") or DEFAULT_MAX_DETECTIONS
+        text = read_text(path)
+        results, is_exact = parse_results(text, path, split)
+        return Predictions(path, split, classes, results, max_detections, self.values, text=text if is_exact else None)
+
+    def run_model(
         self,
         weights: Path,
         flags: dict[str, Any],
@@ -101,60 +154,52 @@ class Evaluator:
         cuda: bool | None = None,
         float16: bool = False,
         override: bool = True,
-    ) -> EvaluationRun:
-        """Run a model on the split and evaluate it. If no dataset is named, use the one that it was trained on.
+    ) -> Predictions:
+        """Run a model on the split. If no dataset is named, use the one that it was trained on.
 
         Args:
-            weights: A checkpoint or an .onnx file.
+            weights: A checkpoint or an exported model.
             flags: The settings that were given as flags. Only these choose the hardware and the input size.
             tile: The tile size in pixels, or None for no tiling.
             cuda: YAED's flag. True uses a GPU if there is one, and False uses the CPU.
             float16: YAED's flag for fp16 on a GPU.
-            override: YAED's flag. False evaluates the detections.json in `output`, if there is one.
+            override: YAED's flag. False reads the detections.json in `output`, if there is one.
         """
-        has_dataset = self.annotations is not None or self.values.keys() & {"data", "project_name"}
         # This reports a bad dataset early. The names of its classes are not final until the checkpoint is loaded.
         early_values = {key: value for key, value in self.values.items() if key not in ("obj_list", "class_map")}
-        index = self._load_ground_truth(early_values) if has_dataset else None
+        index = self._load_ground_truth(early_values) if self.names_ground_truth else None
 
-        from efficientdet.evaluation.eval_loop import (
-            inference_on_dataset,
-            map_classes,
-            max_detections_per_image,
-        )
-        from efficientdet.inference.model_loader import ModelLoader
-        from efficientdet.inference.pipeline import Pipeline
+        from efficientdet.evaluation.eval_loop import inference_on_dataset, max_detections_per_image
+        from efficientdet.evaluation.trained_model import TrainedModel
 
-        loader = ModelLoader.create(self.values, flags | _yaed_hardware(flags.get("device", "auto"), cuda, float16))
-        checkpoint = loader.load_checkpoint(weights)
-        train_values = checkpoint.settings if checkpoint else {}
-        inherited = parse_settings({"class_map": train_values.get("class_map")}, str(weights))
-        values = inherited | (self.values if has_dataset else self._with_training_dataset(train_values, weights))
+        hardware = _yaed_hardware(flags.get("device", "auto"), cuda, float16)
+        model = TrainedModel(weights, self.values, flags | hardware, tile)
+        values = model.dataset_values(self.values, self.names_ground_truth)
         if index is None or values != early_values:
-            # The checkpoint's class_map may name classes that only the training data has.
-            index = self._load_ground_truth(values, strict=values.get("class_map") != inherited.get("class_map"))
+            index = self._load_ground_truth(values, strict=not model.has_class_map_of(values))
         split, classes = _only_split(index)
         if self.output is not None:
             make_folder(self.output)  # Report a bad path before the slow part.
 
-        backend = loader.build_backend(weights, checkpoint)
-        pipeline = Pipeline(
-            backend, tile=tile, batch_size=loader.flags.batch_size, num_workers=loader.flags.num_workers
-        )
-        mapping = map_classes(backend.spec, split, classes, bool(train_values.get("obj_list")))
+        mapping = model.map_classes(split, classes)
         if not override and self.output is not None and (source := self.output / DETECTIONS).is_file():
             log.info("--override False: evaluating %s without running the model.", source)
             results = read_results(source, mapping.split)
         else:
             source = weights
             log.info("%s", printable(f"Evaluating {weights} on {split.source} ({len(split):,} images)."))
-            results = inference_on_dataset(pipeline, mapping)
-        max_detections = self.values.get("max_detections") or max_detections_per_image(pipeline, split)
-        evaluation = evaluate(mapping.split, mapping.classes, results, max_detections)
-        return EvaluationRun(evaluation, results, source, split, backend.spec.levels)
+            if model.has_agnostic_graph:
+                log.warning(
+                    "This export has class-agnostic NMS in its graph. mAP is scored per class, so it is usually lower "
+                    "than the checkpoint's. To measure only the conversion, export it without --agnostic_nms."
+                )
+            results = inference_on_dataset(model.pipeline, mapping)
+        max_detections = self.values.get("max_detections") or max_detections_per_image(model.pipeline, split)
+        return Predictions(source, mapping.split, mapping.classes, results, max_detections, values, model)
 
     def _load_ground_truth(self, values: dict[str, Any], with_images: bool = True, strict: bool = True) -> DatasetIndex:
         settings = Settings(**values)
+        strict = strict and self.strict_class_map
         if self.annotations is None:
             return load_dataset(settings, required=(self.split,), with_images=with_images, strict_class_map=strict)
         return load_coco_annotations(
@@ -167,23 +212,11 @@ class Evaluator:
             options=ReadOptions(settings.exif, settings.ignore_difficult),
         )
 
-    def _with_training_dataset(self, train_values: dict[str, Any], weights: Path) -> dict[str, Any]:
-        """Add the dataset that the model was trained on. --data_path says that it has moved, under the same name."""
-        inherited = parse_settings({key: train_values.get(key) for key in _DATASET_SETTINGS}, str(weights))
-        if "data_path" in self.values and "data" in inherited:
-            sources = Settings(**inherited).data_sources
-            project_name = inherited.get("project_name") if len(sources) == 1 else None
-            moved = [_find_moved(path, self.values["data_path"], project_name) for path in sources]
-            inherited |= parse_settings({"data": moved})
-        return inherited | self.values
 
-
-def _find_moved(path: Path, data_path: Path, project_name: str | None) -> Path:
-    """Find the source `path` in `data_path`. A file such as pets/data.yaml has moved together with its folders."""
-    endings = (data_path.joinpath(*path.parts[start:]) for start in range(1, len(path.parts)))
-    if file := next(filter(os.path.isfile, endings), None):
-        return file
-    return data_path / (project_name or path.name)
+def _score(predictions: Predictions, facts: ModelFacts | None) -> EvaluationRun:
+    evaluation = evaluate(predictions.split, predictions.classes, predictions.results, predictions.max_detections)
+    evaluation.metrics["advice"] = advise(evaluation, facts)
+    return EvaluationRun(evaluation, predictions, facts)
 
 
 def _only_split(index: DatasetIndex) -> tuple[Split, tuple[str, ...]]:

@@ -1,4 +1,4 @@
-"""COCO evaluation in vectorized NumPy, with the same results as pycocotools. Validation during training uses it.
+"""COCO evaluation in vectorized NumPy, with the same results as pycocotools, which the tests use as its oracle.
 
 Shapes: D detections, G ground-truth boxes, C classes, A area ranges, T IoU thresholds and R recall points.
 """
@@ -16,6 +16,7 @@ IOU_THRESHOLDS = np.linspace(0.5, 0.95, 10)
 RECALL_POINTS = np.linspace(0, 1, 101)
 AREA_RANGES = np.array([(0, 1e10), (0, 32**2), (32**2, 96**2), (96**2, 1e10)])  # all, small, medium, large
 PAIRS_PER_CHUNK = 500_000  # limits the memory for computing IoUs
+_MAX_COLUMNS = 2**20
 _AREA_INDEX = {"s": 1, "m": 2, "l": 3}
 
 
@@ -125,12 +126,13 @@ def match(split: Split, num_classes: int, results: Results, max_detections: int)
     results = results.labeled_in(split)
     results = results[np.lexsort((image_ranks(split)[results.image_indices], -results.scores, results.labels))]
     groups = results.image_indices * num_classes + results.labels
-    ranks = _index_in_group(groups)
+    ranks = index_in_group(groups)
     keep = ranks < max_detections
     results, groups, ranks = results[keep], groups[keep], ranks[keep]
 
     gt_ignored = _outside_area_ranges(split.areas) | split.crowd
-    pairs = find_overlaps(split, split.box_image_indices() * num_classes + split.labels, results.boxes, groups, 0.5)
+    gt_groups = split.box_image_indices() * num_classes + split.labels
+    pairs = find_overlaps(split.boxes, gt_groups, results.boxes, groups, 0.5, split.crowd)
     det_idx, matched_gt = _greedy_match(pairs, groups, gt_ignored, split.crowd)
     match_is_ignored = np.take_along_axis(gt_ignored[:, None, :], matched_gt, axis=2)
 
@@ -149,25 +151,42 @@ def accumulate(matches: Matches) -> Curves:
     num_classes = matches.num_gt.shape[1]
     precision = np.full((len(IOU_THRESHOLDS), len(RECALL_POINTS), num_classes, len(AREA_RANGES)), np.nan)
     recall = np.full((len(IOU_THRESHOLDS), num_classes, len(AREA_RANGES), 3), np.nan)
-    for area, label in np.argwhere(matches.num_gt):
-        rows = matches.class_slice(label)
-        num_gt = matches.num_gt[area, label]
-        tp = matches.tp[area, :, rows]
-        precision[:, :, label, area] = [
-            precision_curve(tp_at_iou[~ignored], num_gt)
-            for tp_at_iou, ignored in zip(tp, matches.ignored[area, :, rows], strict=True)
-        ]
-        for index, limit in enumerate((1, 10, np.inf)):
-            recall[:, label, area, index] = np.count_nonzero(tp[:, matches.ranks[rows] < limit], axis=1) / num_gt
+    labels = matches.results.labels
+    for area, num_gt in enumerate(matches.num_gt):
+        for iou, (tp, ignored) in enumerate(zip(matches.tp[area], matches.ignored[area], strict=True)):
+            precision[iou, :, :, area] = precision_curves(labels, tp, ~ignored, num_gt).T
+            tp_idx = np.flatnonzero(tp)
+            for index, limit in enumerate((1, 10, np.inf)):
+                num_tp = np.bincount(labels[tp_idx[matches.ranks[tp_idx] < limit]], minlength=num_classes)
+                np.divide(num_tp, num_gt, out=recall[iou, :, area, index], where=num_gt > 0)
     return Curves(precision, recall)
 
 
-def precision_curve(tp: np.ndarray, num_gt: int) -> np.ndarray:
-    """Return the (R,) interpolated precision for `num_gt` objects. `tp` is (D,) bool, sorted by descending score."""
-    num_detections = np.flatnonzero(tp) + 1  # Precision has its peaks at the true positives.
-    num_tp = np.arange(1, len(num_detections) + 1)
-    envelope = np.maximum.accumulate((num_tp / num_detections)[::-1])[::-1]
-    return np.append(envelope, 0.0)[np.searchsorted(num_tp / num_gt, RECALL_POINTS)]
+def precision_curves(labels: np.ndarray, tp: np.ndarray, counted: np.ndarray, num_gt: np.ndarray) -> np.ndarray:
+    """Return the (C, R) interpolated precision of every class, with NaN for a class without ground truth.
+
+    Args:
+        labels: (D,) int64. The detections are sorted by label, then by descending score.
+        tp: (D,) bool, the true positives.
+        counted: (D,) bool, the true positives and the false positives.
+        num_gt: (C,) int64, the number of objects of each class.
+    """
+    class_starts = np.searchsorted(labels, np.arange(len(num_gt) + 1))
+    tp_idx = np.flatnonzero(tp)  # Precision has its peaks at the true positives.
+    tp_starts = np.searchsorted(tp_idx, class_starts)
+    counted_idx = np.flatnonzero(counted)
+    num_detections = np.searchsorted(counted_idx, tp_idx) - np.searchsorted(counted_idx, class_starts)[labels[tp_idx]]
+    peaks = (np.arange(len(tp_idx)) - tp_starts[labels[tp_idx]] + 1) / (num_detections + 1)
+
+    # The fewest true positives that reach each recall. The corrections repeat the rounding of pycocotools.
+    total = np.maximum(num_gt, 1)[:, None]
+    needed = np.ceil(RECALL_POINTS * total).astype(np.int64)
+    needed += (needed / total < RECALL_POINTS).astype(np.int64) - ((needed - 1) / total >= RECALL_POINTS)
+    first_peaks = np.minimum(tp_starts[:-1, None] + np.maximum(needed, 1) - 1, tp_starts[1:, None])
+    highest = np.maximum.reduceat(np.append(peaks, 0.0), first_peaks.ravel()).reshape(first_peaks.shape)
+    highest[first_peaks == tp_starts[1:, None]] = 0  # This recall is never reached.
+    curves = np.maximum.accumulate(highest[:, ::-1], axis=1)[:, ::-1]
+    return np.where(num_gt[:, None] > 0, curves, np.nan)
 
 
 def operating_points(matches: Matches, label: int | None = None) -> np.ndarray:
@@ -194,26 +213,37 @@ def best_operating_point(matches: Matches, label: int | None = None) -> Operatin
 
 
 def find_overlaps(
-    split: Split, gt_groups: np.ndarray, boxes: np.ndarray, groups: np.ndarray, min_iou: float
+    gt_boxes: np.ndarray,
+    gt_groups: np.ndarray,
+    boxes: np.ndarray,
+    groups: np.ndarray,
+    min_iou: float,
+    crowd: np.ndarray | None = None,
 ) -> Overlaps:
     """Find the pairs of a detection and a ground-truth box of the same group that overlap.
 
     Args:
-        split: The ground truth. For a crowd box, the IoU is the fraction of the detection that lies inside it.
+        gt_boxes: (G, 4) float64 xyxy in original pixels.
         gt_groups: (G,) int64, the group of each ground-truth box, such as its image.
         boxes: (D, 4) float64 xyxy in original pixels.
         groups: (D,) int64, the group of each detection.
-        min_iou: The lowest IoU of a returned pair.
+        min_iou: The lowest IoU of a returned pair. It must be above 0.
+        crowd: (G,) bool. For a crowd box, the IoU is the fraction of the detection that lies inside it.
     """
-    gt_order = np.argsort(gt_groups, kind="stable")
-    starts = np.searchsorted(gt_groups[gt_order], groups)
-    counts = np.searchsorted(gt_groups[gt_order], groups, side="right") - starts
+    crowd = np.zeros(len(gt_boxes), bool) if crowd is None else crowd
+    # A sweep from left to right limits each detection to the boxes in its own columns of the image.
+    left_keys, right_keys = (_sweep_keys(gt_groups, gt_boxes[:, side]) for side in (0, 2))
+    gt_order = np.argsort(left_keys, kind="stable")
+    starts = np.searchsorted(np.maximum.accumulate(right_keys[gt_order]), _sweep_keys(groups, boxes[:, 0]))
+    counts = (np.searchsorted(left_keys[gt_order], _sweep_keys(groups, boxes[:, 2]), side="right") - starts).clip(0)
     chunk_starts = np.flatnonzero(np.diff(np.cumsum(counts) // PAIRS_PER_CHUNK)) + 1
     parts = []
     for chunk in np.split(np.arange(len(boxes)), chunk_starts):
         det_idx = np.repeat(chunk, counts[chunk])
         gt_idx = gt_order[starts[det_idx] + _index_in_run(det_idx)]
-        ious = _paired_ious(boxes[det_idx], split.boxes[gt_idx], split.crowd[gt_idx])
+        same_rows = (boxes[det_idx, 1] < gt_boxes[gt_idx, 3]) & (boxes[det_idx, 3] > gt_boxes[gt_idx, 1])
+        det_idx, gt_idx = det_idx[same_rows], gt_idx[same_rows]
+        ious = _paired_ious(boxes[det_idx], gt_boxes[gt_idx], crowd[gt_idx])
         parts.append([column[ious >= min_iou] for column in (det_idx, gt_idx, ious)])
     return Overlaps(*map(np.concatenate, zip(*parts, strict=True)))
 
@@ -229,6 +259,14 @@ def box_areas(boxes: np.ndarray) -> np.ndarray:
     return (boxes[:, 2] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 1])
 
 
+def index_in_group(groups: np.ndarray) -> np.ndarray:
+    """Count 0, 1, 2, ... along the (N,) `groups`, separately for each distinct value."""
+    order = np.argsort(groups, kind="stable")
+    indices = np.empty(len(groups), np.int64)
+    indices[order] = _index_in_run(groups[order])
+    return indices
+
+
 def _greedy_match(
     pairs: Overlaps, groups: np.ndarray, gt_ignored: np.ndarray, crowd: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -238,7 +276,7 @@ def _greedy_match(
     step n matches the n-th detection of every group at once.
     """
     det_idx, pair_det = np.unique(pairs.det_idx, return_inverse=True)
-    steps = _index_in_group(groups[det_idx])[pair_det]
+    steps = index_in_group(groups[det_idx])[pair_det]
     order = np.lexsort((pairs.gt_idx, pairs.ious, pair_det, steps))  # The best pair of each detection comes last.
     matched_gt = np.full((len(AREA_RANGES), len(IOU_THRESHOLDS), len(det_idx)), -1, np.int32)
     available = np.ones((*matched_gt.shape[:2], len(crowd)), bool)
@@ -255,17 +293,15 @@ def _greedy_match(
     return det_idx, matched_gt
 
 
+def _sweep_keys(groups: np.ndarray, x: np.ndarray) -> np.ndarray:
+    """Integers that sort by group, and then by the pixel column of `x`."""
+    return groups.astype(np.int64) * _MAX_COLUMNS + x.clip(0, _MAX_COLUMNS - 1).astype(np.int64)
+
+
 def _index_in_run(keys: np.ndarray) -> np.ndarray:
     """Count 0, 1, 2, ... within each run of equal keys."""
     indices = np.arange(len(keys))
     return indices - np.maximum.accumulate(np.where(np.diff(keys, prepend=keys[:1]) != 0, indices, 0))
-
-
-def _index_in_group(groups: np.ndarray) -> np.ndarray:
-    order = np.argsort(groups, kind="stable")
-    indices = np.empty(len(groups), np.int64)
-    indices[order] = _index_in_run(groups[order])
-    return indices
 
 
 def _outside_area_ranges(areas: np.ndarray) -> np.ndarray:

@@ -1,32 +1,53 @@
-"""The content of metrics.json: the COCO metrics from pycocotools, precision and recall, and the error analysis."""
+"""The content of metrics.json: the COCO metrics, precision and recall, and the error analysis."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from efficientdet.data.dataset_index import Split
-from efficientdet.evaluation.advice import Metrics, advise
-from efficientdet.evaluation.coco_eval import pycocotools_curves
+from efficientdet.evaluation import bootstrap
 from efficientdet.evaluation.error_analysis import ERROR_TYPES, ErrorAnalysis
-from efficientdet.evaluation.fast_coco_eval import Matches, best_operating_point, match
+from efficientdet.evaluation.fast_coco_eval import Matches, accumulate, best_operating_point, match
 from efficientdet.evaluation.results import Results
+
+Metrics = dict[str, Any]  # the content of metrics.json
 
 NUM_WORST_IMAGES = 8
 
 
 @dataclass(frozen=True, eq=False)
 class Evaluation:
-    """The metrics of a split, and what the report needs besides."""
+    """The metrics of a split, and what the advice and the report need besides."""
 
     split: Split
     matches: Matches
+    analysis: ErrorAnalysis
+    confusion: np.ndarray  # (C + 1, C + 1) int64: metrics["confusion"]["matrix"]
     worst_indices: list[int]  # the index in the split of each of metrics["worst_images"]
     metrics: Metrics
 
+    @property
+    def threshold(self) -> float:
+        """The score threshold with the best F1, at which errors are counted."""
+        return self.metrics["confusion"]["threshold"]
+
+    def confused_pairs(self, count: int) -> list[tuple[str, str, int]]:
+        """Return (true class, predicted class, count) for the `count` most frequent confusions."""
+        names = list(self.metrics["per_class"])
+        rows, columns = np.nonzero(self.confusion[:-1, :-1])
+        rows, columns = rows[rows != columns], columns[rows != columns]
+        top = np.argsort(-self.confusion[rows, columns], kind="stable")[:count]
+        return [(names[rows[i]], names[columns[i]], int(self.confusion[rows[i], columns[i]])) for i in top]
+
+    def found(self) -> np.ndarray:
+        """Return (M,) bool: whether each non-crowd ground-truth box has a true positive at `threshold`."""
+        return ~self.analysis.outcomes(self.threshold)[2][~self.split.crowd]
+
 
 def evaluate(split: Split, classes: Sequence[str], results: Results, max_detections: int) -> Evaluation:
-    """Compute everything in metrics.json.
+    """Compute everything in metrics.json, except for the advice.
 
     Args:
         split: The ground truth.
@@ -34,16 +55,21 @@ def evaluate(split: Split, classes: Sequence[str], results: Results, max_detecti
         results: The detections.
         max_detections: The most detections that count for one class in one image.
     """
-    curves = pycocotools_curves(split, len(classes), results, max_detections)
     matches = match(split, len(classes), results, max_detections)
+    curves = accumulate(matches)
+    summary = curves.summary()
     analysis = ErrorAnalysis(split, matches)
     best = _best_f1(matches, None)
     threshold = best["threshold"] if best else 0.0
-    num_fp, num_fn = analysis.errors_per_image(threshold)
+    confusion = analysis.confusion_matrix(threshold)
+    _, is_fp, is_fn = analysis.outcomes(threshold)
+    num_fp = np.bincount(matches.results.image_indices[is_fp], minlength=len(split))
+    num_fn = np.bincount(split.box_image_indices()[is_fn], minlength=len(split))
     num_errors = num_fp + num_fn
     worst = [index for index in np.argsort(-num_errors, kind="stable")[:NUM_WORST_IMAGES].tolist() if num_errors[index]]
     metrics: Metrics = {
-        **curves.summary(),
+        **summary,
+        "AP_interval": _ap_interval(split, matches, summary["AP"]),
         "max_detections": max_detections,
         "images": len(split),
         "detections": len(results.labeled_in(split)),
@@ -57,7 +83,10 @@ def evaluate(split: Split, classes: Sequence[str], results: Results, max_detecti
             for label, name in enumerate(classes)
         },
         "errors": {
-            error_type: {"AP50_lost": analysis.ap50_lost(error_type), "count": analysis.count(error_type, threshold)}
+            error_type: {
+                "AP50_lost": analysis.ap50_lost(error_type),
+                "count": len(analysis.errors(error_type, threshold)[0]),
+            }
             for error_type in ERROR_TYPES
         },
         "worst_images": [
@@ -68,15 +97,14 @@ def evaluate(split: Split, classes: Sequence[str], results: Results, max_detecti
             }
             for index in worst
         ],
-        "confusion": {"threshold": threshold, "matrix": analysis.confusion_matrix(threshold).tolist()},
+        "confusion": {"threshold": threshold, "matrix": confusion.tolist()},
         "precision_curves": {
             name: curves.precision[0, :, label, 0].round(4).tolist()
             for label, name in enumerate(classes)
             if matches.num_gt[0, label]
         },
     }
-    metrics["advice"] = advise(metrics, max_objects=int(split.boxes_per_image().max(initial=0)))
-    return Evaluation(split, matches, worst, metrics)
+    return Evaluation(split, matches, analysis, confusion, worst, metrics)
 
 
 def class_table(metrics: Metrics) -> list[list[str]]:
@@ -101,6 +129,23 @@ def class_table(metrics: Metrics) -> list[list[str]]:
 def format_metric(value: float | None) -> str:
     """Format `value` with three decimals, or as a dash if it is undefined."""
     return "-" if value is None else f"{value:.3f}"
+
+
+def describe_map(metrics: Metrics) -> str:
+    """Return a sentence with the mAP of `metrics` and its confidence interval."""
+    text = f"mAP50-95 is {format_metric(metrics['AP'])}"
+    if metrics["AP_interval"] is None:
+        return f"{text}. A confidence interval needs at least {bootstrap.MIN_IMAGES} labeled images."
+    low, high = metrics["AP_interval"]
+    return f"{text}, with a 95% interval of {low:.3f} to {high:.3f} for the choice of images."
+
+
+def _ap_interval(split: Split, matches: Matches, ap: float | None) -> list[float] | None:
+    num_images = int(np.count_nonzero(split.boxes_per_image()))
+    if ap is None or num_images < bootstrap.MIN_IMAGES:
+        return None
+    resampled = bootstrap.resampled_aps(split, matches, bootstrap.draw_resamples(split))
+    return bootstrap.confidence_interval(ap, bootstrap.mean_over_classes(resampled), num_images)
 
 
 def _best_f1(matches: Matches, label: int | None) -> dict[str, float] | None:

@@ -3,6 +3,8 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,7 @@ from efficientdet.common.files import read_text, write_text
 from efficientdet.data.dataset_index import Split
 from efficientdet.data.formats.raw_annotations import parse_number
 from efficientdet.data.ids import UNKNOWN
+from efficientdet.data.index_cache import pause_garbage_collection
 from efficientdet.errors import InputError
 
 _KEYS = ("image_id", "category_id", "bbox", "score")
@@ -78,23 +81,41 @@ def write_results(path: Path, split: Split, results: Results) -> None:
     Nothing is rounded and masked detections are left out, so the file gives the same metrics in any COCO tool.
     """
     results = results.labeled_in(split)
-    image_ids = [split.image_id(index) for index in range(len(split))]
-    columns = (results.image_indices, results.labels, to_xywh(results.boxes), results.scores)
+    image_ids = [json.dumps(split.image_id(index)) for index in range(len(split))]
+    category_ids = [json.dumps(each) for each in split.category_ids]
+    columns = (results.image_indices, results.labels, *to_xywh(results.boxes).T, results.scores)
     lines = (
-        json.dumps(dict(zip(_KEYS, (image_ids[index], split.category_ids[label], box.tolist(), score), strict=True)))
-        for index, label, box, score in zip(*columns, strict=True)
+        f'{{"image_id": {image_ids[index]}, "category_id": {category_ids[label]}, '
+        f'"bbox": [{x!r}, {y!r}, {width!r}, {height!r}], "score": {score!r}}}'
+        for index, label, x, y, width, height, score in zip(*(column.tolist() for column in columns), strict=True)
     )
     write_text(path, "[\n" + ",\n".join(lines) + "\n]\n")
 
 
 def read_results(path: Path, split: Split) -> Results:
     """Read the COCO results file `path`, and check its ids against `split`."""
-    entries = _read_entries(path)
-    image_indices = split.find_images([entry["image_id"] for entry in entries])
-    labels = split.find_labels([entry["category_id"] for entry in entries])
-    boxes = np.array([[parse_number(value) for value in entry["bbox"]] for entry in entries], float).reshape(-1, 4)
+    return parse_results(read_text(path), path, split)[0]
+
+
+@pause_garbage_collection()
+def parse_results(text: str, path: Path, split: Split) -> tuple[Results, bool]:
+    """Parse `text`, the content of the COCO results file `path`, and check its ids against `split`.
+
+    Returns:
+        The detections, and whether `text` holds exactly these, with nothing skipped, fixed or converted. Then it can
+        stand in for the output of `write_results`, which takes longer than scoring does.
+    """
+    entries = _parse_entries(text, path)
+    image_ids, category_ids, bboxes, written_scores = (list(map(itemgetter(key), entries)) for key in _KEYS)
+    image_indices = split.find_images(image_ids)
+    labels = split.find_labels(category_ids)
+    numbers = [*written_scores, *chain.from_iterable(bboxes)]
+    array = np.array(numbers) if set(map(type, numbers)) <= {int, float} else None
+    if not (are_numbers := array is not None and array.dtype != object):  # A huge integer becomes an object.
+        array = np.array(list(map(parse_number, numbers)))
+    scores, boxes = np.split(np.asarray(array, float), [len(entries)])
+    boxes = boxes.reshape(-1, 4)
     boxes[:, 2:] += boxes[:, :2]
-    scores = np.array([parse_number(entry["score"]) for entry in entries], float)
 
     def describe(mask: np.ndarray, key: str) -> str:
         first = int(mask.argmax())
@@ -113,10 +134,20 @@ def read_results(path: Path, split: Split) -> Results:
         if unknown.all():
             raise InputError(f"{problem}. Use its ids: {list(split.category_ids)!r:.200}.")
         log.warning("%s, and are skipped. Do the ids in both files start at the same number?", problem)
+    written_boxes = boxes
     keep, boxes = split.sanitize_results(image_indices, labels, boxes, scores)
     if (invalid := keep & ~(np.isfinite(boxes).all(axis=1) & (boxes[:, 2:] >= boxes[:, :2]).all(axis=1))).any():
         log.warning("%s have a negative size or are not numbers, and are skipped.", describe(invalid, "bbox"))
-    return Results.concatenate([Results(image_indices, boxes, scores, labels)[keep & ~invalid]])
+    results = Results.concatenate([Results(image_indices, boxes, scores, labels)[keep & ~invalid]])
+    own_image_ids = np.array([split.image_id(index) for index in range(len(split))], object)
+    is_exact = (
+        are_numbers
+        and len(results.labeled_in(split)) == len(entries)
+        and np.array_equal(boxes, written_boxes)
+        and own_image_ids[image_indices].tolist() == image_ids
+        and np.array(split.category_ids, object)[labels].tolist() == category_ids
+    )
+    return results, is_exact
 
 
 def to_xywh(boxes: np.ndarray) -> np.ndarray:
@@ -128,16 +159,18 @@ def _to_numpy(values: Any) -> np.ndarray:
     return np.asarray(values.detach().cpu().double() if hasattr(values, "detach") else values)
 
 
-def _read_entries(path: Path) -> list[dict[str, Any]]:
+def _parse_entries(text: str, path: Path) -> list[dict[str, Any]]:
     try:
-        entries = json.loads(read_text(path))
+        entries = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path}: invalid or truncated JSON ({error!s:.100}). Expected {_FORMAT}.") from error
     if not isinstance(entries, list):
         hint = " Give annotations with --annotations." if isinstance(entries, dict) and "images" in entries else ""
         raise InputError(f"{path}: not a COCO results file. Expected {_FORMAT}.{hint}")
+    required = set(_KEYS)
     for number, entry in enumerate(entries, 1):
-        if missing := [key for key in _KEYS if not isinstance(entry, dict) or key not in entry]:
+        if not (isinstance(entry, dict) and entry.keys() >= required):
+            missing = [key for key in _KEYS if not isinstance(entry, dict) or key not in entry]
             raise InputError(f"{path}: detection number {number} has no {missing[0]!r}. Expected {_FORMAT}.")
         if not isinstance(entry["bbox"], list) or len(entry["bbox"]) != 4:
             raise InputError(f"{path}: the bbox of detection number {number} is not four numbers. Expected {_FORMAT}.")

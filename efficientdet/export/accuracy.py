@@ -9,13 +9,13 @@ import numpy as np
 import torch
 
 from efficientdet.common.console import Progress
-from efficientdet.config.settings import Settings, parse_settings
+from efficientdet.config.settings import Settings
 from efficientdet.data.build import load_dataset
 from efficientdet.data.dataset_index import DatasetIndex
 from efficientdet.data.transforms import Resizer
 from efficientdet.evaluation.eval_loop import ClassMapping, inference_on_dataset, map_classes
-from efficientdet.evaluation.evaluator import Evaluator
 from efficientdet.evaluation.metrics import evaluate
+from efficientdet.evaluation.stored_dataset import names_dataset, with_stored_dataset
 from efficientdet.inference.backends import Backend
 from efficientdet.inference.latency import measure_latency
 from efficientdet.inference.pipeline import Pipeline
@@ -47,9 +47,7 @@ class ExportDataset:
     def load(cls, values: dict[str, Any], checkpoint: Checkpoint, weights: Path) -> "ExportDataset":
         """Load the dataset that the settings `values` name, or else the one that trained `checkpoint` at `weights`."""
         strict_class_map = "class_map" in values  # The checkpoint's may name classes that other data lacks.
-        if not values.keys() & {"data", "project_name"}:
-            values = Evaluator(values)._with_training_dataset(checkpoint.settings, weights)
-        values = parse_settings({"class_map": checkpoint.settings.get("class_map")}, str(weights)) | values
+        values = with_stored_dataset(values, checkpoint.settings, weights, names_dataset(values))
         index = load_dataset(Settings(**values), strict_class_map=strict_class_map)
         had_obj_list = bool(checkpoint.settings.get("obj_list"))
         return cls(

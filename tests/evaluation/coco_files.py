@@ -48,16 +48,22 @@ def metrics_of(outcome):
     return json.loads(outcome.stdout)
 
 
-def pycocotools_metrics(annotations, results, max_detections=100):
-    """Return the twelve COCO metrics and the AP of each class, from the unmodified files."""
+def run_pycocotools(annotations, results, max_detections=100):
+    """Return the finished `COCOeval` of the unmodified files."""
     with contextlib.redirect_stdout(io.StringIO()):
         coco = COCO(str(annotations))
         coco.dataset.setdefault("info", {})
         coco_eval = COCOeval(coco, coco.loadRes(str(results)), "bbox")
-        coco_eval.params.maxDets = [1, 10, max_detections]
+        coco_eval.params.maxDets = [1, min(10, max_detections), max_detections]
         coco_eval.evaluate()
         coco_eval.accumulate()
         coco_eval.summarize()
+    return coco_eval
+
+
+def pycocotools_metrics(annotations, results, max_detections=100):
+    """Return the twelve COCO metrics and the AP of each class."""
+    coco_eval = run_pycocotools(annotations, results, max_detections)
     precision = coco_eval.eval["precision"][..., 0, 2]
     stats = [precision[precision >= 0].mean(), *coco_eval.stats[1:]]  # Its own AP needs a limit of 100.
     summary = {key: None if value < 0 else value for key, value in zip(COCO_METRICS, stats, strict=True)}

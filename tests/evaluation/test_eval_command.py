@@ -59,8 +59,11 @@ def test_it_agrees_with_training_and_with_pycocotools_on_its_own_file(baseline, 
     assert metrics == json.loads((output / "metrics.json").read_text())
     summary, _ = pycocotools_metrics(shapes / VAL, output / "detections.json")
     assert {key: metrics[key] for key in COCO_METRICS} == pytest.approx(summary, abs=1e-12)
-    assert eval_metrics("--results", output / "detections.json", "--data", shapes) == metrics
-    assert "data:image/jpeg" in (output / "report.html").read_text(encoding="utf-8")
+    from_file = eval_metrics("--results", output / "detections.json", "--data", shapes)
+    assert from_file | {"advice": metrics["advice"]} == metrics, "only the advice knows about the run"
+    assert metrics["AP_interval"][0] < metrics["AP"] < metrics["AP_interval"][1]
+    page = (output / "report.html").read_text(encoding="utf-8")
+    assert "data:image/jpeg" in page and "Each image is resized to fit 96×96 pixels" in page
 
 
 def test_the_printed_class_table_agrees_with_metrics_json(baseline, shapes):

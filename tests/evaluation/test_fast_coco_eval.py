@@ -6,10 +6,9 @@ import torch
 
 from efficientdet.data.build import load_coco_annotations
 from efficientdet.evaluation import fast_coco_eval
-from efficientdet.evaluation.coco_eval import pycocotools_curves
 from efficientdet.evaluation.fast_coco_eval import accumulate, compute_coco_scores
 from efficientdet.evaluation.results import Results, read_results
-from tests.evaluation.coco_files import detections, ground_truth, pycocotools_metrics, write_json
+from tests.evaluation.coco_files import detections, ground_truth, pycocotools_metrics, run_pycocotools, write_json
 
 
 def random_files(folder, seed, crowded):
@@ -68,12 +67,26 @@ def test_scores_equal_pycocotools(tmp_path, monkeypatch, seed, crowded, limit):
 
 
 @pytest.mark.parametrize("limit", [1, 3, 10, 100])
-def test_every_point_of_every_curve_equals_what_eval_gets_from_pycocotools(tmp_path, limit):
-    split, classes, results = load_files(*random_files(tmp_path, limit, False))
+def test_every_point_of_every_curve_equals_pycocotools(tmp_path, limit):
+    files = random_files(tmp_path, limit, False)
+    split, classes, results = load_files(*files)
     ours = accumulate(fast_coco_eval.match(split, len(classes), results, limit))
-    theirs = pycocotools_curves(split, len(classes), results, limit)
-    np.testing.assert_allclose(ours.precision, theirs.precision, atol=1e-12)
-    np.testing.assert_allclose(ours.recall, theirs.recall, atol=1e-12)
+    theirs = run_pycocotools(*files, limit).eval
+    np.testing.assert_allclose(np.nan_to_num(ours.precision, nan=-1), theirs["precision"][..., 2], atol=1e-12)
+    np.testing.assert_allclose(np.nan_to_num(ours.recall, nan=-1), theirs["recall"], atol=1e-12)
+
+
+def test_recall_points_are_reached_with_the_rounding_of_pycocotools():
+    num_gt = np.arange(1, 301)
+    labels = np.repeat(np.arange(300), num_gt + 1)
+    tp = np.diff(labels, prepend=-1) == 0
+    tp[np.flatnonzero(tp)[::3]] = False
+    curves = fast_coco_eval.precision_curves(labels, tp, np.ones(len(tp), bool), num_gt)
+    for label, curve in enumerate(curves):
+        num_tp = np.cumsum(tp[labels == label])
+        envelope = np.maximum.accumulate((num_tp / np.arange(1, len(num_tp) + 1))[::-1])[::-1]
+        expected = np.append(envelope, 0)[np.searchsorted(num_tp / num_gt[label], np.linspace(0, 1, 101))]
+        np.testing.assert_array_equal(curve, expected)
 
 
 def test_real_coco_annotations(shared):

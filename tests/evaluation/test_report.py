@@ -1,7 +1,12 @@
+import base64
+import io
+import re
+
 import numpy as np
 from PIL import Image
 
 from efficientdet.common import html
+from efficientdet.evaluation.crops import CORRECT_COLOR, DETECTION_COLOR, TRUTH_COLOR
 from tests.browser import open_in_browser
 from tests.evaluation.coco_files import detections, ground_truth, write_json
 from tests.support import cli
@@ -28,6 +33,49 @@ def test_names_stay_text_and_the_page_fetches_nothing(tmp_path):
     assert all(address.startswith("data:") for address in visit.addresses)
     assert any(address.startswith("data:image/jpeg") for address in visit.addresses), "the worst image is drawn"
     assert (visit.requests, visit.console) == (["/report.html"], [])
+
+
+def report_of(folder, annotations, rows, pixels):
+    write_json(folder / "set/annotations/instances_val.json", annotations)
+    (folder / "set/val").mkdir()
+    for image in annotations["images"]:
+        Image.fromarray(pixels).save(folder / "set/val" / image["file_name"], "JPEG")
+    results = write_json(folder / "results.json", detections(rows))
+    outcome = cli("eval", "--data", folder / "set", "--results", results, "--output", folder / "out")
+    assert outcome.returncode == 0, outcome.stderr
+    return (folder / "out/report.html").read_text(encoding="utf-8")
+
+
+def test_each_error_is_marked_and_cropped_and_the_tables_agree(tmp_path):
+    a, b, c, d, e = ([200 * index, 400, 100, 100] for index in range(5))
+    annotations = ground_truth([(1, 1, box) for box in (a, b, c, d, e)])
+    rows = [(1, a), (2, b), (1, [450, 400, 100, 100]), (1, [0, 800, 100, 100]), (1, a), (2, a), (1, e)]
+    page = report_of(tmp_path, annotations, [(1, *row, 0.9) for row in rows], np.zeros((1000, 1000, 3), np.uint8))
+    assert "4 over all classes. By error type they are: 1 classification, 1 localization, 1 duplicate, 1 back" in page
+    assert "2 over all classes. The error types count 1 as missed" in page
+    assert sorted(re.findall("<h3>(.*?)</h3>", page)) == [
+        "Background",
+        "Classification",
+        "Duplicate",
+        "Localization",
+        "Missed",
+    ]
+    assert "Labeled “cat”.</strong> Detected “dog” 0.90." in page
+    *crops, worst = (Image.open(io.BytesIO(base64.b64decode(each))) for each in re.findall('jpeg;base64,(.*?)"', page))
+    assert len(crops) == 6
+    for (x, y), color in {(800, 450): CORRECT_COLOR, (600, 450): TRUTH_COLOR, (0, 850): DETECTION_COLOR}.items():
+        assert np.abs(np.subtract(worst.getpixel((x * 0.9 + 1, y * 0.9)), color)).max() < 40
+
+
+def test_the_page_stays_small_with_many_classes_and_noisy_images(tmp_path):
+    boxes = [(n % 8, n + 1, [n % 30 * 32, n // 30 * 24, 30, 22]) for n in range(1200)]
+    annotations = ground_truth(boxes, [f"class {n}" for n in range(1200)], range(8))
+    swapped = {1101: 1102, 1102: 1101}
+    rows = [(image, swapped.get(label, label), box, 0.9) for image, label, box in boxes[40:]]
+    page = report_of(tmp_path, annotations, rows, np.random.default_rng(0).integers(0, 256, (1000, 1000, 3), np.uint8))
+    assert len(page.encode()) < 3e6
+    matrix = page[page.index('class="matrix"') :]
+    assert matrix.count("<tr>") == 22 and "class 1100 → class 1101" in matrix
 
 
 def test_the_browser_would_refuse_and_report_unescaped_markup(tmp_path):

@@ -62,6 +62,24 @@ def test_ids_come_back_as_the_dataset_gave_them(tmp_path):
     assert written == detections([("007", 1, BOX, 0.5), (3, 1, BOX, 0.5)])
 
 
+@pytest.mark.parametrize(
+    ("entry", "written"),
+    [
+        ((1, 1, [0, 0, 9, 9], 0.4), [(1, 1, [0, 0, 9, 9], 0.4)]),
+        (("1", 1, [0, 0, 9, 9], 0.4), [(1, 1, [0, 0, 9, 9], 0.4)]),
+        ((1, "1", [0, 0, 9, 9], 0.4), [(1, 1, [0, 0, 9, 9], 0.4)]),
+        ((1, 1, [0, 0, "9", 9], 0.4), [(1, 1, [0, 0, 9, 9], 0.4)]),
+        ((1, 1, [990, 990, 50, 50], 0.4), [(1, 1, [990, 990, 10, 10], 0.4)]),
+        ((1, 1, [0, 0, 10**400, 9], 0.4), []),
+        ((1, 9, [0, 0, 9, 9], 0.4), []),
+    ],
+)
+def test_detections_json_holds_what_was_scored(tmp_path, entry, written):
+    annotations = ground_truth([(1, 1, BOX), (1, 1, [990, 990, 50, 50])])
+    metrics_of(run_eval(tmp_path, annotations, detections([entry, (1, 2, BOX, 0.5)]), "--output", tmp_path / "out"))
+    assert json.loads((tmp_path / "out/detections.json").read_text()) == detections([*written, (1, 2, BOX, 0.5)])
+
+
 def test_a_results_file_in_the_output_folder_is_not_rewritten(tmp_path):
     results = write_json(tmp_path / "detections.json", [detections([(1, 1, BOX, 0.5)])[0] | {"note": "mine"}])
     before = results.read_bytes()

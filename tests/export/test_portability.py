@@ -43,6 +43,7 @@ def test_a_fixed_batch_size_has_constant_shapes(name, trained_run, detector, sha
             np.testing.assert_allclose(actual.boxes, expected.boxes, atol=0.01)
         with pytest.raises(efficientdet.InputError, match="class-agnostic NMS in its graph"):
             efficientdet.load(path, agnostic_nms=False)
+        assert "class-agnostic NMS in its graph" in cli("eval", "-w", path, "--data", shapes).stderr
 
 
 def test_the_metadata_is_also_beside_the_model_and_foreign_keys_are_ignored(exported_onnx, detector, tmp_path):

@@ -1,0 +1,171 @@
+"""A checkpoint or an export that `eval`, `compare` or `check` runs, with what is known about its training."""
+
+import json
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from efficientdet.common.console import log
+from efficientdet.common.files import read_text
+from efficientdet.config.settings import OPTIONS, Settings, dataset_name, parse_settings, serialize_settings
+from efficientdet.data.build import load_dataset
+from efficientdet.data.dataset_index import Split
+from efficientdet.errors import InputError
+from efficientdet.evaluation.diagnosis import ModelFacts, RunFacts
+from efficientdet.evaluation.eval_loop import ClassMapping, inference_on_dataset, map_classes, max_detections_per_image
+from efficientdet.evaluation.metrics import Evaluation, evaluate
+from efficientdet.evaluation.stored_dataset import with_stored_dataset
+from efficientdet.inference.export_backends import ExportBackend
+from efficientdet.inference.model_loader import ModelLoader
+from efficientdet.inference.pipeline import Pipeline
+from efficientdet.model.spec import ModelSpec
+from efficientdet.weights.checkpoint import Checkpoint, load_checkpoint
+from efficientdet.weights.paths import BEST, LAST
+
+TRAIN_SAMPLE = (40, 200)  # The advice scores as many training images as the evaluated split has, within these limits.
+_HISTORY = "metrics.jsonl"
+_HISTORY_KEYS = ("epoch", "step", "AP")
+# These say where files go and how fast training runs, and do not change the model.
+_INCIDENTAL_SETTINGS = (
+    *(key for key, option in OPTIONS.items() if option.group == "Run"),
+    *("project_name", "data_path", "num_workers", "cache", "cache_dir", "low_memory", "compile"),
+    "compound_coef",  # `model` says the same.
+)
+
+
+class TrainedModel:
+    """Loads the model in `path`. The network is built only when `pipeline` is first used.
+
+    Args:
+        path: A checkpoint or an exported model, from `resolve_model_path`.
+        values: The parsed settings of the project, overridden by the flags.
+        flags: The settings that were given as flags. Only these choose the hardware and the input size.
+        tile: The tile size in pixels, or None for no tiling.
+        min_detections: A checkpoint's limit on detections per image is raised to this. An export keeps its own.
+    """
+
+    def __init__(
+        self, path: Path, values: dict[str, Any], flags: dict[str, Any], tile: int | None, min_detections: int = 0
+    ) -> None:
+        self.path = path
+        self._tile = tile
+        self._loader = ModelLoader.create(values, flags)
+        self._checkpoint = self._loader.load_checkpoint(path)
+        if self._checkpoint and self._checkpoint.spec.max_detections < min_detections:
+            spec = replace(self._checkpoint.spec, max_detections=min_detections)
+            self._checkpoint = replace(self._checkpoint, spec=spec)
+        self._train_values = self._checkpoint.settings if self._checkpoint else {}
+
+    @cached_property
+    def pipeline(self) -> Pipeline:
+        """Runs the model."""
+        flags = self._loader.flags
+        backend = self._loader.build_backend(self.path, self._checkpoint)
+        return Pipeline(backend, tile=self._tile, batch_size=flags.batch_size, num_workers=flags.num_workers)
+
+    @property
+    def spec(self) -> ModelSpec:
+        """The model's description, with the input size and the NMS settings that were asked for."""
+        return self.pipeline.backend.spec
+
+    @property
+    def has_agnostic_graph(self) -> bool:
+        """Whether it is an export with class-agnostic NMS built in, which cannot be turned off."""
+        backend = self.pipeline.backend
+        return isinstance(backend, ExportBackend) and backend.graph_nms == "agnostic"
+
+    def dataset_values(self, values: dict[str, Any], is_named: bool) -> dict[str, Any]:
+        """Add the checkpoint's class_map to the settings `values`, and its dataset unless the user's `is_named`."""
+        return with_stored_dataset(values, self._train_values, self.path, is_named)
+
+    def has_class_map_of(self, values: dict[str, Any]) -> bool:
+        """Whether the class_map in `values` is the checkpoint's, which may name classes that only its own data has."""
+        return values.get("class_map") == self.dataset_values({}, is_named=True).get("class_map")
+
+    def map_classes(self, split: Split, classes: tuple[str, ...]) -> ClassMapping:
+        """Match the model's classes to the `classes` of `split`."""
+        return map_classes(self.spec, split, classes, bool(self._train_values.get("obj_list")))
+
+    def describe(self) -> dict[str, Any]:
+        """Return the settings that may explain the model's score, as plain values. An export stores only a few."""
+        described: dict[str, Any] = {"format": "checkpoint" if self._checkpoint else self.path.suffix.lower()[1:]}
+        if self.has_agnostic_graph:
+            described["format"] += ", agnostic NMS"
+        if self._checkpoint and self._train_values:
+            described["step"] = self._checkpoint.step
+            described |= {key: self._train_values.get(key) for key in OPTIONS}
+        described |= serialize_settings(self.spec.to_settings())
+        return {key: value for key, value in described.items() if key not in _INCIDENTAL_SETTINGS}
+
+    def collect_facts(self, split: Split, dataset: Settings | None) -> ModelFacts:
+        """Gather what the advice needs to know. This may run the model on a sample of its training images.
+
+        Args:
+            split: The split that is evaluated.
+            dataset: The settings that it was loaded with, or None if it is a single annotation file.
+        """
+        facts = ModelFacts(self.path, self._checkpoint is None, self.spec.image_size, self.pipeline.tile, dataset)
+        path, checkpoint = (self.path, self._checkpoint) if self._checkpoint else self._find_origin()
+        if checkpoint is None or not checkpoint.settings.get("data"):
+            return facts
+        settings = Settings(**parse_settings({key: checkpoint.settings.get(key) for key in OPTIONS}, str(path)))
+        is_own_dataset = dataset is not None and _names(dataset) == _names(settings)
+        folder, history = _read_history(path, checkpoint)
+        run = RunFacts(path, checkpoint.step, settings, folder, history, is_own_dataset)
+        if dataset is not None and is_own_dataset and split.name != "train" and not facts.is_export:
+            run = replace(run, train_sample=self._score_train_sample(dataset, len(split)))
+        return replace(facts, run=run)
+
+    def _find_origin(self) -> tuple[Path, Checkpoint | None]:
+        """The checkpoint beside this export that it was made from. The score threshold is a model's fingerprint."""
+        stems = (self.path.stem, self.path.stem.rpartition("_")[0])  # last.pth is exported as last_int8.onnx.
+        names = dict.fromkeys([*(f"{stem}.pth" for stem in stems), BEST])
+        for path in filter(Path.is_file, map(self.path.with_name, names)):
+            try:
+                checkpoint = load_checkpoint(path)
+            except InputError as error:
+                log.info("The advice cannot use the checkpoint beside this export. %s", error)
+                continue
+            if self.spec.score_threshold is not None and checkpoint.spec.score_threshold == self.spec.score_threshold:
+                return path, checkpoint
+        return self.path, None
+
+    def _score_train_sample(self, dataset: Settings, num_val_images: int) -> Evaluation | None:
+        try:
+            index = load_dataset(dataset, required=("train",), strict_class_map=False)
+            train = index.splits["train"]
+            size = np.clip(num_val_images, *TRAIN_SAMPLE)
+            sample = train.subset(np.random.default_rng(0).permutation(len(train)) < size)
+            log.info("Scoring %d training images too, for the advice.", len(sample))
+            mapping = self.map_classes(sample, index.classes)
+            results = inference_on_dataset(self.pipeline, mapping)
+        except InputError as error:
+            log.info("The advice cannot use the training split. %s", str(error).partition("\n")[0])
+            return None
+        sample_scores = evaluate(
+            mapping.split, mapping.classes, results, max_detections_per_image(self.pipeline, sample)
+        )
+        return None if sample_scores.metrics["AP"] is None else sample_scores
+
+
+def _read_history(path: Path, checkpoint: Checkpoint) -> tuple[Path | None, list[dict[str, Any]]]:
+    """The folder and the validations of the checkpoint's run, if it is still in that folder."""
+    file = path.with_name(_HISTORY)
+    if path.name not in (BEST, LAST) or not file.is_file():
+        return None, []
+    try:
+        lines = [json.loads(line) for line in read_text(file).splitlines()]
+        history = [{key: float(line[key]) for key in _HISTORY_KEYS} for line in lines]
+    except (InputError, KeyError, RecursionError, TypeError, ValueError) as error:
+        log.info("The advice cannot use %s, which is damaged (%s).", file, error)
+        return None, []
+    belongs = checkpoint.training is not None or any(line["step"] == checkpoint.step for line in history)
+    return (path.parent, history) if belongs else (None, [])
+
+
+def _names(settings: Settings) -> list[str]:
+    """A dataset that has moved still has its name."""
+    return sorted(map(dataset_name, settings.data_sources))

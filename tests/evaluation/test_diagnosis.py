@@ -1,0 +1,137 @@
+"""Real runs with one fault each. Every one must get its own advice, and a command that works."""
+
+import json
+import re
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import efficientdet
+from efficientdet.weights.checkpoint import load_checkpoint, save_checkpoint
+from tests.evaluation.coco_files import metrics_of, write_json
+from tests.examples import efficientdet_args
+from tests.support import TINY_BACKBONE, cli
+
+CAUSES = {
+    "undertrained": "is undertrained",
+    "small": "too small at the input size",
+    "labels": "labels look wrong",
+    "overfit": "model overfits",
+    "export": "export has lost accuracy",
+    "unknown export": "This is an export",
+    "domain": "dataset differs",
+}
+FROM_SCRATCH = {"backbone": TINY_BACKBONE, "pretrained": "none", "image_size": 96}
+
+
+def diagnose(*flags):
+    """Return the causes that the advice of `eval` names, and the arguments of the command that it gives."""
+    advice = metrics_of(cli("eval", "--json", *flags))["advice"]
+    causes = [name for name, words in CAUSES.items() if words in " ".join(advice)]
+    assert causes == ["labels"] or not re.search(r"\b(label|annotation)", " ".join(advice))
+    commands = (efficientdet_args(sentence.rpartition(": ")[2]) for sentence in advice)
+    return causes, next(filter(None, commands), None)
+
+
+def edited_copy(source, folder, change, splits=("train", "val")):
+    shutil.copytree(source, folder)
+    for name in splits:
+        file = folder / f"annotations/instances_{name}.json"
+        change(coco := json.loads(file.read_text()), folder / name)
+        write_json(file, coco)
+    return folder
+
+
+def mislabel(coco, _):
+    for each in coco["annotations"][::4]:
+        each["category_id"] = each["category_id"] % 3 + 1
+
+
+def enlarge_background(coco, folder):
+    """The objects keep their size in images of four times the width and height."""
+    for each in coco["images"]:
+        with Image.open(folder / each["file_name"]) as image:
+            large = image.crop((0, 0, 4 * image.width, 4 * image.height))
+        large.save(folder / each["file_name"])
+        each.update(width=large.width, height=large.height)
+
+
+def invert_colors(coco, folder):
+    for each in coco["images"]:
+        Image.fromarray(255 - np.array(Image.open(folder / each["file_name"]))).save(folder / each["file_name"])
+
+
+def test_an_undertrained_run_is_told_to_train_for_longer(shapes, tmp_path):
+    run = efficientdet.train(data=shapes, num_epochs=3, output=tmp_path / "run", **FROM_SCRATCH)
+    assert diagnose("-w", run.best) == (["undertrained"], ["train", "--resume", str(run.folder), "--num_epochs", "9"])
+
+
+def test_a_run_on_small_objects_is_told_a_larger_input_size(few_shapes, tmp_path):
+    data = edited_copy(few_shapes, tmp_path / "set", enlarge_background)
+    run = efficientdet.train(data=data, num_epochs=10, val_interval=5, output=tmp_path / "run", **FROM_SCRATCH)
+    causes, command = diagnose("-w", run.best)
+    assert causes == ["small"] and command[-2:] == ["--image_size", "256x256"]
+    assert cli(*command, "--num_epochs", 1, "--output", tmp_path / "next").returncode == 0
+    assert "small" not in diagnose("-w", run.best, "--tile", 96)[0]
+
+
+def test_a_run_with_bad_labels_is_sent_to_check(trained_run, shapes, tmp_path):
+    data = edited_copy(shapes, tmp_path / "set", mislabel, ["train"])
+    run = efficientdet.train(data=data, load_weights=trained_run.best, num_epochs=2, output=tmp_path / "run")
+    causes, command = diagnose("-w", run.best)
+    assert (causes, command) == (["labels"], ["check", "-w", str(run.best), "--data", str(data), "--output", "check"])
+
+
+def test_a_good_run_has_no_fault_until_the_validation_labels_are_wrong(trained_run, shapes, tmp_path):
+    assert diagnose("-w", trained_run.best)[0] == []
+    data = edited_copy(shapes, tmp_path / shapes.name, mislabel, ["val"])
+    assert diagnose("-w", trained_run.best, "--data", data)[0] == ["labels"]
+
+
+def test_a_stopped_run_is_told_to_resume_and_a_damaged_history_is_left_out(trained_run, tmp_path):
+    folder = shutil.copytree(trained_run.folder, tmp_path / "run")
+    lines = (folder / "metrics.jsonl").read_text().splitlines(keepends=True)
+    (folder / "metrics.jsonl").write_text("".join(lines[:2]))
+    assert diagnose("-w", folder / "last.pth") == (["undertrained"], ["train", "--resume", str(folder)])
+    (folder / "metrics.jsonl").write_text('{"epoch": ')
+    outcome = cli("eval", "-w", folder)
+    assert outcome.returncode == 0 and "metrics.jsonl, which is damaged" in outcome.stdout
+
+
+def test_unfamiliar_images_mean_overfitting_in_the_runs_own_dataset_and_a_new_domain_in_another(
+    trained_run, shapes, tmp_path
+):
+    data = edited_copy(shapes, tmp_path / shapes.name, invert_colors, ["val"])
+    causes, command = diagnose("-w", trained_run.best, "--data", data)
+    assert causes == ["overfit"] and command[-2:] == ["--augment", "strong"]
+    night = data.rename(tmp_path / "night")
+    assert diagnose("-w", trained_run.best, "--data", night, "--class_map", "circle=circle") == (
+        ["domain"],
+        ["train", "--data", str(night), "--class_map", "circle=circle", "-w", str(trained_run.best)],
+    )
+
+
+def test_an_export_that_has_lost_accuracy_is_compared_with_its_checkpoint(trained_run, exported_onnx, shapes, tmp_path):
+    onnx = pytest.importorskip("onnx")
+    folder = shutil.copytree(trained_run.folder, tmp_path / "run")
+    shutil.copy(exported_onnx, folder / "good.onnx")
+    model = onnx.load(exported_onnx)
+    for tensor in model.graph.initializer:
+        if (weights := onnx.numpy_helper.to_array(tensor)).ndim == 4 and weights.dtype == np.float32:
+            step = np.abs(weights).max() / 3  # three bits
+            tensor.CopyFrom(onnx.numpy_helper.from_array((weights / step).round() * step, tensor.name))
+    onnx.save(model, folder / "bad.onnx")
+    causes, command = diagnose("-w", folder / "bad.onnx", "--data", shapes)
+    assert causes == ["export"] and "B is worse than A" in cli(*command).stdout
+    assert "export" not in " ".join(diagnose("-w", folder / "good.onnx", "--data", shapes)[0])
+
+    shutil.copy(folder / "best.pth", folder / "last.pth")
+    shutil.copy(folder / "bad.onnx", folder / "last_int8.onnx")
+    other = load_checkpoint(folder / "best.pth")
+    save_checkpoint(folder / "best.pth", replace(other, spec=replace(other.spec, score_threshold=0.123)))
+    causes, command = diagnose("-w", folder / "bad.onnx", "--data", shapes)
+    assert causes == ["unknown export"] and command[:2] == ["compare", "CHECKPOINT"]
+    assert diagnose("-w", folder / "last_int8.onnx", "--data", shapes)[1][1] == str(folder / "last.pth")
