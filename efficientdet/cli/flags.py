@@ -20,7 +20,6 @@ DATA_SETTINGS = (
 _FLAG_HINTS = {
     "--conf": "only `predict` has a confidence threshold, because mAP is computed over all confidence scores, and an "
     "exported model returns the scores for you to filter",
-    "--half": "it selects fp16 in train, tune, benchmark, eval, predict and export",
     "--int8": "use `export --precision int8`",
 }
 

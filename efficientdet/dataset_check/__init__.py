@@ -1,1 +1,1 @@
-"""The `check` command: inspecting a dataset before training. Only the images in the HTML report need torch."""
+"""The `check` command: inspecting a dataset. Only the HTML report and the search for label errors need torch."""

@@ -29,13 +29,29 @@ class _Match(NamedTuple):
     is_same: bool  # If False, the images are only similar.
 
 
-def find_duplicates(index: DatasetIndex) -> list[Problem]:
+class ImagePair(NamedTuple):
+    """Two images that are the same or similar."""
+
+    kind: str  # one of DUPLICATE_KINDS
+    splits: tuple[Split, Split]
+    indices: tuple[int, int]
+
+    def file_names(self) -> list[str]:
+        """Return the names of both images."""
+        return [split.file_name(index) for split, index in zip(self.splits, self.indices, strict=True)]
+
+
+def find_duplicates(index: DatasetIndex) -> tuple[list[Problem], list[ImagePair]]:
     """Report the images in the other splits of `index` that are the same as, or similar to, a training image.
 
     Also report the images that two sources have in the same split. Every pair is a record, however many there are.
+
+    Returns:
+        The problems, and the pairs that they list.
     """
     train = index.splits["train"]
     problems = ProblemList("")
+    all_pairs = []
     train_thumbnails = None
     if sum(map(len, index.splits.values())) <= MAX_IMAGES_COMPARED:
         train_thumbnails = _thumbnails(train, index.levels)
@@ -46,10 +62,11 @@ def find_duplicates(index: DatasetIndex) -> list[Problem]:
         thumbnails = train_thumbnails
         if other is not train and train_thumbnails is not None:
             thumbnails = _thumbnails(other, index.levels)
+        all_pairs += (shared := list(_pairs_between_sources(other, thumbnails)))
         problems += _problem_of_pairs(
             "shared_picture",
             f"the same image is in two sources, so {name} has it twice",
-            list(_pairs_between_sources(other, thumbnails)),
+            shared,
             "Remove one copy, unless the sources label different classes.",
             "note",
         )
@@ -57,33 +74,35 @@ def find_duplicates(index: DatasetIndex) -> list[Problem]:
             continue
         matches = _find_matches(train, other, train_thumbnails, thumbnails)
         already_reported = other.shares_files_with(train) & (name == "val")  # by load_dataset
-        records = [
-            (match.is_same, f"{other.file_name(match.other_index)} and {train.file_name(match.train_index)}")
-            for match in matches
-            if not already_reported[match.other_index]
+        leaks = [
+            ImagePair("same_picture" if is_same else "similar_picture", (other, train), (other_index, train_index))
+            for train_index, other_index, is_same in matches
+            if not already_reported[other_index]
         ]
+        all_pairs += leaks
         problems += _problem_of_pairs(
             "same_picture",
             f"the same image is in both {name} and train, which inflates mAP",
-            [record for is_same, record in records if is_same],
+            leaks,
             "Remove these duplicates from one split.",
             "warning",
         )
         problems += _problem_of_pairs(
             "similar_picture",
             f"images in {name} are very similar to images in train",
-            [record for is_same, record in records if not is_same],
+            leaks,
             "If they are frames of one video or photos of one scene, keep them in one split.",
             "note",
         )
-    return problems
+    return problems, all_pairs
 
 
-def _problem_of_pairs(kind: str, message: str, pairs: list[str], fix: str, severity: Severity) -> list[Problem]:
-    return [Problem(kind, severity, "", message, fix, len(pairs), tuple(pairs))] if pairs else []
+def _problem_of_pairs(kind: str, message: str, pairs: list[ImagePair], fix: str, severity: Severity) -> list[Problem]:
+    records = tuple(" and ".join(pair.file_names()) for pair in pairs if pair.kind == kind)
+    return [Problem(kind, severity, "", message, fix, len(records), records)] if records else []
 
 
-def _pairs_between_sources(split: Split, thumbnails: np.ndarray | None) -> Iterator[str]:
+def _pairs_between_sources(split: Split, thumbnails: np.ndarray | None) -> Iterator[ImagePair]:
     """Compare the images of each source with those of all sources before it."""
     is_earlier = np.zeros(len(split), bool)
     for number in range(len(split.sources)):
@@ -93,7 +112,7 @@ def _pairs_between_sources(split: Split, thumbnails: np.ndarray | None) -> Itera
             small = (None, None) if thumbnails is None else (thumbnails[is_earlier], thumbnails[is_own])
             for match in _find_matches(earlier, own, *small):
                 if match.is_same:
-                    yield f"{earlier.file_name(match.train_index)} and {own.file_name(match.other_index)}"
+                    yield ImagePair("shared_picture", (earlier, own), (match.train_index, match.other_index))
         is_earlier |= is_own
 
 

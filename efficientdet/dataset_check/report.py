@@ -1,28 +1,56 @@
-"""The HTML report of `check`: one self-contained page, with plots and with images as the network will see them."""
+"""The HTML report of `check`: one self-contained page, with plots, sample images and suspected label errors."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from efficientdet.common import html
-from efficientdet.common.drawing import draw_boxes
+from efficientdet.common.drawing import class_color, draw_view
 from efficientdet.config.recipes import augmentation_params
 from efficientdet.config.settings import Settings, dataset_name
 from efficientdet.data.dataset import CocoDataset
-from efficientdet.data.dataset_index import Split
+from efficientdet.data.dataset_index import DatasetIndex, Split
 from efficientdet.data.problems import Problem
-from efficientdet.data.transforms import Resizer, build_augmenter
+from efficientdet.data.transforms import build_augmenter
+from efficientdet.dataset_check.duplicates import DUPLICATE_KINDS, ImagePair
 from efficientdet.dataset_check.summary import MAX_RECORDS_SHOWN, DatasetSummary
+from efficientdet.dataset_check.suspects import Suspect, count_suspects
+from efficientdet.evaluation.crops import (
+    CONTEXT_COLOR,
+    CROP_COLUMN_WIDTH,
+    DETECTION_COLOR,
+    TRUTH_COLOR,
+    Crop,
+    crop_figures,
+)
 from efficientdet.model.autoanchor import COVERAGE_IOU, best_ious
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 IMAGES_PER_GALLERY = 6
+SAMPLE_SIZE = 900  # the longer side of a sample image
+MAX_SUSPECTS_SHOWN = 120
+MAX_PAIRS_SHOWN = 6  # of each kind
 MAX_POINTS_PLOTTED = 2000
+_PAIR_IMAGE_SIZE = 340
+_PAIR_TITLES = dict(
+    zip(
+        DUPLICATE_KINDS,
+        ("The same image in two splits", "Similar images in two splits", "The same image in two sources"),
+        strict=True,
+    )
+)
+
+
+class _Sample(NamedTuple):
+    name: str
+    pixels: np.ndarray  # (H, W, 3) uint8
+    boxes: np.ndarray  # (M, 4) xyxy
+    labels: np.ndarray  # (M,)
 
 
 def write_report(path: Path, summary: DatasetSummary, settings: Settings) -> None:
@@ -43,20 +71,25 @@ def write_report(path: Path, summary: DatasetSummary, settings: Settings) -> Non
         html.plot(partial(_plot_centers, index.splits["train"]), "The centers of the training boxes."),
         html.plot(partial(_plot_boxes_per_image, index.splits["train"]), "The number of boxes per training image."),
     ]
-    resizer = Resizer(spec.image_size, spec.mean)
-    galleries = {f"Images of {name}": CocoDataset(index, name, resizer=resizer) for name in index.splits}
+    galleries = [
+        _samples_section(f"Images of {name}", _original_samples(index, split), index.classes)
+        for name, split in index.splits.items()
+    ]
     params = augmentation_params(settings, index.splits["train"].mosaic_fraction(spec.image_size))
     if augmenter := build_augmenter(params, spec.image_size, spec.mean):
-        galleries["Images of train, augmented"] = CocoDataset(index, augmenter=augmenter, seed=settings.seed)
+        samples = _augmented_samples(CocoDataset(index, augmenter=augmenter, seed=settings.seed))
+        galleries.append(_samples_section("Images of train, augmented", samples, index.classes))
     html.write_page(
         path,
         f"Dataset check: {' + '.join(map(dataset_name, settings.data_sources))}",
         html.paragraph(f"Layout: {index.layout}. The counts include only what training would use."),
         html.section("Problems", *(map(_problem_html, summary.problems) if summary.problems else ["None was found."])),
+        "" if summary.suspects is None else _suspects_section(summary.suspects, index),
+        *(_pairs_section(kind, summary.duplicates, index) for kind in DUPLICATE_KINDS),
         html.section("Splits and classes", html.table(split_header, splits), html.table(class_header, classes)),
         _sources_section(summary) if summary.sources else "",
-        html.section("Boxes and anchors", *map(html.paragraph, summary.box_lines()), html.gallery(plots)),
-        *(html.section(title, html.gallery(_example_figures(dataset), 320)) for title, dataset in galleries.items()),
+        html.section("Boxes and anchors", *map(html.paragraph, summary.box_lines()), html.gallery(plots, 320)),
+        *galleries,
     )
 
 
@@ -81,12 +114,68 @@ def _problem_html(problem: Problem) -> html.Html:
     return html.tag("div", html.paragraph(heading, f" {problem.fix} ", file), records)
 
 
-def _example_figures(dataset: CocoDataset) -> Iterator[html.Html]:
-    for index in _choose_examples(dataset.split):
-        sample = dataset[index]
-        captions = [dataset.classes[label] for label in sample.labels]
-        drawn = draw_boxes(sample.image, sample.boxes, captions, sample.labels)
-        yield html.image_figure(drawn, dataset.split.file_name(index))
+def _suspects_section(suspects: Sequence[Suspect], index: DatasetIndex) -> html.Html:
+    shown = suspects[:MAX_SUSPECTS_SHOWN]
+    figures: dict[int, html.Html] = {}
+    for name, split in index.splits.items():
+        crops = {}
+        for rank, each in enumerate(shown, 1):
+            if each.split == name:
+                error = each.error
+                title = f"{rank}. {each.title}, {error.score:.2f}."
+                crops[rank] = Crop(error.image_index, error.box, error.suggested_box, title, each.describe())
+        read_image = partial(_read_image, index, split)
+        figures.update(zip(crops, crop_figures(split, list(crops.values()), read_image), strict=True))
+    more = f" These are the first {len(shown)}, and --json lists all." if len(shown) < len(suspects) else ""
+    colors = {"The label": TRUTH_COLOR, "The model's suggestion": DETECTION_COLOR, "Other labels": CONTEXT_COLOR}
+    return html.section(
+        "Suspected label errors",
+        html.paragraph(count_suspects(suspects), more),
+        html.legend(colors) if shown else "",
+        html.gallery((figures[rank] for rank in sorted(figures)), CROP_COLUMN_WIDTH),
+    )
+
+
+def _read_image(index: DatasetIndex, split: Split, image: int) -> tuple[str, np.ndarray]:
+    return split.file_name(image), split.read(image, index.levels)
+
+
+def _pairs_section(kind: str, pairs: Sequence[ImagePair], index: DatasetIndex) -> str:
+    pairs = [pair for pair in pairs if pair.kind == kind]
+    figures = []
+    for pair in pairs[:MAX_PAIRS_SHOWN]:
+        halves = []
+        for split, image in zip(pair.splits, pair.indices, strict=True):
+            pixels = split.read(image, index.levels, (_PAIR_IMAGE_SIZE, _PAIR_IMAGE_SIZE))
+            small = draw_view(pixels, np.empty((0, 4)), [], [], _PAIR_IMAGE_SIZE)
+            halves.append(html.image_figure(small, split.file_name(image)))
+        figures.append(html.tag("div", *halves, class_="pair"))
+    more = html.paragraph(f"These are {len(figures)} of {len(pairs):,} pairs.") if len(figures) < len(pairs) else ""
+    return html.section(_PAIR_TITLES[kind], more, html.gallery(figures, 560)) if pairs else ""
+
+
+def _original_samples(index: DatasetIndex, split: Split) -> Iterator[_Sample]:
+    for image in _choose_examples(split):
+        yield _Sample(*_read_image(index, split, image), *split.ground_truth(image))
+
+
+def _augmented_samples(dataset: CocoDataset) -> Iterator[_Sample]:
+    for image in _choose_examples(dataset.split):
+        sample = dataset[image]
+        yield _Sample(dataset.split.file_name(image), sample.image, sample.boxes, sample.labels)
+
+
+def _samples_section(title: str, samples: Iterator[_Sample], classes: Sequence[str]) -> html.Html:
+    """The legend names the boxes that have no room for a caption."""
+    figures = []
+    drawn_labels = set()
+    for name, pixels, boxes, labels in samples:
+        colors = list(map(class_color, labels.tolist()))
+        drawn = draw_view(pixels, boxes, [classes[label] for label in labels], colors, SAMPLE_SIZE)
+        figures.append(html.image_figure(drawn, name))
+        drawn_labels.update(labels.tolist())
+    legend = html.legend({classes[label]: class_color(label) for label in sorted(drawn_labels)})
+    return html.section(title, legend, html.gallery(figures, 560))
 
 
 def _choose_examples(split: Split) -> list[int]:

@@ -11,8 +11,9 @@ from efficientdet.config.settings import Settings
 from efficientdet.data.build import load_dataset
 from efficientdet.data.dataset_index import DatasetIndex, SourceInfo, Split
 from efficientdet.data.problems import MAX_RECORDS, Problem
-from efficientdet.dataset_check.duplicates import DUPLICATE_KINDS, find_duplicates
+from efficientdet.dataset_check.duplicates import DUPLICATE_KINDS, ImagePair, find_duplicates
 from efficientdet.dataset_check.quick_checks import run_quick_checks
+from efficientdet.dataset_check.suspects import Suspect, format_suspects
 from efficientdet.model.autoanchor import coverage, with_fitted_anchors
 from efficientdet.model.spec import ModelSpec
 
@@ -30,6 +31,8 @@ class DatasetSummary:
     spec: ModelSpec  # as training would use it
     box_sizes: np.ndarray  # (M, 2) width and height of the training boxes, in input pixels
     problems: Sequence[Problem]
+    duplicates: Sequence[ImagePair]
+    suspects: Sequence[Suspect] | None = None  # None if no model was given
 
     @property
     def sources(self) -> tuple[SourceInfo, ...]:
@@ -47,6 +50,7 @@ class DatasetSummary:
             "anchors": {**asdict(self.spec.anchors), "coverage": coverage(self.box_sizes, self.spec)},
             "problems": [replace(each, records=each.records[:MAX_RECORDS]).to_json() for each in self.problems],
             **({"sources": self._sources_to_json()} if self.sources else {}),
+            **({} if self.suspects is None else {"suspects": [each.to_json() for each in self.suspects]}),
         }
 
     def to_text(self) -> str:
@@ -61,6 +65,7 @@ class DatasetSummary:
                 *map(format_table, per_source),
                 "\n".join(self.box_lines()),
                 *(problems or ["No problem was found."]),
+                *([] if self.suspects is None else [format_suspects(self.suspects)]),
             ]
         )
 
@@ -143,14 +148,21 @@ class DatasetSummary:
         return dict(zip(_QUANTILES, sides.tolist(), strict=True))
 
 
-def check_dataset(settings: Settings) -> DatasetSummary:
-    """Run every check on the dataset of `settings`. Raise InputError if training would refuse the dataset."""
-    index = load_dataset(settings, optional=("test",))
+def check_dataset(settings: Settings, strict_class_map: bool = True) -> DatasetSummary:
+    """Run every check that needs no model. Raise InputError if training would refuse the dataset.
+
+    Args:
+        settings: They name the dataset, and the model size that it is meant for.
+        strict_class_map: As for `load_dataset`.
+    """
+    index = load_dataset(settings, optional=("test",), strict_class_map=strict_class_map)
     initial = ModelSpec.standard(settings.model_name, index.classes, index.category_ids).with_overrides(settings)
     spec = with_fitted_anchors(initial, settings, index.splits["train"].box_sizes_at(initial.image_size))
-    problems = [*index.problems, *run_quick_checks(index, spec), *find_duplicates(index)]
+    duplicate_problems, duplicates = find_duplicates(index)
+    problems = [*index.problems, *run_quick_checks(index, spec), *duplicate_problems]
     problems.sort(key=lambda problem: problem.severity == "note")
-    return DatasetSummary(index, initial, spec, index.splits["train"].box_sizes_at(spec.image_size), problems)
+    box_sizes = index.splits["train"].box_sizes_at(spec.image_size)
+    return DatasetSummary(index, initial, spec, box_sizes, problems, duplicates)
 
 
 def error_json(message: str) -> dict[str, Any]:

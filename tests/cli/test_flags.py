@@ -8,8 +8,12 @@ import pytest
 from efficientdet.cli import COMMANDS, main
 from tests.support import cli
 
-REQUIRED_ARGUMENTS = {"predict": ["image.jpg", "-w", "model.pth"], "export": ["-w", "model.pth"]}
-COMMANDS_WITH_PRECISION = ["train", "tune", "benchmark", "eval", "predict"]
+REQUIRED_ARGUMENTS = {
+    "compare": ["a.pth", "b.pth"],
+    "predict": ["image.jpg", "-w", "model.pth"],
+    "export": ["-w", "model.pth"],
+}
+COMMANDS_WITH_PRECISION = ["train", "tune", "benchmark", "eval", "compare", "check", "predict"]
 ALIAS_COMMANDS = {
     ("epochs", "num_epochs"): ["train", "tune"],
     ("patience", "es_patience"): ["train", "tune"],
@@ -102,8 +106,6 @@ def test_equal_values_and_defaults_give_no_warning(command_line):
     [
         ("train --conf 0.5", "unknown flag --conf (only `predict` has a confidence threshold"),
         ("eval --conf=0.5", "unknown flag --conf (only `predict` has a confidence threshold"),
-        ("export --half", "`export` always writes fp32"),
-        ("check --half", "`check` runs no model"),
         ("train --half=maybe", "--half: cannot be 'maybe': expected True or False"),
         ("train --epoch 3", "unknown flag --epoch (did you mean --epochs?)"),
         ("train --jsn", "unknown flag --jsn (did you mean --json?)"),

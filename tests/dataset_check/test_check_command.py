@@ -1,4 +1,6 @@
+import html
 import json
+import re
 import shutil
 from collections import Counter
 
@@ -158,6 +160,9 @@ def test_each_source_and_the_leaks_between_sources_are_reported(tmp_path):
     assert [leak in text for leak in leaks] == [True] * 3 + [False] * 2 and "and 2 more" in text
     page = open_in_browser(tmp_path / "out/report.html")
     assert all(each in page.text for each in (*leaks, "boxes by source", "masked")) and "b" not in page.tags
+    pairs = re.findall('class="pair">.*?</div>', (tmp_path / "out/report.html").read_text(encoding="utf-8"))
+    captions = [" and ".join(map(html.unescape, re.findall("<figcaption>(.*?)<", pair))) for pair in pairs]
+    assert captions == [*leaks, "day/train/7.png and <b>night/train/7.png"]
 
 
 def test_two_annotation_files_that_share_an_image_leak_once(tmp_path):
