@@ -97,6 +97,10 @@ class ErrorAnalysis:
         codes = self._error_codes[self._assign(threshold)[0] == len(self._num_gt)]
         return {error_type: int((codes == code).sum()) for error_type, code in _CODES.items() if error_type != "missed"}
 
+    def num_unmatched_missed(self, threshold: float) -> int:
+        """Count the boxes in the last column of the confusion matrix at a score `threshold` whose type is `missed`."""
+        return int((self._assign(threshold)[1] & self._missed(self._results.scores >= threshold)).sum())
+
     def _assign(self, threshold: float) -> tuple[np.ndarray, np.ndarray]:
         """Each detection's row in the confusion matrix or -1, and the mask of the ground-truth boxes that are left."""
         is_tp, is_fp, unmatched = self.outcomes(threshold)

@@ -286,7 +286,9 @@ def _most_confused(evaluation: Evaluation) -> tuple[list[str], np.ndarray]:
 
 def _explain_unmatched(evaluation: Evaluation) -> Html:
     """Reconcile the last row and the last column of the confusion matrix with the counts of the error types."""
-    counts = {error_type: error["count"] for error_type, error in evaluation.metrics["errors"].items()}
+    missed = evaluation.analysis.num_unmatched_missed(evaluation.threshold)
+    paired = evaluation.metrics["errors"]["missed"]["count"] - missed
+    also_missed = f" {paired:,} more missed objects overlap a detection of another class, and are in its column."
     detections, objects = evaluation.confusion[-1].sum(), evaluation.confusion[:, -1].sum()
     unmatched = evaluation.analysis.unmatched_by_type(evaluation.threshold)
     parts = ", ".join(f"{count:,} {ERROR_TYPES[error_type][0].lower()}" for error_type, count in unmatched.items())
@@ -296,7 +298,7 @@ def _explain_unmatched(evaluation: Evaluation) -> Html:
             f"classes. By error type they are: {parts}. A classification error is in this row if another detection has "
             "taken its object.",
             f"The column “no match” counts ground-truth boxes that have no detection of their own, {objects:,} over "
-            f"all classes. The error types count {counts['missed']:,} as missed, because they leave out the objects "
-            "that a localization or classification error points at.",
+            f"all classes. The error types count {missed:,} as missed. A localization or classification error points "
+            f"at the other {objects - missed:,}.{also_missed if paired else ''}",
         ]
     )

@@ -45,6 +45,7 @@ class ExportBackend(Backend):
     def __init__(self, metadata: Mapping[str, Any], name: object, has_nms: bool, batch_size: object) -> None:
         self.spec = spec_from_metadata(metadata, name)
         self.graph_nms: str | None = metadata.get("graph_nms", "per_class") if has_nms else None
+        self.export_precision: str = metadata.get("precision", "fp32")
         self.batch_size = batch_size if isinstance(batch_size, int) else None
 
     def override_nms(self, max_detections: int | None, nms_threshold: float | None, agnostic_nms: bool | None) -> None:

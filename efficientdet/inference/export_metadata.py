@@ -42,7 +42,7 @@ def to_onnx_properties(metadata: Mapping[str, Any]) -> dict[str, str]:
 
 def from_onnx_properties(properties: Mapping[str, str], name: object) -> dict[str, Any]:
     """Parse our keys in the `properties` of the file `name`. Other tools add their own, which need not be JSON."""
-    keys = ["efficientdet_export_version", "graph_nms", *STORED_KEYS]
+    keys = ["efficientdet_export_version", "graph_nms", "precision", *STORED_KEYS]
     try:
         return {key: json.loads(properties[key]) for key in keys if key in properties}
     except ValueError as error:

@@ -67,6 +67,13 @@ def test_each_error_is_marked_and_cropped_and_the_tables_agree(tmp_path):
         assert np.abs(np.subtract(worst.getpixel((x * 0.9 + 1, y * 0.9)), color)).max() < 40
 
 
+def test_a_missed_object_that_the_matrix_pairs_with_a_detection_is_accounted_for(tmp_path):
+    found, missed = [0, 0, 100, 100], [10, 0, 100, 100]
+    rows = [(1, 1, found, 0.9), (1, 2, found, 0.9)]
+    page = report_of(tmp_path, ground_truth([(1, 1, found), (1, 1, missed)]), rows, np.zeros((1000, 1000, 3), np.uint8))
+    assert "0 over all classes. The error types count 0 as missed" in page and " 1 more missed objects" in page
+
+
 def test_the_page_stays_small_with_many_classes_and_noisy_images(tmp_path):
     boxes = [(n % 8, n + 1, [n % 30 * 32, n // 30 * 24, 30, 22]) for n in range(1200)]
     annotations = ground_truth(boxes, [f"class {n}" for n in range(1200)], range(8))
