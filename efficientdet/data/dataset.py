@@ -10,7 +10,7 @@ import torch.utils.data
 from efficientdet.config.settings import Settings, parse_settings
 from efficientdet.data.build import load_dataset
 from efficientdet.data.collate import Batch, collate
-from efficientdet.data.dataset_index import DatasetIndex
+from efficientdet.data.dataset_index import DatasetIndex, Split
 from efficientdet.data.image_cache import ImageCache
 from efficientdet.data.transforms import Augmenter, Resizer, Sample, rescale_boxes
 from efficientdet.errors import InputError
@@ -56,12 +56,7 @@ class CocoDataset(torch.utils.data.Dataset[Sample]):
         self.epoch = 0
         self.split = index.splits[split]
         self._class_masks = self.split.class_masks()
-        # A mosaic has one mask, so it takes only images that are labeled for the same classes.
-        self._mosaic_partners: list[np.ndarray] = []  # the image indices, for each source
-        if (masks := self._class_masks) is not None:
-            self._mosaic_partners = [
-                np.flatnonzero((masks == mask).all(1)[self.split.source_indices]) for mask in masks
-            ]
+        self._partner_cdfs = [] if self._class_masks is None else _partner_cdfs(self.split, self._class_masks)
         if augmenter is None:
             self.image_cache = ImageCache(self.split, index.levels, resizer.size if resizer else None)
         else:
@@ -96,7 +91,7 @@ class CocoDataset(torch.utils.data.Dataset[Sample]):
     def _mosaic_partner(self, index: int, rng: np.random.Generator) -> int:
         if self._class_masks is None or self.split.source_indices is None:
             return int(rng.integers(len(self)))
-        return int(rng.choice(self._mosaic_partners[self.split.source_indices[index]]))
+        return int(self._partner_cdfs[self.split.source_indices[index]].searchsorted(rng.random(), side="right"))
 
     def _load(self, index: int) -> Sample:
         image = self.image_cache[index]
@@ -105,3 +100,19 @@ class CocoDataset(torch.utils.data.Dataset[Sample]):
         if self._class_masks is None or self.split.source_indices is None:
             return Sample(image, boxes, labels, index)
         return Sample(image, boxes, labels, index, self._class_masks[self.split.source_indices[index]].copy())
+
+
+def _partner_cdfs(split: Split, masks: np.ndarray) -> list[np.ndarray]:
+    """Return the cumulative probabilities of the images of `split` as mosaic partners, for each source's class mask.
+
+    A mosaic has one mask, so its images are labeled for the same classes. Partial labels leave few boxes per class,
+    so every class of the mask is equally likely, and then every image that has a box of it.
+    """
+    images, labels = np.unique([split.box_image_indices()[~split.crowd], split.labels[~split.crowd]], axis=1)
+    weights = np.bincount(images, 1 / np.bincount(labels)[labels], len(split))
+    cdfs = []
+    for mask in masks:
+        has_mask = (masks == mask).all(1)[split.source_indices]
+        totals = np.cumsum(weights * has_mask if weights[has_mask].any() else has_mask)
+        cdfs.append(totals / (totals[-1] or 1))  # A source may have no image in this split.
+    return cdfs

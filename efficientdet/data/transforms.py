@@ -130,6 +130,10 @@ class Augmenter:
         # Cropping comes first, at whole source pixels, so that no time is spent on resizing what is cut away.
         columns = _random_crop(sample.size[0], width * sample.size[0] / scaled_size[0], region_size != self.size, rng)
         rows = _random_crop(sample.size[1], height * sample.size[1] / scaled_size[1], region_size != self.size, rng)
+        if sample.class_mask is not None and len(sample.boxes):  # With partial labels, most crops would have no box.
+            box = rng.choice(sample.boxes[sample.labels == rng.choice(np.unique(sample.labels))])
+            columns = _shift_onto(columns, box[0], box[2], sample.size[0], rng)
+            rows = _shift_onto(rows, box[1], box[3], sample.size[1], rng)
         x, y = (
             left + int(rng.integers(region_size[0] - width + 1)),
             top + int(rng.integers(region_size[1] - height + 1)),
@@ -212,6 +216,14 @@ def _random_crop(side: int, length: float, in_mosaic: bool, rng: np.random.Gener
     margin = length if in_mosaic else 0
     start = min(max(int(rng.integers(-margin, side - length + margin + 1)), 0), side - length)
     return slice(start, start + length)
+
+
+def _shift_onto(crop: slice, start: float, end: float, side: int, rng: np.random.Generator) -> slice:
+    """Move `crop` within `side` pixels, so that it shows as much as it can of the span from `start` to `end`."""
+    length = crop.stop - crop.start
+    low, high = sorted((start, end - length))
+    first = min(max(round(rng.uniform(low, high)), 0), side - length)
+    return slice(first, first + length)
 
 
 def _areas(corners: np.ndarray) -> np.ndarray:

@@ -164,6 +164,16 @@ def test_a_mosaic_shows_only_images_with_its_own_mask(tmp_path):
     assert seen == {(True, False): {0, 2}, (False, True): {1}}
 
 
+def test_a_masked_mosaic_seeks_the_few_labeled_objects(tmp_path):
+    empty = [x.LabeledImage(f"{n}.png", (64, 64), []) for n in range(5)]
+    images = [*empty, x.LabeledImage("cat.png", (64, 64), [("cat", 28, 28, 36, 36)])]
+    cats = x.yaed(tmp_path / "cats", {"train": images, "val": images}, classes=("cat",))
+    no_dogs = x.yaed(tmp_path / "dogs", {"train": empty, "val": empty}, classes=("dog",))
+    dataset = CocoDataset([cats, no_dogs], augmenter=Augmenter(64, (0, 0, 0), mosaic=1))
+    counts = [len(dataset.sample(index, epoch).boxes) for epoch in range(3) for index in range(len(dataset))]
+    assert sorted(counts) == [0] * 15 + [3] * 15 + [4] * 3
+
+
 @pytest.mark.parametrize("workers", [0, 1])
 def test_the_mask_reaches_the_batch(sources, workers):
     with BatchLoader(CocoDataset(sources, resizer=Resizer(33)), torch.device("cpu"), workers) as loader:
