@@ -13,8 +13,6 @@ from efficientdet.config.settings import OPTIONS, Settings
 from efficientdet.errors import InputError
 from efficientdet.weights.paths import export_format, resolve_model_path
 
-TRAINING_STEPS = 6
-LATENCY_STEPS = 30
 LATENCY_IMAGE_SIZE = (640, 480)
 _LATENCY_SETTINGS = {"compound_coef", "model", "image_size", "batch_size", "device", "precision"}
 
@@ -34,8 +32,9 @@ def add_arguments(parser: Parser) -> None:
     group.add_argument(
         "--steps",
         type=argument_type(parsers.integer(1, 100_000)),
+        default=6,
         metavar="N",
-        help=f"The number of steps to time. (default: {TRAINING_STEPS}, or {LATENCY_STEPS} with -w)",
+        help="The number of steps to time. (default: 6)",
     )
     for flag, minimum, default, help in (
         ("--classes", 1, 3, "The number of classes, unless the dataset has more."),
@@ -67,9 +66,7 @@ def run(args: argparse.Namespace) -> dict[str, Any] | None:
     from efficientdet.training.benchmark import PARTS, Workload, benchmark, format_results
 
     parts = (args.only,) if args.only else tuple(PARTS)
-    workload = Workload(
-        args.steps or TRAINING_STEPS, args.classes, args.boxes, parts, default_batch="batch_size" not in values
-    )
+    workload = Workload(args.steps, args.classes, args.boxes, parts, default_batch="batch_size" not in values)
     results = benchmark(Settings(**values), workload)
     if results is not None:
         log.info("%s", format_results(results))
@@ -94,7 +91,7 @@ def _benchmark_latency(args: argparse.Namespace, values: dict[str, Any]) -> dict
     backend = loader.build_backend(weights, loader.load_checkpoint(weights))
     batch_size = loader.flags.batch_size if "batch_size" in flags else backend.batch_size or 1
     image = synthetic_images(LATENCY_IMAGE_SIZE)[0]
-    latency = measure_latency(backend, image, args.steps or LATENCY_STEPS, batch_size)
+    latency = measure_latency(backend, image, args.steps, batch_size)
 
     conditions = {"device": str(backend.device), "threads": torch.get_num_threads(), "batch_size": batch_size}
     print(printable(f"{weights}, from a {'x'.join(map(str, LATENCY_IMAGE_SIZE))} image to its boxes."))

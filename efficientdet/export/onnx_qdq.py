@@ -60,10 +60,10 @@ class _Writer:
                 x = self._operator("Transpose", x, perm=[0, 3, 1, 2])
             case "conv":
                 conv = self._calibration.quantize_conv(node, 127 if node.is_depthwise else _MAX_DENSE_WEIGHT)
-                for values, scale in ((conv.weight, conv.weight_scale), (conv.bias, conv.bias_scale)):
-                    zero_points = np.zeros(len(scale), values.numpy().dtype)
+                for values, scales in ((conv.weight, conv.weight_scale), (conv.bias, conv.bias_scale)):
+                    zero_points = np.zeros(len(scales), values.numpy().dtype)
                     inputs.append(
-                        self._operator("DequantizeLinear", values.numpy(), scale.numpy(), zero_points, axis=0)
+                        self._operator("DequantizeLinear", values.numpy(), scales.numpy(), zero_points, axis=0)
                     )
                 x = self._operator("Conv", *inputs, **window, dilations=node.dilation, group=node.groups)
             case "max_pool":

@@ -20,7 +20,7 @@ LABELS_FILE = "labels.txt"
 Table = dict[int, Any]
 
 # Members of the schema's enums and unions.
-_FEATURE_PROPERTIES, _IMAGE_PROPERTIES, _BOUNDING_BOX_PROPERTIES = np.uint8([1, 2, 3])
+_FEATURE_PROPERTIES, _IMAGE_PROPERTIES, _BOUNDING_BOX_PROPERTIES = np.uint8(1), np.uint8(2), np.uint8(3)
 _RGB = np.uint8(1)
 _BOUNDARIES = np.uint8(1)
 _TENSOR_AXIS_LABELS = np.uint8(2)

@@ -6,7 +6,7 @@ import os
 import threading
 import zipfile
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -181,7 +181,11 @@ class Pt2Backend(ExportBackend):
         return [output.numpy() for output in self._module(torch.from_numpy(images))]
 
 
-EXPORT_BACKENDS = {"onnx": OnnxBackend, "tflite": TfliteBackend, "pt2": Pt2Backend}
+EXPORT_BACKENDS: dict[str, Callable[..., ExportBackend]] = {
+    "onnx": OnnxBackend,
+    "tflite": TfliteBackend,
+    "pt2": Pt2Backend,
+}
 
 
 def raw_candidates(outputs: Sequence[np.ndarray], spec: ModelSpec) -> Candidates:

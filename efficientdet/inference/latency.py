@@ -40,4 +40,4 @@ def measure_latency(backend: Backend, image: np.ndarray, steps: int, batch_size:
                 undo_letterbox(detections, resizer, np.array(image.shape[1::-1]))
             timestamps.append((start, preprocessed, computed, time.perf_counter()))
     milliseconds = 1000 * np.diff(timestamps[WARMUP_STEPS:]) / batch_size
-    return Latency(*np.median(milliseconds, axis=0).tolist(), float(np.median(milliseconds.sum(axis=1))))
+    return Latency(*np.median(np.column_stack([milliseconds, milliseconds.sum(axis=1)]), axis=0).tolist())

@@ -1,5 +1,7 @@
 """NMS and box voting with fixed output shapes, in operations that can be exported. See also postprocess.py."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -73,7 +75,7 @@ def _onnx_nms(boxes: Tensor, scores: Tensor, groups: Tensor, num_groups: int, sp
     limits = [torch.tensor([value]) for value in (spec.max_detections, float(spec.nms_threshold), MIN_SCORE / 2)]
     inputs = [boxes * fp16_safe_scale(spec), group_scores, *limits]
     # The number of rows depends on the data. Declaring it like this keeps the exporter from folding it as a constant.
-    num_rows = (group_scores > 0).sum().item()
+    num_rows: Any = (group_scores > 0).sum().item()
     selected = torch.onnx.ops.symbolic("NonMaxSuppression", inputs, dtype=torch.int64, shape=(num_rows, 3))
     return selected[:, 0] * scores.shape[1] + selected[:, 2]
 
