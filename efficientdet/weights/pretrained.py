@@ -10,7 +10,7 @@ from efficientdet.config.settings import Settings
 from efficientdet.errors import InputError
 from efficientdet.model.backbone import pretrained_config
 from efficientdet.model.efficientdet import EfficientDet, init_near_identity
-from efficientdet.model.spec import ModelSpec
+from efficientdet.model.spec import AnchorSpec, ModelSpec
 from efficientdet.weights.checkpoint import read_weights
 from efficientdet.weights.convert.class_names import COCO_CLASSES, infer_class_names
 from efficientdet.weights.convert.third_party import ThirdPartyCheckpoint
@@ -101,6 +101,7 @@ def _build_from_checkpoint(path: Path, requested: ModelSpec, settings: Settings,
     checkpoint = read_weights(path, settings)
     source = ""
     trained_classes = checkpoint.spec.classes
+    trained_anchors: AnchorSpec | None = checkpoint.spec.anchors
     if isinstance(checkpoint, ThirdPartyCheckpoint):
         source = f"{checkpoint.project}'s "
         trained_classes = (
@@ -109,6 +110,7 @@ def _build_from_checkpoint(path: Path, requested: ModelSpec, settings: Settings,
             )
             or ()
         )
+        trained_anchors = _third_party_anchors(checkpoint, trained_classes, settings)
     spec = replace(
         checkpoint.spec.with_overrides(settings),
         backbone=checkpoint.spec.backbone,
@@ -117,6 +119,16 @@ def _build_from_checkpoint(path: Path, requested: ModelSpec, settings: Settings,
         score_threshold=None,
     )
     network = EfficientDet(fit_spec(spec))
-    summary = transfer_weights(path, checkpoint.model, trained_classes, network)
+    summary = transfer_weights(path, checkpoint.model, trained_classes, trained_anchors, network)
     log.info("Starting from %s%s in %s. %s", source, spec.size.name, path, summary)
     return network
+
+
+def _third_party_anchors(
+    checkpoint: ThirdPartyCheckpoint, classes: tuple[str, ...], settings: Settings
+) -> AnchorSpec | None:
+    """The file does not store them. A COCO model has the published anchors, and any other has those of its project."""
+    published = checkpoint.spec.anchors
+    configured = checkpoint.spec.with_overrides(settings).anchors
+    candidates = (published, configured) if classes == COCO_CLASSES else (configured,)
+    return next((anchors for anchors in candidates if anchors.per_cell == checkpoint.anchors_per_cell), None)

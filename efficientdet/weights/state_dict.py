@@ -11,7 +11,7 @@ from torch import Tensor
 from efficientdet.common.console import format_list
 from efficientdet.errors import InputError
 from efficientdet.model.efficientdet import EfficientDet
-from efficientdet.model.spec import ModelSpec
+from efficientdet.model.spec import AnchorSpec, ModelSpec
 
 StateDict = dict[str, Tensor]
 
@@ -65,35 +65,44 @@ def check_state_dict(
         raise InputError(f"{path}: does not match {network_name}, so nothing was loaded. Tensors: {details}. {hint}")
 
 
-def transfer_weights(path: Path, weights: StateDict, trained_classes: Sequence[str], network: EfficientDet) -> str:
+def transfer_weights(
+    path: Path,
+    weights: StateDict,
+    trained_classes: Sequence[str],
+    trained_anchors: AnchorSpec | None,
+    network: EfficientDet,
+) -> str:
     """Load a trained detector for fine-tuning, and return a summary of what was loaded and what is new.
 
-    A class keeps its outputs if the detector has a class of the same name. Both output layers are new if the number of
-    anchors per cell differs. Anchor shapes do not matter, because boxes are predicted relative to their anchors.
+    A class keeps its outputs if the detector has a class of the same name. With other anchors, the output layers are
+    converted, so that the network predicts the same boxes.
 
     Args:
         path: The file that the weights came from, for error messages.
         weights: The detector's state dict.
         trained_classes: The name of each of its labels. It is empty if the names are unknown.
+        trained_anchors: Its anchors. With None they are unknown, and both output layers are new.
         network: The network to load into.
     """
     initial = network.state_dict()
     per_cell = network.spec.anchors.per_cell
-    trained_per_cell = len(weights[f"{BOX_OUTPUT}.bias"]) // 4
-    label_map = _match_classes(network.spec.classes, trained_classes) if per_cell == trained_per_cell else {}
-    merged = dict(weights)
+    label_map: dict[int, int] = {}
+    if trained_anchors is None:
+        merged = weights | {key: tensor for key, tensor in initial.items() if key.startswith(BOX_OUTPUT)}
+    else:
+        merged = _convert_anchors(weights, trained_anchors, network.spec.anchors)
+        label_map = _match_classes(network.spec.classes, trained_classes)
     for parameter in ("weight", "bias"):
-        if per_cell != trained_per_cell:
-            merged[f"{BOX_OUTPUT}.{parameter}"] = initial[f"{BOX_OUTPUT}.{parameter}"]
         key = f"{CLASS_OUTPUT}.{parameter}"
         rows = initial[key].unflatten(0, (per_cell, -1)).clone()  # (anchors per cell, K, ...)
         if label_map:
-            rows[:, list(label_map)] = weights[key].unflatten(0, (per_cell, -1))[:, list(label_map.values())].to(rows)
+            rows[:, list(label_map)] = merged[key].unflatten(0, (per_cell, -1))[:, list(label_map.values())].to(rows)
         merged[key] = rows.flatten(0, 1)
     check_state_dict(path, merged, initial, "the network of these settings", "Keep the checkpoint's image_size.")
     network.load_state_dict(merged)
 
-    if per_cell != trained_per_cell:
+    if trained_anchors is None:
+        trained_per_cell = len(weights[f"{BOX_OUTPUT}.bias"]) // 4
         return (
             "Loaded: the backbone, the BiFPN and the heads' hidden layers. "
             f"New: both output layers, for {per_cell} anchors per cell instead of {trained_per_cell}."
@@ -104,6 +113,38 @@ def transfer_weights(path: Path, weights: StateDict, trained_classes: Sequence[s
         return "Loaded: the whole network. New: nothing."
     loaded = f"the class head, with its outputs for {format_list(kept)}" if kept else "the class head's hidden layers"
     return f"Loaded: the backbone, the BiFPN, the box head and {loaded}. New: the outputs for {format_list(new)}."
+
+
+def _convert_anchors(weights: StateDict, old: AnchorSpec, new: AnchorSpec) -> StateDict:
+    """Return `weights` with output layers that predict the same boxes and scores from the `new` anchors.
+
+    The deltas (ty, tx) are in units of the anchor's size, and (th, tw) are logarithms of a ratio to it. So another
+    anchor needs a factor on the former and a term on the latter. Both are the same on every level.
+    """
+    converted = dict(weights)
+    if old == new:
+        return converted
+    old_idx = _match_anchors(old, new)
+    for key in (f"{layer}.{name}" for layer in (CLASS_OUTPUT, BOX_OUTPUT) for name in ("weight", "bias")):
+        converted[key] = weights[key].float().unflatten(0, (old.per_cell, -1))[old_idx].flatten(0, 1)
+    ratios = (torch.tensor(old.shapes())[old_idx] / torch.tensor(new.shapes())).flip(1)  # (anchors, 2) height, width
+    factors = torch.cat([ratios, torch.ones_like(ratios)], 1).flatten()
+    terms = torch.cat([torch.zeros_like(ratios), ratios.log()], 1).flatten()
+    converted[f"{BOX_OUTPUT}.weight"] = converted[f"{BOX_OUTPUT}.weight"] * factors[:, None, None, None]
+    converted[f"{BOX_OUTPUT}.bias"] = converted[f"{BOX_OUTPUT}.bias"] * factors + terms
+    return converted
+
+
+def _match_anchors(old: AnchorSpec, new: AnchorSpec) -> list[int]:
+    """Give each new anchor an old one of a similar shape. None is used twice before all have been used once."""
+    new_shapes, old_shapes = ((torch.tensor(each.shapes()) / each.scale).log() for each in (new, old))
+    distances = (new_shapes[:, None] - old_shapes).square().sum(2)
+    old_idx = distances.argmin(1).tolist()
+    for _ in range(min(distances.shape)):
+        row, column = divmod(int(distances.argmin()), old.per_cell)
+        old_idx[row] = column
+        distances[row] = distances[:, column] = torch.inf
+    return old_idx
 
 
 def _match_classes(classes: Sequence[str], trained_classes: Sequence[str]) -> dict[int, int]:

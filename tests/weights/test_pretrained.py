@@ -6,13 +6,17 @@ import shutil
 from collections import namedtuple
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import safetensors.torch
 import timm
 import torch
 
+import efficientdet
 from efficientdet.config.settings import Settings
 from efficientdet.errors import InputError
+from efficientdet.model.anchors import decode_boxes
+from efficientdet.model.autoanchor import with_fitted_anchors
 from efficientdet.model.efficientdet import EfficientDet
 from efficientdet.model.spec import AnchorSpec, ModelSpec
 from efficientdet.weights import model_zoo, pretrained
@@ -98,21 +102,65 @@ def test_class_names_match_across_separators(tmp_path):
     assert bias[4].item() == pytest.approx(-math.log(99))
 
 
-def test_another_number_of_anchors_resets_only_the_output_layers(trained, logs):
-    path, weights = trained
-    network = build(load_weights=path, anchors_scales=(1.0, 1.2, 1.4)).network
-    assert changed_keys(network, weights) == {
-        f"{h}_head.predict.{t}" for h in ("class", "box") for t in ("weight", "bias")
-    }
-    assert "3 anchors per cell instead of 2" in logs.text
+@torch.no_grad()
+def predictions(network, images):
+    """(N, cells, anchors per cell, 4 + K): the decoded box and the logits of every anchor."""
+    outputs = network.eval()(images)
+    values = torch.cat([decode_boxes(outputs.deltas, outputs.anchors.boxes), outputs.logits], 2)
+    return values.unflatten(1, (-1, network.spec.anchors.per_cell))
 
 
-def test_fitted_anchors_keep_the_output_layers(trained):
-    path, weights = trained
-    fitted = replace(TRAINED.anchors, scale=1.0)
-    network = build(TRAINED.classes[:3], lambda spec: replace(spec, anchors=fitted), load_weights=path).network
-    assert network.spec.anchors == fitted
-    assert torch.equal(network.box_head.predict.weight, weights["box_head.predict.weight"])
+@pytest.mark.parametrize(
+    ("anchors", "old_idx"),
+    [
+        (AnchorSpec(1.3, (1.0, 1.5), ((2.0, 0.5),)), [0, 1]),
+        (AnchorSpec(2.0, (1.0, 1.5), ((0.8, 1.25),)), [0, 1]),
+        (AnchorSpec(3.0, (1.4, 0.9), ((3.0, 0.4),)), [1, 0]),
+        (AnchorSpec(1.0, (1.0, 1.5), ((1.0, 1.0), (2.0, 0.5), (0.5, 2.0))), [0, 0, 0, 1, 1, 1]),
+        (AnchorSpec(2.0, (1.4,), ((2.0, 0.5),)), [1]),
+    ],
+    ids=["scale", "ratios", "order", "more", "fewer"],
+)
+def test_other_anchors_predict_the_same_boxes_and_scores(trained, logs, anchors, old_idx):
+    path, _ = trained
+    images = torch.randn(2, 3, 70, 100)  # The strides of this size differ between the axes.
+    network = build(TRAINED.classes[:3], lambda spec: replace(spec, anchors=anchors), load_weights=path).network
+    before = predictions(load_checkpoint(path).network(), images)
+    assert network.spec.anchors == anchors and "New: nothing" in logs.text
+    torch.testing.assert_close(predictions(network, images), before[:, :, old_idx, :7], rtol=1e-4, atol=1e-2)
+
+
+def test_a_trained_detector_finds_the_same_boxes_after_its_anchors_are_refitted(trained_run, shapes, tmp_path):
+    trained = load_checkpoint(trained_run.best).spec
+    bars = np.tile([[40.0, 4.0], [4.0, 40.0]], (20, 1))
+    network = build(
+        trained.classes, lambda spec: with_fitted_anchors(spec, Settings(), bars), load_weights=trained_run.best
+    ).network
+    assert network.spec.anchors.scale < trained.anchors.scale and network.spec.anchors.ratios != trained.anchors.ratios
+    save_checkpoint(tmp_path / "refitted.pth", Checkpoint(network.spec, network.state_dict()))
+    before, after = (
+        efficientdet.load(path, device="cpu").predict(shapes / "val" / "0001.png", threshold=trained.score_threshold)
+        for path in (trained_run.best, tmp_path / "refitted.pth")
+    )
+    assert len(before) and after.names == before.names
+    np.testing.assert_allclose(after.boxes, before.boxes, atol=0.01)
+
+
+def test_coco_weights_have_the_published_anchors_and_other_files_those_of_their_project(yaed_coco_file, tmp_path):
+    key = "regressor.header.pointwise_conv.conv.bias"
+    bias = build(load_weights=yaed_coco_file, anchor_scale=2.0).network.box_head.predict.bias.detach()
+    torch.testing.assert_close(bias[2::4], torch.load(yaed_coco_file)[key][2::4] + math.log(4 / 2))
+    torch.save(own := yaed_weights(0, 1), tmp_path / "own.pth")
+    assert torch.equal(
+        build(load_weights=tmp_path / "own.pth", anchor_scale=2.0).network.box_head.predict.bias, own[key]
+    )
+
+
+def test_unknown_anchors_reset_only_the_output_layers(tmp_path, logs):
+    torch.save(weights := yaed_weights(0, 1, anchors=3), tmp_path / "model.pth")
+    head = build(load_weights=tmp_path / "model.pth").network.box_head
+    assert torch.equal(head.depthwise.weight, weights["regressor.header.depthwise_conv.conv.weight"])
+    assert not head.predict.weight.any() and "9 anchors per cell instead of 3" in logs.text
 
 
 def test_yaeds_coco_weights_start_a_project_with_its_own_classes_and_anchors(yaed_coco_file, logs):
