@@ -2,7 +2,7 @@
 #   efficientdet check -p NAME
 #   efficientdet train -p NAME
 #   efficientdet eval -p NAME --output report
-# Only `data` is required. Other settings are chosen from the dataset and the machine. A flag overrides this file.
+# Only `data` is required. Most other settings are chosen from the dataset and the machine. A flag overrides this file.
 # Every setting in docs/settings.md is a valid key here, and so are aliases such as `epochs`, `batch` and `imgsz`.
 
 data: ../datasets/custom # relative to this file; the format, the splits and the classes are detected automatically
@@ -15,7 +15,7 @@ data: ../datasets/custom # relative to this file; the format, the splits and the
 
 # The model
 # model: d0 # d0 to d7x, or lite0 to lite4 for edge devices: larger is slower and more accurate
-# image_size: 640x480 # the input size; raise it for small objects, and match your aspect ratio to avoid padding
+image_size: auto # the model's resolution, in the aspect ratio of your images; for small objects, try 1024x768 or more
 # pretrained: auto # COCO weights if they are available, else ImageNet weights
 
 # Anchors are fitted to your boxes, unless you set one of these

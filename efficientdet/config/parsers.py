@@ -12,12 +12,13 @@ import re
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Final
 
 from efficientdet.config.sizes import SIZES
 
 Parser = Callable[[Any], Any]
 
+AUTO: Final = "auto"
 BOOLEAN_WORDS = {
     "true": True,
     "yes": True,
@@ -150,6 +151,20 @@ def image_size(value: Any) -> tuple[int, int]:
     ):
         raise ValueError(f"expected N or WxH, with sides from {MIN_IMAGE_SIDE} to {MAX_IMAGE_SIDE}")
     return int(sides[0]), int(sides[-1])
+
+
+def or_auto(parser: Parser) -> Parser:
+    """Return a parser that accepts `AUTO` and what `parser` does, for a setting whose default is not `auto`."""
+
+    def parse(value: Any) -> Any:
+        if isinstance(value, str) and value.strip().lower() == AUTO:
+            return AUTO
+        try:
+            return parser(value)
+        except ValueError as error:
+            raise ValueError(f"{error}, or {AUTO}") from None
+
+    return parse
 
 
 def duration(value: Any) -> float:

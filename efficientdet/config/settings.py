@@ -13,6 +13,7 @@ from efficientdet.config.sizes import MODEL_OF_COEF
 from efficientdet.errors import InputError
 
 SIZE_KEYS = frozenset({"model", "compound_coef"})  # two ways to name the model size
+AUTO_KEYS = frozenset({"image_size"})  # For these, `auto` is a value of its own, and differs from the default.
 
 # Other names for settings, accepted in flags, YAML files and Python. Saved files use the canonical name, on the right.
 ALIASES = {
@@ -126,9 +127,10 @@ class Settings:
     backbone: str | None = _model(
         None, parsers.text, "NAME", "The name of a timm model that has feature maps at strides 8, 16 and 32.",
         unset="the EfficientNet of the model size")
-    image_size: tuple[int, int] | None = _model(
-        None, parsers.image_size, "N|WxH", "The input size (resolution) in pixels. Images are letterboxed: resized to "
-        "fit, then padded.", unset="from the model size")
+    image_size: tuple[int, int] | Literal["auto"] | None = _model(
+        None, parsers.or_auto(parsers.image_size), "N|WxH|auto", "The input size (resolution) in pixels. Images are "
+        "letterboxed: resized to fit, then padded. auto keeps the model's resolution, and takes the aspect ratio of "
+        "the dataset to avoid the padding.", unset="a square, from the model size")
     pretrained: str = _model(
         "auto", ("auto", "coco", "imagenet", "none"), "", "The pretrained weights to start from. auto uses the first "
         "of these that is available, and none trains from scratch.")
@@ -388,4 +390,5 @@ def _is_unset(key: str, value: Any) -> bool:
         return True
     # "auto" is also a valid name or path, so it does not unset those settings.
     is_free_text = OPTIONS[key].parse in (parsers.text, parsers.path, parsers.paths, parsers.names)
-    return getattr(DEFAULTS, key) is None and not is_free_text and isinstance(value, str) and value == "auto"
+    auto_is_default = getattr(DEFAULTS, key) is None and not is_free_text and key not in AUTO_KEYS
+    return auto_is_default and isinstance(value, str) and value == parsers.AUTO

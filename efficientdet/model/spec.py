@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
+from efficientdet.config.parsers import AUTO
 from efficientdet.config.settings import Settings
 from efficientdet.config.sizes import DEFAULT_MODEL, IMAGENET_MEAN, IMAGENET_STD, MODEL_OF_COEF, SIZES, ModelSize
 
@@ -95,9 +96,12 @@ class ModelSpec:
         )
 
     def with_overrides(self, settings: Settings) -> "ModelSpec":
-        """Return a copy with the values that the user has set in `settings`, except the model size and the classes."""
+        """Return a copy with the values that the user has set in `settings`, except the model size and the classes.
+
+        A value of `auto` changes nothing here, because it needs the dataset.
+        """
         anchors = {"scale": settings.anchor_scale, "scales": settings.anchors_scales, "ratios": settings.anchors_ratios}
-        overrides = _without_none({key: getattr(settings, key) for key in _SETTINGS_KEYS})
+        overrides = _without_none({key: value for key in _SETTINGS_KEYS if (value := getattr(settings, key)) != AUTO})
         return replace(self, anchors=replace(self.anchors, **_without_none(anchors)), **overrides)
 
     def to_settings(self) -> dict[str, Any]:

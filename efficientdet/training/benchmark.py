@@ -16,9 +16,10 @@ import torch
 
 from efficientdet.common import device as devices
 from efficientdet.common.console import format_table, log
+from efficientdet.config.parsers import AUTO
 from efficientdet.config.recipes import apply_recipe
 from efficientdet.config.resolved_settings import resolve_settings
-from efficientdet.config.settings import Settings
+from efficientdet.config.settings import AUTO_KEYS, Settings
 from efficientdet.data.build import load_dataset
 from efficientdet.data.collate import Batch, collate, empty_batch
 from efficientdet.data.dataloader import BatchRequest
@@ -34,6 +35,7 @@ from efficientdet.training.hardware import (
     num_processes,
     setup_device,
 )
+from efficientdet.training.model_setup import fit_input
 from efficientdet.training.parallel.data_parallel import shard_batch
 from efficientdet.training.parallel.distributed import World, current_world, launched_world, log_on_main_only
 from efficientdet.training.parallel.spawn import launch
@@ -62,9 +64,14 @@ def benchmark(settings: Settings, workload: Workload) -> dict[str, Any] | None:
     The results of the first part are repeated at the top level of the document.
     """
     device = device_name(settings)
+    has_dataset = settings.data is not None or settings.project_name is not None
+    if has_dataset and any(getattr(settings, key) == AUTO for key in AUTO_KEYS):
+        spec = ModelSpec.standard(settings.model_name, ()).with_overrides(settings)
+        spec = fit_input(spec, settings, load_dataset(settings).splits["train"])
+        settings = replace(settings, **{key: getattr(spec, key) for key in AUTO_KEYS})
     with ExitStack() as stack:
         step_only = workload.parts == ("step",)
-        if step_only or (settings.data is None and settings.project_name is None):
+        if step_only or not has_dataset:
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             data = generate_shapes(scratch / "shapes", train=1 if step_only else 32, val=1, size=(640, 480))
             unset: dict[str, Any] = dict.fromkeys(["train_set", "val_set", "obj_list", "class_map"])

@@ -3,16 +3,21 @@
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 
 from efficientdet.common import device as devices
 from efficientdet.common.console import format_list, log
 from efficientdet.config.resolved_settings import ResolvedSettings
+from efficientdet.config.settings import Settings
+from efficientdet.data.build import log_problems
 from efficientdet.data.dataloader import SHARED_MEMORY_ADVICE, is_out_of_shared_memory
-from efficientdet.data.dataset_index import Split
+from efficientdet.data.dataset_index import DatasetIndex, Split
+from efficientdet.dataset_check.input_size import recommend_input
+from efficientdet.dataset_check.quick_checks import run_quick_checks
 from efficientdet.errors import DivergedError, TrainingError
+from efficientdet.model.spec import ModelSpec
 from efficientdet.training.train_state import StepResult, TrainState
 
 MAX_SKIPPED_IN_A_ROW = 10
@@ -152,6 +157,13 @@ class Diagnostics:
         if name not in self.state.hints_given:
             self.state.hints_given.append(name)
             log.warning("%s", message)
+
+
+def log_dataset_problems(index: DatasetIndex, spec: ModelSpec, settings: Settings) -> None:
+    """Log the problems of `index`, and what limits the model `spec` on it. `settings` are as the user gave them."""
+    checks = [problem for problem in run_quick_checks(index, spec) if problem.kind != "small_boxes"]
+    advice = recommend_input(spec, settings, index.splits["train"])
+    log_problems(replace(index, problems=(*index.problems, *checks, *advice)))
 
 
 @contextmanager

@@ -8,16 +8,19 @@ import torch
 
 from efficientdet.common import device as devices
 from efficientdet.common.console import log
+from efficientdet.config.parsers import AUTO
 from efficientdet.config.recipes import RECIPES
 from efficientdet.config.resolved_settings import ResolvedSettings
 from efficientdet.config.settings import Settings
 from efficientdet.data.dataloader import BatchLoader, sequential_requests
 from efficientdet.data.dataset import CocoDataset
-from efficientdet.data.dataset_index import DatasetIndex
+from efficientdet.data.dataset_index import DatasetIndex, Split
 from efficientdet.data.label_overlap import has_one_label_per_object
 from efficientdet.data.transforms import Normalizer
+from efficientdet.dataset_check.input_size import with_fitted_input
 from efficientdet.model.activation_checkpoint import apply_activation_checkpointing
 from efficientdet.model.autoanchor import with_fitted_anchors
+from efficientdet.model.backbone import pretrained_config
 from efficientdet.model.batch_norm import batch_norms
 from efficientdet.model.efficientdet import EfficientDet, ModelWithLoss
 from efficientdet.model.spec import ModelSpec
@@ -27,6 +30,7 @@ NMS_THRESHOLD_WITH_VOTING = 0.6
 
 def fit_spec_to_dataset(spec: ModelSpec, settings: Settings, index: DatasetIndex) -> ModelSpec:
     """Adapt a new run's `spec` to the dataset `index`, wherever `settings` leave the choice open."""
+    spec = fit_input(spec, settings, index.splits["train"])
     fitted = with_fitted_anchors(spec, settings, index.splits["train"].box_sizes_at(spec.image_size))
     if (anchors := fitted.anchors) != spec.anchors:
         ratios = ", ".join(f"{width:g}x{height:g}" for width, height in anchors.ratios)
@@ -42,6 +46,15 @@ def fit_spec_to_dataset(spec: ModelSpec, settings: Settings, index: DatasetIndex
     agnostic_nms = has_one_label_per_object(index.splits["train"], nms_threshold)
     fitted = fitted.with_levels(index.levels)
     return replace(fitted, box_voting=voting, nms_threshold=nms_threshold, agnostic_nms=agnostic_nms)
+
+
+def fit_input(spec: ModelSpec, settings: Settings, train: Split) -> ModelSpec:
+    """Return `spec` with what the values `auto` in `settings` mean for the split `train`."""
+    config = pretrained_config(spec.backbone)
+    if settings.image_size == AUTO and config is not None and config.fixed_input_size:
+        log.info("The backbone %s has a fixed input size, so --image_size auto does not change it.", spec.backbone)
+        settings = replace(settings, image_size=spec.image_size)
+    return with_fitted_input(spec, settings, train)
 
 
 def freeze(network: EfficientDet, settings: ResolvedSettings) -> None:

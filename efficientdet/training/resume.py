@@ -8,9 +8,11 @@ from typing import Any
 import torch
 
 from efficientdet.common.console import log
+from efficientdet.config.parsers import AUTO
 from efficientdet.config.project import TrainRequest
 from efficientdet.config.recipes import RECIPES, Origin, apply_recipe
 from efficientdet.config.settings import (
+    AUTO_KEYS,
     OPTIONS,
     Settings,
     override_settings,
@@ -211,6 +213,9 @@ def _plan_resumed_run(request: TrainRequest, folder: Path, file: Path, checkpoin
         raise InputError(f"{file} holds weights only. Resume from a run's {LAST}, or start a new run with -w.")
     stored, user_values = (parse_settings(each, str(file)) for each in (checkpoint.settings, saved["asked"]))
     overrides = with_model_name(_find_overrides(request, saved["in_file"], stored))
+    # The run has made its choice for `auto` already.
+    decided = AUTO_KEYS & (stored.keys() | user_values.keys())
+    overrides = {key: value for key, value in overrides.items() if not (key in decided and value == AUTO)}
     old, new = serialize_settings(with_model_name(stored)), serialize_settings(overrides)
     changes = {key: f"{key} {old.get(key, 'auto')} -> {new[key]}" for key in overrides if new[key] != old.get(key)}
     if forbidden := [text for key, text in changes.items() if OPTIONS[key].change == "fixed"]:

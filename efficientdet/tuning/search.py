@@ -12,6 +12,7 @@ from typing import Any
 
 from efficientdet.common.console import format_command, log
 from efficientdet.common.files import cache_folder
+from efficientdet.config.parsers import AUTO
 from efficientdet.config.project import TrainRequest
 from efficientdet.config.recipes import AUGMENTATION_PRESETS, NO_AUGMENTATION
 from efficientdet.config.settings import (
@@ -28,9 +29,9 @@ from efficientdet.data.dataset import CocoDataset
 from efficientdet.data.dataset_index import DatasetIndex
 from efficientdet.data.image_cache import MAX_DISK_FRACTION
 from efficientdet.data.transforms import Resizer, build_augmenter
-from efficientdet.dataset_check.quick_checks import log_quick_checks
 from efficientdet.errors import InputError, Interrupted, TrainingError
 from efficientdet.model.spec import ModelSpec
+from efficientdet.training.diagnostics import log_dataset_problems
 from efficientdet.training.hardware import default_batch_size
 from efficientdet.training.resume import PER_COMMAND_SETTINGS, ResumePlan, RunStart, prepare_start
 from efficientdet.training.run_folder import contains_run, lock_folder, new_run_folder
@@ -188,7 +189,7 @@ def _create_search(
     # Preparing the first trial here builds the dataset index and downloads the weights once, for all trials.
     index = load_dataset(settings)
     start = prepare_start(ResumePlan(settings, {}, {}), index)
-    log_quick_checks(index, start.network.spec)
+    log_dataset_problems(index, start.network.spec, settings)
     space = _build_space(settings, start, request)
     pinned: dict[str, Any] = {key: start.config[key] for key in ("num_epochs", "val_interval", "batch_size")}
     if settings.load_weights is None and not space.keys() & _INITIAL_WEIGHTS_KEYS:
@@ -244,7 +245,8 @@ def _image_cache_fits_on_disk(index: DatasetIndex, spec: ModelSpec, settings: Se
 
 
 def _resume_search(state: SearchState, requested: Mapping[str, Any], request: TrainRequest) -> SearchState:
-    previous = serialize_settings(vars(DEFAULTS)) | with_model_name(state.asked)
+    # An older search did not store `image_size: auto`, which meant the default then.
+    previous = serialize_settings(vars(DEFAULTS)) | {"image_size": AUTO} | with_model_name(state.asked)
     # An older search did not pin its batch size. Its remaining trials must not get a new one from their devices.
     previous["batch_size"] = state.pinned.setdefault("batch_size", previous["batch_size"])
     searched = state.block.keys() | (SIZE_KEYS if SIZE_KEYS & state.block.keys() else set())

@@ -1,0 +1,67 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from efficientdet.config.settings import Settings, parse_settings
+from efficientdet.data.build import load_dataset
+from efficientdet.dataset_check.input_size import recommend_input, with_fitted_input
+from efficientdet.model.spec import ModelSpec
+
+
+@pytest.fixture(scope="module")
+def split_of(few_shapes):
+    """Makes a split with these image sizes. Every image has a square box of each of `sides`, in a class of its own."""
+    real = load_dataset(Settings(data=few_shapes)).splits["train"]
+
+    def make(sizes, sides=(100,)):
+        count = len(sizes) * len(sides)
+        return replace(
+            real,
+            sizes=np.array(sizes, np.int32),
+            offsets=np.arange(0, count + 1, len(sides)),
+            boxes=np.tile([[0.0, 0, side, side] for side in sides], (len(sizes), 1)),
+            labels=np.tile(range(len(sides)), len(sizes)),
+            crowd=np.zeros(count, bool),
+        )
+
+    return make
+
+
+def fit(split, **flags):
+    settings = Settings(**parse_settings(flags))
+    spec = with_fitted_input(ModelSpec.standard(settings.model, "abc").with_overrides(settings), settings, split)
+    return spec, recommend_input(spec, settings, split)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "model", "expected"),
+    [
+        ([(1920, 1080)], "d0", (512, 288)),
+        ([(1920, 1080)], "lite0", (320, 192)),
+        ([(480, 640)], "d0", (384, 512)),
+        ([(1920, 1080), (640, 480)], "d0", (512, 384)),
+        ([(1920, 1080)] * 9 + [(1080, 1920)], "d0", (512, 512)),
+        ([(1920, 1080)] * 99 + [(1080, 1920)], "d0", (512, 288)),
+        ([(2000, 1)], "d0", (512, 32)),
+    ],
+)
+def test_auto_drops_the_padding_and_keeps_the_resolution(split_of, sizes, model, expected):
+    spec, problems = fit(split_of(sizes), model=model, image_size="Auto")
+    assert (spec.image_size, problems) == (expected, [])
+
+
+def test_the_default_stays_square_and_padding_is_reported_with_a_flag_that_keeps_the_resolution(split_of):
+    wide = split_of([(1920, 1080)])
+    spec, (problem,) = fit(wide)
+    assert spec.image_size == (512, 512) and "44% of each image is padding" in problem.message
+    assert "--image_size auto (512x288)" in problem.fix
+    assert "--image_size 1024x576 " in fit(wide, image_size=1024)[1][0].fix
+    assert fit(wide, image_size="1024x576")[1] == fit(split_of([(640, 600)]))[1] == []
+
+
+def test_the_size_for_small_boxes_has_no_padding_and_solves_the_problem(split_of):
+    split = split_of([(1920, 1080)], [12])
+    (problem,) = fit(split)[1]
+    assert (problem.severity, problem.fix) == ("warning", "Train with --image_size 960x544.")
+    assert fit(split, image_size="960x544")[1] == []
