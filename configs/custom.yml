@@ -25,6 +25,7 @@ image_size: auto # the model's resolution, in the aspect ratio of your images; f
 
 # Training
 # num_epochs: 50
+# time_budget: 30m # fit the whole schedule to this time; num_epochs is then only an upper limit
 # batch_size: 8 # over all devices; without this line, 8 per device
 # es_patience: 10 # early stopping: stop after this many validations without a better mAP
 

@@ -181,6 +181,18 @@ def duration(value: Any) -> float:
     return number(0, above=True)(sum(float(count) * seconds_per_unit[unit] for count, unit in re.findall(part, string)))
 
 
+def optional_duration(value: Any) -> float:
+    """Parse `value` as a `duration`, or as 0, which turns the setting off."""
+    return 0.0 if _to_float(value) == 0 else duration(value)
+
+
+def format_duration(seconds: float) -> str:
+    """Return `seconds` as text that `duration` reads, such as `1h30m`."""
+    minutes, rest = divmod(round(seconds, 3), 60)
+    parts = zip((*divmod(minutes, 60), round(rest, 3)), "hms", strict=True)
+    return "".join(f"{count:.10g}{unit}" for count, unit in parts if count) or "0s"
+
+
 def color(*, positive: bool) -> Parser:
     """Return a parser for (red, green, blue), each from 0 to 1. With `positive`, 0 is excluded."""
 

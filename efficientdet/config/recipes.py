@@ -20,6 +20,8 @@ AUGMENTATION_PRESETS: dict[str, dict[str, Any]] = {
     "strong": NO_AUGMENTATION | {"flip": 0.5, "scale_jitter": (0.5, 1.6), "color_jitter": 0.3, "mosaic": 1.0},
 }
 CLOSE_MOSAIC_AT = 0.85  # The rest of a stage trains on whole images, like the ones that validation uses.
+# The settings whose values a recipe may choose from the length of the stage.
+SCHEDULE_KEYS = ("num_epochs", "val_interval", "lr", "warmup_epochs", "ema_decay")
 _SHORT_RUN_STEPS = 600  # Longer runs get a lower learning rate.
 
 
@@ -40,7 +42,7 @@ class Recipe:
     box_voting: bool
     num_epochs: Callable[[int, Origin], int]  # from the number of training images
     hyperparameters: Callable[[Settings, str, int, Origin, float], dict[str, Any]]
-    bn_momentum: Callable[[int, int, int], float]  # from the batch size, the training images and the epochs
+    bn_momentum: Callable[[int, int, float], float]  # from the batch size, the training images and the epochs
 
 
 def _default_num_epochs(num_images: int, origin: Origin) -> int:
@@ -66,7 +68,7 @@ def _default_hyperparameters(
     }
 
 
-def _default_bn_momentum(batch_size: int, num_images: int, num_epochs: int) -> float:
+def _default_bn_momentum(batch_size: int, num_images: int, num_epochs: float) -> float:
     """The running statistics average over at least 80 images, and over 1% of a long run."""
     return min(max(batch_size / max(80, 0.01 * num_images * num_epochs), 0.01), 0.25)
 
@@ -119,7 +121,12 @@ RECIPES = {recipe.name: recipe for recipe in (DEFAULT, PAPER)}
 
 
 def apply_recipe(
-    settings: Settings, num_images: int, origin: Origin, stage_start: float = 0.0, mosaic_fraction: float = 1.0
+    settings: Settings,
+    num_images: int,
+    origin: Origin,
+    stage_start: float = 0.0,
+    mosaic_fraction: float = 1.0,
+    stage_epochs: float | None = None,
 ) -> dict[str, Any]:
     """Return the value of every setting, with the recipe's choice wherever the user made none.
 
@@ -129,11 +136,12 @@ def apply_recipe(
         origin: How much of the network is pretrained.
         stage_start: The epochs that were done before this stage.
         mosaic_fraction: The fraction of the training boxes that are small enough for a mosaic.
+        stage_epochs: The length of the stage, if a time budget decides it instead of `num_epochs`.
     """
     recipe = RECIPES[settings.recipe]
     optim = settings.optim or recipe.optim
     num_epochs = settings.num_epochs or math.ceil(stage_start) + recipe.num_epochs(num_images, origin)
-    stage_epochs = max(num_epochs - stage_start, 1e-3)
+    stage_epochs = stage_epochs or max(num_epochs - stage_start, 1e-3)
     chosen = {
         "optim": optim,
         "num_epochs": num_epochs,

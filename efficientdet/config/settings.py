@@ -247,8 +247,12 @@ class Settings:
         120.0, parsers.duration, "DURATION", "The maximum training time between checkpoints, in seconds or with a "
         "unit, such as 5m.")
     max_time: float | None = _run(
-        None, parsers.duration, "DURATION", "A time limit, such as 3h. When it is reached, save a checkpoint and exit.",
-        unset="none")
+        None, parsers.duration, "DURATION", "A time limit for this command, such as 3h. When it is reached, save a "
+        "checkpoint and exit. The schedule stays the same, so the run may need a resume.", unset="none")
+    time_budget: float | None = _run(
+        None, parsers.optional_duration, "DURATION", "Fit the whole schedule to this time, such as 30m, and end with a "
+        "finished, validated model. num_epochs is then only an upper limit. 0 turns it off.", unset="none",
+        change="stage")
     debug: bool = _run(False, parsers.boolean, "BOOL", "Save images of training batches with their predictions.")
     search: dict[str, Any] | None = _run(
         None, parsers.mapping, "BLOCK", "The hyperparameter search space of `tune` (YAML only).",

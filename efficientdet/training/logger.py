@@ -16,6 +16,7 @@ from tensorboardX.proto.summary_pb2 import Summary
 
 from efficientdet.common.console import format_command, log
 from efficientdet.common.files import make_folder
+from efficientdet.config.parsers import format_duration
 from efficientdet.config.resolved_settings import ResolvedSettings
 from efficientdet.data.collate import Batch
 from efficientdet.data.dataset import CocoDataset
@@ -157,19 +158,29 @@ def log_setup(settings: ResolvedSettings, world: World, network: EfficientDet, n
     num_parameters = sum(parameter.numel() for parameter in network.parameters())
     active = ", ".join(f"{key} {value}" for key, value in settings.augmentation.items() if value not in (0, (1, 1)))
     frozen = ["backbone and BiFPN"] * settings.head_only + ["BatchNorm statistics"] * settings.freeze_bn
+    length = f"{settings.num_epochs} epochs"
+    if settings.time_budget:
+        length = f"a time budget of {format_duration(settings.time_budget)}, in epochs"
     lines = [
         f"Model: {spec.size.name} with {spec.backbone}, input size {spec.image_size[0]}x{spec.image_size[1]}, "
         f"{num_parameters / 1e6:.1f} million parameters",
-        f"Recipe: {settings.recipe.name}, {settings.num_epochs} epochs of "
-        f"{math.ceil(num_images / settings.batch_size)} steps, batch size {settings.batch_size}",
-        f"  {settings.optim}, learning rate {settings.lr:g} (backbone x{settings.backbone_lr_factor:g}), "
-        f"warm-up {settings.warmup_epochs:g} epochs, weight decay {settings.weight_decay:g}, "
-        f"EMA decay {settings.ema_decay:g}, BatchNorm momentum {settings.bn_momentum:.2g}",
+        f"Recipe: {settings.recipe.name}, {length} of {math.ceil(num_images / settings.batch_size)} steps, "
+        f"batch size {settings.batch_size}",
+        "" if settings.time_budget else describe_optimizer(settings),  # A time budget prints it with its plan.
         f"  augmentation {settings.augment}" + (f": {active}" if active else ""),
         f"  frozen: {'; '.join(frozen)}" if frozen else "",
         describe_hardware(settings, world),
     ]
     log.info("%s", "\n".join(filter(None, lines)))
+
+
+def describe_optimizer(settings: ResolvedSettings) -> str:
+    """Return an indented line with the optimizer and the schedule of `settings`."""
+    return (
+        f"  {settings.optim}, learning rate {settings.lr:g} (backbone x{settings.backbone_lr_factor:g}), "
+        f"warm-up {settings.warmup_epochs:g} epochs, weight decay {settings.weight_decay:g}, "
+        f"EMA decay {settings.ema_decay:g}, BatchNorm momentum {settings.bn_momentum:.2g}"
+    )
 
 
 def metrics_line(state: TrainState, validation: ValidationResult) -> dict[str, Any]:
@@ -227,6 +238,8 @@ def log_summary(stop_reason: int, folder: Path, events_folder: Path | None, stat
         if stop_reason != OUT_OF_TIME:
             raise Interrupted(stop_reason, advice)
         log.info("--max_time was reached. %s", advice)
+        if state.best_epoch is None and not state.budget.seconds_used:
+            log.info("There is no %s yet. --time_budget fits a whole run to a time, and always writes it.", BEST)
     else:
         if events_folder and state.out_of_patience(patience):
             log.info("Stopped early: mAP has not improved in %d validations.", patience)

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from efficientdet.config.resolved_settings import ResolvedSettings
+from efficientdet.training.train_state import BudgetState
 
 # Each takes the learning rate after warm-up, and the progress through the stage from 0 to 1.
 LR_DECAYS = {
@@ -18,9 +19,12 @@ class LRScheduler:
 
     settings: ResolvedSettings
     stage_start: float = 0.0  # in epochs
+    budget: BudgetState | None = None  # With a time budget, the progress comes from here.
 
     def progress(self, epochs_done: float) -> float:
         """Return the fraction of the stage that is complete after `epochs_done` epochs of the run."""
+        if self.budget is not None:
+            return self.budget.progress
         length = self.settings.num_epochs - self.stage_start
         return min(max((epochs_done - self.stage_start) / length, 0.0), 1.0) if length > 0 else 1.0
 

@@ -1,5 +1,6 @@
 """Deciding between a new run, a resumed run and a new stage of a run, and loading what it starts from."""
 
+import math
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -8,9 +9,9 @@ from typing import Any
 import torch
 
 from efficientdet.common.console import log
-from efficientdet.config.parsers import AUTO
+from efficientdet.config.parsers import AUTO, format_duration
 from efficientdet.config.project import TrainRequest
-from efficientdet.config.recipes import RECIPES, Origin, apply_recipe
+from efficientdet.config.recipes import RECIPES, SCHEDULE_KEYS, Origin, apply_recipe
 from efficientdet.config.settings import (
     AUTO_KEYS,
     OPTIONS,
@@ -29,7 +30,7 @@ from efficientdet.training.logger import IMAGENET_FALLBACK, RANDOM_FALLBACK
 from efficientdet.training.model_setup import fit_spec_to_dataset
 from efficientdet.training.recovery import load_saved_run
 from efficientdet.training.run_folder import can_resume, check_no_run_in, lock_folder, newest_run
-from efficientdet.training.train_state import TrainState
+from efficientdet.training.train_state import BudgetState, TrainState
 from efficientdet.weights.checkpoint import Checkpoint
 from efficientdet.weights.convert.yaed import newest_yaed_checkpoint, parse_epoch_and_step
 from efficientdet.weights.paths import BEST, LAST
@@ -68,6 +69,9 @@ class RunStart:
     origin: Origin = "none"
     state: TrainState = field(default_factory=TrainState)
     fingerprints: dict[str, str] = field(default_factory=dict)  # of the train and val splits
+    open_keys: tuple[
+        str, ...
+    ] = ()  # of `config`. Their values depend on a time budget, so the run does not store them.
 
 
 def plan_resume(request: TrainRequest, stack: ExitStack) -> ResumePlan:
@@ -104,11 +108,14 @@ def plan_resume(request: TrainRequest, stack: ExitStack) -> ResumePlan:
 def state_if_finished(plan: ResumePlan) -> TrainState | None:
     """If `plan` resumes a run that has nothing left to train, say so and return its state."""
     settings = plan.settings
-    if not plan.saved or settings.num_epochs is None:
+    if not plan.saved:
         return None
     state = TrainState.from_dict(plan.saved["state"])
+    if plan.new_stage:
+        state.budget = BudgetState()
     patience = 0 if plan.new_stage else settings.es_patience
-    if not state.is_finished(settings.num_epochs, patience):
+    num_epochs = settings.num_epochs or math.inf
+    if not state.is_finished(num_epochs, patience):
         return None
     if state.best_epoch is None:
         raise InputError(
@@ -118,6 +125,10 @@ def state_if_finished(plan: ResumePlan) -> TrainState | None:
     if state.out_of_patience(patience):
         log.info(
             "%s has finished: it stopped early, at epoch %d. --es_patience 0 resumes it.", plan.folder, state.epoch
+        )
+    elif state.epoch < num_epochs:
+        log.info(
+            "%s has finished its time budget. Another --time_budget trains it further, for that long.", plan.folder
         )
     else:
         log.info("%s has finished its %d epochs. A higher --num_epochs trains it further.", plan.folder, state.epoch)
@@ -146,13 +157,18 @@ def prepare_start(plan: ResumePlan, index: DatasetIndex) -> RunStart:
             state.best_ap = state.best_epoch = None
         network = replace(plan.checkpoint, spec=plan.checkpoint.spec.with_overrides(settings)).network()
         if plan.new_stage:
-            state.start_stage(len(train_split))
+            has_new_budget = settings.time_budget != plan.checkpoint.settings.get("time_budget")
+            state.start_stage(len(train_split), restart_clock=has_new_budget or state.budget.is_spent)
         log.info("Resuming %s at step %d, in epoch %d.", plan.folder, state.step, state.epoch + 1)
+        if settings.time_budget:
+            seconds_left = max(round(settings.time_budget - state.budget.seconds_used), 0)
+            log.info("The time budget has %s left.", format_duration(seconds_left))
     mosaic_fraction = train_split.mosaic_fraction(network.spec.image_size)
     config = apply_recipe(settings, len(train_split), origin, state.stage_start, mosaic_fraction)
     if config["flip"] and (mirrored := left_right_classes(index.classes)):
         log.warning("A horizontal flip swaps the classes %s, but not their labels. Set --flip 0.", mirrored)
-    return RunStart(network, config | network.spec.to_settings(), origin, state, dataset_fingerprints(index))
+    open_keys = tuple(key for key in SCHEDULE_KEYS if settings.time_budget and getattr(settings, key) is None)
+    return RunStart(network, config | network.spec.to_settings(), origin, state, dataset_fingerprints(index), open_keys)
 
 
 def dataset_fingerprints(index: DatasetIndex) -> dict[str, str]:
@@ -217,6 +233,7 @@ def _plan_resumed_run(request: TrainRequest, folder: Path, file: Path, checkpoin
     decided = AUTO_KEYS & (stored.keys() | user_values.keys())
     overrides = {key: value for key, value in overrides.items() if not (key in decided and value == AUTO)}
     old, new = serialize_settings(with_model_name(stored)), serialize_settings(overrides)
+    old.setdefault("time_budget", 0.0)
     changes = {key: f"{key} {old.get(key, 'auto')} -> {new[key]}" for key in overrides if new[key] != old.get(key)}
     if forbidden := [text for key, text in changes.items() if OPTIONS[key].change == "fixed"]:
         raise InputError(
@@ -228,10 +245,10 @@ def _plan_resumed_run(request: TrainRequest, folder: Path, file: Path, checkpoin
     if stage_changes := [text for key, text in changes.items() if OPTIONS[key].change == "stage"]:
         # The recipe chooses again every value that the user has left open.
         values = {key: value for key, value in values.items() if OPTIONS[key].change != "stage"} | user_values
-        if "num_epochs" not in overrides and saved["epochs_done"] >= stored["num_epochs"]:
+        if "num_epochs" not in overrides and saved["epochs_done"] >= stored.get("num_epochs", math.inf):
             values.pop("num_epochs", None)
             user_values.pop("num_epochs", None)
-        elif "num_epochs" not in overrides:
+        elif "num_epochs" not in overrides and "num_epochs" in stored and not values.get("time_budget"):
             values["num_epochs"] = stored["num_epochs"]
     return ResumePlan(
         Settings(**values),

@@ -1,4 +1,4 @@
-"""The progress of a run. last.pth stores the fields of `TrainState` and `RunningMetrics` under these names."""
+"""The progress of a run. last.pth stores the fields of `TrainState` and of its parts under these names."""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -30,6 +30,21 @@ class RunningMetrics:
 
 
 @dataclass
+class BudgetState:
+    """The position of a stage in its time budget."""
+
+    seconds_used: float = 0.0  # by all commands, up to the last save
+    progress: float = 0.0  # through the schedule, from 0 to 1
+    planned_epochs: float | None = None  # the length of the stage, once its first steps have been timed
+    validation_seconds: float | None = None  # of the last validation
+
+    @property
+    def is_spent(self) -> bool:
+        """Whether the last step is done. Its validation may still be due."""
+        return self.progress >= 1
+
+
+@dataclass
 class TrainState:
     """The counters, the best score and the early stopping state of a run."""
 
@@ -48,11 +63,13 @@ class TrainState:
     tally: RunningMetrics = field(default_factory=RunningMetrics)
     history: list[dict[str, Any]] = field(default_factory=list)  # the lines of metrics.jsonl
     hints_given: list[str] = field(default_factory=list)  # the names of the warnings that were shown
+    budget: BudgetState = field(default_factory=BudgetState)  # format 1 lacks it
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "TrainState":
         """Rebuild the state from `stored`, the result of `dataclasses.asdict`."""
-        return cls(**{**stored, "tally": RunningMetrics(**stored["tally"])})
+        parts = {"tally": RunningMetrics(**stored["tally"]), "budget": BudgetState(**stored.get("budget", {}))}
+        return cls(**stored | parts)
 
     def record_step(self, result: StepResult, num_images: int, seconds: float) -> None:
         """Count a step on `num_images` images that took `seconds` and gave `result`."""
@@ -93,16 +110,23 @@ class TrainState:
         """Return whether early stopping ends the run. A `patience` of 0 never does."""
         return 0 < patience <= self.validations_without_gain
 
-    def is_finished(self, num_epochs: int, patience: int) -> bool:
-        """Return whether the run has done its `num_epochs`, or has run out of `patience`."""
-        return self.epoch >= num_epochs or self.out_of_patience(patience)
+    def is_finished(self, num_epochs: float, patience: int) -> bool:
+        """Return whether the run has done its `num_epochs`, or has run out of its time budget or of `patience`."""
+        is_out_of_time = self.budget.is_spent and not self.images_used  # The last validation closes its epoch.
+        return self.epoch >= num_epochs or is_out_of_time or self.out_of_patience(patience)
 
     def epochs_done(self, num_images: int) -> float:
         """Return the position in the run, in epochs of `num_images` images."""
         return self.epoch + min(self.images_used / num_images, 1.0)
 
-    def start_stage(self, num_images: int) -> None:
-        """Restart the schedule and early stopping at the current position. An epoch has `num_images` images."""
+    def start_stage(self, num_images: int, restart_clock: bool) -> None:
+        """Restart the schedule and early stopping at the current position.
+
+        Args:
+            num_images: The number of images in an epoch.
+            restart_clock: Whether the stage gets a whole time budget. Otherwise it gets what the last one has left.
+        """
         self.stage_start = self.epochs_done(num_images)
+        self.budget = BudgetState(0.0 if restart_clock else self.budget.seconds_used)
         self.ap_to_beat = None
         self.validations_without_gain = self.skipped_in_a_row = 0

@@ -12,17 +12,18 @@ import torch
 from torch import Tensor
 
 from efficientdet.common import device as devices
-from efficientdet.common.console import Progress
+from efficientdet.common.console import Progress, log
 from efficientdet.common.process import STOP_SIGNALS, GracefulStop
+from efficientdet.config.parsers import format_duration
 from efficientdet.config.recipes import CLOSE_MOSAIC_AT
-from efficientdet.config.resolved_settings import ResolvedSettings
+from efficientdet.config.resolved_settings import ResolvedSettings, with_stage_length
 from efficientdet.data.collate import Batch, dummy_batch
 from efficientdet.data.dataloader import BatchLoader, BatchRequest
 from efficientdet.data.dataset import CocoDataset
 from efficientdet.data.dataset_index import DatasetIndex
 from efficientdet.data.sampler import BatchSampler
 from efficientdet.data.transforms import Normalizer, Resizer, build_augmenter
-from efficientdet.model.batch_norm import running_stats
+from efficientdet.model.batch_norm import batch_norms, running_stats
 from efficientdet.model.efficientdet import ModelWithLoss
 from efficientdet.model.loss import CRITERIA
 from efficientdet.training import logger, model_setup
@@ -37,6 +38,7 @@ from efficientdet.training.parallel.data_parallel import CustomDataParallel, Sha
 from efficientdet.training.parallel.distributed import World
 from efficientdet.training.resume import ResumePlan, RunStart
 from efficientdet.training.run_folder import Run, create_run_folder
+from efficientdet.training.time_budget import DurationNotice, TimeBudget
 from efficientdet.training.train_state import RunningMetrics, StepResult
 from efficientdet.training.validator import Validator
 
@@ -61,6 +63,7 @@ class Trainer:
 
     writer: TensorBoardWriter | None = None  # Only rank 0 writes files.
     checkpointer: Checkpointer | None = None
+    budget: TimeBudget | None = None
 
     def __init__(
         self,
@@ -74,6 +77,7 @@ class Trainer:
     ) -> None:
         self.settings = settings
         self.world = world
+        self.start = start
         self.state = start.state
         self.callbacks = callbacks if world.is_main else ()
         self.device = torch.device(settings.device)
@@ -122,6 +126,11 @@ class Trainer:
         self.diagnostics = Diagnostics(settings, self.state, self.train_set.split, world.size)
         if plan is None:
             return
+        sizes = len(self.train_set), len(self.val_set)
+        self.duration_notice = DurationNotice(settings, self.state, *sizes, world.size)
+        if settings.time_budget:
+            self.budget = TimeBudget(settings, self.state, world, *sizes, start.open_keys)
+            self._fit_schedule(self.budget)
         logger.log_dataset(index.layout, self.train_set, self.val_set, cache_modes)
         logger.log_setup(settings, world, self.network, len(self.train_set))
         if plan.checkpoint:
@@ -133,7 +142,7 @@ class Trainer:
             self.writer = stack.enter_context(closing(writer))
 
     def train(self) -> Run:
-        """Train until the last epoch, early stopping or `max_time`, and return the run.
+        """Train until the last epoch, the end of the time budget, early stopping or `max_time`, and return the run.
 
         Raises:
             Interrupted: A signal stopped the run. It was saved first.
@@ -144,7 +153,8 @@ class Trainer:
         num_images = len(self.train_set)
         images_done = state.epoch * num_images + min(state.images_used, num_images)
         stop_reason = 0
-        with self.stop, Progress("Training", settings.num_epochs * num_images, done=images_done) as progress:
+        total = None if self.budget else settings.num_epochs * num_images
+        with self.stop, Progress("Training", total, done=images_done) as progress:
             self.save_checkpoint()
             batches = self.train_loader.batches(self._batch_requests(state.epoch, state.images_used))
             while not stop_reason and not state.is_finished(settings.num_epochs, settings.es_patience):
@@ -169,6 +179,8 @@ class Trainer:
         settings = self.settings
         state = self.state
         for indices, epochs_done in self.sampler.batches(state.epoch, state.images_used):
+            if state.budget.is_spent:
+                break
             step_start = time.perf_counter()
             shards = shard_batch(len(indices), self.world, settings.accumulate)
             micro_batches = [(shard, next(batches)) for shard in shards]
@@ -181,10 +193,14 @@ class Trainer:
             if self.writer:
                 self.writer.log_step(state, result, lr, len(indices) / seconds)
             self.diagnostics.after_step(result, indices, data_seconds, self._sync_seconds, seconds)
+            if self.budget is None:
+                self.duration_notice.after_step(seconds)
+            elif self.budget.after_step(seconds):
+                self._fit_schedule(self.budget)
+                log.info("%s", logger.describe_optimizer(self.settings))
             if settings.debug and self.world.is_main and state.images_used == len(indices):
                 logger.save_debug_images(self.folder, micro_batches[0][1], self.ema.network, self.normalizer, state)
-            loss = state.tally.loss / max(state.tally.steps, 1)
-            progress.advance(len(indices), f"epoch {state.epoch + 1}/{settings.num_epochs}, loss {loss:.3f}")
+            progress.advance(len(indices), self._progress_note())
             if result.stop_reason:
                 return result.stop_reason
             due_by_steps = settings.save_interval and state.step % settings.save_interval == 0
@@ -276,12 +292,14 @@ class Trainer:
         """Validate and save if that is due, and return the reason to stop the run, or 0."""
         settings = self.settings
         state = self.state
-        is_last = state.epoch + 1 == settings.num_epochs
+        is_last = state.epoch + 1 == settings.num_epochs or state.budget.is_spent
         if is_last and state.skipped_in_a_row and not state.tally.steps:  # a short run that skipped every step
             raise self.diagnostics.divergence_error()
-        if (state.epoch + 1) % settings.val_interval and not is_last:
+        is_due = self.budget.is_validation_due() if self.budget else (state.epoch + 1) % settings.val_interval == 0
+        if not (is_due or is_last):
             state.next_epoch()
             return 0
+        validation_start = time.perf_counter()
         validation = self.validator.validate(self.ema.network, lambda: bool(self.stop.signal_number))
         if validation is None:  # A signal interrupted it. The resumed run starts with this validation.
             return max(self.world.all_gather(self.stop.signal_number))
@@ -291,18 +309,22 @@ class Trainer:
         state.history.append(metrics)
         state.score_threshold = validation.scores.threshold
         is_best = state.record_score(metrics["AP"], settings.es_min_delta)
-        logger.log_epoch(metrics, settings.num_epochs, is_best)
+        logger.log_epoch(metrics, self._expected_epochs(), is_best)
         self.diagnostics.after_validation(self.lr_scheduler.progress(state.epoch), validation.num_detections)
         state.tally = RunningMetrics()
         if self.writer and self.checkpointer:
             self.writer.log_validation(state.step, validation)
             self.checkpointer.save_validation(self.ema.network, is_best)
+        if self.budget:
+            state.budget.validation_seconds = time.perf_counter() - validation_start
         if state.is_finished(settings.num_epochs, settings.es_patience) or not state.skipped_in_a_row:
             self.save_checkpoint()
         return 0
 
     def save_checkpoint(self) -> None:
         """Write last.pth."""
+        if self.budget:
+            self.budget.record_time()
         if self.checkpointer:
             self.checkpointer.save_last(self.ema.network, self.state_dict())
             self.folder = self.checkpointer.folder  # It may have been renamed.
@@ -341,6 +363,27 @@ class Trainer:
             self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": saved["optimiser"]})
             for parameter, moments in self.optimizer.state.items():  # Fused optimizers need the parameter's layout.
                 moments |= {key: torch.empty_like(parameter).copy_(x) for key, x in moments.items() if x.ndim == 4}
+
+    def _fit_schedule(self, budget: TimeBudget) -> None:
+        """Take the recipe's values for the length of the stage that `budget` has planned."""
+        start = self.start
+        settings = with_stage_length(
+            self.settings, start.config, start.open_keys, len(self.train_set), start.origin, budget.planned_epochs
+        )
+        self.settings = budget.settings = self.diagnostics.settings = settings
+        self.lr_scheduler = LRScheduler(settings, self.state.stage_start, self.state.budget)
+        self.ema.decay = settings.ema_decay
+        for norm in batch_norms(self.network):
+            norm.momentum = settings.bn_momentum
+
+    def _expected_epochs(self) -> int:
+        return self.budget.expected_epochs if self.budget else self.settings.num_epochs
+
+    def _progress_note(self) -> str:
+        state = self.state
+        loss = state.tally.loss / max(state.tally.steps, 1)
+        note = f"epoch {state.epoch + 1}/{self._expected_epochs()}, loss {loss:.3f}"
+        return f"{note}, {format_duration(max(round(self.budget.seconds_left), 0))} left" if self.budget else note
 
     def _batch_requests(self, first_epoch: int, images_used: int) -> Iterator[BatchRequest]:
         """This rank's micro-batches for the rest of the run, so that the workers prefetch across epochs."""

@@ -104,6 +104,11 @@ def open_search(
     settings = request.settings
     if str(settings.load_weights) == "last":
         raise InputError("-w last resumes a single run. For a search use --resume, or give -w a checkpoint.")
+    if settings.time_budget:
+        raise InputError(
+            "A search compares its trials at the same epochs, so they cannot have a time_budget. Give --time_budget 0. "
+            "--num_epochs shortens the trials, and --max_time limits the search."
+        )
     requested = serialize_settings(without_keys(request.values, PER_COMMAND_SETTINGS))
     if settings.data is not None or settings.project_name is not None:
         requested |= serialize_settings({"data": settings.resolved_data})

@@ -429,6 +429,7 @@ checkpoints:
           AP50: 0.11851851851851852, precision: 0.047619047619047616, recall: 0.3333333333333333, images_per_second: 1.8787711340025275,
           seconds: 1.5967884250003408, skipped_steps: 0}
         hints_given: []
+        budget: {seconds_used: 0.0, progress: 0.0, planned_epochs: null, validation_seconds: null}
       stepper:
         weights: *id002
         optimiser:
