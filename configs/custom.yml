@@ -16,6 +16,7 @@ data: ../datasets/custom # relative to this file; the format, the splits and the
 # The model
 # model: d0 # d0 to d7x, or lite0 to lite4 for edge devices: larger is slower and more accurate
 image_size: auto # the model's resolution, in the aspect ratio of your images; for small objects, try 1024x768 or more
+# tile: auto # for drone, satellite or slide images: train on windows, so that small objects are not shrunk away
 # pretrained: auto # COCO weights if they are available, else ImageNet weights
 
 # Anchors are fitted to your boxes, unless you set one of these

@@ -30,6 +30,7 @@ BOOLEAN_WORDS = {
     "0": False,
 }
 MIN_IMAGE_SIDE, MAX_IMAGE_SIDE = 32, 8192
+MAX_TILE = 2**31 - 1  # Image sizes are int32.
 MAX_ANCHOR_FACTORS = 16
 MAX_EXPRESSION_LENGTH = 2000
 MAX_EXPRESSION_DEPTH = 32
@@ -151,6 +152,14 @@ def image_size(value: Any) -> tuple[int, int]:
     ):
         raise ValueError(f"expected N or WxH, with sides from {MIN_IMAGE_SIDE} to {MAX_IMAGE_SIDE}")
     return int(sides[0]), int(sides[-1])
+
+
+def tile(value: Any) -> int:
+    """Parse `value` as the side of a tile in pixels, or as 0 for no tiling."""
+    try:
+        return 0 if _to_float(value) == 0 else integer(MIN_IMAGE_SIDE, MAX_TILE)(value)
+    except ValueError:
+        raise ValueError(f"expected a number of pixels, at least {MIN_IMAGE_SIDE}, or 0 for no tiles") from None
 
 
 def or_auto(parser: Parser) -> Parser:

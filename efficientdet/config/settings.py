@@ -13,7 +13,7 @@ from efficientdet.config.sizes import MODEL_OF_COEF
 from efficientdet.errors import InputError
 
 SIZE_KEYS = frozenset({"model", "compound_coef"})  # two ways to name the model size
-AUTO_KEYS = frozenset({"image_size"})  # For these, `auto` is a value of its own, and differs from the default.
+AUTO_KEYS = frozenset({"image_size", "tile"})  # For these, `auto` is a value that differs from the default.
 
 # Other names for settings, accepted in flags, YAML files and Python. Saved files use the canonical name, on the right.
 ALIASES = {
@@ -131,6 +131,10 @@ class Settings:
         None, parsers.or_auto(parsers.image_size), "N|WxH|auto", "The input size (resolution) in pixels. Images are "
         "letterboxed: resized to fit, then padded. auto keeps the model's resolution, and takes the aspect ratio of "
         "the dataset to avoid the padding.", unset="a square, from the model size")
+    tile: int | Literal["auto"] | None = _model(
+        None, parsers.or_auto(parsers.tile), "N|auto", "Train on windows of N x N pixels of large images, and validate "
+        "and predict with tiles of that size. auto chooses N from the box sizes, and 0 turns tiling off.",
+        unset="from the checkpoint, else 0")
     pretrained: str = _model(
         "auto", ("auto", "coco", "imagenet", "none"), "", "The pretrained weights to start from. auto uses the first "
         "of these that is available, and none trains from scratch.")

@@ -2,7 +2,7 @@
 
 import multiprocessing
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from types import ModuleType
@@ -71,7 +71,7 @@ class BatchLoader:
             self._loader._iterator = None
 
 
-def sequential_requests(indices: range, batch_size: int) -> list[BatchRequest]:
+def sequential_requests(indices: Sequence[int], batch_size: int) -> list[BatchRequest]:
     """Return the requests that load `indices` in order, in batches of `batch_size`."""
     return [BatchRequest(list(indices[start : start + batch_size])) for start in range(0, len(indices), batch_size)]
 

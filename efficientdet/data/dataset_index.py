@@ -118,14 +118,25 @@ class Split:
         """Return the number of non-crowd boxes of each label."""
         return np.bincount(self.labels[~self.crowd], minlength=len(self.category_ids))
 
-    def box_sizes_at(self, input_size: tuple[int, int]) -> np.ndarray:
-        """Return the (M, 2) float64 width and height of the non-crowd boxes, after letterboxing to `input_size`."""
-        scales = (np.array(input_size) / self.sizes).min(1)[self.box_image_indices()]
+    def needs_tiles(self, tile: int | None) -> bool:
+        """Return whether there is a `tile` size, and an image that is larger."""
+        return tile is not None and bool((self.sizes > tile).any())
+
+    def window_sizes(self, tile: int | None) -> np.ndarray:
+        """Return the (N, 2) width and height of the part of each image that the network sees at once, with `tile`."""
+        return self.sizes if tile is None else np.minimum(self.sizes, tile)
+
+    def box_sizes_at(self, input_size: tuple[int, int], tile: int | None = None) -> np.ndarray:
+        """Return the (M, 2) float64 width and height of the non-crowd boxes, after letterboxing to `input_size`.
+
+        With `tile`, it is a window of that size that is letterboxed.
+        """
+        scales = (np.array(input_size) / self.window_sizes(tile)).min(1)[self.box_image_indices()]
         return ((self.boxes[:, 2:] - self.boxes[:, :2]) * scales[:, None])[~self.crowd]
 
-    def mosaic_fraction(self, input_size: tuple[int, int]) -> float:
-        """Return the fraction of the boxes that usually stay whole in a mosaic of `input_size`, to one decimal."""
-        is_small = (self.box_sizes_at(input_size) / input_size < 0.4).all(1)
+    def mosaic_fraction(self, input_size: tuple[int, int], tile: int | None = None) -> float:
+        """Return the fraction of the boxes that usually stay whole in a mosaic, to one decimal. See `box_sizes_at`."""
+        is_small = (self.box_sizes_at(input_size, tile) / input_size < 0.4).all(1)
         return round(float(is_small.mean()), 1) if len(is_small) else 0.0
 
     def boxes_per_image(self) -> np.ndarray:

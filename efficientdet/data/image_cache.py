@@ -34,6 +34,7 @@ from efficientdet.errors import InputError
 SHARD_BYTES = 1 << 30
 MAX_RAM_FRACTION = 0.35  # of the free memory, for `--cache auto`
 MAX_DISK_FRACTION = 0.5  # of the free disk space, for `--cache auto`
+MAX_DECODING_BYTES = 1 << 29  # of the images that are decoded at once, and again of those that wait to be written
 _FORMAT_VERSION = 1
 _MFD_CLOEXEC = 1  # from linux/memfd.h
 
@@ -47,19 +48,21 @@ class ImageCache:
         levels: See `read_image`.
         max_size: Larger images are downscaled to fit this (width, height). None keeps the original size.
         jpeg_draft: Whether the JPEG decoder does part of the downscaling, which is faster and less exact.
+        tile: If given, it is a window of this many original pixels that must fit `max_size`.
     """
 
     split: Split
     levels: Levels | None
     max_size: tuple[float, float] | None
     jpeg_draft: bool = False
+    tile: int | None = None
 
     def __post_init__(self) -> None:
         self._sizes = np.array(self.split.sizes, np.int64)
-        if self.max_size is not None and len(self.split):
+        if len(self.split):
             unique, inverse = np.unique(self._sizes, axis=0, return_inverse=True)
-            downscaled = [min(tuple(size), fitted_size(size, self.max_size), key=sum) for size in unique.tolist()]
-            self._sizes = np.array(downscaled, np.int64)[inverse.reshape(-1)]
+            cached_sizes = [self._cached_size(width, height) for width, height in unique.tolist()]
+            self._sizes = np.array(cached_sizes, np.int64)[inverse.reshape(-1)]
         self._offsets = np.concatenate([[0], np.cumsum(self._sizes.prod(1) * 3)])
         self._shards: dict[Path, range] = {}  # each file and its images; empty while nothing is cached
         self._memmaps: dict[Path, np.ndarray] = {}
@@ -89,7 +92,7 @@ class ImageCache:
         """Cache the images as `mode` (auto, ram, disk or none) says, under `cache_dir`. Return the mode used."""
         if mode == "none" or not len(self.split):
             return "none"
-        key = (_FORMAT_VERSION, self.split.path(0).resolve().parent, self.split.name, self.max_size, self.jpeg_draft)
+        key = (_FORMAT_VERSION, self.split.path(0).resolve().parent, self.split.name, *self._variant())
         roots = tuple(source.root for source in self.split.sources)  # A source alone keeps its own shards.
         folder = (cache_dir or default_cache_dir()) / "images" / _digest((*key, *roots))
         try:
@@ -97,9 +100,11 @@ class ImageCache:
         except OSError as error:
             problem = cache_error(folder, "cannot cache the decoded images", error)
             if mode == "disk" or not is_write_protected(error):
-                raise InputError(f"{problem} --cache none needs no space.") from error
+                raise InputError(problem if self.tile else f"{problem} --cache none needs no space.") from error
         if self._fill_ram(None, required=mode == "ram"):
             return "ram"
+        if self.tile:
+            raise InputError(problem)
         log.warning("%s Until then, the images are decoded in every epoch.", problem)
         return "none"
 
@@ -111,6 +116,18 @@ class ImageCache:
             if mode != "disk" and self._fill_ram(pointer, required=mode == "ram"):
                 return "ram"
             return "disk" if self._fill_disk(folder, required=mode == "disk") else "none"
+
+    def _cached_size(self, width: int, height: int) -> tuple[int, int]:
+        if self.max_size is None:
+            return width, height
+        if self.tile is None:
+            return min((width, height), fitted_size((width, height), self.max_size), key=sum)
+        scale = min(self.max_size[0] / min(width, self.tile), self.max_size[1] / min(height, self.tile), 1)
+        return max(round(width * scale), 1), max(round(height * scale), 1)
+
+    def _variant(self) -> tuple[object, ...]:
+        """What the pixels depend on, besides the files and the levels."""
+        return self.max_size, self.jpeg_draft, *([type(self).__name__, self.tile] if self.tile else [])
 
     def _decode(self, index: int) -> np.ndarray:
         width, height = self._sizes[index].tolist()
@@ -176,13 +193,16 @@ class ImageCache:
                 f"{error.filename}: removed after the dataset was indexed ({error.strerror}). Start again."
             ) from error
         sizes = self._sizes[indices.start : indices.stop].tobytes()
-        return _digest((file_stats, sizes, self.levels, self.max_size, self.jpeg_draft))
+        return _digest((file_stats, sizes, self.levels, *self._variant()))
 
     def _write(self, file: BinaryIO, indices: range, progress: Progress) -> None:
-        threads = min(usable_cores(), 16)
+        largest_original = 3 * int(self.split.sizes.astype(np.int64).prod(1).max())
+        threads = max(min(usable_cores(), 16, MAX_DECODING_BYTES // largest_original), 1)
+        # Chunks limit how many images are in memory at once.
+        chunk_size = max(min(8 * threads, MAX_DECODING_BYTES // int(np.diff(self._offsets).max())), 1)
         with ThreadPoolExecutor(threads) as pool:
-            for start in range(0, len(indices), 8 * threads):  # Chunks limit how many images are in memory at once.
-                for image in pool.map(self._decode, indices[start : start + 8 * threads]):
+            for start in range(0, len(indices), chunk_size):
+                for image in pool.map(self._decode, indices[start : start + chunk_size]):
                     file.write(image.tobytes())
                     progress.advance()
         file.flush()

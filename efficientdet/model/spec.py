@@ -48,6 +48,7 @@ class ModelSpec:
     nms_threshold: float = 0.5
     box_voting: bool = False  # whether a detection's box is averaged with the candidates that overlap it
     agnostic_nms: bool = False  # whether prediction also suppresses boxes across classes; format 1 lacks it
+    tile: int | None = None  # the side of the windows that it was trained on, in original pixels; format 1 lacks it
     score_threshold: float | None = None  # the best threshold in validation
 
     @property
@@ -102,12 +103,15 @@ class ModelSpec:
         """
         anchors = {"scale": settings.anchor_scale, "scales": settings.anchors_scales, "ratios": settings.anchors_ratios}
         overrides = _without_none({key: value for key in _SETTINGS_KEYS if (value := getattr(settings, key)) != AUTO})
+        if isinstance(settings.tile, int):
+            overrides["tile"] = settings.tile or None
         return replace(self, anchors=replace(self.anchors, **_without_none(anchors)), **overrides)
 
     def to_settings(self) -> dict[str, Any]:
         """Return the values of the settings that describe this model."""
         return {
             **{key: getattr(self, key) for key in ("model", "compound_coef", *_SETTINGS_KEYS)},
+            "tile": self.tile or 0,
             "anchor_scale": self.anchors.scale,
             "anchors_scales": self.anchors.scales,
             "anchors_ratios": self.anchors.ratios,

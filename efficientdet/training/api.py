@@ -15,6 +15,7 @@ from efficientdet.config.recipes import RECIPES
 from efficientdet.config.resolved_settings import resolve_settings
 from efficientdet.config.settings import Settings, parse_settings
 from efficientdet.data.build import load_dataset
+from efficientdet.data.tiled_dataset import epoch_size
 from efficientdet.errors import InputError
 from efficientdet.model.efficientdet import ModelWithLoss
 from efficientdet.model.loss import CRITERIA
@@ -91,7 +92,8 @@ def _main_worker(
             f"Rank {same.index(False)} has a different dataset than rank 0. Give each machine the same copy."
         )
     hardware = setup_device(plan.settings, world)
-    settings = resolve_settings(start.config, hardware, len(index.splits["train"]), request.start_time)
+    num_images = epoch_size(index.splits["train"], start.network.spec.tile)
+    settings = resolve_settings(start.config, hardware, num_images, request.start_time)
     log_dataset_problems(index, start.network.spec, Settings(**plan.user_values))
     with explain_out_of_memory(settings):
         trainer = Trainer(settings, index, start, world, stack, plan, callbacks)

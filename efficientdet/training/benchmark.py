@@ -24,6 +24,7 @@ from efficientdet.data.build import load_dataset
 from efficientdet.data.collate import Batch, collate, empty_batch
 from efficientdet.data.dataloader import BatchRequest
 from efficientdet.data.synthetic import generate_shapes
+from efficientdet.data.tiled_dataset import epoch_size
 from efficientdet.data.transforms import Sample
 from efficientdet.model.efficientdet import EfficientDet
 from efficientdet.model.spec import ModelSpec
@@ -103,8 +104,10 @@ def _measure(requested: Settings, workload: Workload, world: World) -> dict[str,
     labels = range(max(workload.num_classes, 0 if workload.parts == ("step",) else len(index.classes)))
     index = replace(index, splits=index.splits | {"train": replace(split, category_ids=tuple(labels))})
     spec = ModelSpec.standard(requested.model_name, list(map(str, labels))).with_overrides(requested)
-    config = apply_recipe(requested, len(split), "detector", mosaic_fraction=split.mosaic_fraction(spec.image_size))
-    settings = resolve_settings(config, setup_device(requested, world), len(split))
+    num_images = epoch_size(split, spec.tile)
+    mosaic_fraction = split.mosaic_fraction(spec.image_size, spec.tile)
+    config = apply_recipe(requested, num_images, "detector", mosaic_fraction=mosaic_fraction)
+    settings = resolve_settings(config, setup_device(requested, world), num_images)
     log.info("%s", describe_hardware(settings, world))
     results: dict[str, Any] = {"device": settings.device, "devices": world.size, "precision": settings.precision}
     results["batch_size"] = settings.batch_size

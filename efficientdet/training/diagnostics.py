@@ -1,7 +1,7 @@
 """Warnings and errors about a run that is going wrong, each with a next step."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
@@ -13,10 +13,13 @@ from efficientdet.config.resolved_settings import ResolvedSettings
 from efficientdet.config.settings import Settings
 from efficientdet.data.build import log_problems
 from efficientdet.data.dataloader import SHARED_MEMORY_ADVICE, is_out_of_shared_memory
-from efficientdet.data.dataset_index import DatasetIndex, Split
+from efficientdet.data.dataset import CocoDataset
+from efficientdet.data.dataset_index import DatasetIndex
+from efficientdet.data.image_cache import ImageCache, format_bytes
+from efficientdet.data.tiled_dataset import TiledDataset
 from efficientdet.dataset_check.input_size import recommend_input
 from efficientdet.dataset_check.quick_checks import run_quick_checks
-from efficientdet.errors import DivergedError, TrainingError
+from efficientdet.errors import DivergedError, InputError, TrainingError
 from efficientdet.model.spec import ModelSpec
 from efficientdet.training.train_state import StepResult, TrainState
 
@@ -37,7 +40,7 @@ class Diagnostics:
 
     settings: ResolvedSettings
     state: TrainState
-    train_split: Split
+    train_set: CocoDataset
     num_devices: int = 1
     _data_seconds: float = 0.0
     _step_seconds: float = 0.0
@@ -123,7 +126,10 @@ class Diagnostics:
 
     def divergence_error(self) -> DivergedError:
         """Return the error for a run whose steps are all being skipped. It names the images of those steps."""
-        names = format_list(map(self.train_split.file_name, dict.fromkeys(self._skipped_images)))
+        images = self._skipped_images
+        if isinstance(self.train_set, TiledDataset):
+            images = self.train_set.image_indices[images].tolist()
+        names = format_list(map(self.train_set.split.file_name, dict.fromkeys(images)))
         precision = "" if self.settings.precision == "fp32" else f", {self.settings.precision} (try --precision fp32)"
         return DivergedError(
             f"The loss or gradient was not finite for {self.state.skipped_in_a_row} steps in a row, up to step "
@@ -140,7 +146,7 @@ class Diagnostics:
         max_batch_size = min(
             max_factor * settings.batch_size,
             _MAX_ADVISED_IMAGES_PER_DEVICE * self.num_devices,
-            len(self.train_split) / _MIN_ADVISED_STEPS_PER_EPOCH,
+            len(self.train_set) / _MIN_ADVISED_STEPS_PER_EPOCH,
         )
         batch_size = settings.batch_size
         while 2 * batch_size <= max_batch_size:
@@ -161,9 +167,20 @@ class Diagnostics:
 
 def log_dataset_problems(index: DatasetIndex, spec: ModelSpec, settings: Settings) -> None:
     """Log the problems of `index`, and what limits the model `spec` on it. `settings` are as the user gave them."""
-    checks = [problem for problem in run_quick_checks(index, spec) if problem.kind != "small_boxes"]
+    replaced = ("small_boxes", "anchor_coverage") if spec.tile else ("small_boxes",)  # They ignore the tiles.
+    checks = [problem for problem in run_quick_checks(index, spec) if problem.kind not in replaced]
     advice = recommend_input(spec, settings, index.splits["train"])
     log_problems(replace(index, problems=(*index.problems, *checks, *advice)))
+
+
+def require_cache_for_tiles(caches: Sequence[ImageCache], modes: Sequence[str], settings: ResolvedSettings) -> None:
+    """Raise InputError if one of `caches` is for tiles, but `modes` show that `settings` have left it empty."""
+    if any(cache.tile and mode == "none" for cache, mode in zip(caches, modes, strict=True)):
+        size = format_bytes(sum(cache.nbytes for cache in caches))
+        fix = "Leave out --cache none."
+        if settings.cache != "none":
+            fix = f"{settings.cache_dir} has too little space. Free some, or choose another disk with --cache_dir."
+        raise InputError(f"--tile needs a cache of {size}, so that a large image is not decoded for each window. {fix}")
 
 
 @contextmanager

@@ -147,8 +147,8 @@ def log_dataset(dataset_format: str, train_set: CocoDataset, val_set: CocoDatase
     cache_size = format_bytes(train_set.image_cache.nbytes + val_set.image_cache.nbytes)
     log.info(
         "%s",
-        f"Data: {dataset_format} format, {len(train_set.classes)} classes, {len(train_set):,} training images, "
-        f"{len(val_set):,} validation images; cache: {' and '.join(dict.fromkeys(cache_modes))} ({cache_size})",
+        f"Data: {dataset_format} format, {len(train_set.classes)} classes, {len(train_set.split):,} training images, "
+        f"{len(val_set.split):,} validation images; cache: {' and '.join(dict.fromkeys(cache_modes))} ({cache_size})",
     )
 
 
@@ -164,6 +164,7 @@ def log_setup(settings: ResolvedSettings, world: World, network: EfficientDet, n
     lines = [
         f"Model: {spec.size.name} with {spec.backbone}, input size {spec.image_size[0]}x{spec.image_size[1]}, "
         f"{num_parameters / 1e6:.1f} million parameters",
+        f"Tiles: {spec.tile} pixels, {num_images:,} windows per epoch" if spec.tile else "",
         f"Recipe: {settings.recipe.name}, {length} of {math.ceil(num_images / settings.batch_size)} steps, "
         f"batch size {settings.batch_size}",
         "" if settings.time_budget else describe_optimizer(settings),  # A time budget prints it with its plan.

@@ -3,7 +3,6 @@
 import math
 from dataclasses import replace
 
-import numpy as np
 import torch
 
 from efficientdet.common import device as devices
@@ -16,6 +15,7 @@ from efficientdet.data.dataloader import BatchLoader, sequential_requests
 from efficientdet.data.dataset import CocoDataset
 from efficientdet.data.dataset_index import DatasetIndex, Split
 from efficientdet.data.label_overlap import has_one_label_per_object
+from efficientdet.data.tiled_dataset import max_boxes_per_window
 from efficientdet.data.transforms import Normalizer
 from efficientdet.dataset_check.input_size import with_fitted_input
 from efficientdet.model.activation_checkpoint import apply_activation_checkpointing
@@ -31,16 +31,17 @@ NMS_THRESHOLD_WITH_VOTING = 0.6
 def fit_spec_to_dataset(spec: ModelSpec, settings: Settings, index: DatasetIndex) -> ModelSpec:
     """Adapt a new run's `spec` to the dataset `index`, wherever `settings` leave the choice open."""
     spec = fit_input(spec, settings, index.splits["train"])
-    fitted = with_fitted_anchors(spec, settings, index.splits["train"].box_sizes_at(spec.image_size))
+    fitted = with_fitted_anchors(spec, settings, index.splits["train"].box_sizes_at(spec.image_size, spec.tile))
     if (anchors := fitted.anchors) != spec.anchors:
         ratios = ", ".join(f"{width:g}x{height:g}" for width, height in anchors.ratios)
         log.info(
             "Anchors fitted to the boxes: scale %g (was %g), ratios %s.", anchors.scale, spec.anchors.scale, ratios
         )
-    max_objects = max(int(np.diff(split.offsets).max()) for split in index.splits.values())
+    max_objects = max(max_boxes_per_window(split, spec.tile) for split in index.splits.values())
     if settings.max_detections is None and max_objects > fitted.max_detections:
         fitted = replace(fitted, max_detections=100 * math.ceil(1.5 * max_objects / 100))
-        log.info("An image has %d objects, so max_detections is %d.", max_objects, fitted.max_detections)
+        part = "A tile" if spec.tile else "An image"
+        log.info("%s has %d objects, so max_detections is %d.", part, max_objects, fitted.max_detections)
     voting = RECIPES[settings.recipe].box_voting
     nms_threshold = NMS_THRESHOLD_WITH_VOTING if voting and settings.nms_threshold is None else fitted.nms_threshold
     agnostic_nms = has_one_label_per_object(index.splits["train"], nms_threshold)
@@ -54,7 +55,10 @@ def fit_input(spec: ModelSpec, settings: Settings, train: Split) -> ModelSpec:
     if settings.image_size == AUTO and config is not None and config.fixed_input_size:
         log.info("The backbone %s has a fixed input size, so --image_size auto does not change it.", spec.backbone)
         settings = replace(settings, image_size=spec.image_size)
-    return with_fitted_input(spec, settings, train)
+    fitted = with_fitted_input(spec, settings, train)
+    if settings.tile == AUTO and fitted.tile is None:
+        log.info("--tile auto uses no tiles, because they would not show the objects much larger than whole images do.")
+    return fitted
 
 
 def freeze(network: EfficientDet, settings: ResolvedSettings) -> None:

@@ -22,6 +22,7 @@ from efficientdet.config.settings import (
     with_model_name,
 )
 from efficientdet.data.dataset_index import DatasetIndex
+from efficientdet.data.tiled_dataset import epoch_size
 from efficientdet.dataset_check.quick_checks import left_right_classes
 from efficientdet.errors import InputError
 from efficientdet.model.efficientdet import EfficientDet
@@ -158,13 +159,16 @@ def prepare_start(plan: ResumePlan, index: DatasetIndex) -> RunStart:
         network = replace(plan.checkpoint, spec=plan.checkpoint.spec.with_overrides(settings)).network()
         if plan.new_stage:
             has_new_budget = settings.time_budget != plan.checkpoint.settings.get("time_budget")
-            state.start_stage(len(train_split), restart_clock=has_new_budget or state.budget.is_spent)
+            state.start_stage(
+                epoch_size(train_split, network.spec.tile), restart_clock=has_new_budget or state.budget.is_spent
+            )
         log.info("Resuming %s at step %d, in epoch %d.", plan.folder, state.step, state.epoch + 1)
         if settings.time_budget:
             seconds_left = max(round(settings.time_budget - state.budget.seconds_used), 0)
             log.info("The time budget has %s left.", format_duration(seconds_left))
-    mosaic_fraction = train_split.mosaic_fraction(network.spec.image_size)
-    config = apply_recipe(settings, len(train_split), origin, state.stage_start, mosaic_fraction)
+    mosaic_fraction = train_split.mosaic_fraction(network.spec.image_size, network.spec.tile)
+    num_images = epoch_size(train_split, network.spec.tile)
+    config = apply_recipe(settings, num_images, origin, state.stage_start, mosaic_fraction)
     if config["flip"] and (mirrored := left_right_classes(index.classes)):
         log.warning("A horizontal flip swaps the classes %s, but not their labels. Set --flip 0.", mirrored)
     open_keys = tuple(key for key in SCHEDULE_KEYS if settings.time_budget and getattr(settings, key) is None)
@@ -230,10 +234,10 @@ def _plan_resumed_run(request: TrainRequest, folder: Path, file: Path, checkpoin
     stored, user_values = (parse_settings(each, str(file)) for each in (checkpoint.settings, saved["asked"]))
     overrides = with_model_name(_find_overrides(request, saved["in_file"], stored))
     # The run has made its choice for `auto` already.
-    decided = AUTO_KEYS & (stored.keys() | user_values.keys())
+    decided = {key for key in AUTO_KEYS if stored.get(key) or user_values.get(key) == AUTO}
     overrides = {key: value for key, value in overrides.items() if not (key in decided and value == AUTO)}
     old, new = serialize_settings(with_model_name(stored)), serialize_settings(overrides)
-    old.setdefault("time_budget", 0.0)
+    old = {"time_budget": 0.0, "tile": 0} | old
     changes = {key: f"{key} {old.get(key, 'auto')} -> {new[key]}" for key in overrides if new[key] != old.get(key)}
     if forbidden := [text for key, text in changes.items() if OPTIONS[key].change == "fixed"]:
         raise InputError(

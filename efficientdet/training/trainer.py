@@ -19,16 +19,16 @@ from efficientdet.config.recipes import CLOSE_MOSAIC_AT
 from efficientdet.config.resolved_settings import ResolvedSettings, with_stage_length
 from efficientdet.data.collate import Batch, dummy_batch
 from efficientdet.data.dataloader import BatchLoader, BatchRequest
-from efficientdet.data.dataset import CocoDataset
 from efficientdet.data.dataset_index import DatasetIndex
 from efficientdet.data.sampler import BatchSampler
+from efficientdet.data.tiled_dataset import build_train_set
 from efficientdet.data.transforms import Normalizer, Resizer, build_augmenter
 from efficientdet.model.batch_norm import batch_norms, running_stats
 from efficientdet.model.efficientdet import ModelWithLoss
 from efficientdet.model.loss import CRITERIA
 from efficientdet.training import logger, model_setup
 from efficientdet.training.checkpointer import Checkpointer
-from efficientdet.training.diagnostics import Diagnostics, explain_out_of_memory
+from efficientdet.training.diagnostics import Diagnostics, explain_out_of_memory, require_cache_for_tiles
 from efficientdet.training.ema import ModelEMA
 from efficientdet.training.gradient_check import check_gradients
 from efficientdet.training.logger import OUT_OF_TIME, TensorBoardWriter
@@ -38,6 +38,7 @@ from efficientdet.training.parallel.data_parallel import CustomDataParallel, Sha
 from efficientdet.training.parallel.distributed import World
 from efficientdet.training.resume import ResumePlan, RunStart
 from efficientdet.training.run_folder import Run, create_run_folder
+from efficientdet.training.tiled_validation import build_val_set
 from efficientdet.training.time_budget import DurationNotice, TimeBudget
 from efficientdet.training.train_state import RunningMetrics, StepResult
 from efficientdet.training.validator import Validator
@@ -90,9 +91,12 @@ class Trainer:
         augmenter = build_augmenter(settings.augmentation, spec.image_size, spec.mean)
         resizer = Resizer(spec.image_size, spec.mean)
         self.normalizer = Normalizer(spec.mean, spec.std).to(self.device)
-        self.train_set = CocoDataset(index, "train", augmenter=augmenter, resizer=resizer, seed=settings.seed)
-        self.val_set = CocoDataset(index, "val", resizer=resizer)
-        cache_modes = [s.image_cache.fill(settings.cache, settings.cache_dir) for s in (self.train_set, self.val_set)]
+        self.train_set = build_train_set(index, spec.tile, augmenter, resizer, settings.seed)  # a CocoDataset
+        self.val_set = build_val_set(index, spec.tile, resizer)
+        caches = self.train_set.image_cache, self.val_set.image_cache
+        cache_modes = [cache.fill(settings.cache, settings.cache_dir) for cache in caches]
+        if plan:
+            require_cache_for_tiles(caches, cache_modes, settings)
         world.all_gather(None)  # Wait here for other machines' caches. In the first step, DDP would time out.
         self.sampler = BatchSampler(len(self.train_set), settings.batch_size, settings.seed)
         self.train_loader = stack.enter_context(BatchLoader(self.train_set, self.device, settings.num_workers))
@@ -123,7 +127,7 @@ class Trainer:
 
         # Validation and output.
         self.validator = Validator(self.val_set, val_loader, criterion, settings, world)
-        self.diagnostics = Diagnostics(settings, self.state, self.train_set.split, world.size)
+        self.diagnostics = Diagnostics(settings, self.state, self.train_set, world.size)
         if plan is None:
             return
         sizes = len(self.train_set), len(self.val_set)

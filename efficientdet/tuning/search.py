@@ -25,9 +25,9 @@ from efficientdet.config.settings import (
     with_model_name,
 )
 from efficientdet.data.build import load_dataset
-from efficientdet.data.dataset import CocoDataset
 from efficientdet.data.dataset_index import DatasetIndex
 from efficientdet.data.image_cache import MAX_DISK_FRACTION
+from efficientdet.data.tiled_dataset import build_train_set
 from efficientdet.data.transforms import Resizer, build_augmenter
 from efficientdet.errors import InputError, Interrupted, TrainingError
 from efficientdet.model.spec import ModelSpec
@@ -35,6 +35,7 @@ from efficientdet.training.diagnostics import log_dataset_problems
 from efficientdet.training.hardware import default_batch_size
 from efficientdet.training.resume import PER_COMMAND_SETTINGS, ResumePlan, RunStart, prepare_start
 from efficientdet.training.run_folder import contains_run, lock_folder, new_run_folder
+from efficientdet.training.tiled_validation import build_val_set
 from efficientdet.tuning import report
 from efficientdet.tuning.ray_cluster import join_cluster, private_ray
 from efficientdet.tuning.resources import (
@@ -243,8 +244,8 @@ def _image_cache_fits_on_disk(index: DatasetIndex, spec: ModelSpec, settings: Se
     """Each augmentation preset needs the images at a different size, so each has its own copy in the cache."""
     resizer = Resizer(spec.image_size, spec.mean)
     augmenters = [build_augmenter(preset, spec.image_size, spec.mean) for preset in AUGMENTATION_PRESETS.values()]
-    train_sets = [CocoDataset(index, "train", augmenter=augmenter, resizer=resizer) for augmenter in augmenters]
-    size = sum(dataset.image_cache.nbytes for dataset in (*train_sets, CocoDataset(index, "val", resizer=resizer)))
+    train_sets = [build_train_set(index, spec.tile, augmenter, resizer) for augmenter in augmenters]
+    size = sum(dataset.image_cache.nbytes for dataset in (*train_sets, build_val_set(index, spec.tile, resizer)))
     folder = cache_folder(settings.cache_dir, "images")
     return os.access(folder, os.W_OK) and size <= MAX_DISK_FRACTION * shutil.disk_usage(folder).free
 

@@ -65,3 +65,41 @@ def test_the_size_for_small_boxes_has_no_padding_and_solves_the_problem(split_of
     (problem,) = fit(split)[1]
     assert (problem.severity, problem.fix) == ("warning", "Train with --image_size 960x544.")
     assert fit(split, image_size="960x544")[1] == []
+
+
+@pytest.mark.parametrize(
+    ("size", "sides", "flags", "expected"),
+    [
+        ((8000, 6000), [40], {}, ((512, 512), 1280)),
+        ((8000, 6000), [40], {"image_size": 256}, ((256, 256), 640)),
+        ((8000, 6000), [6], {}, ((512, 512), 512)),
+        ((8000, 4000), [40], {"image_size": "auto"}, ((512, 512), 1280)),
+        ((8000, 320), [40], {"image_size": "auto"}, ((512, 128), 1280)),
+        ((1600, 1200), [40], {"image_size": "auto"}, ((512, 384), None)),
+    ],
+)
+def test_the_automatic_tile_shows_small_boxes_at_16_pixels(split_of, size, sides, flags, expected):
+    spec, problems = fit(split_of([size], sides), tile="auto", **flags)
+    assert ((spec.image_size, spec.tile), problems) == (expected, [])
+
+
+def test_a_rare_class_counts_for_the_tile_but_a_single_box_does_not(split_of):
+    def tile_with(num_small):
+        split = split_of([(20_000, 20_000)], [20] * num_small + [100] * 500)
+        return fit(replace(split, labels=(split.boxes[:, 2] > 20).astype(int)), tile="auto")[0].tile
+
+    assert (tile_with(10), tile_with(1)) == (640, 3200)
+
+
+@pytest.mark.parametrize(
+    ("side", "flags", "kind"), [(16, {}, "small_boxes"), (16, {"tile": 7000}, "small_boxes"), (70, {}, "large_images")]
+)
+def test_tiles_are_recommended_for_huge_images(split_of, side, flags, kind):
+    split = split_of([(8000, 6000)], [side])
+    (problem,) = fit(split, **flags)[1]
+    spec, problems = fit(split, tile="auto")
+    assert (problem.kind, problem.fix, problems) == (
+        kind,
+        f"Train with --tile auto, which is --tile {spec.tile} here.",
+        [],
+    )

@@ -1,0 +1,95 @@
+import json
+import shutil
+
+import pytest
+from PIL import Image
+
+from efficientdet.data import image_cache
+from tests.support import cli
+from tests.training.runs import assert_same_weights, metrics, stored, train
+
+
+@pytest.fixture(scope="module")
+def sheets(shapes, tmp_path_factory):
+    """Each split has two sheets of 3 x 3 images of `shapes`, and one image that is smaller than a tile."""
+    folder = tmp_path_factory.mktemp("sheets")
+    (folder / "annotations").mkdir()
+    for name in ("train", "val"):
+        (folder / name).mkdir()
+        coco = json.loads((shapes / "annotations" / f"instances_{name}.json").read_text())
+        images = [Image.new("RGB", size) for size in [(288, 240), (288, 240), (96, 80)]]
+        annotations = []
+        for number, entry in enumerate(coco["images"][:19]):
+            left, top = number % 3 * 96, number // 3 % 3 * 80
+            images[number // 9].paste(Image.open(shapes / name / entry["file_name"]), (left, top))
+            for box in (box for box in coco["annotations"] if box["image_id"] == entry["id"]):
+                x, y, *size = box["bbox"]
+                annotations.append(box | {"image_id": number // 9, "bbox": [x + left, y + top, *size]})
+        for number, image in enumerate(images):
+            image.save(folder / name / f"{number}.png")
+        coco |= {"images": [{"id": n, "file_name": f"{n}.png"} for n in range(3)], "annotations": annotations}
+        (folder / "annotations" / f"instances_{name}.json").write_text(json.dumps(coco))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def fine_tuning(trained_run):
+    return {"load_weights": trained_run.best, "image_size": 96, "tile": 104, "lr": 1e-4, "num_epochs": 1}
+
+
+@pytest.fixture(scope="module")
+def tiled_run(sheets, fine_tuning, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tiled")
+    assert "Tiles: 104 pixels, 13 windows per epoch" in train(sheets, folder, **fine_tuning).stdout
+    return folder
+
+
+def eval_ap(*flags):
+    done = cli("eval", *flags, "--json")
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)["AP"]
+
+
+def test_validation_gives_the_map_of_tiled_inference(tiled_run):
+    (line,) = metrics(tiled_run)
+    assert line["step"] == 4 and line["val_loss"] > 0 and stored(tiled_run, "best.pth")["spec"]["tile"] == 104
+    assert line["AP"] > 0.1 and line["AP"] == pytest.approx(eval_ap("-w", tiled_run, "--tile", 104), abs=1e-4)
+
+
+def test_a_tiled_run_resumes_exactly_with_other_workers_and_another_cache(sheets, fine_tuning, tiled_run, tmp_path):
+    train(sheets, tmp_path, **fine_tuning, max_time="0.001s")
+    assert "tile 104 -> 64" in cli("train", "--resume", tmp_path, "--tile", 64).stderr
+    assert cli("train", "--resume", tmp_path, "--tile", "auto", "-n", 1, "--cache", "disk").returncode == 0
+    assert_same_weights(tmp_path, tiled_run)
+    assert metrics(tmp_path)[0]["AP"] == metrics(tiled_run)[0]["AP"]
+
+
+@pytest.mark.slow
+def test_several_devices_share_the_images_of_validation(sheets, fine_tuning, tmp_path):
+    train(sheets, tmp_path, **fine_tuning, devices=2, sync_bn=False)
+    assert metrics(tmp_path)[0]["AP"] == pytest.approx(eval_ap("-w", tmp_path, "--tile", 104), abs=1e-4)
+
+
+def test_a_new_run_keeps_the_tile_of_its_weights_unless_it_is_turned_off(sheets, tiled_run, tmp_path):
+    settings = {"load_weights": tiled_run / "best.pth", "max_time": "0.001s"}
+    for tile, expected in ((None, 104), (0, None), ("auto", 96)):
+        train(sheets, tmp_path / str(tile), tile=tile, **settings)
+        assert stored(tmp_path / str(tile))["spec"]["tile"] == expected
+    assert "tile 0 -> auto" in cli("train", "--resume", tmp_path / "0", "--tile", "auto").stderr
+
+
+def test_tiles_need_a_cache_unless_no_image_is_larger(sheets, tmp_path, monkeypatch):
+    assert "Leave out --cache none" in train(sheets, tmp_path / "a", tile=96, cache="none", status=2).stderr
+    train(sheets, tmp_path / "b", tile=300, cache="none", max_time="0.001s")
+    monkeypatch.setattr(image_cache, "available_memory", lambda: 0)
+    monkeypatch.setattr(image_cache, "MAX_DISK_FRACTION", 0)
+    assert "--cache_dir" in train(sheets, tmp_path / "c", tile=90, status=2).stderr
+
+
+def test_windows_keep_the_class_mask_of_their_source(sheets, tmp_path):
+    other = shutil.copytree(sheets, tmp_path / "other")
+    for file in (other / "annotations").iterdir():
+        file.write_text(file.read_text().replace("circle", "disc"))
+    (project := tmp_path / "both.yml").write_text(json.dumps({"data": [str(sheets), str(other)]}))
+    train(None, tmp_path / "run", project=project, tile=160, num_epochs=1)
+    assert metrics(tmp_path / "run")[0]["val_loss"] > 0
