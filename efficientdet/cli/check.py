@@ -53,8 +53,6 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     """Check the dataset that `args` names, print the summary, and return the `--json` document."""
     from efficientdet.dataset_check.summary import check_dataset, error_json
 
-    if args.tile is not None and args.weights is None:
-        raise InputError("--tile applies to the model that looks for label errors. Give one with -w.")
     try:
         values, flags = model_settings(args)
         if args.weights is not None:
@@ -92,6 +90,7 @@ def _check_with_model(
 
     model = TrainedModel(path, values, flags, args.tile, min_detections=MIN_DETECTIONS)
     values = model.dataset_values(values, names_dataset(values))
-    settings = Settings(**override_settings({"model": model.spec.model, "image_size": model.spec.image_size}, values))
+    own = {key: getattr(model.spec, key) for key in ("model", "image_size", "tile")}
+    settings = Settings(**override_settings(own, values))
     summary = check_dataset(settings, strict_class_map=not model.has_class_map_of(values))
     return settings, replace(summary, suspects=find_suspects(summary.index, model))

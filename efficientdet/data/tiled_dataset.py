@@ -45,6 +45,10 @@ class TiledDataset(CocoDataset):
     def __len__(self) -> int:
         return len(self.image_indices)
 
+    def first_window(self, image_index: int) -> int:
+        """Return the index of the first item that shows a window of image `image_index`."""
+        return int(np.searchsorted(self.image_indices[: self._num_windows], image_index))
+
     def sample(self, index: int, epoch: int, mosaic: bool = True) -> Sample:
         """Return item `index` as it is placed and augmented in `epoch`. `mosaic=False` turns the mosaic off."""
         rng = np.random.default_rng([self.seed, _WINDOW_STREAM, epoch, index])

@@ -14,13 +14,13 @@ from efficientdet.model.spec import ModelSpec
 
 _SIDE_MULTIPLE = 32  # the stride of the backbone's last feature map
 _FULL_RESOLUTION_FRACTION = 0.95  # of the images. A few with another shape should not bring the padding back.
-_MIN_PADDING_TO_REPORT = 0.25
+_MIN_PADDING_TO_REPORT = 0.3  # more than 4:3 images have
 _MAX_ADVISED_SIDE = 2048
 _MAX_CHEAP_SIDE = 1024  # Up to here, a larger input costs less than tiles do.
 _SMALL_BOX_IN_TILE = 16  # in input pixels: two cells of the finest feature map
 _MIN_CLASS_COUNT = 10  # A class with fewer boxes has less say in the tile size.
-_MIN_TILES_PER_SIDE = 1.5
-_MIN_TILES_PER_SIDE_TO_ADVISE = 3
+_MIN_ZOOM = 1.5  # how many times as large tiles must show the objects, to be of use
+_MIN_ZOOM_TO_ADVISE = 3  # if the objects are large enough to be detected without tiles
 
 
 def with_fitted_input(spec: ModelSpec, settings: Settings, train: Split) -> ModelSpec:
@@ -45,7 +45,7 @@ def recommend_input(spec: ModelSpec, settings: Settings, train: Split) -> list[P
     window_sizes = train.window_sizes(spec.tile)
     at_input = "at the input size {}x{}".format(*spec.image_size)
     tile = _choose_tile(spec, settings, train)
-    zoom = 1 if tile is None else float(np.median(window_sizes.max(1)[train.box_image_indices()])) / tile
+    zoom = 1 if tile is None else float(np.median(train.box_sizes_at(spec.image_size, tile) / box_sizes))
     tile_fix = f"Train with --tile auto, which is --tile {tile} here."
     if larger_size := image_size_for_small_boxes(box_sizes, spec):
         fraction = (np.sqrt(box_sizes.prod(1)) < MIN_BOX_SIDE).mean()
@@ -53,14 +53,14 @@ def recommend_input(spec: ModelSpec, settings: Settings, train: Split) -> list[P
             f"{fraction:.0%} of the boxes are smaller than {MIN_BOX_SIDE:g} pixels {at_input}, which is too small to "
             "detect well"
         )
-        if zoom >= _MIN_TILES_PER_SIDE and max(larger_size) > _MAX_CHEAP_SIDE:
+        if zoom >= _MIN_ZOOM and max(larger_size) > _MAX_CHEAP_SIDE:
             fix = tile_fix
         elif max(larger_size) <= min(_MAX_ADVISED_SIDE, 2 * window_sizes.max()):
             fix = "Train with --image_size {}x{}.".format(*_without_padding(larger_size, window_sizes))
         else:
             fix = "They are tiny in the images too. Check the labels, and raise --image_size as far as memory allows."
         return [Problem("small_boxes", "warning", train.source, message, fix)]
-    if zoom >= _MIN_TILES_PER_SIDE_TO_ADVISE:
+    if zoom >= _MIN_ZOOM_TO_ADVISE:
         message = f"tiles would show the small objects {zoom:.0f} times as large as they are {at_input}"
         return [Problem("large_images", "note", train.source, message, tile_fix)]
 
@@ -89,7 +89,7 @@ def _choose_tile(spec: ModelSpec, settings: Settings, train: Split) -> int | Non
     input_side = max(spec.image_size) if settings.image_size == AUTO else min(spec.image_size)
     tile = max(round(input_side * small_side / _SMALL_BOX_IN_TILE / _SIDE_MULTIPLE) * _SIDE_MULTIPLE, input_side)
     image_sides = train.sizes.max(1)[train.box_image_indices()]
-    return tile if np.quantile(image_sides, 0.9) >= _MIN_TILES_PER_SIDE * tile else None
+    return tile if np.quantile(image_sides, 0.9) >= _MIN_ZOOM * tile else None
 
 
 def _without_padding(input_size: tuple[int, int], image_sizes: np.ndarray) -> tuple[int, int]:

@@ -14,7 +14,8 @@ from efficientdet.config.settings import Settings, dataset_name
 from efficientdet.data.dataset import CocoDataset
 from efficientdet.data.dataset_index import DatasetIndex, Split
 from efficientdet.data.problems import Problem
-from efficientdet.data.transforms import build_augmenter
+from efficientdet.data.tiled_dataset import TiledDataset, build_train_set
+from efficientdet.data.transforms import Resizer, build_augmenter
 from efficientdet.dataset_check.duplicates import DUPLICATE_KINDS, ImagePair
 from efficientdet.dataset_check.summary import MAX_RECORDS_SHOWN, DatasetSummary
 from efficientdet.dataset_check.suspects import Suspect, count_suspects
@@ -75,9 +76,10 @@ def write_report(path: Path, summary: DatasetSummary, settings: Settings) -> Non
         _samples_section(f"Images of {name}", _original_samples(index, split), index.classes)
         for name, split in index.splits.items()
     ]
-    params = augmentation_params(settings, index.splits["train"].mosaic_fraction(spec.image_size))
+    params = augmentation_params(settings, index.splits["train"].mosaic_fraction(spec.image_size, spec.tile))
     if augmenter := build_augmenter(params, spec.image_size, spec.mean):
-        samples = _augmented_samples(CocoDataset(index, augmenter=augmenter, seed=settings.seed))
+        resizer = Resizer(spec.image_size, spec.mean)
+        samples = _augmented_samples(build_train_set(index, spec.tile, augmenter, resizer, settings.seed))
         galleries.append(_samples_section("Images of train, augmented", samples, index.classes))
     html.write_page(
         path,
@@ -161,7 +163,7 @@ def _original_samples(index: DatasetIndex, split: Split) -> Iterator[_Sample]:
 
 def _augmented_samples(dataset: CocoDataset) -> Iterator[_Sample]:
     for image in _choose_examples(dataset.split):
-        sample = dataset[image]
+        sample = dataset[dataset.first_window(image) if isinstance(dataset, TiledDataset) else image]
         yield _Sample(dataset.split.file_name(image), sample.image, sample.boxes, sample.labels)
 
 

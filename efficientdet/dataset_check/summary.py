@@ -12,6 +12,7 @@ from efficientdet.data.build import load_dataset
 from efficientdet.data.dataset_index import DatasetIndex, SourceInfo, Split
 from efficientdet.data.problems import MAX_RECORDS, Problem
 from efficientdet.dataset_check.duplicates import DUPLICATE_KINDS, ImagePair, find_duplicates
+from efficientdet.dataset_check.input_size import with_fitted_input
 from efficientdet.dataset_check.quick_checks import run_quick_checks
 from efficientdet.dataset_check.suspects import Suspect, format_suspects
 from efficientdet.model.autoanchor import coverage, with_fitted_anchors
@@ -46,6 +47,7 @@ class DatasetSummary:
             "classes": list(self.index.classes),
             "splits": {name: _split_to_json(split, self.index.classes) for name, split in self.index.splits.items()},
             "image_size": list(self.spec.image_size),
+            "tile": self.spec.tile,
             "box_sizes": self._box_sides(),
             "anchors": {**asdict(self.spec.anchors), "coverage": coverage(self.box_sizes, self.spec)},
             "problems": [replace(each, records=each.records[:MAX_RECORDS]).to_json() for each in self.problems],
@@ -110,8 +112,9 @@ class DatasetSummary:
         sides = ", ".join(
             f"{name} {side:.3g}" if side < 100 else f"{name} {side:.0f}" for name, side in self._box_sides().items()
         )
+        tiles = f", in tiles of {self.spec.tile} pixels" if self.spec.tile else ""
         lines = [
-            "Box sides in pixels, at the input size {}x{}: {}.".format(*self.spec.image_size, sides),
+            "Box sides in pixels, at the input size {}x{}{}: {}.".format(*self.spec.image_size, tiles, sides),
             f"The anchors cover {coverage(self.box_sizes, self.initial_spec):.1%} of the boxes.",
         ]
         if (fitted := self.spec.anchors) != self.initial_spec.anchors:
@@ -157,11 +160,12 @@ def check_dataset(settings: Settings, strict_class_map: bool = True) -> DatasetS
     """
     index = load_dataset(settings, optional=("test",), strict_class_map=strict_class_map)
     initial = ModelSpec.standard(settings.model_name, index.classes, index.category_ids).with_overrides(settings)
-    spec = with_fitted_anchors(initial, settings, index.splits["train"].box_sizes_at(initial.image_size))
+    initial = with_fitted_input(initial, settings, index.splits["train"])
+    box_sizes = index.splits["train"].box_sizes_at(initial.image_size, initial.tile)
+    spec = with_fitted_anchors(initial, settings, box_sizes)
     duplicate_problems, duplicates = find_duplicates(index)
-    problems = [*index.problems, *run_quick_checks(index, spec), *duplicate_problems]
+    problems = [*index.problems, *run_quick_checks(index, spec, settings), *duplicate_problems]
     problems.sort(key=lambda problem: problem.severity == "note")
-    box_sizes = index.splits["train"].box_sizes_at(spec.image_size)
     return DatasetSummary(index, initial, spec, box_sizes, problems, duplicates)
 
 

@@ -16,10 +16,11 @@ from efficientdet.config.resolved_settings import resolve_settings
 from efficientdet.config.settings import Settings, parse_settings
 from efficientdet.data.build import load_dataset
 from efficientdet.data.tiled_dataset import epoch_size
+from efficientdet.dataset_check.quick_checks import log_quick_checks
 from efficientdet.errors import InputError
 from efficientdet.model.efficientdet import ModelWithLoss
 from efficientdet.model.loss import CRITERIA
-from efficientdet.training.diagnostics import explain_out_of_memory, log_dataset_problems
+from efficientdet.training.diagnostics import explain_out_of_memory
 from efficientdet.training.hardware import default_batch_size, device_name, num_processes, setup_device
 from efficientdet.training.logger import log_summary
 from efficientdet.training.parallel.distributed import World, current_world, launched_world, log_on_main_only
@@ -94,7 +95,8 @@ def _main_worker(
     hardware = setup_device(plan.settings, world)
     num_images = epoch_size(index.splits["train"], start.network.spec.tile)
     settings = resolve_settings(start.config, hardware, num_images, request.start_time)
-    log_dataset_problems(index, start.network.spec, Settings(**plan.user_values))
+    if world.is_main:
+        log_quick_checks(index, start.network.spec, Settings(**plan.user_values))
     with explain_out_of_memory(settings):
         trainer = Trainer(settings, index, start, world, stack, plan, callbacks)
     return trainer.train()

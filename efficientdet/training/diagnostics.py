@@ -3,24 +3,18 @@
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import torch
 
 from efficientdet.common import device as devices
 from efficientdet.common.console import format_list, log
 from efficientdet.config.resolved_settings import ResolvedSettings
-from efficientdet.config.settings import Settings
-from efficientdet.data.build import log_problems
 from efficientdet.data.dataloader import SHARED_MEMORY_ADVICE, is_out_of_shared_memory
 from efficientdet.data.dataset import CocoDataset
-from efficientdet.data.dataset_index import DatasetIndex
 from efficientdet.data.image_cache import ImageCache, format_bytes
 from efficientdet.data.tiled_dataset import TiledDataset
-from efficientdet.dataset_check.input_size import recommend_input
-from efficientdet.dataset_check.quick_checks import run_quick_checks
 from efficientdet.errors import DivergedError, InputError, TrainingError
-from efficientdet.model.spec import ModelSpec
 from efficientdet.training.train_state import StepResult, TrainState
 
 MAX_SKIPPED_IN_A_ROW = 10
@@ -163,14 +157,6 @@ class Diagnostics:
         if name not in self.state.hints_given:
             self.state.hints_given.append(name)
             log.warning("%s", message)
-
-
-def log_dataset_problems(index: DatasetIndex, spec: ModelSpec, settings: Settings) -> None:
-    """Log the problems of `index`, and what limits the model `spec` on it. `settings` are as the user gave them."""
-    replaced = ("small_boxes", "anchor_coverage") if spec.tile else ("small_boxes",)  # They ignore the tiles.
-    checks = [problem for problem in run_quick_checks(index, spec) if problem.kind not in replaced]
-    advice = recommend_input(spec, settings, index.splits["train"])
-    log_problems(replace(index, problems=(*index.problems, *checks, *advice)))
 
 
 def require_cache_for_tiles(caches: Sequence[ImageCache], modes: Sequence[str], settings: ResolvedSettings) -> None:

@@ -23,7 +23,6 @@ from efficientdet.config.settings import (
 )
 from efficientdet.data.dataset_index import DatasetIndex
 from efficientdet.data.tiled_dataset import epoch_size
-from efficientdet.dataset_check.quick_checks import left_right_classes
 from efficientdet.errors import InputError
 from efficientdet.model.efficientdet import EfficientDet
 from efficientdet.model.spec import ModelSpec
@@ -70,9 +69,7 @@ class RunStart:
     origin: Origin = "none"
     state: TrainState = field(default_factory=TrainState)
     fingerprints: dict[str, str] = field(default_factory=dict)  # of the train and val splits
-    open_keys: tuple[
-        str, ...
-    ] = ()  # of `config`. Their values depend on a time budget, so the run does not store them.
+    open_keys: tuple[str, ...] = ()  # of `config`. A time budget decides their values, so they are not stored.
 
 
 def plan_resume(request: TrainRequest, stack: ExitStack) -> ResumePlan:
@@ -169,8 +166,6 @@ def prepare_start(plan: ResumePlan, index: DatasetIndex) -> RunStart:
     mosaic_fraction = train_split.mosaic_fraction(network.spec.image_size, network.spec.tile)
     num_images = epoch_size(train_split, network.spec.tile)
     config = apply_recipe(settings, num_images, origin, state.stage_start, mosaic_fraction)
-    if config["flip"] and (mirrored := left_right_classes(index.classes)):
-        log.warning("A horizontal flip swaps the classes %s, but not their labels. Set --flip 0.", mirrored)
     open_keys = tuple(key for key in SCHEDULE_KEYS if settings.time_budget and getattr(settings, key) is None)
     return RunStart(network, config | network.spec.to_settings(), origin, state, dataset_fingerprints(index), open_keys)
 

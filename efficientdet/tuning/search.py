@@ -29,9 +29,9 @@ from efficientdet.data.dataset_index import DatasetIndex
 from efficientdet.data.image_cache import MAX_DISK_FRACTION
 from efficientdet.data.tiled_dataset import build_train_set
 from efficientdet.data.transforms import Resizer, build_augmenter
+from efficientdet.dataset_check.quick_checks import log_quick_checks
 from efficientdet.errors import InputError, Interrupted, TrainingError
 from efficientdet.model.spec import ModelSpec
-from efficientdet.training.diagnostics import log_dataset_problems
 from efficientdet.training.hardware import default_batch_size
 from efficientdet.training.resume import PER_COMMAND_SETTINGS, ResumePlan, RunStart, prepare_start
 from efficientdet.training.run_folder import contains_run, lock_folder, new_run_folder
@@ -195,7 +195,7 @@ def _create_search(
     # Preparing the first trial here builds the dataset index and downloads the weights once, for all trials.
     index = load_dataset(settings)
     start = prepare_start(ResumePlan(settings, {}, {}), index)
-    log_dataset_problems(index, start.network.spec, settings)
+    log_quick_checks(index, start.network.spec, settings)
     space = _build_space(settings, start, request)
     pinned: dict[str, Any] = {key: start.config[key] for key in ("num_epochs", "val_interval", "batch_size")}
     if settings.load_weights is None and not space.keys() & _INITIAL_WEIGHTS_KEYS:

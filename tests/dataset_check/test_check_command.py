@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from efficientdet.dataset_check import duplicates
-from efficientdet.dataset_check.quick_checks import left_right_classes
+from efficientdet.dataset_check.mirrored_classes import left_right_classes
 from tests.browser import open_in_browser
 from tests.data import exports as x
 from tests.support import cli
