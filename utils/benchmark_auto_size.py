@@ -7,6 +7,7 @@ The middle of each image is cropped to 16:9. The backbone starts from ImageNet w
 
 import argparse
 import tempfile
+import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -37,13 +38,15 @@ def main() -> None:
     settings = vars(parser.parse_args())
     tune_malloc()
     log.setLevel("WARNING")
-    rows = [("", "seconds per epoch", "mAP50-95")]
+    rows = [("", "seconds per epoch", "CPU seconds in all", "mAP50-95")]
     with tempfile.TemporaryDirectory() as scratch:
         settings["data"] = write_dataset(Path(scratch, "wide"), settings["data"], lambda split: map(crop_wide, split))
         for size in (None, "auto"):
-            run = efficientdet.train(image_size=size, val_interval=1000, saved_path=scratch, **settings)
+            start = time.process_time()
+            run = efficientdet.train(image_size=size, val_interval=1000, num_workers=0, saved_path=scratch, **settings)
             last = run.metrics[-1]
-            rows.append((size or "square", f"{last['seconds'] / last['epoch']:.2f}", f"{last['AP']:.3f}"))
+            seconds = last["seconds"] / last["epoch"], time.process_time() - start
+            rows.append((size or "square", *(f"{each:.1f}" for each in seconds), f"{last['AP']:.3f}"))
     print(format_table(rows))
 
 

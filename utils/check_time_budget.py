@@ -31,7 +31,7 @@ def main() -> int:
     parser.add_argument("data")
     parser.add_argument("--budgets", nargs="+", default=["2m", "10m"])
     args, flags = parser.parse_known_args()
-    rows = [("", "seconds", "steps", "mAP50-95")]
+    rows = [("", "seconds", "steps", "best mAP50-95", "last mAP50-95")]
     has_failed = False
     with tempfile.TemporaryDirectory() as scratch:
         common = "--data", args.data, "--saved_path", scratch, *(flags or DEFAULT_FLAGS.split())
@@ -44,7 +44,8 @@ def main() -> int:
                 (f"--time_budget {budget}", seconds, fitted),
                 (f"--num_epochs {num_epochs}", ordinary_seconds, ordinary),
             ):
-                rows.append((name, f"{taken:.0f}", run["step"], f"{run['best_ap']:.3f}"))
+                scores = run["best_ap"], run["metrics"][-1]["AP"]
+                rows.append((name, f"{taken:.0f}", run["step"], *(f"{score:.3f}" for score in scores)))
             has_failed |= abs(seconds / duration(budget) - 1) > 0.1 or fitted["best_ap"] < ordinary["best_ap"] - 0.02
     print(format_table(rows))
     return int(has_failed)
