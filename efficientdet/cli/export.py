@@ -111,6 +111,8 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         print("Its NMS is per class. For one label per object in other runtimes too, add --agnostic_nms.")
     if options.agnostic_nms and options.graph_nms is None:
         print("It contains no NMS. Its metadata asks for class-agnostic NMS, which predict applies.")
+    if tile := network.spec.tile:
+        print(f"It takes one tile of {tile} x {tile} pixels at a time. In other runtimes, split large images yourself.")
     return result
 
 

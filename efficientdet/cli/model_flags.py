@@ -37,8 +37,9 @@ def add_inference_flags(parser: Parser) -> None:
     parser.group("Model").add_argument(
         "--tile",
         metavar="N",
-        type=argument_type(parsers.integer(parsers.MIN_IMAGE_SIDE)),
-        help="Split large images into overlapping tiles of N pixels, and merge their detections. (default: no tiling)",
+        type=argument_type(parsers.tile),
+        help="Split large images into overlapping tiles of N pixels, and merge their detections. 0 turns that off. "
+        "(default: as in training)",
     )
     parser.add_settings(["device"])
     for key, help in _HARDWARE_HELP.items():

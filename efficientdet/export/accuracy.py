@@ -13,12 +13,13 @@ from efficientdet.config.settings import Settings
 from efficientdet.data.build import load_dataset
 from efficientdet.data.dataset_index import DatasetIndex
 from efficientdet.data.transforms import Resizer
-from efficientdet.evaluation.eval_loop import ClassMapping, inference_on_dataset, map_classes
+from efficientdet.evaluation.eval_loop import ClassMapping, inference_on_dataset, map_classes, max_detections_per_image
 from efficientdet.evaluation.metrics import evaluate
 from efficientdet.evaluation.stored_dataset import names_dataset, with_stored_dataset
 from efficientdet.inference.backends import Backend
 from efficientdet.inference.latency import measure_latency
 from efficientdet.inference.pipeline import Pipeline
+from efficientdet.inference.tiling import random_tiles
 from efficientdet.model.spec import ModelSpec
 from efficientdet.weights.checkpoint import Checkpoint
 
@@ -32,7 +33,7 @@ class Measurement(NamedTuple):
     AP: float
     AP50: float
     megabytes: float
-    milliseconds: float  # per image on the CPU, from pixels to boxes
+    milliseconds: float  # per image or tile on the CPU, from pixels to boxes
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,13 +56,16 @@ class ExportDataset:
         )
 
     def calibration_batches(self, image_size: tuple[int, int]) -> Iterator[torch.Tensor]:
-        """Yield random training images, letterboxed to `image_size`, each as a (1, H, W, 3) uint8 tensor."""
+        """Yield random training images or tiles, letterboxed to `image_size`, each as a (1, H, W, 3) uint8 tensor."""
         split = self.index.splits["train"]
         resizer = Resizer(image_size, self.spec.mean)
-        indices = np.random.default_rng(0).permutation(len(split))[:NUM_CALIBRATION_IMAGES].tolist()
+        rng = np.random.default_rng(0)
+        indices = rng.permutation(len(split))[:NUM_CALIBRATION_IMAGES].tolist()
         with Progress("Calibrating", len(indices)) as progress:
             for index in indices:
-                yield torch.from_numpy(resizer.letterbox(split.read(index, self.spec.levels)))[None]
+                image = split.read(index, self.spec.levels)
+                for tile in random_tiles(image, self.spec.tile, NUM_CALIBRATION_IMAGES // len(indices), rng):
+                    yield torch.from_numpy(resizer.letterbox(tile))[None]
                 progress.advance()
 
     def measure(self, backend: Backend, num_bytes: int, agnostic_nms: bool) -> Measurement:
@@ -70,6 +74,7 @@ class ExportDataset:
         pipeline = Pipeline(backend, batch_size=batch_size, agnostic_nms=agnostic_nms)
         split = self.mapping.split
         results = inference_on_dataset(pipeline, self.mapping)
-        metrics = evaluate(split, self.mapping.classes, results, backend.spec.max_detections).metrics
-        latency = measure_latency(backend, split.read(0, self.spec.levels), _LATENCY_STEPS, batch_size)
+        metrics = evaluate(split, self.mapping.classes, results, max_detections_per_image(pipeline, split)).metrics
+        image = split.read(0, self.spec.levels)[: self.spec.tile, : self.spec.tile]
+        latency = measure_latency(backend, image, _LATENCY_STEPS, batch_size)
         return Measurement(metrics["AP"] or 0.0, metrics["AP50"] or 0.0, num_bytes / 1e6, latency.total_ms)

@@ -105,7 +105,8 @@ class Detector:
             pictures: A path, a PIL image, an (H, W, C) array or a (C, H, W) tensor, or an iterable or a batch of them.
                 Arrays and tensors are RGB, not OpenCV's BGR. They hold uint8, uint16, or floats from 0 to 1.
             threshold: The score threshold. The default is the one with the best F1 in validation.
-            tile: Split a large image into overlapping tiles of this many pixels.
+            tile: Split a large image into overlapping tiles of this many pixels. The default is the tile size of
+                training, if there was one, and 0 turns tiling off.
             batch_size: Images per forward pass.
             conf: An alias of `threshold`.
             batch: An alias of `batch_size`.
@@ -115,7 +116,7 @@ class Detector:
         pipeline = Pipeline(
             self._backend,
             _parse("threshold", self.threshold if threshold is None else threshold, parsers.number(0, 1)),
-            None if tile is None else _parse("tile", tile, parsers.integer(parsers.MIN_IMAGE_SIDE)),
+            None if tile is None else _parse("tile", tile, parsers.tile),
             _parse("batch_size", batch_size, OPTIONS["batch_size"].parse),
             agnostic_nms=self._backend.spec.agnostic_nms,
         )

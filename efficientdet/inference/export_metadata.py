@@ -10,7 +10,7 @@ from efficientdet.data.transforms import Resizer
 from efficientdet.errors import InputError
 from efficientdet.model.spec import STORED_KEYS, ModelSpec
 
-EXPORT_VERSION = 2  # 2 added dark_level, agnostic_nms, graph_nms, precision and TFLite
+EXPORT_VERSION = 2  # 2 added dark_level, agnostic_nms, tile, graph_nms, precision and TFLite
 METADATA_FILE = "efficientdet.json"  # inside a .pt2 or a .tflite file
 
 

@@ -7,7 +7,8 @@ from typing import Any
 
 from efficientdet import kernels
 from efficientdet.common import device as devices
-from efficientdet.config.settings import Settings, parse_settings
+from efficientdet.config.parsers import AUTO
+from efficientdet.config.settings import AUTO_KEYS, Settings, parse_settings
 from efficientdet.errors import InputError
 from efficientdet.inference.backends import Backend, TorchBackend
 from efficientdet.inference.export_backends import EXPORT_BACKENDS
@@ -32,7 +33,9 @@ class ModelLoader:
         cls, values: Mapping[str, Any], flags: Mapping[str, Any], agnostic_nms: bool | None = None
     ) -> "ModelLoader":
         """Make a loader from the `values` that `load_settings` returns, and from the unparsed `flags`."""
-        return cls(Settings(**values), Settings(**{"precision": "fp32", **parse_settings(flags)}), agnostic_nms)
+        # A trained model has made its choice for `auto` already.
+        parsed = {key: value for key, value in parse_settings(flags).items() if key not in AUTO_KEYS or value != AUTO}
+        return cls(Settings(**values), Settings(**{"precision": "fp32", **parsed}), agnostic_nms)
 
     def load_checkpoint(self, path: Path) -> Checkpoint | None:
         """Load the checkpoint at `path`, which `resolve_model_path` returned. Return None for an export."""

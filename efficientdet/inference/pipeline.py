@@ -63,11 +63,14 @@ class Pipeline:
 
     backend: Backend
     threshold: float = MIN_SCORE  # the lowest score that is returned
-    tile: int | None = None  # the tile size in pixels, or None for no tiling
+    tile: int | None = None  # the tile size in pixels. As an argument, None means the model's own, and 0 none.
     batch_size: int = DEFAULTS.batch_size
     num_workers: int | None = None  # threads that decode and resize; None chooses the number
     agnostic_nms: bool = False  # one label per object; scoring leaves it off, because mAP is per class
     timer: BackendTimer = field(default_factory=BackendTimer)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "tile", self.backend.spec.tile if self.tile is None else self.tile or None)
 
     def detect(self, images: Iterable[tuple[Key, np.ndarray]]) -> Iterator[tuple[Key, np.ndarray, ImageDetections]]:
         """Detect objects in each image. About one batch is in memory at a time, or less if the images are large.

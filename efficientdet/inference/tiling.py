@@ -28,6 +28,13 @@ def tile_windows(width: int, height: int, tile: int | None) -> np.ndarray:
     return np.array(windows)
 
 
+def random_tiles(image: np.ndarray, tile: int | None, count: int, rng: np.random.Generator) -> list[np.ndarray]:
+    """Return at most `count` of the tiles of the (H, W, 3) `image`, or the image itself if `tile` does not split it."""
+    windows = tile_windows(image.shape[1], image.shape[0], tile)
+    chosen = rng.permutation(windows[1:])[:count] if len(windows) > 1 else windows
+    return [image[top:bottom, left:right] for left, top, right, bottom in chosen]
+
+
 def merge_tiles(windows: np.ndarray, detections: Sequence[ImageDetections], nms_threshold: float) -> ImageDetections:
     """Merge the detections of all windows into one set, in pixels of the full image.
 

@@ -1,11 +1,16 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
+import torch
 from PIL import Image
+from torchvision.ops import box_iou
 
+import efficientdet
 from efficientdet.data import image_cache
-from tests.support import cli
+from tests.examples import blocks, deployment_example
+from tests.support import ROOT, cli
 from tests.training.runs import assert_same_weights, metrics, stored, train
 
 
@@ -53,7 +58,44 @@ def eval_ap(*flags):
 def test_validation_gives_the_map_of_tiled_inference(tiled_run):
     (line,) = metrics(tiled_run)
     assert line["step"] == 4 and line["val_loss"] > 0 and stored(tiled_run, "best.pth")["spec"]["tile"] == 104
-    assert line["AP"] > 0.1 and line["AP"] == pytest.approx(eval_ap("-w", tiled_run, "--tile", 104), abs=1e-4)
+    assert line["AP"] > 0.1 and line["AP"] == pytest.approx(eval_ap("-w", tiled_run), abs=1e-4)
+    assert eval_ap("-w", tiled_run, "--tile", 0) < line["AP"] / 2
+
+
+def test_predict_and_load_tile_as_in_training_unless_they_are_told_otherwise(sheets, tiled_run, tmp_path):
+    image = sheets / "val" / "0.png"
+    detector = efficientdet.load(tiled_run, device="cpu")
+    default, same, other, whole = (detector.predict(image, tile=tile).boxes.tolist() for tile in (None, 104, 150, 0))
+    assert len(default) > 9 and default == same and default not in (other, whole)
+    assert cli("predict", "-w", tiled_run, image, "--output", tmp_path, "--draw", False).returncode == 0
+    written = [entry["box"] for entry in json.loads((tmp_path / "predictions.json").read_text())]
+    np.testing.assert_allclose(written, default, atol=0.1)
+
+
+def test_an_export_records_the_tile_and_is_calibrated_and_scored_on_tiles(sheets, tiled_run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    done = cli("export", "-w", tiled_run, "--precision", "int8", "--output", "model.onnx", "--json")
+    assert "one tile of 104 x 104 pixels" in done.stderr, done.stderr
+    scores = json.loads(done.stdout)
+    assert scores["checkpoint"]["AP"] == pytest.approx(metrics(tiled_run)[0]["AP"], abs=1e-4)
+    assert scores["export"]["AP"] > scores["checkpoint"]["AP"] / 2
+
+    Image.open(sheets / "val" / "0.png").save("survey.tif")
+    Image.open(sheets / "val" / "2.png").save("slide.jpg")
+    (example,) = (text for _, text in blocks(ROOT / "docs/deployment.md") if "survey.tif" in text)
+    exec(deployment_example("onnxruntime") + example, names := {})
+    expected = efficientdet.load("model.onnx", image_size="auto").predict("survey.tif").boxes
+    ious = box_iou(torch.from_numpy(expected), torch.from_numpy(names["boxes"]).float())
+    assert names["meta"]["tile"] == 104 and len(expected) > 9 and (ious.amax(1) > 0.9).float().mean() > 0.7
+
+
+def test_check_describes_the_tiles(sheets, tmp_path):
+    flags = "--data", sheets, "--image_size", 96, "--json"
+    whole = json.loads(cli("check", *flags).stdout)
+    tiled = json.loads(cli("check", *flags, "--tile", 144, "--output", tmp_path).stdout)
+    assert (whole["tile"], tiled["tile"]) == (None, 144) and (tmp_path / "report.html").exists()
+    assert tiled["box_sizes"]["smallest"] == pytest.approx(2 * whole["box_sizes"]["smallest"])
+    assert "--tile auto" in "".join(problem["mend"] for problem in whole["problems"])
 
 
 def test_a_tiled_run_resumes_exactly_with_other_workers_and_another_cache(sheets, fine_tuning, tiled_run, tmp_path):
@@ -67,11 +109,11 @@ def test_a_tiled_run_resumes_exactly_with_other_workers_and_another_cache(sheets
 @pytest.mark.slow
 def test_several_devices_share_the_images_of_validation(sheets, fine_tuning, tmp_path):
     train(sheets, tmp_path, **fine_tuning, devices=2, sync_bn=False)
-    assert metrics(tmp_path)[0]["AP"] == pytest.approx(eval_ap("-w", tmp_path, "--tile", 104), abs=1e-4)
+    assert metrics(tmp_path)[0]["AP"] == pytest.approx(eval_ap("-w", tmp_path), abs=1e-4)
 
 
 def test_a_new_run_keeps_the_tile_of_its_weights_unless_it_is_turned_off(sheets, tiled_run, tmp_path):
-    settings = {"load_weights": tiled_run / "best.pth", "max_time": "0.001s"}
+    settings = {"load_weights": tiled_run / "best.pth", "image_size": None, "max_time": "0.001s"}
     for tile, expected in ((None, 104), (0, None), ("auto", 96)):
         train(sheets, tmp_path / str(tile), tile=tile, **settings)
         assert stored(tmp_path / str(tile))["spec"]["tile"] == expected
