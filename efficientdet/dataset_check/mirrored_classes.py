@@ -15,7 +15,6 @@ from efficientdet.config.settings import Settings
 from efficientdet.data.dataset_index import DatasetIndex, Split
 from efficientdet.data.levels import Levels
 from efficientdet.data.problems import Problem, ProblemList
-from efficientdet.data.transforms import rescale_boxes
 
 MIN_CROPS = 12  # of a class. With fewer, chance would pass the test.
 _MAX_CROPS = 40
@@ -77,7 +76,7 @@ def sample_crops(split: Split, levels: Levels | None) -> tuple[np.ndarray, np.nd
         boxes = split.boxes[box_idx]
         width, height = np.ceil(size * min(_CROP_SIDE / (boxes[:, 2:] - boxes[:, :2]).min(), 1)).astype(int).tolist()
         image = split.read(image_index, levels, (width, height))
-        for left, top, right, bottom in rescale_boxes(boxes, size, image.shape[1::-1]).round().astype(int):
+        for left, top, right, bottom in (boxes * np.tile(image.shape[1::-1] / size, 2)).round().astype(int):
             crop = Image.fromarray(image[top:bottom, left:right])
             crops.append(np.asarray(crop.resize((_CROP_SIDE, _CROP_SIDE), Image.Resampling.BILINEAR)))
         labels += split.labels[box_idx].tolist()
