@@ -34,7 +34,7 @@ def with_fitted_input(spec: ModelSpec, settings: Settings, train: Split) -> Mode
 
 
 def recommend_input(spec: ModelSpec, settings: Settings, train: Split) -> list[Problem]:
-    """Return a problem, with the flags that fix it, if other sizes would be much more accurate or faster.
+    """Return a problem, with the flags that fix it, if other sizes would be much more accurate.
 
     Args:
         spec: The model, after `with_fitted_input`.
@@ -56,22 +56,30 @@ def recommend_input(spec: ModelSpec, settings: Settings, train: Split) -> list[P
         if zoom >= _MIN_ZOOM and max(larger_size) > _MAX_CHEAP_SIDE:
             fix = tile_fix
         elif max(larger_size) <= min(_MAX_ADVISED_SIDE, 2 * window_sizes.max()):
-            fix = "Train with --image_size {}x{}.".format(*_without_padding(larger_size, window_sizes))
+            if not isinstance(settings.image_size, tuple):  # The user's own size keeps its shape.
+                larger_size = _without_padding(larger_size, window_sizes)
+            fix = "Train with --image_size {}x{}.".format(*larger_size)
         else:
             fix = "They are tiny in the images too. Check the labels, and raise --image_size as far as memory allows."
         return [Problem("small_boxes", "warning", train.source, message, fix)]
     if zoom >= _MIN_ZOOM_TO_ADVISE:
         message = f"tiles would show the small objects {zoom:.0f} times as large as they are {at_input}"
         return [Problem("large_images", "note", train.source, message, tile_fix)]
+    return []
 
-    tight_size = _without_padding(spec.image_size, window_sizes)
+
+def padding_advice(spec: ModelSpec, settings: Settings, train: Split) -> str | None:
+    """Return the flag that saves the time spent on padding, if that is much. The arguments are `recommend_input`'s."""
+    tight_size = _without_padding(spec.image_size, train.window_sizes(spec.tile))
     padding = 1 - math.prod(tight_size) / math.prod(spec.image_size)
-    if padding < _MIN_PADDING_TO_REPORT or settings.image_size == AUTO:
-        return []
+    if padding < _MIN_PADDING_TO_REPORT or settings.image_size == AUTO or recommend_input(spec, settings, train):
+        return None
     size = "{}x{}".format(*tight_size)
     flag = f"{AUTO} ({size})" if settings.image_size is None else size  # `auto` would not keep the user's resolution.
-    fix = f"A new run with --image_size {flag} has the same resolution, and is faster."
-    return [Problem("padding", "note", train.source, f"{padding:.0%} of each image is padding {at_input}", fix)]
+    return (
+        f"{padding:.0%} of the input is padding. A new run with --image_size {flag} has the same resolution, and is "
+        "faster."
+    )
 
 
 def _choose_tile(spec: ModelSpec, settings: Settings, train: Split) -> int | None:

@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from efficientdet.common.console import log
 from efficientdet.config.settings import Settings
 from efficientdet.data.build import log_problems
 from efficientdet.data.dataset_index import DatasetIndex, Split
 from efficientdet.data.problems import Problem, ProblemList
-from efficientdet.dataset_check.input_size import recommend_input
+from efficientdet.dataset_check.input_size import padding_advice, recommend_input
 from efficientdet.dataset_check.mirrored_classes import check_flips
 from efficientdet.model.autoanchor import coverage, fit_anchors, image_size_for_small_boxes
 from efficientdet.model.spec import ModelSpec
@@ -19,6 +20,8 @@ MIN_ANCHOR_COVERAGE = 0.8
 def log_quick_checks(index: DatasetIndex, spec: ModelSpec, settings: Settings) -> None:
     """Log the problems of `index`, and those that `run_quick_checks` finds for `spec` and `settings`."""
     log_problems(replace(index, problems=(*index.problems, *run_quick_checks(index, spec, settings))))
+    if advice := padding_advice(spec, settings, index.splits["train"]):
+        log.info("%s", advice)
 
 
 def run_quick_checks(index: DatasetIndex, spec: ModelSpec, settings: Settings) -> list[Problem]:

@@ -12,7 +12,7 @@ from efficientdet.data.build import load_dataset
 from efficientdet.data.dataset_index import DatasetIndex, SourceInfo, Split
 from efficientdet.data.problems import MAX_RECORDS, Problem
 from efficientdet.dataset_check.duplicates import DUPLICATE_KINDS, ImagePair, find_duplicates
-from efficientdet.dataset_check.input_size import with_fitted_input
+from efficientdet.dataset_check.input_size import padding_advice, with_fitted_input
 from efficientdet.dataset_check.quick_checks import run_quick_checks
 from efficientdet.dataset_check.suspects import Suspect, format_suspects
 from efficientdet.model.autoanchor import coverage, with_fitted_anchors
@@ -33,6 +33,7 @@ class DatasetSummary:
     box_sizes: np.ndarray  # (M, 2) width and height of the training boxes, in input pixels
     problems: Sequence[Problem]
     duplicates: Sequence[ImagePair]
+    padding_advice: str | None  # It is about speed, and not a problem of the dataset.
     suspects: Sequence[Suspect] | None = None  # None if no model was given
 
     @property
@@ -48,6 +49,7 @@ class DatasetSummary:
             "splits": {name: _split_to_json(split, self.index.classes) for name, split in self.index.splits.items()},
             "image_size": list(self.spec.image_size),
             "tile": self.spec.tile,
+            "padding_advice": self.padding_advice,
             "box_sizes": self._box_sides(),
             "anchors": {**asdict(self.spec.anchors), "coverage": coverage(self.box_sizes, self.spec)},
             "problems": [replace(each, records=each.records[:MAX_RECORDS]).to_json() for each in self.problems],
@@ -125,7 +127,7 @@ class DatasetSummary:
         if self.index.levels is not None:
             dark, white = self.index.levels
             lines.append(f"In images of more than 8 bits, the value {white:.10g} is white, and {dark:.10g} is black.")
-        return lines
+        return [*lines, *filter(None, [self.padding_advice])]
 
     def _splits_of_source(self, number: int) -> dict[str, Split]:
         return {name: split.subset(split.images_of_source(number)) for name, split in self.index.splits.items()}
@@ -166,7 +168,8 @@ def check_dataset(settings: Settings, strict_class_map: bool = True) -> DatasetS
     duplicate_problems, duplicates = find_duplicates(index)
     problems = [*index.problems, *run_quick_checks(index, spec, settings), *duplicate_problems]
     problems.sort(key=lambda problem: problem.severity == "note")
-    return DatasetSummary(index, initial, spec, box_sizes, problems, duplicates)
+    advice = padding_advice(spec, settings, index.splits["train"])
+    return DatasetSummary(index, initial, spec, box_sizes, problems, duplicates, advice)
 
 
 def error_json(message: str) -> dict[str, Any]:

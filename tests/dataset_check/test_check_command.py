@@ -75,6 +75,13 @@ def test_a_clean_dataset_has_no_problem(tmp_path):
     assert (document["box_sizes"]["median"], document["anchors"]["coverage"]) == (60, 1)
 
 
+def test_auto_is_recommended_for_wide_images_and_then_followed(tmp_path):
+    x.yaed(tmp_path, squares(40), classes=["cat"])
+    assert "--image_size auto (512x256)" in cli("check", "--data", tmp_path).stdout
+    document = check(tmp_path, "--image_size", "auto")
+    assert (document["image_size"], document["padding_advice"]) == ([512, 256], None)
+
+
 def test_rare_and_missing_classes_are_named(tmp_path):
     dataset = squares(40)
     dataset["train"][0].objects.append(("no", 5, 5, 50, 50))

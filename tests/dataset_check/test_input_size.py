@@ -5,7 +5,7 @@ import pytest
 
 from efficientdet.config.settings import Settings, parse_settings
 from efficientdet.data.build import load_dataset
-from efficientdet.dataset_check.input_size import recommend_input, with_fitted_input
+from efficientdet.dataset_check.input_size import padding_advice, recommend_input, with_fitted_input
 from efficientdet.model.spec import ModelSpec
 
 
@@ -53,11 +53,15 @@ def test_auto_drops_the_padding_and_keeps_the_resolution(split_of, sizes, model,
 
 def test_the_default_stays_square_and_padding_is_reported_with_a_flag_that_keeps_the_resolution(split_of):
     wide = split_of([(1920, 1080)])
-    spec, (problem,) = fit(wide)
-    assert spec.image_size == (512, 512) and "44% of each image is padding" in problem.message
-    assert "--image_size auto (512x288)" in problem.fix
-    assert "--image_size 1024x576 " in fit(wide, image_size=1024)[1][0].fix
-    assert fit(wide, image_size="1024x576")[1] == fit(split_of([(640, 600)]))[1] == []
+
+    def advice(split, **flags):
+        return padding_advice(fit(split, **flags)[0], Settings(**parse_settings(flags)), split)
+
+    spec, problems = fit(wide)
+    assert (spec.image_size, problems) == ((512, 512), [])
+    assert advice(wide).startswith("44% of the input is padding. A new run with --image_size auto (512x288) ")
+    assert "--image_size 1024x576 " in advice(wide, image_size=1024)
+    assert advice(wide, image_size="1024x576") is advice(split_of([(640, 480)])) is None
 
 
 def test_the_size_for_small_boxes_has_no_padding_and_solves_the_problem(split_of):

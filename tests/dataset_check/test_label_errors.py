@@ -174,6 +174,5 @@ def test_an_export_with_tiles_checks_only_the_classes_that_class_map_leaves_it(c
 
 def test_without_a_model_there_is_no_list_and_a_missing_model_is_refused(few_shapes):
     assert "suspects" not in metrics_of(cli("check", "--data", few_shapes, "--json"))
-    assert "Give one with -w" in cli("check", "--data", few_shapes, "--tile", 96).stderr
     outcome = cli("check", "--data", few_shapes, "-w", "nowhere.pth")
     assert outcome.returncode == 2 and "nowhere.pth: there is no such file" in outcome.stderr

@@ -121,7 +121,7 @@ def test_extreme_shapes(detector, size, tile):
         (np.full((8, 8, 3), 200.0), {}, "from 0 to 1"),
         (torch.full((3, 8, 8), -2.0), {}, "not normalized"),
         (np.zeros((8, 8, 3), np.uint8), {"threshold": 50}, "threshold"),
-        (np.zeros((8, 8, 3), np.uint8), {"tile": 0}, "tile"),
+        (np.zeros((8, 8, 3), np.uint8), {"tile": 3}, "tile"),
         (np.zeros((8, 8, 3), np.uint8), {"batch_size": 0}, "batch_size"),
         (np.zeros((8, 8, 3), np.uint8), {"conf": 50}, "conf cannot be"),
         (np.zeros((8, 8, 3), np.uint8), {"conf": 0.5, "threshold": 0}, "conf sets threshold"),
