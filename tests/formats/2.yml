@@ -1,8 +1,8 @@
 # Written by listings.py. Do not edit.
 detections:
-- [0.2365, 5.98177, 63.18974, 48.0, 0.58571, 2.0]
-- [0.01081, 5.25665, 39.42896, 34.21107, 0.57833, 2.0]
-- [26.38543, 23.81782, 62.13142, 48.0, 0.57698, 1.0]
+- [0.2365, 5.98177, 63.18976, 48.0, 0.58571, 2.0]
+- [0.01081, 5.25665, 39.42895, 34.21109, 0.57833, 2.0]
+- [26.38543, 23.81782, 62.1314, 48.0, 0.57698, 1.0]
 texts:
   config.yaml: |
     data: FOLDER/pets
@@ -14,6 +14,7 @@ texts:
     compound_coef: 0
     backbone: test_efficientnet
     image_size: [64, 64]
+    tile: 0
     pretrained: none
     mean: [0.485, 0.456, 0.406]
     std: [0.229, 0.224, 0.225]
@@ -56,14 +57,15 @@ texts:
     save_time: 120.0
     debug: false
   metrics.jsonl: |
-    {"epoch": 1, "step": 2, "train_loss": 2.745561943054199, "val_loss": 2.8846096992492676, "AP": 0.0180980980980981, "AP50": 0.11851851851851852, "precision": 0.047619047619047616, "recall": 0.3333333333333333, "images_per_second": 1.8787711340025275, "seconds": 1.5967884250003408, "skipped_steps": 0}
-export: {compound_coef: '0', model: '"d0"', backbone: '"test_efficientnet"', image_size: '[64, 64]', classes: '["cat", "dog", "hen"]',
-  category_ids: '[1, 2, 3]', anchors: '{"scale": 4.0, "scales": [1.0, 1.2599210498948732, 1.5874010519681994], "ratios":
-    [[1.0, 1.0], [1.4, 0.7], [0.7, 1.4]]}', mean: '[0.485, 0.456, 0.406]', std: '[0.229, 0.224, 0.225]', zero_pool_padding: 'false',
-  white_level: 'null', dark_level: '0', max_detections: '100', nms_threshold: '0.6', box_voting: 'true', score_threshold: '0.010016879998147488',
-  efficientdet_export_version: '2', canvas_color: '[124, 116, 104]', preprocessing: '"Resize the upright RGB image
-    to fit 64x64 (bilinear, antialiased), keeping its aspect ratio, and pad it at the right and bottom with canvas_color.
-    The graph applies mean and std itself."'}
+    {"epoch": 1, "step": 2, "train_loss": 2.7463994774451623, "val_loss": 2.884612560272217, "AP": 0.0180980980980981, "AP50": 0.11851851851851852, "precision": 0.047619047619047616, "recall": 0.3333333333333333, "images_per_second": 6.160355621559737, "seconds": 0.48698487299998305, "skipped_steps": 0}
+export: {compound_coef: '0', model: '"d0"', backbone: '"test_efficientnet"', image_size: '[64, 64]', classes: '["cat",
+    "dog", "hen"]', category_ids: '[1, 2, 3]', anchors: '{"scale": 4.0, "scales": [1.0, 1.2599210498948732, 1.5874010519681994],
+    "ratios": [[1.0, 1.0], [1.4, 0.7], [0.7, 1.4]]}', mean: '[0.485, 0.456, 0.406]', std: '[0.229, 0.224, 0.225]',
+  zero_pool_padding: 'false', white_level: 'null', dark_level: '0', max_detections: '100', nms_threshold: '0.6',
+  box_voting: 'true', agnostic_nms: 'true', tile: 'null', score_threshold: '0.010016854386776686', efficientdet_export_version: '2',
+  precision: '"fp32"', graph_nms: '"per_class"', canvas_color: '[124, 116, 104]', preprocessing: '"Resize the upright
+    RGB image to fit 64x64 (bilinear, antialiased), keeping its aspect ratio, and pad it at the right and bottom
+    with canvas_color. The graph applies mean and std itself."'}
 checkpoints:
   best.pth:
     format_version: 2
@@ -89,7 +91,9 @@ checkpoints:
       max_detections: 100
       nms_threshold: 0.6
       box_voting: true
-      score_threshold: 0.010016879998147488
+      agnostic_nms: true
+      tile: null
+      score_threshold: 0.010016854386776686
     model: &id002 {backbone.body.conv_stem.weight: torch.float32 24 3 3 3, backbone.body.bn1.weight: torch.float32
         24, backbone.body.bn1.bias: torch.float32 24, backbone.body.bn1.running_mean: torch.float32 24, backbone.body.bn1.running_var: torch.float32
         24, backbone.body.bn1.num_batches_tracked: torch.int64, backbone.body.blocks.0.0.conv.weight: torch.float32
@@ -345,9 +349,11 @@ checkpoints:
       exif: auto
       ignore_difficult: false
       cache: auto
+      model: d0
       compound_coef: 0
       backbone: test_efficientnet
       image_size: [64, 64]
+      tile: 0
       pretrained: none
       mean: [0.485, 0.456, 0.406]
       std: [0.229, 0.224, 0.225]
@@ -415,19 +421,19 @@ checkpoints:
         epoch: 1
         images_used: 2
         stage_start: 0
-        seconds: 2.2423593040002743
+        seconds: 0.7085440569999264
         best_ap: 0.0180980980980981
         best_epoch: 1
         ap_to_beat: 0.0180980980980981
         validations_without_gain: 0
-        score_threshold: 0.010016879998147488
+        score_threshold: 0.010016854386776686
         skipped_steps: 0
         skipped_in_a_row: 0
-        tally: {steps: 1, loss: 2.5636974334716793, images: 2, seconds: 0.6455708789999335, boxes: 2, unmatched: 0}
+        tally: {steps: 1, loss: 2.5640966796875, images: 2, seconds: 0.22155918399994334, boxes: 2, unmatched: 0}
         history:
-        - {epoch: 1, step: 2, train_loss: 2.745561943054199, val_loss: 2.8846096992492676, AP: 0.0180980980980981,
-          AP50: 0.11851851851851852, precision: 0.047619047619047616, recall: 0.3333333333333333, images_per_second: 1.8787711340025275,
-          seconds: 1.5967884250003408, skipped_steps: 0}
+        - {epoch: 1, step: 2, train_loss: 2.7463994774451623, val_loss: 2.884612560272217, AP: 0.0180980980980981,
+          AP50: 0.11851851851851852, precision: 0.047619047619047616, recall: 0.3333333333333333, images_per_second: 6.160355621559737,
+          seconds: 0.48698487299998305, skipped_steps: 0}
         hints_given: []
         budget: {seconds_used: 0.0, progress: 0.0, planned_epochs: null, validation_seconds: null}
       stepper:
@@ -733,7 +739,7 @@ checkpoints:
         average_updates: 3
         random: {cpu: torch.uint8 5056}
       board:
-        run: 76f50009
-        lengths: {events.out.tfevents.1798280442.host.0000.76f50009: 213, events.out.tfevents.1798280447.host.0001.76f50009: 213,
-          events.out.tfevents.1798280453.host.0002.76f50009: 567059}
+        run: 83b54d0e
+        lengths: {events.out.tfevents.1798521904.host.0000.83b54d0e: 213, events.out.tfevents.1798521907.host.0001.83b54d0e: 213,
+          events.out.tfevents.1798521910.host.0002.83b54d0e: 567059}
       epochs_done: 1.6666666666666665

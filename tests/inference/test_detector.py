@@ -134,7 +134,7 @@ def test_bad_input_raises_a_typed_error(detector, image, options, message):
 
 
 def test_loading_takes_options_and_refuses_bad_ones(trained_run, shapes, tmp_path):
-    limited = efficientdet.load(trained_run.folder, max_detections=2, image_size=(128, 96))
+    limited = efficientdet.load(trained_run.folder, max_detections=2, image_size=(128, 96), agnostic_nms=False)
     assert len(limited.predict(shapes / "val/0001.png", threshold=0)) == 2
     (tmp_path / "text.onnx").write_text("not a model")
     for weights in (None, "nowhere.pth", "nowhere.onnx", tmp_path / "text.onnx", "model.pt2"):
@@ -167,7 +167,7 @@ def test_conf_and_batch_are_aliases(detector, shapes):
     ],
 )
 def test_imgsz_iou_and_half_are_aliases(trained_run, options, precision):
-    with mock.patch.object(backends, "TorchBackend", wraps=TorchBackend) as backend:
+    with mock.patch.object(model_loader, "TorchBackend", wraps=TorchBackend) as backend:
         efficientdet.load(trained_run.best, device="cpu", imgsz=128, iou=0.25, **options)
     network, _, actual = backend.call_args.args
     assert (network.spec.image_size, network.spec.nms_threshold, actual) == ((128, 128), 0.25, precision)

@@ -116,7 +116,8 @@ def test_fine_tuning_from_the_download(server, coco_file, few_shapes, tmp_path, 
     assert (refused.returncode, "HTTP 404" in refused.stderr) == (2, True)
 
     server.files[name] = coco_file.read_bytes()
-    result = cli(*train, "--lr", 1e-4, "--output", tmp_path / "run")
+    # Fitted anchors would rescale the box head's last layer.
+    result = cli(*train, "--lr", 1e-4, "--anchor_scale", 4, "--output", tmp_path / "run")
     assert (result.returncode, result.stdout.count("Starting from effdet's D0")) == (0, 1), result.stderr
     published, tuned = load_checkpoint(tmp_path / "weights" / name), load_checkpoint(tmp_path / "run/best.pth")
     assert changed_parts(published, tuned) == {"backbone", "bifpn", "class_head", "box_head"}
