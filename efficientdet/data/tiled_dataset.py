@@ -78,7 +78,7 @@ class TiledDataset(CocoDataset):
             low, high = np.sort([box[:2], box[2:] - size], axis=0)  # The smaller of the two lies inside the other.
         else:
             low, high = -size / 2, image_size - size / 2  # Clipping then shows the borders as often as the rest.
-        corner = rng.uniform(low, high).round().clip(0, image_size - size)
+        corner = np.clip(np.round(rng.uniform(low, high)), 0, image_size - size)
         left, top, right, bottom = window = np.concatenate([corner, corner + size]).astype(int)
         return replace(select_boxes_in(sample, window), image=sample.image[top:bottom, left:right])
 

@@ -68,8 +68,8 @@ class TrainState:
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "TrainState":
         """Rebuild the state from `stored`, the result of `dataclasses.asdict`."""
-        parts = {"tally": RunningMetrics(**stored["tally"]), "budget": BudgetState(**stored.get("budget", {}))}
-        return cls(**stored | parts)
+        budget = BudgetState(**stored.get("budget", {}))
+        return cls(**{**stored, "tally": RunningMetrics(**stored["tally"]), "budget": budget})
 
     def record_step(self, result: StepResult, num_images: int, seconds: float) -> None:
         """Count a step on `num_images` images that took `seconds` and gave `result`."""

@@ -11,7 +11,7 @@ from torchvision.transforms.functional import pil_to_tensor, to_tensor
 
 import efficientdet
 from efficientdet.common.device import accelerator
-from efficientdet.inference import backends, pipeline
+from efficientdet.inference import model_loader, pipeline
 from efficientdet.inference.backends import TorchBackend
 from efficientdet.weights.checkpoint import load_checkpoint
 from tests.inference.media import save_rotated, shape_images
