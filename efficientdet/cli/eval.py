@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from efficientdet.cli.flags import DATA_SETTINGS, Parser, argument_type
-from efficientdet.cli.model_flags import add_inference_flags, add_model_flags, model_settings
+from efficientdet.cli.model_flags import add_inference_flags, add_model_flags, add_tta_flag, model_settings
 from efficientdet.common.console import format_table, printable
 from efficientdet.config import parsers
 from efficientdet.config.settings import Settings
@@ -35,6 +35,7 @@ def add_arguments(parser: Parser) -> None:
     add_ground_truth_flags(parser)
     parser.add_settings(["saved_path"])
     add_inference_flags(parser)
+    add_tta_flag(parser)
     parser.group("Output").add_argument(
         "--output",
         metavar="DIR",
@@ -68,7 +69,7 @@ def refuse_together(args: argparse.Namespace, *pairs: tuple[str, str]) -> None:
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
     """Evaluate as `args` says, print the tables, and return the content of metrics.json."""
-    refuse_together(args, ("weights", "results"), ("tile", "results"), ("annotations", "split"))
+    refuse_together(args, ("weights", "results"), ("tile", "results"), ("tta", "results"), ("annotations", "split"))
     values, flags = model_settings(args)
 
     from efficientdet.evaluation.evaluator import DETECTIONS, METRICS, REPORT, Evaluator
@@ -77,7 +78,13 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     if args.results is None:
         weights = resolve_model_path(args.weights or _default_weights(Settings(**values)))
         result = evaluator.evaluate_model(
-            weights, flags, tile=args.tile, cuda=args.cuda, float16=args.float16, override=args.override
+            weights,
+            flags,
+            tile=args.tile,
+            tta=bool(args.tta),
+            cuda=args.cuda,
+            float16=args.float16,
+            override=args.override,
         )
     else:
         result = evaluator.evaluate_file(args.results)

@@ -46,6 +46,12 @@ def add_inference_flags(parser: Parser) -> None:
         parser.add_setting(key, "Hardware", help)
 
 
+def add_tta_flag(parser: Parser) -> None:
+    """Add `--tta` to `parser`. Its value is None if it is not given."""
+    help = "Test-time augmentation: also run a checkpoint on the mirror image, and average. (default: False)"
+    parser.add_switch("Model", "--tta", help, None)
+
+
 def model_settings(args: argparse.Namespace) -> tuple[dict[str, Any], dict[str, Any]]:
     """Return the parsed settings of the project and the flags in `args`, and the flags alone, as they were typed.
 

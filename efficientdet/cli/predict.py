@@ -5,7 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from efficientdet.cli.flags import Parser, argument_type
-from efficientdet.cli.model_flags import PROJECT_PURPOSE, add_inference_flags, add_model_flags, model_settings
+from efficientdet.cli.model_flags import (
+    PROJECT_PURPOSE,
+    add_inference_flags,
+    add_model_flags,
+    add_tta_flag,
+    model_settings,
+)
 from efficientdet.common.console import format_table, printable
 from efficientdet.config import parsers
 from efficientdet.data.prediction_folder import PREDICTIONS
@@ -40,6 +46,7 @@ def add_arguments(parser: Parser) -> None:
         "Class-agnostic NMS: give each object only its best label. (default: the checkpoint's)",
         None,
     )
+    add_tta_flag(parser)
     add_inference_flags(parser)
     parser.group("Output").add_argument(
         "--output",
@@ -73,7 +80,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     from efficientdet.inference.pipeline import Pipeline, default_threshold
     from efficientdet.inference.predict_files import predict
 
-    loader = ModelLoader.create(values, flags, args.agnostic_nms)
+    loader = ModelLoader.create(values, flags, args.agnostic_nms, bool(args.tta))
     backend = loader.build_backend(weights, loader.load_checkpoint(weights))
     threshold = default_threshold(backend) if args.threshold is None else args.threshold
     pipeline = Pipeline(

@@ -151,6 +151,7 @@ class Evaluator:
         flags: dict[str, Any],
         *,
         tile: int | None = None,
+        tta: bool = False,
         cuda: bool | None = None,
         float16: bool = False,
         override: bool = True,
@@ -160,7 +161,8 @@ class Evaluator:
         Args:
             weights: A checkpoint or an exported model.
             flags: The settings that were given as flags. Only these choose the hardware and the input size.
-            tile: The tile size in pixels, or None for no tiling.
+            tile: The tile size in pixels, as for `Pipeline`.
+            tta: Whether to use test-time augmentation.
             cuda: YAED's flag. True uses a GPU if there is one, and False uses the CPU.
             float16: YAED's flag for fp16 on a GPU.
             override: YAED's flag. False reads the detections.json in `output`, if there is one.
@@ -173,7 +175,7 @@ class Evaluator:
         from efficientdet.evaluation.trained_model import TrainedModel
 
         hardware = _yaed_hardware(flags.get("device", "auto"), cuda, float16)
-        model = TrainedModel(weights, self.values, flags | hardware, tile)
+        model = TrainedModel(weights, self.values, flags | hardware, tile, tta=tta)
         values = model.dataset_values(self.values, self.names_ground_truth)
         if index is None or values != early_values:
             index = self._load_ground_truth(values, strict=not model.has_class_map_of(values))

@@ -43,16 +43,17 @@ class TrainedModel:
         path: A checkpoint or an exported model, from `resolve_model_path`.
         values: The parsed settings of the project, overridden by the flags.
         flags: The settings that were given as flags. Only these choose the hardware and the input size.
-        tile: The tile size in pixels, or None for no tiling.
+        tile: The tile size in pixels, as for `Pipeline`.
         min_detections: A checkpoint's limit on detections per image is raised to this. An export keeps its own.
+        tta: Whether to use test-time augmentation.
     """
 
     def __init__(
-        self, path: Path, values: dict[str, Any], flags: dict[str, Any], tile: int | None, min_detections: int = 0
+        self, path: Path, values: dict[str, Any], flags: dict[str, Any], tile: int | None, min_detections: int = 0, tta: bool = False
     ) -> None:
         self.path = path
         self._tile = tile
-        self._loader = ModelLoader.create(values, flags)
+        self._loader = ModelLoader.create(values, flags, tta=tta)
         self._checkpoint = self._loader.load_checkpoint(path)
         if self._checkpoint and self._checkpoint.spec.max_detections < min_detections:
             spec = replace(self._checkpoint.spec, max_detections=min_detections)

@@ -7,11 +7,13 @@ from typing import Any
 
 from efficientdet import kernels
 from efficientdet.common import device as devices
+from efficientdet.common.console import log
 from efficientdet.config.parsers import AUTO
 from efficientdet.config.settings import AUTO_KEYS, Settings, parse_settings
 from efficientdet.errors import InputError
 from efficientdet.inference.backends import Backend, TorchBackend
 from efficientdet.inference.export_backends import EXPORT_BACKENDS
+from efficientdet.inference.tta import FlipTTABackend
 from efficientdet.model.efficientdet import EfficientDet
 from efficientdet.weights.checkpoint import Checkpoint, load_checkpoint
 from efficientdet.weights.paths import export_format
@@ -27,15 +29,16 @@ class ModelLoader:
     settings: Settings  # the project's, overridden by the flags
     flags: Settings
     agnostic_nms: bool | None = None  # None keeps the model's own choice.
+    tta: bool = False
 
     @classmethod
     def create(
-        cls, values: Mapping[str, Any], flags: Mapping[str, Any], agnostic_nms: bool | None = None
+        cls, values: Mapping[str, Any], flags: Mapping[str, Any], agnostic_nms: bool | None = None, tta: bool = False
     ) -> "ModelLoader":
         """Make a loader from the `values` that `load_settings` returns, and from the unparsed `flags`."""
         # A trained model has made its choice for `auto` already.
         parsed = {key: value for key, value in parse_settings(flags).items() if key not in AUTO_KEYS or value != AUTO}
-        return cls(Settings(**values), Settings(**{"precision": "fp32", **parsed}), agnostic_nms)
+        return cls(Settings(**values), Settings(**{"precision": "fp32", **parsed}), agnostic_nms, tta)
 
     def load_checkpoint(self, path: Path) -> Checkpoint | None:
         """Load the checkpoint at `path`, which `resolve_model_path` returned. Return None for an export."""
@@ -63,7 +66,11 @@ class ModelLoader:
         if checkpoint is not None:
             if precision == "auto":
                 precision = devices.fastest_precision(device, device.type == "cpu" and kernels.available())
-            return TorchBackend(self.build_network(checkpoint), device, precision)
+            if self.tta and checkpoint.settings.get("flip") == 0:
+                log.warning("This model was trained without flips, so --tta may make it worse.")
+            return (FlipTTABackend if self.tta else TorchBackend)(self.build_network(checkpoint), device, precision)
+        if self.tta:
+            raise InputError(f"{path}: --tta needs a checkpoint, and this is an exported model.")
         try:
             content = path.read_bytes()
         except OSError as error:
