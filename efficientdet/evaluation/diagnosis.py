@@ -95,7 +95,7 @@ def _unfinished_run(evaluation: Evaluation, facts: ModelFacts) -> str | None:
     run = facts.run
     if run is None or not run.history or run.settings.es_patience or not run.settings.num_epochs:
         return None
-    if (epoch := run.history[-1]["epoch"]) >= run.settings.num_epochs:
+    if (epoch := run.history[-1]["epoch"]) >= run.settings.num_epochs or run.settings.time_budget:
         return None
     return (
         f"The model is undertrained: its run has validated only {epoch:.0f} of {run.settings.num_epochs} epochs. If it "

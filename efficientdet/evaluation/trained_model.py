@@ -49,7 +49,13 @@ class TrainedModel:
     """
 
     def __init__(
-        self, path: Path, values: dict[str, Any], flags: dict[str, Any], tile: int | None, min_detections: int = 0, tta: bool = False
+        self,
+        path: Path,
+        values: dict[str, Any],
+        flags: dict[str, Any],
+        tile: int | None,
+        min_detections: int = 0,
+        tta: bool = False,
     ) -> None:
         self.path = path
         self._tile = tile
