@@ -45,14 +45,14 @@ def draw_boxes(pixels: np.ndarray, boxes: ArrayLike, captions: Sequence[str], la
     Args:
         pixels: (H, W, 3) uint8 RGB.
         boxes: (N, 4) xyxy in pixels of the image.
-        captions: The text for each box, or "" for none. A caption is left out if it would hide an object, or an
-            earlier caption.
+        captions: The text for each box, or "" for none. A caption avoids other objects if it can, and is left out
+            only if it would hide an earlier caption.
         labels: (N,) integer class labels, which choose the colors.
     """
     image = Image.fromarray(np.ascontiguousarray(pixels))  # Pillow copies RGB data, to pad each pixel to four bytes.
     colors = [class_color(label) for label in np.asarray(labels).tolist()]
     clipped_boxes = np.asarray(boxes, dtype=float).reshape(-1, 4).clip(0, [image.width - 1, image.height - 1] * 2)
-    return _draw(image, clipped_boxes, captions, colors, (image.width * image.height) ** 0.5)
+    return _draw(image, clipped_boxes, captions, colors, (image.width * image.height) ** 0.5, may_hide=True)
 
 
 def draw_view(
@@ -68,7 +68,7 @@ def draw_view(
     Args:
         pixels: (H, W, 3) uint8 RGB.
         boxes: (N, 4) xyxy in pixels of the image. Earlier ones are drawn on top.
-        captions: The text for each box, or "" for none.
+        captions: The text for each box, or "" for none. A caption is left out if it would hide an object.
         colors: The color of each box.
         size: The longer side of the result.
         window: (4,) int64 xyxy, the part to show. None shows the whole image.
@@ -83,7 +83,7 @@ def draw_view(
     # A box that leaves the window stays open there. Closed, it would look like a smaller box.
     margin = 0 if window is None else _OUTSIDE_MARGIN
     boxes = boxes.clip(-margin, np.tile(new_size - 1 + margin, 2))
-    return _draw(image, boxes[visible], captions, colors, _VIEW_STYLE_SIDE)
+    return _draw(image, boxes[visible], captions, colors, _VIEW_STYLE_SIDE, may_hide=False)
 
 
 def crop_window(boxes: np.ndarray, width: int, height: int) -> np.ndarray:
@@ -139,7 +139,12 @@ def _truncate(text: str, max_length: int = MAX_NAME_LENGTH) -> str:
 
 
 def _draw(
-    image: Image.Image, boxes: np.ndarray, captions: Sequence[str], colors: Sequence[Color], mean_side: float
+    image: Image.Image,
+    boxes: np.ndarray,
+    captions: Sequence[str],
+    colors: Sequence[Color],
+    mean_side: float,
+    may_hide: bool,
 ) -> Image.Image:
     """Lines and captions get the size that suits an image whose sides are `mean_side`."""
     draw = ImageDraw.Draw(image)
@@ -153,7 +158,10 @@ def _draw(
         text = _truncate(caption, MAX_NAME_LENGTH + len(" 0.00"))
         font_size = np.clip(max(box[2:] - box[:2]) / 5, max(9, mean_side / 100), max(10, mean_side / 42))
         font = _font(text, round(font_size))
-        text_box = _find_caption_box(box, (font.getlength(text) + 4, font.size * 1.3), image, occupied, boxes)
+        text_size = (font.getlength(text) + 4, font.size * 1.3)
+        text_box = _find_caption_box(box, text_size, image, occupied, boxes)
+        if text_box is None and may_hide:  # Without a legend, only the caption tells the class.
+            text_box = _find_caption_box(box, text_size, image, occupied, boxes[:0])
         if text_box is not None:
             occupied = np.vstack([occupied, text_box])
             text_color = "black" if np.dot(color, _LUMA_WEIGHTS) > 140 else "white"

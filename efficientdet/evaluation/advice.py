@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from efficientdet.data.dataset_index import Split
 from efficientdet.evaluation.diagnosis import ModelFacts, diagnose
 from efficientdet.evaluation.metrics import Evaluation, Metrics
 
@@ -32,15 +33,13 @@ def advise(evaluation: Evaluation, facts: ModelFacts | None) -> list[str]:
     metrics = evaluation.metrics
     if metrics["AP"] is None:
         return ["This split has no ground-truth boxes, so mAP is undefined. Evaluate a split that has some."]
-    cause = diagnose(evaluation, facts) if facts else None
+    limit_advice = detection_limit_advice(evaluation.split, metrics["max_detections"])
+    # A limit that cuts off most objects lowers mAP as any of the causes would.
+    is_limited = limit_advice and evaluation.split.boxes_per_image().mean() > metrics["max_detections"]
+    cause = diagnose(evaluation, facts) if facts and not is_limited else None
     if not metrics["detections"]:
         return ["There are no detections at all, so mAP is 0.", *filter(None, [cause])]
-    advice = [_overview(metrics)]
-    if (max_objects := evaluation.split.boxes_per_image().max()) > metrics["max_detections"]:
-        advice.append(
-            f"One image has {max_objects:,} objects, more than the limit of {metrics['max_detections']:,} detections. "
-            "Raise --max_detections."
-        )
+    advice = [_overview(metrics), *filter(None, [limit_advice])]
     # A known cause explains the symptoms, so their general remedies would only mislead.
     findings = [*_find_costly_errors(evaluation), *_find_weak_classes_and_sizes(metrics)]
     advice += [cause, *(symptom for symptom, _ in findings)] if cause else map(" ".join, findings)
@@ -51,6 +50,16 @@ def advise(evaluation: Evaluation, facts: ModelFacts | None) -> list[str]:
             f"{MIN_BOXES_PER_CLASS} ground-truth boxes in this split, which is too few for a reliable mAP."
         )
     return advice
+
+
+def detection_limit_advice(split: Split, max_detections: int) -> str | None:
+    """Return advice if an image of `split` has more objects than `max_detections`."""
+    if (max_objects := split.boxes_per_image().max()) <= max_detections:
+        return None
+    return (
+        f"One image has {max_objects:,} objects, more than the limit of {max_detections:,} detections. "
+        "Raise --max_detections."
+    )
 
 
 def _overview(metrics: Metrics) -> str:

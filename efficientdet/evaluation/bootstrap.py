@@ -6,6 +6,7 @@ ground-truth boxes as often as it has drawn that image.
 Shapes: N images, S resamples, C classes, T IoU thresholds, and K detections of one class.
 """
 
+from collections.abc import Sequence
 from statistics import NormalDist
 
 import numpy as np
@@ -86,6 +87,13 @@ def confidence_interval(
     z = NormalDist().inv_cdf((1 + CONFIDENCE) / 2)
     t = z + (z**3 + z) / (4 * degrees) + (5 * z**5 + 16 * z**3 + 3 * z) / (96 * degrees**2)  # Cornish-Fisher
     return [max(lowest, estimate - t * error), min(1.0, estimate + t * error)]
+
+
+def rare_class_caveat(class_counts: Sequence[int]) -> str:
+    """Return a sentence to append if over a quarter of the nonzero `class_counts` are too low for the bootstrap."""
+    if 4 * sum(0 < count < MIN_IMAGES for count in class_counts) <= np.count_nonzero(class_counts):
+        return ""
+    return f" Many classes have fewer than {MIN_IMAGES} examples here, so the true uncertainty is larger."
 
 
 def _weighted_ap(tp: np.ndarray, fp: np.ndarray, weights: np.ndarray, num_gt: np.ndarray) -> np.ndarray:

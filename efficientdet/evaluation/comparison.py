@@ -10,9 +10,11 @@ import numpy as np
 from efficientdet.common.console import format_list, format_table, log, printable
 from efficientdet.errors import InputError
 from efficientdet.evaluation import bootstrap
+from efficientdet.evaluation.advice import detection_limit_advice
 from efficientdet.evaluation.evaluator import Evaluator, Predictions
 from efficientdet.evaluation.fast_coco_eval import accumulate, match
 from efficientdet.evaluation.metrics import format_metric
+from efficientdet.weights.paths import export_format
 
 Comparison = dict[str, Any]  # what `compare --json` prints
 
@@ -49,7 +51,9 @@ def predict_all(
     """
     collected: dict[int, tuple[Predictions, dict[str, Any] | None]] = {}
     # Only a checkpoint can supply the dataset and the class_map, so the checkpoints come first.
-    for number, path in sorted(enumerate(paths), key=lambda item: (is_results_file(item[1]), item[1].suffix != ".pth")):
+    for number, path in sorted(
+        enumerate(paths), key=lambda item: (is_results_file(item[1]), bool(export_format(item[1])))
+    ):
         if is_results_file(path):
             collected[number] = replace(evaluator.read_file(path), text=None), None
             continue
@@ -80,6 +84,8 @@ def compare(models: Sequence[Predictions], settings: Sequence[dict[str, Any] | N
 
     counts = bootstrap.draw_resamples(split)
     max_detections = max(model.max_detections for model in models)
+    if advice := detection_limit_advice(split, min(model.max_detections for model in models)):
+        log.warning("%s Until then, the limit can hide a difference.", advice)
     scores = []  # for each model, (C, 1 + S): the AP of each class on the whole split, and then in each resample
     entries = []
     for number, (model, own_labels) in enumerate(zip(models, labels, strict=True)):
@@ -105,7 +111,7 @@ def compare(models: Sequence[Predictions], settings: Sequence[dict[str, Any] | N
         "resamples": counts.shape[1],
         "models": entries,
         "settings": _differing_settings(settings),
-        "note": NOTE,
+        "note": NOTE + bootstrap.rare_class_caveat(images_per_class),
     }
 
 
@@ -124,7 +130,7 @@ def format_comparison(comparison: Comparison) -> str:
             _format_classes(baseline, others),
             _format_settings(comparison),
             format_table(rows),
-            "\n".join([*verdicts, NOTE]),
+            "\n".join([*verdicts, comparison["note"]]),
         ]
     )
 

@@ -48,6 +48,7 @@ class ModelFacts:
 
     path: Path
     is_export: bool
+    classes: tuple[str, ...]
     input_size: tuple[int, int]
     tile: int | None
     dataset: Settings | None  # None if the ground truth is a single annotation file
@@ -76,7 +77,9 @@ def _export_loss(evaluation: Evaluation, facts: ModelFacts) -> str | None:
     ap = evaluation.metrics["AP"]
     split_flags = [] if evaluation.split.name == "val" else ["--split", evaluation.split.name]
     checkpoint = run.checkpoint if run else "CHECKPOINT"
-    command = format_command("compare", checkpoint, facts.path, *_dataset_flags(facts), *split_flags)
+    command = format_command(
+        "compare", checkpoint, facts.path, *_dataset_flags(facts), *_tile_flags(facts), *split_flags
+    )
     if run is None or run.val_ap is None or not run.is_own_dataset or split_flags:
         return (
             "This is an export, and conversion or quantization may have lowered its mAP. Before you change the data, "
@@ -84,9 +87,9 @@ def _export_loss(evaluation: Evaluation, facts: ModelFacts) -> str | None:
         )
     if run.val_ap - ap > MAX_EXPORT_LOSS:
         return (
-            f"The export has lost accuracy: its mAP50-95 is {ap:.3f}, and its checkpoint reached {run.val_ap:.3f} in "
-            "validation. Export it again in a higher --precision, and without --agnostic_nms. To confirm the loss: "
-            f"{command}"
+            f"The export has lost accuracy, if the data and the settings are unchanged: its mAP50-95 is {ap:.3f}, "
+            f"and its checkpoint reached {run.val_ap:.3f} in validation. If so, export it again in a higher "
+            f"--precision, and without --agnostic_nms. To confirm the loss: {command}"
         )
     return None
 
@@ -144,7 +147,8 @@ def _other_domain(evaluation: Evaluation, facts: ModelFacts) -> str | None:
 def _label_errors(evaluation: Evaluation, facts: ModelFacts) -> str | None:
     for each in filter(None, (facts.run.train_sample if facts.run else None, evaluation)):
         if (fraction := _contradicted_fraction(each)) >= MIN_CONTRADICTED:
-            command = format_command("check", "-w", facts.path, *_dataset_flags(facts), "--output", "check")
+            flags = [*_dataset_flags(facts), *_tile_flags(facts)]
+            command = format_command("check", "-w", facts.path, *flags, "--output", "check")
             return (
                 f"Some labels look wrong: in {each.split.name}, {fraction:.0%} of the most confident detections "
                 "clearly contradict them, although a model's own errors are rare at such scores. Review the labels "
@@ -203,8 +207,8 @@ def _undertraining(evaluation: Evaluation, facts: ModelFacts) -> str | None:
         return None
     on_train = evaluation if run.is_own_dataset and evaluation.split.name == "train" else run.train_sample
     evidence = []
-    if on_train is not None and on_train.metrics["AP50"] < 0.7:
-        evidence.append(f"mAP50 is only {on_train.metrics['AP50']:.3f} even on its training images")
+    if on_train is not None and (ap50 := _ap50_of_known_classes(on_train, facts)) < 0.7:
+        evidence.append(f"mAP50 is only {ap50:.3f} even on its training images")
     if earlier := [line for line in run.history if line["step"] <= 0.7 * run.history[-1]["step"]]:
         before, last = max(earlier, key=lambda line: line["AP"]), run.history[-1]
         if last["AP"] - before["AP"] > max(0.02, 0.1 * before["AP"]):
@@ -222,16 +226,25 @@ def _undertraining(evaluation: Evaluation, facts: ModelFacts) -> str | None:
     return f"The model is undertrained: {', and '.join(evidence)}. Train for longer: {command}"
 
 
+def _ap50_of_known_classes(evaluation: Evaluation, facts: ModelFacts) -> float:
+    """More epochs cannot teach a class that the dataset has gained since training."""
+    aps = {name: each["AP50"] for name, each in evaluation.metrics["per_class"].items() if each["boxes"]}
+    return float(np.mean([ap for name, ap in aps.items() if name in facts.classes] or list(aps.values())))
+
+
 def _fine_tune_command(facts: ModelFacts, *flags: object) -> str:
-    dataset_flags = _dataset_flags(facts) or ["--data", "DATASET"]
     weights = facts.run.checkpoint if facts.run else facts.path
-    return format_command("train", *dataset_flags, "-w", weights, *flags)
+    return format_command("train", *_dataset_flags(facts), "-w", weights, *flags)
+
+
+def _tile_flags(facts: ModelFacts) -> list[object]:
+    return [] if facts.tile is None else ["--tile", facts.tile]
 
 
 def _dataset_flags(facts: ModelFacts) -> list[object]:
     """The flags that name the evaluated dataset again."""
     if (dataset := facts.dataset) is None:
-        return []
+        return ["--data", "DATASET"]
     flags: list[object] = [item for path in dataset.data_sources for item in ("--data", path)]
     for key in DATASET_OPTIONS:
         value = getattr(dataset, key)

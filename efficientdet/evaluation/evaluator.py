@@ -133,7 +133,8 @@ class Evaluator:
         """Run a model on the split and evaluate it. `weights`, `flags` and `options` are as for `run_model`."""
         predictions = self.run_model(weights, flags, **options)
         assert predictions.model is not None
-        dataset = None if self.annotations else Settings(**predictions.values)
+        is_from_file = predictions.source != weights  # Then the model must not run on the training images either.
+        dataset = None if self.annotations or is_from_file else Settings(**predictions.values)
         run = _score(predictions, predictions.model.collect_facts(predictions.split, dataset))
         return replace(run, split_with_images=predictions.split, levels=predictions.model.spec.levels)
 

@@ -137,7 +137,8 @@ def describe_map(metrics: Metrics) -> str:
     if metrics["AP_interval"] is None:
         return f"{text}. A confidence interval needs at least {bootstrap.MIN_IMAGES} labeled images."
     low, high = metrics["AP_interval"]
-    return f"{text}, with a 95% interval of {low:.3f} to {high:.3f} for the choice of images."
+    caveat = bootstrap.rare_class_caveat([each["boxes"] for each in metrics["per_class"].values()])
+    return f"{text}, with a 95% interval of {low:.3f} to {high:.3f} for the choice of images.{caveat}"
 
 
 def _ap_interval(split: Split, matches: Matches, ap: float | None) -> list[float] | None:

@@ -1,6 +1,7 @@
 """A checkpoint or an export that `eval`, `compare` or `check` runs, with what is known about its training."""
 
 import json
+import os
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -10,14 +11,14 @@ import numpy as np
 
 from efficientdet.common.console import log
 from efficientdet.common.files import read_text
-from efficientdet.config.settings import OPTIONS, Settings, dataset_name, parse_settings, serialize_settings
+from efficientdet.config.settings import DEFAULTS, OPTIONS, Settings, dataset_name, parse_settings, serialize_settings
 from efficientdet.data.build import load_dataset
 from efficientdet.data.dataset_index import Split
 from efficientdet.errors import InputError
 from efficientdet.evaluation.diagnosis import ModelFacts, RunFacts
 from efficientdet.evaluation.eval_loop import ClassMapping, inference_on_dataset, map_classes, max_detections_per_image
 from efficientdet.evaluation.metrics import Evaluation, evaluate
-from efficientdet.evaluation.stored_dataset import with_stored_dataset
+from efficientdet.evaluation.stored_dataset import DATASET_OPTIONS, with_stored_dataset
 from efficientdet.inference.export_backends import ExportBackend
 from efficientdet.inference.model_loader import ModelLoader
 from efficientdet.inference.pipeline import Pipeline
@@ -105,7 +106,9 @@ class TrainedModel:
             described["format"] += ", agnostic NMS"
         if self._checkpoint and self._train_values:
             described["step"] = self._checkpoint.step
-            described |= {key: self._train_values.get(key) for key in OPTIONS}
+            # An older checkpoint lacks the newer settings.
+            defaults = serialize_settings({key: getattr(DEFAULTS, key) for key in DATASET_OPTIONS})
+            described |= {key: self._train_values.get(key, defaults.get(key)) for key in OPTIONS}
         described |= serialize_settings(self.spec.to_settings())
         return {key: value for key, value in described.items() if key not in _INCIDENTAL_SETTINGS}
 
@@ -116,12 +119,13 @@ class TrainedModel:
             split: The split that is evaluated.
             dataset: The settings that it was loaded with, or None if it is a single annotation file.
         """
-        facts = ModelFacts(self.path, self._checkpoint is None, self.spec.image_size, self.pipeline.tile, dataset)
+        is_export = self._checkpoint is None
+        facts = ModelFacts(self.path, is_export, self.spec.classes, self.spec.image_size, self.pipeline.tile, dataset)
         path, checkpoint = (self.path, self._checkpoint) if self._checkpoint else self._find_origin()
         if checkpoint is None or not checkpoint.settings.get("data"):
             return facts
         settings = Settings(**parse_settings({key: checkpoint.settings.get(key) for key in OPTIONS}, str(path)))
-        is_own_dataset = dataset is not None and _names(dataset) == _names(settings)
+        is_own_dataset = dataset is not None and _is_same_dataset(dataset, settings)
         folder, history = _read_history(path, checkpoint)
         run = RunFacts(path, checkpoint.step, settings, folder, history, is_own_dataset)
         if dataset is not None and is_own_dataset and split.name != "train" and not facts.is_export:
@@ -175,6 +179,7 @@ def _read_history(path: Path, checkpoint: Checkpoint) -> tuple[Path | None, list
     return (path.parent, history) if belongs else (None, [])
 
 
-def _names(settings: Settings) -> list[str]:
-    """A dataset that has moved still has its name."""
-    return sorted(map(dataset_name, settings.data_sources))
+def _is_same_dataset(given: Settings, stored: Settings) -> bool:
+    """A dataset that has moved is known only by its name."""
+    identify = os.path.realpath if all(map(os.path.exists, stored.data_sources)) else dataset_name
+    return {*map(identify, given.data_sources)} == {*map(identify, stored.data_sources)}

@@ -26,10 +26,13 @@ def test_a_box_is_outlined_in_its_class_color_on_a_copy():
 
 
 def test_a_caption_moves_or_is_left_out_to_keep_its_neighbors_visible():
-    def caption_pixels(*neighbors):
+    def view(pixels, boxes, captions, labels):
+        return draw_view(pixels, np.array(boxes), captions, [(255, 0, 0)] * len(labels), 300)
+
+    def caption_pixels(*neighbors, draw=view):
         boxes = [[100, 100, 120, 120], *neighbors]
         drawn, plain = (
-            np.asarray(draw_boxes(black(300, 300), boxes, [caption] + [""] * len(neighbors), [0] * len(boxes)))
+            np.asarray(draw(black(300, 300), boxes, [caption] + [""] * len(neighbors), [0] * len(boxes)))
             for caption in ("a long name", "")
         )
         return (drawn != plain).any(axis=2)
@@ -38,6 +41,7 @@ def test_a_caption_moves_or_is_left_out_to_keep_its_neighbors_visible():
     assert caption_pixels()[:100].any()
     assert caption_pixels(above)[120:].any() and not caption_pixels(above)[:120].any()
     assert not caption_pixels(above, below).any()
+    assert caption_pixels(above, below, draw=draw_boxes).any(), "the images of predict have no legend"
 
 
 def test_a_crop_shows_its_box_with_context_and_stays_inside_the_image():

@@ -49,3 +49,8 @@ def test_the_interval_is_students_and_stays_in_range():
     )
     assert bootstrap.confidence_interval(0.1, resampled, 10)[0] == 0
     assert bootstrap.confidence_interval(0.5, resampled, 4) is None
+
+
+def test_many_rare_classes_get_a_caveat():
+    assert bootstrap.rare_class_caveat([40, 30, 5, 4, 0, 0]) == ""
+    assert "fewer than 5 examples" in bootstrap.rare_class_caveat([40, 30, 4, 4])

@@ -110,3 +110,9 @@ def test_bad_flags_get_one_message(flags, message, tmp_path, monkeypatch):
     write_json(tmp_path / "a.json", [])
     outcome = cli("compare", *flags)
     assert outcome.returncode == 2 and message in outcome.stderr
+
+
+def test_a_detection_limit_that_hides_objects_is_a_warning(files):
+    arguments = files(np.ones((2, 6), bool), np.ones((2, 6), bool))
+    assert "Raise --max_detections" in cli("compare", *arguments, "--max_detections", 1).stderr
+    assert "max_detections" not in cli("compare", *arguments).stderr

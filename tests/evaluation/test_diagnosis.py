@@ -45,6 +45,14 @@ def edited_copy(source, folder, change, splits=("train", "val")):
     return folder
 
 
+def with_moved_dataset(run, folder):
+    """Copy `run` to `folder`. Its dataset is gone, so any other of the same name counts as its own."""
+    best = shutil.copytree(run.folder, folder) / "best.pth"
+    checkpoint = load_checkpoint(best)
+    save_checkpoint(best, replace(checkpoint, settings=checkpoint.settings | {"data": str(folder / "gone/shapes")}))
+    return best
+
+
 def mislabel(coco, _):
     for each in coco["annotations"][::4]:
         each["category_id"] = each["category_id"] % 3 + 1
@@ -88,7 +96,7 @@ def test_a_run_with_bad_labels_is_sent_to_check(trained_run, shapes, tmp_path):
 def test_a_good_run_has_no_fault_until_the_validation_labels_are_wrong(trained_run, shapes, tmp_path):
     assert diagnose("-w", trained_run.best)[0] == []
     data = edited_copy(shapes, tmp_path / shapes.name, mislabel, ["val"])
-    assert diagnose("-w", trained_run.best, "--data", data)[0] == ["labels"]
+    assert diagnose("-w", with_moved_dataset(trained_run, tmp_path / "run"), "--data", data)[0] == ["labels"]
 
 
 def test_a_stopped_run_is_told_to_resume_and_a_damaged_history_is_left_out(trained_run, tmp_path):
@@ -105,8 +113,9 @@ def test_unfamiliar_images_mean_overfitting_in_the_runs_own_dataset_and_a_new_do
     trained_run, shapes, tmp_path
 ):
     data = edited_copy(shapes, tmp_path / shapes.name, invert_colors, ["val"])
-    causes, command = diagnose("-w", trained_run.best, "--data", data)
+    causes, command = diagnose("-w", with_moved_dataset(trained_run, tmp_path / "run"), "--data", data)
     assert causes == ["overfit"] and command[-2:] == ["--augment", "strong"]
+    assert diagnose("-w", trained_run.best, "--data", data)[0] == ["domain"]  # The same name is not enough.
     night = data.rename(tmp_path / "night")
     assert diagnose("-w", trained_run.best, "--data", night, "--class_map", "circle=circle") == (
         ["domain"],

@@ -1,8 +1,8 @@
 # Written by listings.py. Do not edit.
 detections:
-- [0.2365, 5.98177, 63.18976, 48.0, 0.58571, 2.0]
-- [0.01081, 5.25665, 39.42895, 34.21109, 0.57833, 2.0]
-- [26.38543, 23.81782, 62.1314, 48.0, 0.57698, 1.0]
+- [0.2365, 5.98177, 63.18975, 48.0, 0.58571, 2.0]
+- [0.01081, 5.25665, 39.42896, 34.21108, 0.57833, 2.0]
+- [26.38543, 23.81782, 62.13142, 48.0, 0.57698, 1.0]
 texts:
   config.yaml: |
     data: FOLDER/pets
@@ -10,7 +10,6 @@ texts:
     exif: auto
     ignore_difficult: false
     cache: auto
-    model: d0
     compound_coef: 0
     backbone: test_efficientnet
     image_size: [64, 64]
@@ -57,12 +56,12 @@ texts:
     save_time: 120.0
     debug: false
   metrics.jsonl: |
-    {"epoch": 1, "step": 2, "train_loss": 2.7463994774451623, "val_loss": 2.884612560272217, "AP": 0.0180980980980981, "AP50": 0.11851851851851852, "precision": 0.047619047619047616, "recall": 0.3333333333333333, "images_per_second": 6.160355621559737, "seconds": 0.48698487299998305, "skipped_steps": 0}
+    {"epoch": 1, "step": 2, "train_loss": 2.745499037229098, "val_loss": 2.884610176086426, "AP": 0.0180980980980981, "AP50": 0.11851851851851852, "precision": 0.047619047619047616, "recall": 0.3333333333333333, "images_per_second": 13.720534500410455, "seconds": 0.21865037400039, "skipped_steps": 0}
 export: {compound_coef: '0', model: '"d0"', backbone: '"test_efficientnet"', image_size: '[64, 64]', classes: '["cat",
     "dog", "hen"]', category_ids: '[1, 2, 3]', anchors: '{"scale": 4.0, "scales": [1.0, 1.2599210498948732, 1.5874010519681994],
     "ratios": [[1.0, 1.0], [1.4, 0.7], [0.7, 1.4]]}', mean: '[0.485, 0.456, 0.406]', std: '[0.229, 0.224, 0.225]',
   zero_pool_padding: 'false', white_level: 'null', dark_level: '0', max_detections: '100', nms_threshold: '0.6',
-  box_voting: 'true', agnostic_nms: 'true', tile: 'null', score_threshold: '0.010016854386776686', efficientdet_export_version: '2',
+  box_voting: 'true', agnostic_nms: 'true', tile: 'null', score_threshold: '0.010017010383307934', efficientdet_export_version: '2',
   precision: '"fp32"', graph_nms: '"per_class"', canvas_color: '[124, 116, 104]', preprocessing: '"Resize the upright
     RGB image to fit 64x64 (bilinear, antialiased), keeping its aspect ratio, and pad it at the right and bottom
     with canvas_color. The graph applies mean and std itself."'}
@@ -93,7 +92,7 @@ checkpoints:
       box_voting: true
       agnostic_nms: true
       tile: null
-      score_threshold: 0.010016854386776686
+      score_threshold: 0.010017010383307934
     model: &id002 {backbone.body.conv_stem.weight: torch.float32 24 3 3 3, backbone.body.bn1.weight: torch.float32
         24, backbone.body.bn1.bias: torch.float32 24, backbone.body.bn1.running_mean: torch.float32 24, backbone.body.bn1.running_var: torch.float32
         24, backbone.body.bn1.num_batches_tracked: torch.int64, backbone.body.blocks.0.0.conv.weight: torch.float32
@@ -421,19 +420,19 @@ checkpoints:
         epoch: 1
         images_used: 2
         stage_start: 0
-        seconds: 0.7085440569999264
+        seconds: 0.3009067600005437
         best_ap: 0.0180980980980981
         best_epoch: 1
         ap_to_beat: 0.0180980980980981
         validations_without_gain: 0
-        score_threshold: 0.010016854386776686
+        score_threshold: 0.010017010383307934
         skipped_steps: 0
         skipped_in_a_row: 0
-        tally: {steps: 1, loss: 2.5640966796875, images: 2, seconds: 0.22155918399994334, boxes: 2, unmatched: 0}
+        tally: {steps: 1, loss: 2.562935180664063, images: 2, seconds: 0.08225638600015373, boxes: 2, unmatched: 0}
         history:
-        - {epoch: 1, step: 2, train_loss: 2.7463994774451623, val_loss: 2.884612560272217, AP: 0.0180980980980981,
-          AP50: 0.11851851851851852, precision: 0.047619047619047616, recall: 0.3333333333333333, images_per_second: 6.160355621559737,
-          seconds: 0.48698487299998305, skipped_steps: 0}
+        - {epoch: 1, step: 2, train_loss: 2.745499037229098, val_loss: 2.884610176086426, AP: 0.0180980980980981,
+          AP50: 0.11851851851851852, precision: 0.047619047619047616, recall: 0.3333333333333333, images_per_second: 13.720534500410455,
+          seconds: 0.21865037400039, skipped_steps: 0}
         hints_given: []
         budget: {seconds_used: 0.0, progress: 0.0, planned_epochs: null, validation_seconds: null}
       stepper:
@@ -739,7 +738,7 @@ checkpoints:
         average_updates: 3
         random: {cpu: torch.uint8 5056}
       board:
-        run: 83b54d0e
-        lengths: {events.out.tfevents.1798521904.host.0000.83b54d0e: 213, events.out.tfevents.1798521907.host.0001.83b54d0e: 213,
-          events.out.tfevents.1798521910.host.0002.83b54d0e: 567059}
+        run: 500d87b3
+        lengths: {events.out.tfevents.1798524118.host.0000.500d87b3: 213, events.out.tfevents.1798524118.host.0001.500d87b3: 213,
+          events.out.tfevents.1798524119.host.0002.500d87b3: 569166}
       epochs_done: 1.6666666666666665
