@@ -57,7 +57,7 @@ def _default_hyperparameters(
     base_lr = 8e-3 if optim == "adamw" else 4e-2
     lr = base_lr * math.sqrt(min(settings.batch_size, 64) / 8) * min(1, _SHORT_RUN_STEPS / steps) ** 0.25
     if origin == "detector":
-        lr /= 2
+        lr /= 2 if settings.head_only else 4
     return {
         "lr": round_significant(lr),
         "backbone_lr_factor": 0.25,  # At the full learning rate, EfficientNet's last stages become unstable.
