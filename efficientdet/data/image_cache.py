@@ -196,8 +196,10 @@ class ImageCache:
         return _digest((file_stats, sizes, self.levels, *self._variant()))
 
     def _write(self, file: BinaryIO, indices: range, progress: Progress) -> None:
-        largest_original = 3 * int(self.split.sizes.astype(np.int64).prod(1).max())
-        threads = max(min(usable_cores(), 16, MAX_DECODING_BYTES // largest_original), 1)
+        threads = min(usable_cores(), 16)
+        if self.tile:  # Tiles need the images at about their full size.
+            largest_original = 3 * int(self.split.sizes.astype(np.int64).prod(1).max())
+            threads = max(min(threads, MAX_DECODING_BYTES // largest_original), 1)
         # Chunks limit how many images are in memory at once.
         chunk_size = max(min(8 * threads, MAX_DECODING_BYTES // int(np.diff(self._offsets).max())), 1)
         with ThreadPoolExecutor(threads) as pool:

@@ -18,6 +18,7 @@ from efficientdet.data.problems import Problem, ProblemList
 
 MIN_CROPS = 12  # of a class. With fewer, chance would pass the test.
 _MAX_CROPS = 40
+_MAX_TOTAL_CROPS = 3000  # Every crop is compared with every other.
 _MAX_CANDIDATES = 1000
 _MAX_IMAGES = 300
 _MAX_PIXELS = 150e6  # that are decoded. It keeps the check within a few seconds.
@@ -81,7 +82,7 @@ def sample_crops(split: Split, levels: Levels | None) -> tuple[np.ndarray, np.nd
             crops.append(np.asarray(crop.resize((_CROP_SIDE, _CROP_SIDE), Image.Resampling.BILINEAR)))
         labels += split.labels[box_idx].tolist()
         pixels += max(image.size / 3, _DRAFT_COST * size.prod(dtype=float))
-        if pixels > _MAX_PIXELS:
+        if pixels > _MAX_PIXELS or len(labels) >= _MAX_TOTAL_CROPS:
             break
     return np.array(crops, np.uint8).reshape(-1, _CROP_SIDE, _CROP_SIDE, 3), np.array(labels, int)
 

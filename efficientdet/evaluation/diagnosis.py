@@ -218,11 +218,13 @@ def _undertraining(evaluation: Evaluation, facts: ModelFacts) -> str | None:
             )
     if not evidence:
         return None
-    num_epochs = 3 * (run.settings.num_epochs or 12)
+    longer: list[object] = ["--num_epochs", 3 * (run.settings.num_epochs or 12)]
+    if budget := run.settings.time_budget:
+        longer = ["--time_budget", f"{math.ceil(3 * budget / 60)}m"]
     if run.folder is None:
-        command = _fine_tune_command(facts, "--num_epochs", num_epochs)
+        command = _fine_tune_command(facts, *longer)
     else:
-        command = format_command("train", "--resume", run.folder, "--num_epochs", num_epochs)
+        command = format_command("train", "--resume", run.folder, *longer)
     return f"The model is undertrained: {', and '.join(evidence)}. Train for longer: {command}"
 
 

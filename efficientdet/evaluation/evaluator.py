@@ -197,7 +197,7 @@ class Evaluator:
                     "than the checkpoint's. To measure only the conversion, export it without --agnostic_nms."
                 )
             results = inference_on_dataset(model.pipeline, mapping)
-        max_detections = self.values.get("max_detections") or max_detections_per_image(model.pipeline, split)
+        max_detections = max(self.values.get("max_detections") or 0, max_detections_per_image(model.pipeline, split))
         return Predictions(source, mapping.split, mapping.classes, results, max_detections, values, model)
 
     def _load_ground_truth(self, values: dict[str, Any], with_images: bool = True, strict: bool = True) -> DatasetIndex:

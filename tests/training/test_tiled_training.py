@@ -135,3 +135,8 @@ def test_windows_keep_the_class_mask_of_their_source(sheets, tmp_path):
     (project := tmp_path / "both.yml").write_text(json.dumps({"data": [str(sheets), str(other)]}))
     train(None, tmp_path / "run", project=project, tile=160, num_epochs=1)
     assert metrics(tmp_path / "run")[0]["val_loss"] > 0
+
+
+def test_max_detections_is_per_tile_in_scoring_too(tiled_run):
+    metrics = json.loads(cli("eval", "-w", tiled_run, "--max_detections", 10, "--json").stdout)
+    assert metrics["max_detections"] > 10
