@@ -42,9 +42,8 @@ def load_legacy_format(file: BinaryIO, placeholders: Mapping[str, type]) -> Any:
     if sorted(keys) != sorted(storages):
         raise pickle.UnpicklingError("the list of storages is wrong")
     for storage in map(storages.__getitem__, keys):
-        length = int.from_bytes(file.read(8), "little")
-        data = file.read(storage.nbytes)
-        if (length, len(data)) != (len(storage), storage.nbytes):
+        length, data = file.read(8), file.read(storage.nbytes)
+        if (length, len(data)) != (len(storage).to_bytes(8, "little"), storage.nbytes):
             raise pickle.UnpicklingError("a storage is truncated")
         storage.view(torch.uint8).numpy()[:] = np.frombuffer(data, np.uint8)
     return contents

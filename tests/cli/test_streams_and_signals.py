@@ -50,8 +50,8 @@ def test_a_json_document_that_is_lost_to_a_full_disk_is_an_error(few_shapes, mon
 @pytest.fixture
 def commands(few_shapes, trained_run, monkeypatch):
     """The arguments of each command that writes to the folder after them, and the name of a file that it writes."""
-    monkeypatch.setattr(exporter, "_trace", lambda graph: None)  # Tracing is slow, and is not the subject here.
-    monkeypatch.setitem(exporter.CONVERTERS, "pt2", lambda *_: (b"model", None))
+    monkeypatch.setattr(exporter, "_convert", lambda *_: (b"model", {}))  # It is slow, and is not the subject here.
+    monkeypatch.setitem(exporter.EXPORT_BACKENDS, "pt2", lambda *_: None)
     monkeypatch.setattr(exporter, "verify_export", lambda *_: ExportDifference(1, 0.0, 0.0))
     return {
         "export": (["export", "-w", trained_run.best, "--format", "pt2", "--output"], "best.pt2"),

@@ -8,6 +8,7 @@ import pytest
 
 import efficientdet
 from tests.export.tensorrt import tensorrt_violations
+from tests.inference.media import shape_images
 from tests.support import cli
 
 
@@ -34,7 +35,8 @@ def test_a_fixed_batch_size_has_constant_shapes(name, trained_run, detector, sha
         values = (*model.graph.input, *model.graph.output)
         assert {each.type.tensor_type.shape.dim[0].dim_value for each in values} == {2}
 
-        files = sorted((shapes / "val").iterdir())[:3]
+        # These need no padding. `predict` clips boxes to the image before its class-agnostic NMS, and a graph cannot.
+        files = [image.resize((96, 96)) for image in shape_images(shapes, 3)]
         checkpoint = efficientdet.load(trained_run.best, image_size=224, max_detections=500, agnostic_nms=True)
         exported = efficientdet.load(path)
         for actual, expected in zip(

@@ -33,7 +33,7 @@ def sources(tmp_path):
 def evaluate(*words):
     outcome = cli("eval", *words, "--json")
     assert outcome.returncode == 0, outcome.stderr
-    return json.loads(outcome.stdout)
+    return json.loads(outcome.stdout) | {"advice": None}  # It names paths, and differs for a results file.
 
 
 @pytest.mark.parametrize("loss", CRITERIA)

@@ -21,6 +21,7 @@ from efficientdet.model.efficientdet import EfficientDet
 from efficientdet.model.spec import AnchorSpec, ModelSpec
 from efficientdet.weights import model_zoo, pretrained
 from efficientdet.weights.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
+from efficientdet.weights.safe_load import safe_load
 from tests.support import TINY_BACKBONE
 from tests.weights.other_projects import effdet_network, random_weights, shapes_of, yaed_weights
 from tests.weights.server import SLOW_SECONDS
@@ -149,7 +150,7 @@ def test_a_trained_detector_finds_the_same_boxes_after_its_anchors_are_refitted(
 def test_coco_weights_have_the_published_anchors_and_other_files_those_of_their_project(yaed_coco_file, tmp_path):
     key = "regressor.header.pointwise_conv.conv.bias"
     bias = build(load_weights=yaed_coco_file, anchor_scale=2.0).network.box_head.predict.bias.detach()
-    torch.testing.assert_close(bias[2::4], torch.load(yaed_coco_file)[key][2::4] + math.log(4 / 2))
+    torch.testing.assert_close(bias[2::4], safe_load(yaed_coco_file)[key][2::4] + math.log(4 / 2))
     torch.save(own := yaed_weights(0, 1), tmp_path / "own.pth")
     assert torch.equal(
         build(load_weights=tmp_path / "own.pth", anchor_scale=2.0).network.box_head.predict.bias, own[key]
@@ -166,7 +167,7 @@ def test_unknown_anchors_reset_only_the_output_layers(tmp_path, logs):
 def test_yaeds_coco_weights_start_a_project_with_its_own_classes_and_anchors(yaed_coco_file, logs):
     project = {"load_weights": yaed_coco_file, "obj_list": ("kite", "drone")}
     network = build(("kite", "drone"), **project).network
-    theirs = torch.load(yaed_coco_file)["classifier.header.pointwise_conv.conv.bias"]
+    theirs = safe_load(yaed_coco_file)["classifier.header.pointwise_conv.conv.bias"]
     assert torch.equal(network.class_head.predict.bias[::2], theirs[37::90])  # kite is COCO's category 38
     assert network.spec.zero_pool_padding
     assert build(("kite", "drone"), anchors_ratios=((1.0, 1.0),), **project).network.spec.anchors.per_cell == 3
