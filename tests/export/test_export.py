@@ -71,7 +71,8 @@ def documented_boxes(exported_onnx, image):
     }.items():
         example = example.replace(old, new)
     exec(example, namespace := {})
-    return namespace["boxes"].clip(0, ImageOps.exif_transpose(Image.open(image)).size * 2)
+    boxes = namespace["boxes"].clip(0, ImageOps.exif_transpose(Image.open(image)).size * 2)
+    return boxes[(boxes[:, 2:] > boxes[:, :2]).all(axis=1)]
 
 
 def test_every_interface_agrees_on_wide_tall_and_rotated_images(
