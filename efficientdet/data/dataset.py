@@ -97,9 +97,12 @@ class CocoDataset(torch.utils.data.Dataset[Sample]):
         image = self.image_cache[index]
         boxes, labels = self.split.ground_truth(index)
         boxes = rescale_boxes(boxes, self.split.sizes[index], image.shape[1::-1])
+        return Sample(image, boxes, labels, index, self._class_mask(index))
+
+    def _class_mask(self, image_index: int) -> np.ndarray | None:
         if self._class_masks is None or self.split.source_indices is None:
-            return Sample(image, boxes, labels, index)
-        return Sample(image, boxes, labels, index, self._class_masks[self.split.source_indices[index]].copy())
+            return None
+        return self._class_masks[self.split.source_indices[image_index]].copy()
 
 
 def _partner_cdfs(split: Split, masks: np.ndarray) -> list[np.ndarray]:

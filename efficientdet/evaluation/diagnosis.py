@@ -56,9 +56,7 @@ class ModelFacts:
 
     def input_sides(self, split: Split) -> np.ndarray:
         """Return the (M,) square root of the area of each non-crowd box of `split`, in input pixels."""
-        windows = split.sizes if self.tile is None else np.minimum(split.sizes, self.tile)
-        scales = (np.array(self.input_size) / windows).min(axis=1)[split.box_image_indices()]
-        return (np.sqrt((split.boxes[:, 2:] - split.boxes[:, :2]).prod(axis=1)) * scales)[~split.crowd]
+        return np.sqrt(split.box_sizes_at(self.input_size, self.tile).prod(axis=1))
 
 
 def diagnose(evaluation: Evaluation, facts: ModelFacts) -> str | None:

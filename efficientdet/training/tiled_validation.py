@@ -44,9 +44,7 @@ class TiledValidationSet(CocoDataset):
         position = index - self._offsets[image_index]
         height = self.resizer.size[1]
         image = self.image_cache[image_index][position * height : (position + 1) * height]
-        sample = Sample(image, *self.split.ground_truth(image_index), index)
-        if self._class_masks is not None and self.split.source_indices is not None:
-            sample = replace(sample, class_mask=self._class_masks[self.split.source_indices[image_index]].copy())
+        sample = Sample(image, *self.split.ground_truth(image_index), index, self._class_mask(image_index))
         sample = select_boxes_in(sample, self._windows[index])
         size = self.window_sizes[index].tolist()
         boxes = rescale_boxes(sample.boxes.clip(0, size * 2), size, fitted_size(size, self.resizer.size))
