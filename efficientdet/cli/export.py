@@ -19,7 +19,6 @@ if TYPE_CHECKING:
     from efficientdet.weights.checkpoint import Checkpoint
 
 MAX_BATCH_SIZE = 256
-MAX_MAP_LOSS = 0.02  # A reduced-precision export that loses more gets a warning.
 _EXTRA_MODULES = {"onnx": ("onnx", "onnxscript", "onnxruntime"), "tflite": ("ai_edge_litert", "flatbuffers")}
 
 
@@ -156,6 +155,8 @@ def _print_difference(difference: "ExportDifference") -> None:
 
 
 def _print_measurements(measurements: "dict[str, Measurement]", precision: str) -> None:
+    from efficientdet.evaluation.diagnosis import MAX_EXPORT_LOSS
+
     checkpoint, exported = measurements["checkpoint"], measurements["export"]
     rows = [
         [name, f"{each.AP:.3f}", f"{each.AP50:.3f}", f"{each.megabytes:.1f}", f"{each.milliseconds:.1f}"]
@@ -164,7 +165,7 @@ def _print_measurements(measurements: "dict[str, Measurement]", precision: str) 
     print(format_table([["Validation split", "mAP50-95", "mAP50", "MB", "ms per image on this CPU"], *rows]))
     if precision == "fp16":
         print("On an x86 CPU, ONNX Runtime computes most of this model in fp32. Score and time it on your GPU too.")
-    if (loss := checkpoint.AP - exported.AP) > MAX_MAP_LOSS:
+    if (loss := checkpoint.AP - exported.AP) > MAX_EXPORT_LOSS:
         advice = "Train a Lite model, such as --model lite0, which is designed for int8, or use --precision fp32."
         log.warning(
             "The export has lost %.3f of mAP50-95. %s", loss, advice if precision == "int8" else "Use --precision fp32."

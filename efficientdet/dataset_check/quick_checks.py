@@ -7,9 +7,9 @@ from efficientdet.common.console import log
 from efficientdet.config.settings import Settings
 from efficientdet.data.build import log_problems
 from efficientdet.data.dataset_index import DatasetIndex, Split
+from efficientdet.data.mirrored_classes import check_flips
 from efficientdet.data.problems import Problem, ProblemList
 from efficientdet.dataset_check.input_size import padding_advice, recommend_input
-from efficientdet.dataset_check.mirrored_classes import check_flips
 from efficientdet.model.autoanchor import coverage, fit_anchors, image_size_for_small_boxes
 from efficientdet.model.spec import ModelSpec
 

@@ -3,10 +3,9 @@
 from collections.abc import Iterator
 
 from efficientdet.data.dataset_index import Split
-from efficientdet.evaluation.diagnosis import ModelFacts, diagnose
+from efficientdet.evaluation.diagnosis import MIN_AP50_LOSS, ModelFacts, diagnose
 from efficientdet.evaluation.metrics import Evaluation, Metrics
 
-MIN_AP50_LOSS = 0.01  # An error type that costs less is not mentioned.
 MIN_BOXES_PER_CLASS = 30  # With fewer ground-truth boxes, the AP of a class is noisy.
 # The symptom of each error type, and what to try if its cause is unknown.
 _ADVICE_BY_ERROR_TYPE = {

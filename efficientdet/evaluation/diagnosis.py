@@ -1,13 +1,13 @@
 """Telling apart the causes of a low mAP, which all look alike in the error types, and choosing the next command."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from efficientdet.common.console import format_command
+from efficientdet.common.console import format_command, format_list
 from efficientdet.config.settings import DEFAULTS, Settings
 from efficientdet.data.dataset_index import Split
 from efficientdet.evaluation.error_analysis import max_per_key
@@ -18,6 +18,7 @@ from efficientdet.evaluation.stored_dataset import DATASET_OPTIONS
 SMALL_SIDE = 16  # in input pixels: two cells of the finest feature map
 MAX_ADVISED_IMAGE_SIDE = 1536  # the input size of D7
 MAX_EXPORT_LOSS = 0.02  # in mAP50-95
+MIN_AP50_LOSS = 0.01  # An error type that costs less is not mentioned.
 LARGE_GAP = 0.15  # in mAP50-95, between two splits or two datasets
 MIN_CONTRADICTED = 0.05  # the fraction of the most confident detections that must contradict the labels
 HIGH_AP50 = 0.95  # mAP rises at the end of any run, as the learning rate decays. Here little is left to gain.
@@ -35,6 +36,7 @@ class RunFacts:
     history: list[dict[str, Any]]  # the epoch, step and AP of each validation; empty without `folder`
     is_own_dataset: bool  # whether the evaluated split belongs to the dataset that it was trained on
     train_sample: Evaluation | None = None  # on some of its training images
+    swapped_classes: dict[str, list[str]] = field(default_factory=dict)  # from `find_swapped_classes`
 
     @property
     def val_ap(self) -> float | None:
@@ -50,7 +52,8 @@ class ModelFacts:
     is_export: bool
     classes: tuple[str, ...]
     input_size: tuple[int, int]
-    tile: int | None
+    tile: int | None  # in this evaluation
+    stored_tile: int | None
     dataset: Settings | None  # None if the ground truth is a single annotation file
     run: RunFacts | None = None
 
@@ -64,7 +67,16 @@ def diagnose(evaluation: Evaluation, facts: ModelFacts) -> str | None:
 
     Only one is named, because each cause can produce the symptoms of those that are tested after it.
     """
-    tests = (_export_loss, _unfinished_run, _small_objects, _other_domain, _label_errors, _overfitting, _undertraining)
+    tests = (
+        _export_loss,
+        _unfinished_run,
+        _mirrored_classes,
+        _small_objects,
+        _other_domain,
+        _label_errors,
+        _overfitting,
+        _undertraining,
+    )
     return next(filter(None, (test(evaluation, facts) for test in tests)), None)
 
 
@@ -101,6 +113,18 @@ def _unfinished_run(evaluation: Evaluation, facts: ModelFacts) -> str | None:
     return (
         f"The model is undertrained: its run has validated only {epoch:.0f} of {run.settings.num_epochs} epochs. If it "
         f"has stopped, finish it: {format_command('train', '--resume', run.folder)}"
+    )
+
+
+def _mirrored_classes(evaluation: Evaluation, facts: ModelFacts) -> str | None:
+    swapped = facts.run.swapped_classes if facts.run else {}
+    if not swapped or evaluation.metrics["errors"]["class"]["AP50_lost"] < MIN_AP50_LOSS:
+        return None
+    names = format_list(name for each in swapped.values() for name in each)
+    command = _fine_tune_command(facts, *(item for key in swapped for item in (f"--{key}", 0)))
+    return (
+        f"Some classes are mirror images of each other ({names}), and flipping the training images taught the model "
+        f"to confuse them. Train without that flip: {command}"
     )
 
 
@@ -238,7 +262,7 @@ def _fine_tune_command(facts: ModelFacts, *flags: object) -> str:
 
 
 def _tile_flags(facts: ModelFacts) -> list[object]:
-    return [] if facts.tile is None else ["--tile", facts.tile]
+    return [] if facts.tile == facts.stored_tile else ["--tile", facts.tile or 0]
 
 
 def _dataset_flags(facts: ModelFacts) -> list[object]:

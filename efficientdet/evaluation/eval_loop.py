@@ -44,7 +44,9 @@ def detect_images(pipeline: Pipeline, mapping: ClassMapping) -> Generator[dict[s
             yield detections.select(detections.labels >= 0)._asdict()
 
 
-def map_classes(spec: ModelSpec, split: Split, classes: tuple[str, ...], had_obj_list: bool) -> ClassMapping:
+def map_classes(
+    spec: ModelSpec, split: Split, classes: tuple[str, ...], had_obj_list: bool, verbose: bool = True
+) -> ClassMapping:
     """Match the model's classes to the split's, by name where possible.
 
     Args:
@@ -53,12 +55,12 @@ def map_classes(spec: ModelSpec, split: Split, classes: tuple[str, ...], had_obj
         classes: The name of each label of `split`.
         had_obj_list: Whether the model was trained with `obj_list`. That may have selected only some classes, or
             renamed them, which keeps their category ids.
+        verbose: Whether to log the classes that only one side has.
     """
     label_by_name = {name: label for label, name in enumerate(classes)}
     labels = np.array([label_by_name.get(name, EXCLUDED) for name in spec.classes])
-    labels_by_id = np.where([bool(name) for name in spec.classes], split.find_labels(spec.category_ids), EXCLUDED).clip(
-        EXCLUDED
-    )
+    is_named = [bool(name) for name in spec.classes]
+    labels_by_id = np.where(is_named, split.find_labels(spec.category_ids), EXCLUDED).clip(EXCLUDED)
     names = list(classes)
     # A checkpoint from another project has placeholder names.
     if spec.classes == tuple(f"class {category_id}" for category_id in spec.category_ids):
@@ -71,20 +73,22 @@ def map_classes(spec: ModelSpec, split: Split, classes: tuple[str, ...], had_obj
             f"The model's classes ({_quoted(spec.classes)}) are not among those of {split.source} "
             f"({_quoted(classes)}). Evaluate it on its own dataset, or rename the dataset's classes with --class_map."
         )
-    if extra := [name for name, label in zip(spec.classes, labels, strict=True) if name and label < 0]:
+    extra = [name for name, label in zip(spec.classes, labels, strict=True) if name and label < 0]
+    if extra and verbose:
         log.info("These classes are not evaluated, because only the model has them: %s.", _quoted(extra))
     missing = [label for label in range(len(names)) if label not in labels]
     if missing and had_obj_list:
-        log.info(
-            "These classes are not evaluated, because obj_list left them out of training: %s. That drops %s boxes.",
-            _quoted(names[label] for label in missing),
-            f"{split.class_counts()[missing].sum():,}",
-        )
+        if verbose:
+            log.info(
+                "These classes are not evaluated, because obj_list left them out of training: %s. That drops %s boxes.",
+                _quoted(names[label] for label in missing),
+                f"{split.class_counts()[missing].sum():,}",
+            )
         kept = [label for label in range(len(names)) if label not in missing]
         new_labels = [kept.index(label) if label in kept else EXCLUDED for label in range(len(names))]
         split = split.remap_labels(new_labels, [split.category_ids[label] for label in kept])
         return ClassMapping(split, tuple(names[label] for label in kept), np.array([*new_labels, EXCLUDED])[labels])
-    if annotated := [names[label] for label in missing if split.class_counts()[label]]:
+    if verbose and (annotated := [names[label] for label in missing if split.class_counts()[label]]):
         log.warning(
             "The model lacks these classes, so their mAP is 0: %s. They have %s boxes. Use --obj_list to choose the "
             "classes to evaluate, or --class_map to rename them.",

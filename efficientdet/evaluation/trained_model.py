@@ -13,7 +13,8 @@ from efficientdet.common.console import log
 from efficientdet.common.files import read_text
 from efficientdet.config.settings import DEFAULTS, OPTIONS, Settings, dataset_name, parse_settings, serialize_settings
 from efficientdet.data.build import load_dataset
-from efficientdet.data.dataset_index import Split
+from efficientdet.data.dataset_index import DatasetIndex, Split
+from efficientdet.data.mirrored_classes import find_swapped_classes
 from efficientdet.errors import InputError
 from efficientdet.evaluation.diagnosis import ModelFacts, RunFacts
 from efficientdet.evaluation.eval_loop import ClassMapping, inference_on_dataset, map_classes, max_detections_per_image
@@ -93,9 +94,9 @@ class TrainedModel:
         """Whether the class_map in `values` is the checkpoint's, which may name classes that only its own data has."""
         return values.get("class_map") == self.dataset_values({}, is_named=True).get("class_map")
 
-    def map_classes(self, split: Split, classes: tuple[str, ...]) -> ClassMapping:
-        """Match the model's classes to the `classes` of `split`."""
-        return map_classes(self.spec, split, classes, bool(self._train_values.get("obj_list")))
+    def map_classes(self, split: Split, classes: tuple[str, ...], verbose: bool = True) -> ClassMapping:
+        """Match the model's classes to the `classes` of `split`. If `verbose`, log those that do not match."""
+        return map_classes(self.spec, split, classes, bool(self._train_values.get("obj_list")), verbose)
 
     def describe(self) -> dict[str, Any]:
         """Return the settings that may explain the model's score, as plain values. An export stores only a few."""
@@ -120,7 +121,8 @@ class TrainedModel:
             dataset: The settings that it was loaded with, or None if it is a single annotation file.
         """
         is_export = self._checkpoint is None
-        facts = ModelFacts(self.path, is_export, self.spec.classes, self.spec.image_size, self.pipeline.tile, dataset)
+        spec = self.spec
+        facts = ModelFacts(self.path, is_export, spec.classes, spec.image_size, self.pipeline.tile, spec.tile, dataset)
         path, checkpoint = (self.path, self._checkpoint) if self._checkpoint else self._find_origin()
         if checkpoint is None or not checkpoint.settings.get("data"):
             return facts
@@ -128,8 +130,14 @@ class TrainedModel:
         is_own_dataset = dataset is not None and _is_same_dataset(dataset, settings)
         folder, history = _read_history(path, checkpoint)
         run = RunFacts(path, checkpoint.step, settings, folder, history, is_own_dataset)
-        if dataset is not None and is_own_dataset and split.name != "train" and not facts.is_export:
-            run = replace(run, train_sample=self._score_train_sample(dataset, len(split)))
+        if dataset is not None and is_own_dataset and not is_export:
+            try:
+                index = load_dataset(dataset, required=("train",), strict_class_map=False)
+                run = replace(run, swapped_classes=find_swapped_classes(index, settings))
+                if split.name != "train":
+                    run = replace(run, train_sample=self._score_train_sample(index, len(split)))
+            except InputError as error:
+                log.info("The advice cannot use the training split. %s", str(error).partition("\n")[0])
         return replace(facts, run=run)
 
     def _find_origin(self) -> tuple[Path, Checkpoint | None]:
@@ -146,18 +154,13 @@ class TrainedModel:
                 return path, checkpoint
         return self.path, None
 
-    def _score_train_sample(self, dataset: Settings, num_val_images: int) -> Evaluation | None:
-        try:
-            index = load_dataset(dataset, required=("train",), strict_class_map=False)
-            train = index.splits["train"]
-            size = np.clip(num_val_images, *TRAIN_SAMPLE)
-            sample = train.subset(np.random.default_rng(0).permutation(len(train)) < size)
-            log.info("Scoring %d training images too, for the advice.", len(sample))
-            mapping = self.map_classes(sample, index.classes)
-            results = inference_on_dataset(self.pipeline, mapping)
-        except InputError as error:
-            log.info("The advice cannot use the training split. %s", str(error).partition("\n")[0])
-            return None
+    def _score_train_sample(self, index: DatasetIndex, num_val_images: int) -> Evaluation | None:
+        train = index.splits["train"]
+        size = np.clip(num_val_images, *TRAIN_SAMPLE)
+        sample = train.subset(np.random.default_rng(0).permutation(len(train)) < size)
+        log.info("Scoring %d training images too, for the advice.", len(sample))
+        mapping = self.map_classes(sample, index.classes, verbose=False)  # The evaluated split has said the same.
+        results = inference_on_dataset(self.pipeline, mapping)
         sample_scores = evaluate(
             mapping.split, mapping.classes, results, max_detections_per_image(self.pipeline, sample)
         )

@@ -60,9 +60,8 @@ class Calibration:
         scale = scale.maximum(node.bias.abs().clamp(min=self.qparams[node].scale) / (input_scale * 2**28))
         weight = node.weight / scale[:, None, None, None]
         if node in self.input_moments:
-            weight = _round_with_compensation(weight.flatten(1), self.input_moments[node], max_weight).reshape_as(
-                weight
-            )
+            rows = _round_with_compensation(weight.flatten(1), self.input_moments[node], max_weight)
+            weight = rows.reshape_as(weight)
         weight = weight.round()
         # Bias correction (Nagel et al., 2019): the rounding errors would otherwise shift the mean of each channel.
         errors = (weight * scale[:, None, None, None] - node.weight).sum((2, 3))

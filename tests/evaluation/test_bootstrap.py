@@ -1,3 +1,7 @@
+import re
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
@@ -6,6 +10,7 @@ from efficientdet.evaluation import bootstrap
 from efficientdet.evaluation.fast_coco_eval import match
 from efficientdet.evaluation.results import read_results
 from tests.evaluation.coco_files import detections, ground_truth, pycocotools_metrics, write_json
+from tests.support import ROOT, environment
 
 
 @pytest.mark.parametrize("chunk", [1, 2**20])
@@ -54,3 +59,10 @@ def test_the_interval_is_students_and_stays_in_range():
 def test_many_rare_classes_get_a_caveat():
     assert bootstrap.rare_class_caveat([40, 30, 5, 4, 0, 0]) == ""
     assert "fewer than 5 examples" in bootstrap.rare_class_caveat([40, 30, 4, 4])
+
+
+def test_the_interval_of_a_difference_covers_the_truth_in_about_95_percent_of_simulated_samples():
+    command = [sys.executable, ROOT / "utils/check_intervals.py", "--images", "40", "--trials", "200"]
+    output = subprocess.run(command, env=environment(), capture_output=True, text=True, check=True).stdout
+    # The standard error of 200 trials is 1.5 percentage points.
+    assert 91 <= float(re.search(r"B - A in ([\d.]+)%", output)[1]) <= 99

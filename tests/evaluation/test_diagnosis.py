@@ -11,6 +11,7 @@ from PIL import Image
 
 import efficientdet
 from efficientdet.weights.checkpoint import load_checkpoint, save_checkpoint
+from tests.data.glyphs import write_glyphs
 from tests.evaluation.coco_files import metrics_of, write_json
 from tests.examples import efficientdet_args
 from tests.support import TINY_BACKBONE, cli
@@ -18,6 +19,7 @@ from tests.support import TINY_BACKBONE, cli
 CAUSES = {
     "undertrained": "is undertrained",
     "small": "too small at the input size",
+    "mirrored": "mirror images of each other",
     "labels": "labels look wrong",
     "overfit": "model overfits",
     "export": "export has lost accuracy",
@@ -91,6 +93,37 @@ def test_a_run_with_bad_labels_is_sent_to_check(trained_run, shapes, tmp_path):
     run = efficientdet.train(data=data, load_weights=trained_run.best, num_epochs=2, output=tmp_path / "run")
     causes, command = diagnose("-w", run.best)
     assert (causes, command) == (["labels"], ["check", "-w", str(run.best), "--data", str(data), "--output", "check"])
+
+
+def test_a_run_that_flipped_mirror_image_classes_is_told_to_turn_the_flip_off(tmp_path):
+    (data := tmp_path / "arrows").mkdir()
+    write_glyphs(data, ["<", ">"], count=80, val_count=20)
+    settings = FROM_SCRATCH | {"image_size": "128x64", "num_epochs": 8, "val_interval": 8}
+    run = efficientdet.train(data=data, output=tmp_path / "run", **settings)
+    causes, command = diagnose("-w", run.best)
+    assert (causes, command) == (["mirrored"], ["train", "--data", str(data), "-w", str(run.best), "--flip", "0"])
+    assert cli(*command, "--num_epochs", 1, "--output", tmp_path / "next").returncode == 0
+    assert "mirrored" not in diagnose("-w", tmp_path / "next")[0]
+
+
+def test_the_next_command_keeps_tiles_off_if_the_evaluation_did(trained_run, shapes, tmp_path):
+    data = edited_copy(shapes, tmp_path / "set", mislabel, ["val"])
+    checkpoint = load_checkpoint(trained_run.best)
+    save_checkpoint(tiled := tmp_path / "tiled.pth", replace(checkpoint, spec=replace(checkpoint.spec, tile=64)))
+    causes, command = diagnose("-w", tiled, "--data", data, "--tile", 0)
+    assert causes == ["labels"] and command[-4:] == ["--tile", "0", "--output", "check"]
+
+
+def test_a_run_with_a_time_budget_is_told_a_longer_one(shapes, tmp_path):
+    run = efficientdet.train(data=shapes, num_epochs=1, time_budget="10m", output=tmp_path / "run", **FROM_SCRATCH)
+    causes, command = diagnose("-w", run.best)
+    assert (causes, command) == (["undertrained"], ["train", "--resume", str(run.folder), "--time_budget", "30m"])
+
+
+def test_a_class_that_the_model_lacks_is_reported_once(trained_run, shapes, tmp_path):
+    data = edited_copy(shapes, tmp_path / shapes.name, lambda coco, _: coco["categories"][0].update(name="new"))
+    result = cli("eval", "-w", with_moved_dataset(trained_run, tmp_path / "run"), "--data", data)
+    assert "training images too" in result.stdout and result.stderr.count("The model lacks these classes") == 1
 
 
 def test_a_good_run_has_no_fault_until_the_validation_labels_are_wrong(trained_run, shapes, tmp_path):

@@ -35,25 +35,32 @@ _MIRRORED_WORDS = {"left": "right", "right": "left"}
 
 def check_flips(index: DatasetIndex, settings: Settings) -> list[Problem]:
     """Return a problem for each flip that `settings` turn on, if it swaps classes of the dataset `index`."""
-    train = index.splits["train"]
-    params = augmentation_params(settings)
-    problems = ProblemList(train.source)
-    if not (keys := [key for key in _FLIPS if params[key]]):
-        return problems
-    crops, labels = sample_crops(train, index.levels)
-    for key in keys:
-        direction, axis = _FLIPS[key]
-        pairs = [(index.classes[first], index.classes[second]) for first, second in mirrored_pairs(crops, labels, axis)]
-        records = [f"{first} and {second}" for first, second in pairs]
-        if key == "flip":
-            records += [name for name in left_right_classes(index.classes) if not any(name in pair for pair in pairs)]
+    problems = ProblemList(index.splits["train"].source)
+    for key, names in find_swapped_classes(index, settings).items():
         problems.add(
             "mirrored_classes",
-            f"some classes are mirror images of each other, so a {direction} flip gives them the wrong label",
-            records,
+            f"some classes are mirror images of each other, so a {_FLIPS[key][0]} flip gives them the wrong label",
+            names,
             f"Train with --{key} 0.",
         )
     return problems
+
+
+def find_swapped_classes(index: DatasetIndex, settings: Settings) -> dict[str, list[str]]:
+    """Map each flip setting that is on in `settings`, and swaps classes of `index`, to the names of those classes."""
+    params = augmentation_params(settings)
+    if not (keys := [key for key in _FLIPS if params[key]]):
+        return {}
+    crops, labels = sample_crops(index.splits["train"], index.levels)
+    swapped = {}
+    for key in keys:
+        pairs = [[index.classes[label] for label in pair] for pair in mirrored_pairs(crops, labels, _FLIPS[key][1])]
+        names = [" and ".join(pair) for pair in pairs]
+        if key == "flip":
+            names += [name for name in left_right_classes(index.classes) if not any(name in pair for pair in pairs)]
+        if names:
+            swapped[key] = names
+    return swapped
 
 
 def left_right_classes(classes: Sequence[str]) -> list[str]:
