@@ -128,6 +128,12 @@ def printable(text: str) -> str:
     return "".join(repr(c)[1:-1] if unicodedata.category(c) in ("Cc", "Cs") else c for c in text)
 
 
+def format_count(count: float, noun: str, plural: str = "") -> str:
+    """Return text such as `1 step` or `1,200 steps`. `plural` is for a `noun` that does not just add an s."""
+    number = f"{count:g}" if isinstance(count, float) else f"{count:,}"
+    return f"{number} {noun if number == '1' else plural or noun + 's'}"
+
+
 def format_list(texts: Iterable[str], max_items: int = 8) -> str:
     """Join the first `max_items` of `texts` with commas, and say how many more there are."""
     items = list(texts)

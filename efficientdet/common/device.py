@@ -10,7 +10,7 @@ import psutil
 import torch
 
 from efficientdet.common import nvidia
-from efficientdet.common.console import log
+from efficientdet.common.console import format_count, log
 from efficientdet.errors import InputError
 
 AUTOCAST_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -116,7 +116,7 @@ def set_device(device: torch.device) -> None:
 def describe_device(device: torch.device) -> str:
     """Return the name of `device` for messages, with the GPU model or the number of CPU threads."""
     if device.type == "cpu":
-        return f"CPU, {torch.get_num_threads()} threads"
+        return f"CPU, {format_count(torch.get_num_threads(), 'thread')}"
     return f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else str(device)
 
 

@@ -7,7 +7,7 @@ import torch
 
 from efficientdet import kernels
 from efficientdet.common import device as devices
-from efficientdet.common.console import log
+from efficientdet.common.console import format_count, log
 from efficientdet.common.system import usable_cores
 from efficientdet.config.resolved_settings import ResolvedSettings
 from efficientdet.config.settings import DEFAULTS, Settings
@@ -80,4 +80,4 @@ def describe_hardware(settings: ResolvedSettings, world: World) -> str:
     processes = f"DDP with {world.size} processes, each on " if world.size > 1 else ""
     precision = settings.precision + " mixed precision" * (settings.precision != "fp32")
     device = devices.describe_device(torch.device(settings.device))
-    return f"Hardware: {processes}{device}; {precision}; {settings.num_workers} data loader workers"
+    return f"Hardware: {processes}{device}; {precision}; {format_count(settings.num_workers, 'data loader worker')}"

@@ -14,7 +14,7 @@ from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.proto.summary_pb2 import Summary
 
-from efficientdet.common.console import format_command, log
+from efficientdet.common.console import format_command, format_count, log
 from efficientdet.common.files import make_folder
 from efficientdet.config.parsers import format_duration
 from efficientdet.config.resolved_settings import ResolvedSettings
@@ -147,8 +147,10 @@ def log_dataset(dataset_format: str, train_set: CocoDataset, val_set: CocoDatase
     cache_size = format_bytes(train_set.image_cache.nbytes + val_set.image_cache.nbytes)
     log.info(
         "%s",
-        f"Data: {dataset_format} format, {len(train_set.classes)} classes, {len(train_set.split):,} training images, "
-        f"{len(val_set.split):,} validation images; cache: {' and '.join(dict.fromkeys(cache_modes))} ({cache_size})",
+        f"Data: {dataset_format} format, {format_count(len(train_set.classes), 'class', 'classes')}, "
+        f"{format_count(len(train_set.split), 'training image')}, "
+        f"{format_count(len(val_set.split), 'validation image')}; "
+        f"cache: {' and '.join(dict.fromkeys(cache_modes))} ({cache_size})",
     )
 
 
@@ -158,15 +160,15 @@ def log_setup(settings: ResolvedSettings, world: World, network: EfficientDet, n
     num_parameters = sum(parameter.numel() for parameter in network.parameters())
     active = ", ".join(f"{key} {value}" for key, value in settings.augmentation.items() if value not in (0, (1, 1)))
     frozen = ["backbone and BiFPN"] * settings.head_only + ["BatchNorm statistics"] * settings.freeze_bn
-    length = f"{settings.num_epochs} epochs"
+    steps = format_count(math.ceil(num_images / settings.batch_size), "step")
+    length = format_count(settings.num_epochs, "epoch")
     if settings.time_budget:
         length = f"a time budget of {format_duration(settings.time_budget)}, in epochs"
     lines = [
         f"Model: {spec.size.name} with {spec.backbone}, input size {spec.image_size[0]}x{spec.image_size[1]}, "
         f"{num_parameters / 1e6:.1f} million parameters",
-        f"Tiles: {spec.tile} pixels, {num_images:,} windows per epoch" if spec.tile else "",
-        f"Recipe: {settings.recipe.name}, {length} of {math.ceil(num_images / settings.batch_size)} steps, "
-        f"batch size {settings.batch_size}",
+        f"Tiles: {spec.tile} pixels, {format_count(num_images, 'window')} per epoch" if spec.tile else "",
+        f"Recipe: {settings.recipe.name}, {length} of {steps}, batch size {settings.batch_size}",
         "" if settings.time_budget else describe_optimizer(settings),  # A time budget prints it with its plan.
         f"  augmentation {settings.augment}" + (f": {active}" if active else ""),
         f"  frozen: {'; '.join(frozen)}" if frozen else "",
@@ -179,7 +181,7 @@ def describe_optimizer(settings: ResolvedSettings) -> str:
     """Return an indented line with the optimizer and the schedule of `settings`."""
     return (
         f"  {settings.optim}, learning rate {settings.lr:g} (backbone x{settings.backbone_lr_factor:g}), "
-        f"warm-up {settings.warmup_epochs:g} epochs, weight decay {settings.weight_decay:g}, "
+        f"warm-up {format_count(settings.warmup_epochs, 'epoch')}, weight decay {settings.weight_decay:g}, "
         f"EMA decay {settings.ema_decay:g}, BatchNorm momentum {settings.bn_momentum:.2g}"
     )
 
@@ -243,7 +245,7 @@ def log_summary(stop_reason: int, folder: Path, events_folder: Path | None, stat
             log.info("There is no %s yet. --time_budget fits a whole run to a time, and always writes it.", BEST)
     else:
         if events_folder and state.out_of_patience(patience):
-            log.info("Stopped early: mAP has not improved in %d validations.", patience)
+            log.info("Stopped early: mAP has not improved in %s.", format_count(patience, "validation"))
         log.info("Best mAP50-95 %.3f, at epoch %s. Best weights: %s", state.best_ap, state.best_epoch, folder / BEST)
         if events_folder:
             log.info("Curves and images: %s", format_command("--logdir", events_folder, program="tensorboard"))

@@ -92,6 +92,13 @@ def test_unusual_settings_train(few_shapes, tmp_path, settings):
     assert line["step"] == -(-14 // settings.get("batch_size", 4)) and line["skipped_steps"] == 0 < line["train_loss"]
 
 
+def test_a_count_of_one_is_printed_in_the_singular(few_shapes, tmp_path):
+    text = train(few_shapes, tmp_path, num_epochs=1, batch_size=14, warmup_epochs=1, obj_list="circle").stdout
+    assert "1 class, 14 training images" in text
+    assert "1 epoch of 1 step, batch size 14" in text
+    assert "warm-up 1 epoch, " in text
+
+
 def test_a_new_run_never_overwrites_an_old_one(few_shapes, tmp_path):
     settings = TINY | {"num_epochs": 1, "saved_path": tmp_path, "log_path": tmp_path / "events"}
     first, second = (efficientdet.train(data=few_shapes, **settings) for _ in range(2))
