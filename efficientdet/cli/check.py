@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from efficientdet.cli import InputErrorWithJson
 from efficientdet.cli.flags import DATA_SETTINGS, Parser, argument_type
 from efficientdet.cli.model_flags import add_inference_flags, model_settings
-from efficientdet.common.console import printable
+from efficientdet.common.console import log, printable
 from efficientdet.common.files import make_folder, report_write_errors
 from efficientdet.common.leftovers import remove_leftovers
 from efficientdet.config import parsers
@@ -25,6 +25,13 @@ _MODEL_SETTINGS = (
     *("model", "compound_coef", "image_size"),
     *("anchor_scale", "anchors_scales", "anchors_ratios", "recipe", "seed"),
 )
+# The settings that only say how to run a model, with their flags. --tile also changes the box sizes that are checked.
+_INFERENCE_FLAGS = {
+    "device": "--device",
+    "precision": "--precision/--half",
+    "batch_size": "--batch_size",
+    "num_workers": "--num_workers",
+}
 
 
 def add_arguments(parser: Parser) -> None:
@@ -58,6 +65,8 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         if args.weights is not None:
             settings, summary = _check_with_model(args, values, flags)
         else:
+            if ignored := [flag for key, flag in _INFERENCE_FLAGS.items() if key in flags]:
+                log.warning("These flags need -w, so they are ignored: %s.", ", ".join(ignored))
             settings = Settings(**values)
             summary = check_dataset(settings)
     except InputError as error:

@@ -75,6 +75,17 @@ def test_a_clean_dataset_has_no_problem(tmp_path):
     assert (document["box_sizes"]["median"], document["anchors"]["coverage"]) == (60, 1)
 
 
+def test_inference_flags_without_weights_get_a_warning(tmp_path):
+    data = x.yaed(tmp_path / "data", squares(40), classes=["cat"])
+    outcome = cli("check", "--data", data, "--device", "cpu", "--half", "--batch", 2, "-n", 0)
+    assert outcome.returncode == 0 and "No problem was found" in outcome.stdout
+    assert "need -w, so they are ignored: --device, --precision/--half, --batch_size, --num_workers." in outcome.stderr
+    # --tile applies without a model, and a project file has its hardware settings for training.
+    (tmp_path / "project.yml").write_text("data: data\ndevice: cpu\nbatch_size: 2")
+    outcome = cli("check", "-p", tmp_path / "project.yml", "--tile", 128)
+    assert "in tiles of 128 pixels" in outcome.stdout and "need -w" not in outcome.stderr
+
+
 def test_auto_is_recommended_for_wide_images_and_then_followed(tmp_path):
     x.yaed(tmp_path, squares(40), classes=["cat"])
     assert "--image_size auto (512x256)" in cli("check", "--data", tmp_path).stdout
