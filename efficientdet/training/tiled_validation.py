@@ -1,4 +1,4 @@
-"""The validation set of `--tile`: the windows of tiled inference, so that validation gives the mAP that `eval` does."""
+"""The validation set. With `--tile` it has the windows of tiled inference, so it gives the mAP that `eval` does."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -15,20 +15,22 @@ from efficientdet.inference.backends import ImageDetections
 from efficientdet.inference.tiling import merge_tiles, tile_windows
 
 
-class TiledValidationSet(CocoDataset):
+class ValidationSet(CocoDataset):
     """The validation split of `index`, with one item for each of the `tile_windows` of each image.
 
     Args:
         index: The dataset.
-        tile: The side of a tile, in original pixels.
+        tile: The side of a tile, in original pixels. With None, each image is one window.
         resizer: It letterboxes each window to the input size.
     """
 
     resizer: Resizer
 
-    def __init__(self, index: DatasetIndex, tile: int, resizer: Resizer) -> None:
+    def __init__(self, index: DatasetIndex, tile: int | None, resizer: Resizer) -> None:
         super().__init__(index, "val", resizer=resizer)
-        self.image_cache = _WindowCache(self.split, index.levels, resizer.size, tile=tile, resizer=resizer)
+        self._is_tiled = self.split.needs_tiles(tile)
+        if self._is_tiled:
+            self.image_cache = _WindowCache(self.split, index.levels, resizer.size, tile=tile, resizer=resizer)
         per_image = [tile_windows(width, height, tile) for width, height in self.split.sizes.tolist()]
         self._windows = np.concatenate(per_image)  # (len(self), 4) xyxy in original pixels
         self._offsets = counts_to_offsets(np.array([len(windows) for windows in per_image]))
@@ -40,6 +42,8 @@ class TiledValidationSet(CocoDataset):
 
     def sample(self, index: int, epoch: int, mosaic: bool = True) -> Sample:
         """Return window `index`, letterboxed. `epoch` and `mosaic` have no effect."""
+        if not self._is_tiled:
+            return super().sample(index, epoch, mosaic)
         image_index = int(np.searchsorted(self._offsets, index, side="right")) - 1
         position = index - self._offsets[image_index]
         height = self.resizer.size[1]
@@ -49,8 +53,8 @@ class TiledValidationSet(CocoDataset):
         size = self.window_sizes[index].tolist()
         boxes = rescale_boxes(sample.boxes.clip(0, size * 2), size, fitted_size(size, self.resizer.size))
         sample = replace(sample, boxes=boxes)
-        is_overview = position == 0 and len(self.windows_of([image_index])) > 1
-        return drop_tiny_boxes(sample, self.resizer.size) if is_overview else sample
+        is_whole_image = position == 0 and len(self.windows_of([image_index])) > 1
+        return drop_tiny_boxes(sample, self.resizer.size) if is_whole_image else sample
 
     def windows_of(self, image_indices: Sequence[int]) -> list[int]:
         """Return the indices of all windows of these images."""
@@ -72,13 +76,6 @@ class TiledValidationSet(CocoDataset):
             per_window = [detections.select(slice(starts[index], starts[index + 1])) for index in windows]
             merged.append(merge_tiles(self._windows[windows], per_window, nms_threshold)._asdict())
         return Results.from_images(image_indices, merged)
-
-
-def build_val_set(index: DatasetIndex, tile: int | None, resizer: Resizer) -> CocoDataset:
-    """Return a `TiledValidationSet` with these arguments, or the whole images if none is larger than `tile`."""
-    if tile is not None and index.splits["val"].needs_tiles(tile):
-        return TiledValidationSet(index, tile, resizer)
-    return CocoDataset(index, "val", resizer=resizer)
 
 
 @dataclass(eq=False)

@@ -38,7 +38,7 @@ from efficientdet.training.parallel.data_parallel import CustomDataParallel, Sha
 from efficientdet.training.parallel.distributed import World
 from efficientdet.training.resume import ResumePlan, RunStart
 from efficientdet.training.run_folder import Run, create_run_folder
-from efficientdet.training.tiled_validation import build_val_set
+from efficientdet.training.tiled_validation import ValidationSet
 from efficientdet.training.time_budget import DurationNotice, TimeBudget
 from efficientdet.training.train_state import RunningMetrics, StepResult
 from efficientdet.training.validator import Validator
@@ -92,7 +92,7 @@ class Trainer:
         resizer = Resizer(spec.image_size, spec.mean)
         self.normalizer = Normalizer(spec.mean, spec.std).to(self.device)
         self.train_set = build_train_set(index, spec.tile, augmenter, resizer, settings.seed)  # a CocoDataset
-        self.val_set = build_val_set(index, spec.tile, resizer)
+        self.val_set = ValidationSet(index, spec.tile, resizer)  # a CocoDataset
         caches = self.train_set.image_cache, self.val_set.image_cache
         cache_modes = [cache.fill(settings.cache, settings.cache_dir) for cache in caches]
         if plan:

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -20,7 +20,6 @@ from efficientdet.common.drawing import draw_gt_and_predictions
 from efficientdet.config.resolved_settings import ResolvedSettings
 from efficientdet.data.collate import Batch
 from efficientdet.data.dataloader import BatchLoader, sequential_requests
-from efficientdet.data.dataset import CocoDataset
 from efficientdet.data.transforms import Normalizer, Resizer
 from efficientdet.evaluation.fast_coco_eval import CocoScores, compute_coco_scores
 from efficientdet.evaluation.results import Results
@@ -33,7 +32,7 @@ from efficientdet.model.loss import Criterion
 from efficientdet.model.postprocess import postprocess, select_detections, topk_candidates
 from efficientdet.model.spec import ModelSpec
 from efficientdet.training.parallel.distributed import World
-from efficientdet.training.tiled_validation import TiledValidationSet
+from efficientdet.training.tiled_validation import ValidationSet
 
 NUM_LOGGED_IMAGES = 4
 # The RMS error that rounding may cause in each output is its tolerance here, plus 10% of its standard deviation.
@@ -68,7 +67,7 @@ class ValidationResult(NamedTuple):
 class Validator:
     """Computes the mAP and the loss of a network on `dataset`, whose batches come from `loader`."""
 
-    dataset: CocoDataset
+    dataset: ValidationSet
     loader: BatchLoader
     criterion: Criterion
     settings: ResolvedSettings
@@ -87,9 +86,9 @@ class Validator:
         results = Results.concatenate([part[0] for part in parts])
         loss, positives = np.sum([part[1] for part in parts], axis=0)
         spec = network.spec
-        num_tiles = self.dataset.max_tiles if isinstance(self.dataset, TiledValidationSet) else 1
+        max_detections = spec.max_detections * self.dataset.max_tiles
         scores = self.world.broadcast_from_main(
-            lambda: compute_coco_scores(self.dataset.split, spec.classes, results, spec.max_detections * num_tiles)
+            lambda: compute_coco_scores(self.dataset.split, spec.classes, results, max_detections)
         )
         images = [image for sample in samples for image in draw_batch(*sample, spec.classes, scores.threshold)]
         return ValidationResult(scores, float(loss / (positives + 1)), len(results), images[:NUM_LOGGED_IMAGES])
@@ -115,11 +114,7 @@ class Validator:
         normalizer = Normalizer(spec.mean, spec.std).to(mode.device)
         resizer = Resizer(spec.image_size, spec.mean)
         image_indices = range(len(self.dataset.split))[self.world.rank :: self.world.size]
-        indices: Sequence[int] = image_indices
-        sizes = self.dataset.split.sizes
-        if isinstance(self.dataset, TiledValidationSet):
-            indices = self.dataset.windows_of(image_indices)
-            sizes = self.dataset.window_sizes
+        indices = self.dataset.windows_of(image_indices)
         batch_size = math.ceil(self.settings.batch_size / (self.world.size * self.settings.accumulate))
         sums = torch.zeros(2, device=mode.device)
         results = []
@@ -139,14 +134,12 @@ class Validator:
                     samples.append((batch.to("cpu"), detections))
                 in_original_pixels = [
                     each | {"boxes": resizer.to_original(each["boxes"], size)}
-                    for each, size in zip(detections, sizes[batch.indices], strict=True)
+                    for each, size in zip(detections, self.dataset.window_sizes[batch.indices], strict=True)
                 ]
                 results.append(Results.from_images(batch.indices, in_original_pixels))
                 progress.advance(len(batch))
-        combined = Results.concatenate(results)
-        if isinstance(self.dataset, TiledValidationSet):
-            combined = self.dataset.merge(combined, image_indices, spec.nms_threshold)
-        return (combined, sums.cpu().numpy()), samples
+        merged = self.dataset.merge(Results.concatenate(results), image_indices, spec.nms_threshold)
+        return (merged, sums.cpu().numpy()), samples
 
 
 def choose_validation_mode(
