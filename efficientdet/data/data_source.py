@@ -8,7 +8,13 @@ from pathlib import Path
 from efficientdet.common.files import cache_folder
 from efficientdet.config.settings import Settings
 from efficientdet.data.archive import unpack_zip
-from efficientdet.data.file_listing import FileListing, infer_split, is_named_as_split, normalize_path, stem_of
+from efficientdet.data.file_listing import (
+    FileListing,
+    infer_split,
+    is_named_as_split,
+    normalize_path,
+    stem_key,
+)
 from efficientdet.data.formats import open_path
 from efficientdet.data.formats.raw_annotations import AnnotationSource
 from efficientdet.data.index_cache import IndexedSplit, ReadOptions, index_source
@@ -206,7 +212,7 @@ def _sources_named(sources: Sequence[AnnotationSource], name: str) -> list[Annot
     key = normalize_path(name)
     return (
         [source for source in sources if name in (source.name, source.file)]
-        or [source for source in sources if key in (normalize_path(source.name), normalize_path(stem_of(source.file)))]
+        or [source for source in sources if key in (normalize_path(source.name), stem_key(source.file))]
         or [source for source in sources if key == normalize_path(source.name.rpartition("/")[2])]
         or [source for source in sources if source.split == _SPLIT_OF_NAME.get(key, "")]
     )

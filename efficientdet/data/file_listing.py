@@ -197,6 +197,11 @@ def stem_of(name: str) -> str:
     return without_suffix(name.replace("\\", "/").rpartition("/")[2])
 
 
+def stem_key(name: str) -> str:
+    """Return the normalized stem of `name`, which an image shares with its annotation file."""
+    return normalize_path(stem_of(name))
+
+
 def without_suffix(name: str) -> str:
     """Remove an image or annotation extension from `name`. Any other stays, as in `a.b`."""
     suffix = suffix_of(name)

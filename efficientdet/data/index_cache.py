@@ -12,7 +12,7 @@ import numpy as np
 
 from efficientdet.data.array_store import StoreContents, digest, load_or_create
 from efficientdet.data.dataset_index import Split
-from efficientdet.data.file_listing import FileListing, normalize_path, stem_of
+from efficientdet.data.file_listing import FileListing, normalize_path, stem_key
 from efficientdet.data.formats.raw_annotations import AnnotationSource, RawAnnotations
 from efficientdet.data.ids import pack_ids, pack_texts
 from efficientdet.data.levels import ValueRange
@@ -144,7 +144,7 @@ def _build(listing: FileListing, source: AnnotationSource, with_images: bool, op
 def _choose_held_out(raw: RawAnnotations) -> np.ndarray:
     """Choose validation images by a hash of their names, so that no seed, order, path or missing image changes them."""
     # Roboflow's augmented copies of one image differ only after ".rf.", and must stay in the same split.
-    keys = [re.sub(r"\.rf\.\w+$", "", normalize_path(stem_of(name))) or str(i) for i, name in enumerate(raw.file_names)]
+    keys = [re.sub(r"\.rf\.\w+$", "", stem_key(name)) or str(i) for i, name in enumerate(raw.file_names)]
     if len(set(keys)) < len(keys) / 2 and not any(".rf." in name for name in raw.file_names):
         keys = [normalize_path(name.replace("\\", "/")) or str(i) for i, name in enumerate(raw.file_names)]
     labeled = {keys[i] for i in np.unique(raw.image_indices[raw.image_indices >= 0]).tolist()}

@@ -8,7 +8,15 @@ from itertools import islice
 from pathlib import Path
 
 from efficientdet.common.files import read_text
-from efficientdet.data.file_listing import SNIFF_BYTES, FileListing, infer_split, normalize_path, stem_of, suffix_of
+from efficientdet.data.file_listing import (
+    SNIFF_BYTES,
+    FileListing,
+    infer_split,
+    normalize_path,
+    stem_key,
+    stem_of,
+    suffix_of,
+)
 from efficientdet.data.formats.csv_columns import (
     MAX_TITLE_ROWS,
     BoxColumns,
@@ -51,7 +59,7 @@ def _parse(listing: FileListing, file: str) -> Document:
     if (columns := find_columns(text[:SNIFF_BYTES])) is None:
         raise InputError(f"{path}: needs a header with columns such as filename, class, xmin, ymin, xmax and ymax.")
     # Open Images has one file for millions of images, and people download only those of some classes.
-    downloaded = {normalize_path(stem_of(image)) for image in listing.images} if _is_open_images(columns) else None
+    downloaded = {stem_key(image) for image in listing.images} if _is_open_images(columns) else None
     class_names = _open_images_classes(listing) if _is_open_images(columns) else {}
     absent: dict[str, None] = {}
     images: dict[tuple[str, str], ImageRecord] = {}
@@ -60,7 +68,7 @@ def _parse(listing: FileListing, file: str) -> Document:
         boxes = _boxes(row, columns)
         if not name and boxes:
             raise InputError(f"{path}, line {line}: has a box, but no image. Put the image's name in every row.")
-        if downloaded and normalize_path(stem_of(name)) not in downloaded:
+        if downloaded and stem_key(name) not in downloaded:
             absent[name] = None
         elif name:
             cells = {role: row[index] for role, index in columns.others.items()}

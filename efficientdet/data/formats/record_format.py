@@ -11,6 +11,7 @@ from efficientdet.data.file_listing import (
     describe_shared_stems,
     infer_split,
     normalize_path,
+    stem_key,
     stem_of,
     without_split_words,
     without_suffix,
@@ -54,11 +55,11 @@ class RecordFormat:
 
     def _find_files(self, listing: FileListing) -> list[str]:
         candidates = listing.files(*self.suffixes)
-        image_stems = set(map(_stem_key, listing.images)) if candidates else set()
+        image_stems = set(map(stem_key, listing.images)) if candidates else set()
         per_image = defaultdict(list)
         files = []
         for file in candidates:
-            if _stem_key(file) in image_stems:
+            if stem_key(file) in image_stems:
                 per_image[posixpath.dirname(file)].append(file)
             elif self.recognizes(listing.head(file)):
                 files.append(file)
@@ -85,8 +86,8 @@ class _Files:
     @cached_property
     def is_per_image(self) -> bool:
         """Whether each image has its own annotation file."""
-        image_stems = set(map(_stem_key, self._listing.images))
-        named_as_image = sum(_stem_key(file) in image_stems for file in self._files)
+        image_stems = set(map(stem_key, self._listing.images))
+        named_as_image = sum(stem_key(file) in image_stems for file in self._files)
         is_many = len(self._files) > _MAX_SPLIT_FILES
         return self._format.always_per_image or is_many or named_as_image > len(self._files) / 2
 
@@ -214,21 +215,17 @@ class _Files:
         return to_raw_annotations(records, example, self._classes, self._format.exif_rule, problems)
 
     def _report_unlisted_images(self, records: list[tuple[str, ImageRecord]], problems: ProblemList) -> None:
-        own = {_stem_key(image.name) for _, image in records}
-        listed = own | {_stem_key(image.name) for document in self._documents for image in document.images}
-        folders = {posixpath.dirname(image) for image in self._listing.images if _stem_key(image) in own}
+        own = {stem_key(image.name) for _, image in records}
+        listed = own | {stem_key(image.name) for document in self._documents for image in document.images}
+        folders = {posixpath.dirname(image) for image in self._listing.images if stem_key(image) in own}
         problems.add(
             "unlabelled_image",
             "images that the annotations do not cover are not used",
             (
                 each
                 for each in self._listing.images
-                if posixpath.dirname(each) in folders and _stem_key(each) not in listed
+                if posixpath.dirname(each) in folders and stem_key(each) not in listed
             ),
             "To train on one as background, list it with no boxes.",
             "note",
         )
-
-
-def _stem_key(path: str) -> str:
-    return normalize_path(stem_of(path))

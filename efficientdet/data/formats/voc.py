@@ -19,6 +19,7 @@ from efficientdet.data.file_listing import (
     infer_split,
     is_named_as_split,
     normalize_path,
+    stem_key,
     stem_of,
     suffix_of,
     without_suffix,
@@ -108,14 +109,14 @@ def _read_image_sets(listing: FileListing, xml_files: list[str]) -> dict[str, tu
         base_of_list = dict.fromkeys(filter(is_named_as_split, listing.files(".txt")), "")
     by_stem = defaultdict(list)
     for file in xml_files:
-        by_stem[_stem_key(file)].append(file)
+        by_stem[stem_key(file)].append(file)
     sets: dict[str, tuple[str, list[str]]] = {}
     for file, base in base_of_list.items():
         if re.sub(r"[^/]+_(?=[^/_]+$)", "", file) in base_of_list.keys() - {file}:
             continue  # An aeroplane_train.txt next to train.txt is for classification.
         lines = list(filter(None, map(str.strip, read_text(listing.root / file).replace("\\", "/").splitlines())))
         name = stem_of(file)
-        if is_per_class := all(_CLASS_FLAG.search(line) and _stem_key(line) not in by_stem for line in lines):
+        if is_per_class := all(_CLASS_FLAG.search(line) and stem_key(line) not in by_stem for line in lines):
             # VoTT writes only such lists, one for each class and split. Their union is the split.
             lines = [_CLASS_FLAG.sub("", line) for line in lines]
             name = ending if infer_split(ending := name.rpartition("_")[2]) else "all"
@@ -127,14 +128,10 @@ def _read_image_sets(listing: FileListing, xml_files: list[str]) -> dict[str, tu
     return sets
 
 
-def _stem_key(path: str) -> str:
-    return normalize_path(stem_of(path))
-
-
 def _match_list_entry(line: str, base: str, by_stem: dict[str, list[str]]) -> list[str]:
-    if _stem_key(line) not in by_stem:
+    if stem_key(line) not in by_stem:
         line = _SECOND_COLUMN.sub("", line).rstrip()
-    files = [file for file in by_stem.get(_stem_key(line), []) if file.startswith(base)]
+    files = [file for file in by_stem.get(stem_key(line), []) if file.startswith(base)]
     ending = "/" + normalize_path(without_suffix(line))
     return [file for file in files if normalize_path(without_suffix(file)).endswith(ending)] or files or [line]
 
@@ -151,7 +148,7 @@ def _read(
     classes = sorted({each.label for voc in readable.values() for each in voc.objects} - {""})
     labels = {name: label for label, name in enumerate(classes)}
     contents = [readable.get(file, _VocFile("", (0, 0), [])) for file in files]
-    image_stems = set(map(_stem_key, listing.images))
+    image_stems = set(map(stem_key, listing.images))
     image_folder = cache(partial(_image_folder, listing))
     names = [
         posixpath.join(image_folder(posixpath.dirname(file)), _image_name(file, voc, image_stems))
@@ -172,12 +169,12 @@ def _read(
         "Rename or remove one of them.",
     )
     if split in ("train", None):  # The splits share a folder, so one report is enough.
-        labeled = set(map(_stem_key, (*parsed, *names, *(voc.image_name for voc in readable.values()))))
+        labeled = set(map(stem_key, (*parsed, *names, *(voc.image_name for voc in readable.values()))))
         folders = set(map(posixpath.dirname, names))
         problems.add(
             "unlabelled_image",
             "images that have no XML file are not used",
-            (each for each in listing.images if posixpath.dirname(each) in folders and _stem_key(each) not in labeled),
+            (each for each in listing.images if posixpath.dirname(each) in folders and stem_key(each) not in labeled),
             "To train on one as background, give it an XML file with no objects.",
             "note",
         )
@@ -213,7 +210,7 @@ def _image_folder(listing: FileListing, xml_folder: str) -> str:
 def _image_name(file: str, voc: _VocFile, image_stems: set[str]) -> str:
     """Prefer the XML file's own name. People rename an image and its XML file without updating `<filename>`."""
     declared = voc.image_name.replace("\\", "/").rpartition("/")[2]
-    if not declared or (stem_of(declared) != stem_of(file) and _stem_key(stem_of(file)) in image_stems):
+    if not declared or (stem_of(declared) != stem_of(file) and stem_key(stem_of(file)) in image_stems):
         return stem_of(file) + ("" if suffix_of(stem_of(file)) else suffix_of(declared))
     return declared
 

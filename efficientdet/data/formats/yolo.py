@@ -21,6 +21,7 @@ from efficientdet.data.file_listing import (
     infer_split,
     is_named_as_split,
     normalize_path,
+    stem_key,
     stem_of,
     suffix_of,
     without_split_words,
@@ -221,11 +222,11 @@ def _class_names_from_list(listing: FileListing) -> dict[int, str]:
 def _label_file_finder(listing: FileListing, in_any_folder: bool) -> Callable[[str], str | None]:
     """Return a function that finds an image's label file: in labels/, next to it, or anywhere with `in_any_folder`."""
     if in_any_folder:
-        by_stem = {normalize_path(stem_of(file)): file for file in listing.files(".txt")}
-        counts = Counter(normalize_path(stem_of(file)) for file in (*listing.files(".txt"), *listing.images))
+        by_stem = {stem_key(file): file for file in listing.files(".txt")}
+        counts = Counter(stem_key(file) for file in (*listing.files(".txt"), *listing.images))
         if any(counts[stem] > 2 for stem in by_stem):
             by_stem = {}  # Matching the files to the images would be a guess.
-        return lambda image: by_stem.get(normalize_path(stem_of(image)))
+        return lambda image: by_stem.get(stem_key(image))
     by_path = {normalize_path(without_suffix(file)): file for file in listing.files(".txt")}
 
     def find(image: str) -> str | None:
