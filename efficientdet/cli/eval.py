@@ -100,7 +100,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
 def _default_weights(settings: Settings) -> Path:
     from efficientdet.training.run_folder import newest_run
 
-    if settings.data is None and settings.project_name is None:
+    if not settings.has_dataset:
         raise InputError(
             "Nothing to evaluate. Give -w FILE or --results FILE, or name a trained project with -p or --data."
         )

@@ -269,6 +269,16 @@ class Settings:
         return self.model or (None if self.compound_coef is None else MODEL_OF_COEF[self.compound_coef])
 
     @property
+    def device_name(self) -> str:
+        """The device that `device` and `num_gpus` ask for. `num_gpus: 0` means the CPU."""
+        return "cpu" if self.num_gpus == 0 and self.device == "auto" else self.device
+
+    @property
+    def has_dataset(self) -> bool:
+        """Whether `data` or `project_name` names a dataset."""
+        return self.data is not None or self.project_name is not None
+
+    @property
     def data_sources(self) -> tuple[Path, ...]:
         """The folders and files of the dataset, each once. Raises InputError if the settings name no dataset."""
         if isinstance(self.data, tuple):

@@ -21,7 +21,7 @@ from efficientdet.errors import InputError
 from efficientdet.model.efficientdet import ModelWithLoss
 from efficientdet.model.loss import CRITERIA
 from efficientdet.training.diagnostics import explain_out_of_memory
-from efficientdet.training.hardware import default_batch_size, device_name, num_processes, setup_device
+from efficientdet.training.hardware import default_batch_size, num_processes, setup_device
 from efficientdet.training.logger import log_summary
 from efficientdet.training.parallel.distributed import World, current_world, launched_world, log_on_main_only
 from efficientdet.training.parallel.spawn import launch
@@ -58,7 +58,7 @@ def run_training(request: TrainRequest, callbacks: Sequence[Callback] = ()) -> R
     """Run `request` in this process, or start one process per device. `callbacks` are as for `train`."""
     if launched_world() is not None:  # torchrun or srun has started the processes.
         owns_process_group = not dist.is_initialized()
-        run = _distributed_worker(request, current_world(device_name(request.settings)), callbacks)
+        run = _distributed_worker(request, current_world(request.settings.device_name), callbacks)
         if owns_process_group:
             dist.destroy_process_group()
         return run
@@ -68,7 +68,7 @@ def run_training(request: TrainRequest, callbacks: Sequence[Callback] = ()) -> R
             return _main_worker(request, plan, World(), stack, callbacks)
     if plan.is_copy:  # The copy exists now, so the workers resume it.
         request = replace(request, values=request.values | {"resume": plan.folder})
-    return launch(count, device_name(plan.settings), partial(_distributed_worker, request), callbacks=callbacks)
+    return launch(count, plan.settings.device_name, partial(_distributed_worker, request), callbacks=callbacks)
 
 
 def _distributed_worker(request: TrainRequest, world: World, callbacks: Sequence[Callback] = ()) -> Run:

@@ -29,13 +29,7 @@ from efficientdet.data.transforms import Sample
 from efficientdet.model.efficientdet import EfficientDet
 from efficientdet.model.spec import ModelSpec
 from efficientdet.training.diagnostics import explain_out_of_memory
-from efficientdet.training.hardware import (
-    default_batch_size,
-    describe_hardware,
-    device_name,
-    num_processes,
-    setup_device,
-)
+from efficientdet.training.hardware import default_batch_size, describe_hardware, num_processes, setup_device
 from efficientdet.training.model_setup import fit_input
 from efficientdet.training.parallel.data_parallel import shard_batch
 from efficientdet.training.parallel.distributed import World, current_world, launched_world, log_on_main_only
@@ -64,15 +58,14 @@ def benchmark(settings: Settings, workload: Workload) -> dict[str, Any] | None:
 
     The results of the first part are repeated at the top level of the document.
     """
-    device = device_name(settings)
-    has_dataset = settings.data is not None or settings.project_name is not None
-    if has_dataset and any(getattr(settings, key) == AUTO for key in AUTO_KEYS):
+    device = settings.device_name
+    if settings.has_dataset and any(getattr(settings, key) == AUTO for key in AUTO_KEYS):
         spec = ModelSpec.standard(settings.model_name, ()).with_overrides(settings)
         spec = fit_input(spec, settings, load_dataset(settings).splits["train"])
         settings = replace(settings, **{key: getattr(spec, key) for key in AUTO_KEYS})
     with ExitStack() as stack:
         step_only = workload.parts == ("step",)
-        if step_only or not has_dataset:
+        if step_only or not settings.has_dataset:
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             data = generate_shapes(scratch / "shapes", train=1 if step_only else 32, val=1, size=(640, 480))
             unset: dict[str, Any] = dict.fromkeys(["train_set", "val_set", "obj_list", "class_map"])

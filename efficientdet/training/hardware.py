@@ -16,11 +16,6 @@ from efficientdet.training.parallel.data_parallel import MIN_IMAGES_WITHOUT_SYNC
 from efficientdet.training.parallel.distributed import World
 
 
-def device_name(settings: Settings) -> str:
-    """Return the device that `settings` ask for. `num_gpus: 0` means the CPU."""
-    return "cpu" if settings.num_gpus == 0 and settings.device == "auto" else settings.device
-
-
 def num_processes(settings: Settings) -> int:
     """Return how many processes `settings` need on this machine. Raise InputError if it has too few devices."""
     count = settings.devices or 1
@@ -30,7 +25,7 @@ def num_processes(settings: Settings) -> int:
         if available < settings.num_gpus:
             using = available or "the CPU"
             log.warning("num_gpus is %d, but this machine has %d. Using %s.", settings.num_gpus, available, using)
-    devices.choose_device(device_name(settings), count - 1)
+    devices.choose_device(settings.device_name, count - 1)
     return count
 
 
@@ -45,7 +40,7 @@ def setup_device(settings: Settings, world: World) -> dict[str, Any]:
     Returns:
         The fields of `ResolvedSettings` that depend on the machine.
     """
-    device = world.device(device_name(settings))
+    device = world.device(settings.device_name)
     devices.set_device(device)
     if "OMP_NUM_THREADS" not in os.environ:  # torch counts the host's cores, even in a container that has fewer.
         torch.set_num_threads(min(torch.get_num_threads(), max(1, usable_cores() // world.local_size)))

@@ -265,8 +265,8 @@ def _find_overrides(request: TrainRequest, old_project: dict[str, Any], stored: 
     edited = {key for key, value in request.project_values.items() if old_project.get(key) != value}
     keys = (request.flag_keys | edited | set(PER_COMMAND_SETTINGS)) - {"load_weights", "pretrained"}
     overrides = {key: value for key, value in request.values.items() if key in keys}
-    names_dataset = request.values.keys() & {"data", "project_name"}
-    if names_dataset and (keys & {"data", "data_path"} or not all(map(Path.exists, Settings(**stored).data_sources))):
+    has_dataset = request.settings.has_dataset
+    if has_dataset and (keys & {"data", "data_path"} or not all(map(Path.exists, Settings(**stored).data_sources))):
         overrides["data"] = request.settings.resolved_data
     return overrides
 

@@ -75,7 +75,7 @@ def check_resources(options: SearchOptions, settings: Settings) -> None:
         )
     if (gpus := options.gpus_per_trial) is None:
         return
-    if gpus and _requests_cpu(settings):
+    if gpus and settings.device_name == "cpu":
         raise InputError(f"--gpus_per_trial is {gpus:g}, but device or num_gpus asks for the CPU. Remove one of them.")
     if not gpus and settings.device not in ("auto", "cpu"):
         raise InputError(f"--gpus_per_trial is 0, but device is {settings.device}. Remove one of them.")
@@ -98,7 +98,7 @@ def trial_resources(nodes: list[dict[str, float]], options: SearchOptions, setti
     devices = settings.devices or 1
     if (gpus := options.gpus_per_trial) is None:
         expects_gpus = settings.device == "cuda" or any(node_gpus for _, node_gpus in sizes)
-        gpus = devices if expects_gpus and not _requests_cpu(settings) else 0
+        gpus = devices if expects_gpus and settings.device_name != "cpu" else 0
     if gpus:  # A trial gets the same fraction of a node's CPUs as of its GPUs.
         cpu_limits = [node_cpus * gpus / node_gpus for node_cpus, node_gpus in sizes if node_gpus >= gpus]
     else:
@@ -111,13 +111,9 @@ def trial_resources(nodes: list[dict[str, float]], options: SearchOptions, setti
             f"A trial needs {cpus} CPUs and {gpus:g} GPUs on one node, but the nodes have {'; '.join(available)}. "
             "Lower --cpus_per_trial or --gpus_per_trial."
         )
-    device = "cpu" if _requests_cpu(settings) or options.gpus_per_trial == 0 else settings.device
+    device = "cpu" if options.gpus_per_trial == 0 else settings.device_name
     max_concurrent = min(capacity, options.max_concurrent or capacity)
     return TrialResources(cpus, gpus, max_concurrent, {"device": device, "devices": math.ceil(gpus) or devices})
-
-
-def _requests_cpu(settings: Settings) -> bool:
-    return settings.device == "cpu" or (settings.num_gpus == 0 and settings.device == "auto")
 
 
 def _gpu_capacity(node_gpus: float, trial_gpus: float) -> float:

@@ -111,7 +111,7 @@ def open_search(
             "--num_epochs shortens the trials, and --max_time limits the search."
         )
     requested = serialize_settings(without_keys(request.values, PER_COMMAND_SETTINGS))
-    if settings.data is not None or settings.project_name is not None:
+    if settings.has_dataset:
         requested |= serialize_settings({"data": settings.resolved_data})
     if (folder := _find_search_to_resume(settings)) is not None:
         stack.enter_context(lock_folder(folder))

@@ -157,7 +157,7 @@ def _complete_third_party(path: Path, converted: ThirdPartyCheckpoint, settings:
 
 def _dataset_categories(settings: Settings) -> Categories:
     """Return no categories if the dataset is missing. Prediction may use a project file without its dataset."""
-    if (settings.data is None and settings.project_name is None) or not all(map(Path.exists, settings.data_sources)):
+    if not settings.has_dataset or not all(map(Path.exists, settings.data_sources)):
         return (), ()
     try:
         index = load_dataset(replace(settings, obj_list=None), ("val",), with_images=False)
