@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from efficientdet.data.classes import unknown_class_error
-from efficientdet.data.dataset_index import Split, counts_to_offsets
+from efficientdet.data.dataset_index import Split
 from efficientdet.data.formats.raw_annotations import normalize_class_name
 from efficientdet.data.ids import EXCLUDED
 from efficientdet.data.index_cache import IndexedSplit
@@ -78,7 +78,6 @@ def _without_duplicates(split: Split) -> Split:
     copies = np.column_stack([images, split.labels, np.ones_like(images)])[~keep]
     return replace(
         split.select_boxes(keep),
-        offsets=counts_to_offsets(np.bincount(images[keep], minlength=len(split))),
         fixed_box_info=np.concatenate([split.fixed_box_info, copies]),
         fixed_boxes=np.concatenate([split.fixed_boxes, np.stack([split.boxes[~keep]] * 2, 1)]),
     )

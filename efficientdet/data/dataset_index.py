@@ -233,21 +233,17 @@ class Split:
         keep = mapping[self.labels] != EXCLUDED
         info = self.fixed_box_info.copy()
         info[:, 1] = mapping[info[:, 1]]
-        return replace(
-            split.select_boxes(keep),
-            labels=mapping[self.labels[keep]],
-            offsets=counts_to_offsets(np.bincount(self.box_image_indices()[keep], minlength=len(self))),
-            fixed_box_info=info,
-        )
+        return replace(split.select_boxes(keep), labels=mapping[self.labels[keep]], fixed_box_info=info)
 
     def arrays(self) -> dict[str, np.ndarray]:
         """Return the fields that are arrays, by name."""
         return {name: value for name, value in vars(self).items() if isinstance(value, np.ndarray)}
 
     def select_boxes(self, mask: np.ndarray) -> "Split":
-        """Return the boxes that the (B,) bool `mask` selects. The caller must set `offsets` to match."""
+        """Return the boxes that the (B,) bool `mask` selects. Every image is kept."""
         return replace(
             self,
+            offsets=counts_to_offsets(np.bincount(self.box_image_indices()[mask], minlength=len(self))),
             boxes=self.boxes[mask],
             labels=self.labels[mask],
             areas=self.areas[mask],

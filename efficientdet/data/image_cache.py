@@ -26,7 +26,7 @@ from efficientdet.common.files import (
     remove_partial_files,
 )
 from efficientdet.common.system import available_memory, usable_cores
-from efficientdet.data.dataset_index import Split
+from efficientdet.data.dataset_index import Split, counts_to_offsets
 from efficientdet.data.levels import Levels
 from efficientdet.data.transforms import fitted_size, resize_image
 from efficientdet.errors import InputError
@@ -63,7 +63,7 @@ class ImageCache:
             unique, inverse = np.unique(self._sizes, axis=0, return_inverse=True)
             cached_sizes = [self._cached_size(width, height) for width, height in unique.tolist()]
             self._sizes = np.array(cached_sizes, np.int64)[inverse.reshape(-1)]
-        self._offsets = np.concatenate([[0], np.cumsum(self._sizes.prod(1) * 3)])
+        self._offsets = counts_to_offsets(self._sizes.prod(1) * 3)
         self._shards: dict[Path, range] = {}  # each file and its images; empty while nothing is cached
         self._memmaps: dict[Path, np.ndarray] = {}
 
