@@ -45,7 +45,7 @@ def read_text(path: Path, max_bytes: int | None = None) -> str:
 @contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
     """Yield a temporary file that replaces `path` once it is fully on disk. A failure leaves `path` unchanged."""
-    partial = _partial_path(path)
+    partial = partial_path(path)
     try:
         with partial.open("wb") as file:
             yield file
@@ -80,7 +80,7 @@ def keep_old_version(path: Path, backup: Path) -> Iterator[None]:
     if not path.exists():
         yield
         return
-    partial = _partial_path(backup)
+    partial = partial_path(backup)
     try:
         try:
             os.link(path, partial)
@@ -168,7 +168,8 @@ def cache_error(folder: Path, failure: str, error: OSError) -> InputError:
     )
 
 
-def _partial_path(path: Path) -> Path:
+def partial_path(path: Path) -> Path:
+    """Return a new, hidden name beside `path`, for a file or a folder that will replace it."""
     return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from efficientdet.common.console import log, printable
 
-_PARTIAL_NAME = re.compile(r"\.(.+)\.[0-9a-f]{8}\.partial")  # as `atomic_write` names its temporary file
+_PARTIAL_NAME = re.compile(r"\.(.+)\.[0-9a-f]{8}\.partial")  # from `partial_path`
 
 
 def remove_leftovers(targets: Iterable[Path]) -> None:

@@ -6,7 +6,6 @@ import re
 import shutil
 import stat
 import struct
-import time
 import zipfile
 import zlib
 from contextlib import suppress
@@ -16,7 +15,7 @@ from typing import NoReturn
 from filelock import FileLock
 
 from efficientdet.common.console import Progress
-from efficientdet.data.array_store import MAX_UNUSED_DAYS, digest
+from efficientdet.data.array_store import MAX_UNUSED_DAYS, age_in_days, digest
 from efficientdet.data.file_listing import is_named_as_split
 from efficientdet.data.problems import ProblemList
 from efficientdet.errors import InputError
@@ -246,8 +245,7 @@ def _write_members(path: Path, archive: zipfile.ZipFile, members: Members, folde
 
 
 def _remove_unused(cache: Path) -> None:
-    oldest = time.time() - MAX_UNUSED_DAYS * 86400
     for folder in cache.iterdir():
         with suppress(OSError):  # Another process removed it first, or it belongs to another user.
-            if folder.is_dir() and folder.stat().st_mtime < oldest:
+            if folder.is_dir() and age_in_days(folder) > MAX_UNUSED_DAYS:
                 shutil.rmtree(folder)

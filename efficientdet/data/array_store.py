@@ -87,7 +87,7 @@ def _write(path: Path, arrays: Mapping[str, np.ndarray], metadata: Any) -> None:
 def _remove_unused(folder: Path) -> None:
     """Delete the entries that nothing has opened for MAX_UNUSED_DAYS. This runs at most once per day."""
     marker = folder / "swept"
-    if marker.exists() and _age_in_days(marker) < 1:
+    if marker.exists() and age_in_days(marker) < 1:
         return
     try:
         marker.touch()
@@ -95,9 +95,10 @@ def _remove_unused(folder: Path) -> None:
         return
     for path in folder.iterdir():
         with suppress(OSError):  # Another process removed it first, or still has it open.
-            if path.suffix in (".index", ".npy", ".lock", ".partial") and _age_in_days(path) > MAX_UNUSED_DAYS:
+            if path.suffix in (".index", ".npy", ".lock", ".partial") and age_in_days(path) > MAX_UNUSED_DAYS:
                 path.unlink()
 
 
-def _age_in_days(path: Path) -> float:
+def age_in_days(path: Path) -> float:
+    """Return the time since `path` was last written or touched."""
     return (time.time() - path.stat().st_mtime) / _SECONDS_PER_DAY

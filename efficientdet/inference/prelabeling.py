@@ -9,7 +9,6 @@ import itertools
 import os
 import re
 import shutil
-import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path, PurePosixPath
@@ -19,7 +18,7 @@ import yaml
 from PIL import Image
 
 from efficientdet.common.console import log, printable
-from efficientdet.common.files import write_text
+from efficientdet.common.files import partial_path, write_text
 from efficientdet.common.leftovers import remove_leftovers
 from efficientdet.data.image_io import read_header
 from efficientdet.data.prediction_folder import DATASET, DATASET_MARKER, is_predicted_dataset
@@ -110,7 +109,7 @@ def open_dataset(folder: Path, spec: ModelSpec, *, coco: bool, yolo: bool) -> It
         yolo: Whether to write YOLO labels.
     """
     remove_leftovers([folder])
-    new, old = (folder.with_name(f".{folder.name}.{uuid.uuid4().hex[:8]}.partial") for _ in range(2))
+    new, old = partial_path(folder), partial_path(folder)
     new.mkdir()
     try:
         with ExitStack() as stack:
