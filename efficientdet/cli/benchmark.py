@@ -29,14 +29,8 @@ def add_arguments(parser: Parser) -> None:
     group.add_argument(
         "--only", choices=["step", "loader", "both"], help="Measure only this part. (default: all three)"
     )
-    group.add_argument(
-        "--steps",
-        type=argument_type(parsers.integer(1, 100_000)),
-        default=6,
-        metavar="N",
-        help="The number of steps to time. (default: 6)",
-    )
     for flag, minimum, default, help in (
+        ("--steps", 1, 6, "The number of steps to time."),
         ("--classes", 1, 3, "The number of classes, unless the dataset has more."),
         ("--boxes", 0, 2, "Boxes per image, when the training step is measured alone."),
     ):

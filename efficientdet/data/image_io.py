@@ -70,11 +70,6 @@ class ImageInfo(NamedTuple):
     orientation: int  # from EXIF; 1 is upright
     high_bit_depth: bool  # It has more than 8 bits per channel.
 
-    @property
-    def transposed(self) -> bool:
-        """Whether the EXIF orientation swaps the width and the height."""
-        return self.orientation > 4
-
 
 class ImageHeader(NamedTuple):
     """What `read_header` finds."""

@@ -149,7 +149,7 @@ class Diagnostics:
             f"use --accumulate {settings.accumulate // 2}": settings.accumulate > 1 and max_factor >= 2,
             "use --low_memory False": settings.low_memory and max_factor >= 2,
             f"start a run with --batch_size {batch_size}": batch_size > settings.batch_size,
-            "add --compile": settings.device.startswith("cuda") and not (settings.compile or settings.low_memory),
+            "add --compile": not (settings.compile or settings.low_memory),
         }
         return [fix for fix, applies in fixes.items() if applies]
 

@@ -120,7 +120,7 @@ def test_images(tmp_path, suffix):
         with suppress(InputError):
             info = inspect_image(file)
             assert read_image(file).shape == (
-                (info.width, info.height, 3) if info.transposed else (info.height, info.width, 3)
+                (info.width, info.height, 3) if info.orientation > 4 else (info.height, info.width, 3)
             )
             accepted += 1
     # PNG has checksums over everything, so it detects almost any damage. The other formats tolerate some.
