@@ -1,4 +1,4 @@
-"""The flags that choose a trained model and how to run it. eval, predict and export share them."""
+"""The flags that choose a trained model and how to run it. Several commands share them."""
 
 import argparse
 from typing import Any

@@ -20,8 +20,8 @@ def generate_shapes(
 
     Args:
         folder: Where to write it. The folder appears only when it is complete.
-        train: The image_id of training images.
-        val: The image_id of validation images.
+        train: The number of training images.
+        val: The number of validation images.
         size: The (width, height) of each image.
         seed: The random seed.
     """

@@ -109,13 +109,13 @@ class Augmenter:
         `another` returns a random sample with the same `class_mask`. Without it there is no mosaic.
         """
         width, height = self.size
-        tiles = [(sample, (0, 0, width, height))]
+        parts = [(sample, (0, 0, width, height))]
         if rng.random() < self.mosaic and another is not None:
             x, y = (int(side * rng.uniform(0.3, 0.7)) for side in self.size)
             regions = [(0, 0, x, y), (x, 0, width, y), (0, y, x, height), (x, y, width, height)]
-            tiles = list(zip([sample, another(), another(), another()], regions, strict=True))
+            parts = list(zip([sample, another(), another(), another()], regions, strict=True))
         output = _solid_image(self.size, self.mean)
-        boxes, labels = zip(*(self._paste(output, tile, region, rng) for tile, region in tiles), strict=True)
+        boxes, labels = zip(*(self._paste(output, part, region, rng) for part, region in parts), strict=True)
         return replace(sample, image=output, boxes=np.concatenate(boxes), labels=np.concatenate(labels))
 
     def _paste(

@@ -18,7 +18,7 @@ _MIN_PADDING_TO_REPORT = 0.3  # more than 4:3 images have
 _MAX_ADVISED_SIDE = 2048
 _MAX_CHEAP_SIDE = 1024  # Up to here, a larger input costs less than tiles do.
 _SMALL_BOX_IN_TILE = 16  # in input pixels: two cells of the finest feature map
-_MIN_CLASS_COUNT = 10  # A class with fewer boxes has less say in the tile size.
+_MIN_CLASS_COUNT = 10  # A class with fewer boxes has less weight in the choice of the tile size.
 _MIN_ZOOM = 1.5  # how many times as large tiles must show the objects, to be of use
 _MIN_ZOOM_TO_ADVISE = 3  # if the objects are large enough to be detected without tiles
 

@@ -1,1 +1,1 @@
-"""COCO metrics, error analysis and the HTML report of `efficientdet eval`."""
+"""The `eval` and `compare` commands: COCO metrics, confidence intervals, error analysis and the HTML report."""

@@ -184,7 +184,7 @@ def _summarize(own: np.ndarray, baseline: np.ndarray | None, num_images: int) ->
 
 
 def _differing_settings(settings: Sequence[dict[str, Any] | None]) -> dict[str, list[Any]]:
-    """A model that does not store a setting, as an export does not store `lr`, has no say on whether it differs."""
+    """Each setting is compared only between the models that store it. An export, for example, has no `lr`."""
     known = [each or {} for each in settings]
     keys = dict.fromkeys(key for each in known for key in each)
     differing = [key for key in keys if len({repr(each[key]) for each in known if key in each}) > 1]

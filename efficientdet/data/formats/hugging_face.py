@@ -26,17 +26,8 @@ from efficientdet.errors import InputError
 _BOX_KEYS = ("bbox", "bboxes", "boxes")
 _CLASS_KEYS = (
     *("category_name", "category", "categories", "label", "labels", "category_id", "class", "classes"),
-    *(
-        "class_name",
-        "class_names",
-        "class_labels",
-        "name",
-        "names",
-        "category_ids",
-        "class_id",
-        "class_ids",
-        "label_id",
-    ),
+    *("class_name", "class_names", "class_labels", "name", "names"),
+    *("category_ids", "class_id", "class_ids", "label_id"),
 )
 _FRONT_MATTER = re.compile(r"(?s)---\r?\n(.*?)\n---")
 
