@@ -183,8 +183,8 @@ def _contradicted_fraction(evaluation: Evaluation) -> float:
     """A weak model errs where it is unsure, but a wrong label is as likely under a high score as under a lower one.
 
     So this returns the error rate among the most confident detections only if the model is sure of those errors, and
-    makes them almost as often in the upper half of these detections as in the lower half. Most of them must also be on
-    labeled objects, because a model can be sure and wrong everywhere on unfamiliar images.
+    makes them almost as often as further down the ranking. Most of these detections must also be on labeled objects,
+    because a model can be sure and wrong everywhere on unfamiliar images.
     """
     results = evaluation.matches.results
     num_gt = evaluation.matches.num_gt[0].sum()
@@ -196,14 +196,18 @@ def _contradicted_fraction(evaluation: Evaluation) -> float:
     pairs = find_overlaps(results.boxes, results.image_indices, results.boxes[top], results.image_indices[top], 0.5)
     pairs = pairs[results.labels[pairs.gt_idx] != results.labels[top[pairs.det_idx]]]
     leads = results.scores[top] - max_per_key(pairs.det_idx, results.scores[pairs.gt_idx], len(top))
-    order = np.argsort(-leads, kind="stable")[: num_gt // 2]
+    order, next_order = np.split(np.argsort(-leads, kind="stable")[:num_gt], [num_gt // 2])
     errors = is_fp[top[order]]
     on_object = ~errors | np.isin(top[order], evaluation.analysis.errors("class", -np.inf)[0])
     if errors.sum() < _MIN_BOXES or on_object.mean() < 0.5:
         return 0.0
     is_sure = np.median(results.scores[top[order]][errors]) >= 0.5 and np.median(leads[order][errors]) >= 0.1
     upper, lower = np.array_split(errors, 2)
-    return float(errors.mean()) if is_sure and upper.mean() >= lower.mean() / 2 else 0.0
+    is_even = upper.mean() >= lower.mean() / 2
+    # A few errors can miss the upper half by chance. If the next detections are mostly right, they are a larger sample.
+    if len(next_order) and (next_rate := is_fp[top[next_order]].mean()) < 0.5:
+        is_even |= errors.mean() >= next_rate / 2
+    return float(errors.mean()) if is_sure and is_even else 0.0
 
 
 def _overfitting(evaluation: Evaluation, facts: ModelFacts) -> str | None:

@@ -40,8 +40,8 @@ def test_predict_holds_few_large_images_at_once(trained_run, shapes, tmp_path, l
 
 def test_eval_holds_few_large_images_at_once(trained_run, shapes, live_images):
     assert cli("eval", "-w", trained_run.best, "--data", shapes, "-n", 4).returncode == 0
-    num_scored = 24 + 40  # The advice scores training images too.
-    assert len(live_images) == num_scored and max(live_images) <= 2
+    num_scored = 24 + 40  # The advice scores training images too, and reads more to look for mirror-image classes.
+    assert len(live_images) > num_scored and max(live_images) <= 2
 
 
 def test_the_python_api_holds_few_large_images_at_once(detector, shapes, live_images, monkeypatch):
