@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-runtimes gpu-check
+.PHONY: demo test test-slow test-runtimes gpu-check
 
 demo: .venv/.core
 	$(BIN)/python train.py -p shapes --output logs/shapes/demo --resume
@@ -13,7 +13,10 @@ test: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile -m "not slow"
+
+test-slow: .venv/.dev
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile -m slow
 
 # The runtimes are large, and need other versions of some packages, so they get their own environment.
 test-runtimes: .venv-runtimes/.installed

@@ -62,6 +62,7 @@ def scaled_down(monkeypatch):
     scale_down(efficientdet.create_model, SMALL_MODEL)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if runnable(page)], ids=lambda page: page.name)
 def test_examples_run(page, example_folder, scaled_down):
     namespace = {"__name__": "__main__"}

@@ -33,6 +33,7 @@ def test_a_closed_pipe_is_no_error(closed_pipe, args, unbuffered):
     assert (result.returncode, result.stderr) == (0, "")
 
 
+@pytest.mark.slow
 def test_check_writes_its_report_although_both_pipes_are_closed(closed_pipe, few_shapes, tmp_path):
     args = ["check", "--data", few_shapes, "--output", tmp_path, "--json"]
     assert run(*args, stdout=closed_pipe, stderr=closed_pipe, unbuffered="1").returncode == 0

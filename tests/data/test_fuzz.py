@@ -68,6 +68,7 @@ def without_boxes(root, dataset):
     return x.yaed(root, dataset, lambda document, _: [each.pop("bbox") for each in document["annotations"]])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("export", "files", "scrambled"),
     [

@@ -203,6 +203,7 @@ assert warnings.filters == filters, [each for each in warnings.filters if each n
 """
 
 
+@pytest.mark.slow
 def test_the_library_changes_neither_pillows_limit_nor_the_warnings_filter(tmp_path):
     IMAGE.save(small := tmp_path / "small.jpg")
     Image.new("1", (14_000, 14_000)).save(large := tmp_path / "large.tif", compression="packbits")

@@ -26,6 +26,7 @@ def test_video_tracks_give_the_same_boxes(tmp_path):
     assert not x.warnings_of(x.assert_reads(x.cvat_video(tmp_path, DATASET), x.as_frames(DATASET)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(2))
 def test_every_unsplit_layout_holds_out_the_same_fifth(tmp_path, seed):
     dataset = x.random_dataset(seed, (11, 4))

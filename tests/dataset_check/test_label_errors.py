@@ -145,6 +145,7 @@ def count_found(suspects, errors):
     )
 
 
+@pytest.mark.slow
 def test_a_model_that_was_trained_on_the_errors_finds_them(corrupted, trained_run, tmp_path):
     folder, errors = corrupted
     run = efficientdet.train(data=folder, load_weights=trained_run.best, num_epochs=3, output=tmp_path / "run")
@@ -164,6 +165,7 @@ def test_a_model_that_was_trained_on_the_errors_finds_them(corrupted, trained_ru
     assert (page.requests, page.console, "script" in page.tags) == (["/report.html"], [], False)
 
 
+@pytest.mark.slow
 def test_an_export_with_tiles_checks_only_the_classes_that_class_map_leaves_it(corrupted, exported_onnx):
     folder, errors = corrupted
     flags = ["--data", folder, "--class_map", "circle=<b>ring", "--tile", 96, "--json"]

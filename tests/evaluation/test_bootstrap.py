@@ -61,6 +61,7 @@ def test_many_rare_classes_get_a_caveat():
     assert "fewer than 5 examples" in bootstrap.rare_class_caveat([40, 30, 4, 4])
 
 
+@pytest.mark.slow
 def test_the_interval_of_a_difference_covers_the_truth_in_about_95_percent_of_simulated_samples():
     command = [sys.executable, ROOT / "utils/check_intervals.py", "--images", "40", "--trials", "200"]
     output = subprocess.run(command, env=environment(), capture_output=True, text=True, check=True).stdout

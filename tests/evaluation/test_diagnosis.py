@@ -16,6 +16,8 @@ from tests.evaluation.coco_files import metrics_of, write_json
 from tests.examples import efficientdet_args
 from tests.support import TINY_BACKBONE, cli
 
+pytestmark = pytest.mark.slow
+
 CAUSES = {
     "undertrained": "is undertrained",
     "small": "too small at the input size",

@@ -137,6 +137,7 @@ def test_a_model_from_elsewhere_is_refused(exported_onnx, tmp_path):
         efficientdet.load(tmp_path / "foreign.onnx")
 
 
+@pytest.mark.slow
 def test_raw_has_no_nms_and_still_predicts(trained_run, detector, letterboxed, tmp_path):
     outcome = cli("export", "-w", trained_run.best, "--raw", "--output", tmp_path / "raw.onnx", "--json")
     assert outcome.returncode == 0, outcome.stderr
@@ -151,6 +152,7 @@ def test_raw_has_no_nms_and_still_predicts(trained_run, detector, letterboxed, t
         np.testing.assert_allclose(detections.boxes, expected.boxes, atol=0.01)
 
 
+@pytest.mark.slow
 def test_a_torch_program(trained_run, per_class, letterboxed, tmp_path):
     outcome = cli("export", "-w", trained_run.folder, "--format", "pt2", "--output", tmp_path, "--json")
     assert json.loads(outcome.stdout)["file"] == str(tmp_path / "best.pt2")

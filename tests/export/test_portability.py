@@ -20,6 +20,7 @@ def test_the_default_graph_is_within_the_limits_of_tensorrt(exported_onnx):
     assert tensorrt_violations(model) == ["TopK: sorted", "Identity: type"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["fixed.onnx", "fixed.pt2"])
 def test_a_fixed_batch_size_has_constant_shapes(name, trained_run, detector, shapes, tmp_path):
     path = tmp_path / name

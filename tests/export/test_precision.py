@@ -19,6 +19,8 @@ from tests.export.networks import random_network
 from tests.export.tensorrt import tensorrt_violations
 from tests.support import cli
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def without_dataset(trained_run, tmp_path):

@@ -69,6 +69,7 @@ def test_missing_agnostic_nms_is_refused(network):
         verify_export(network, backend)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(6))
 def test_a_briefly_trained_model_is_accepted_despite_rounding(seed, few_shapes, tmp_path):
     """Its scores are nearly equal, so that rounding changes their order and the boxes that NMS keeps."""

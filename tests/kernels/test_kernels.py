@@ -28,7 +28,7 @@ pytestmark = pytest.mark.skipif(
 TOLERANCE = {torch.float32: 2e-5, torch.bfloat16: 1e-2}
 
 
-@pytest.fixture(scope="module", params=["native", "avx2"], autouse=True)
+@pytest.fixture(scope="module", params=["native", pytest.param("avx2", marks=pytest.mark.slow)], autouse=True)
 def build(request):
     """A CPU with AVX-512 also tests the build that one with only AVX2 gets."""
     if request.param == "avx2" and torch.backends.cpu.get_cpu_capability() == "AVX2":
@@ -80,6 +80,7 @@ def test_batch_norm(shape, act, training, dtype):
     compare(norm, [shape], dtype)
 
 
+@pytest.mark.slow
 def test_feature_maps_large_enough_for_non_temporal_stores(dtype):
     compare(nn.Sequential(BatchNorm(24, nn.SiLU()), SqueezeExcite(24)), [(2, 24, 420, 420)], dtype)
 
@@ -182,6 +183,7 @@ def test_fusion_around_each_limit_of_relu6(sizes, limit, dtype):
     compare(SingleNode(node), [(2, 24, *size) for size in sizes], dtype, offset=limit / len(sizes))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", CRITERIA)
 def test_the_whole_model_with_its_loss(loss, monkeypatch):
     results = []

@@ -80,6 +80,7 @@ def test_model_loss_and_backward_run_on_the_meta_device(loss):
     assert all(parameter.grad.is_meta for parameter in model.parameters())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", CRITERIA)
 def test_network_and_loss_trace_without_a_graph_break(loss):
     network = random_network()
@@ -92,6 +93,7 @@ def test_network_and_loss_trace_without_a_graph_break(loss):
     assert relative_error(losses.total, criterion(expected.logits, expected.deltas, targets).total) < 1e-3
 
 
+@pytest.mark.slow
 def test_the_network_traces_under_autocast_without_a_graph_break():
     network = random_network()
     with torch.autocast("cpu", torch.bfloat16):

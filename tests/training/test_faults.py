@@ -27,6 +27,8 @@ from tests.support import COMMAND, cli, environment
 from tests.training.in_processes import SEVEN, trainer_and_batch
 from tests.training.runs import TINY, all_end, assert_same_weights, curves, metrics, start, stored, train, words
 
+pytestmark = pytest.mark.slow
+
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals and limits")
 
 
@@ -56,7 +58,6 @@ def test_a_signal_finishes_the_step_and_saves(few_shapes, tmp_path, monkeypatch,
 
 
 @posix
-@pytest.mark.slow
 def test_a_signal_to_every_process_and_worker_still_saves_and_a_live_folder_is_not_shared(few_shapes, tmp_path):
     process = start(few_shapes, tmp_path, devices=2, num_workers=1)
     try:
@@ -74,7 +75,6 @@ def test_a_signal_to_every_process_and_worker_still_saves_and_a_live_folder_is_n
 
 
 @posix
-@pytest.mark.slow
 def test_when_one_process_dies_the_rest_end_and_leave_no_orphans(few_shapes, tmp_path):
     process = start(few_shapes, tmp_path, devices=2, num_workers=1)
     descendants = psutil.Process(process.pid).children(recursive=True)
@@ -156,7 +156,6 @@ def test_a_disk_that_refuses_a_save_leaves_the_previous_checkpoint_intact(few_sh
 
 
 @posix
-@pytest.mark.slow
 def test_a_kill_during_a_save_leaves_the_previous_checkpoint_intact(few_shapes, tmp_path):
     process = start(few_shapes, tmp_path, save_interval=1)
     while True:
@@ -199,7 +198,6 @@ def test_running_out_of_device_memory_names_the_flags(few_shapes, tmp_path, monk
     assert "ran out of memory. Add --accumulate 2 or --low_memory" in train(few_shapes, tmp_path, status=1).stderr
 
 
-@pytest.mark.slow
 def test_running_out_of_shared_memory_names_the_flags(few_shapes, tmp_path):
     def in_a_small_container(*command):
         script = f"mount -t tmpfs -o size=128k tmpfs /dev/shm && exec {shlex.join(command)}"
@@ -214,7 +212,6 @@ def test_running_out_of_shared_memory_names_the_flags(few_shapes, tmp_path):
 
 
 @posix
-@pytest.mark.slow
 @pytest.mark.parametrize("devices", [1, 2])
 def test_a_run_whose_terminal_closes_saves_and_exits(few_shapes, tmp_path, devices):
     """The kernel sends SIGHUP, and every later write to the terminal fails with EIO."""
@@ -330,7 +327,6 @@ print(json.dumps([cli("train", *flags) for flags in json.loads(sys.argv[1])]))
 
 
 @posix
-@pytest.mark.slow
 def test_a_cache_that_belongs_to_another_user(few_shapes, tmp_path):
     unprivileged = ["unshare", "--user"] if os.geteuid() == 0 else []  # There, permissions apply to root too.
     if unprivileged and (sys.platform != "linux" or subprocess.run([*unprivileged, "true"]).returncode):

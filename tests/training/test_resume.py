@@ -15,6 +15,8 @@ from efficientdet.weights.download import DownloadError
 from tests.support import ROOT, cli, environment
 from tests.training.runs import assert_same_weights, curves, metrics, stored, train
 
+pytestmark = pytest.mark.slow
+
 ONE_STEP = "0.001s"  # as a value of --max_time
 
 
@@ -31,7 +33,6 @@ def resume(*flags, status=0):
     return done
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")
 @pytest.mark.parametrize("devices", ["1", "2"])
 def test_a_run_that_is_killed_at_random_ends_bit_identical(devices):
@@ -55,7 +56,6 @@ def test_max_time_stops_at_any_step_and_a_moved_folder_continues(few_shapes, uni
     ]
 
 
-@pytest.mark.slow
 def test_another_number_of_devices_continues_the_same_training(few_shapes, tmp_path):
     settings = {"precision": "fp32", "optim": "sgd", "lr": 1e-3, "num_epochs": 1, "freeze_bn": True}
     train(few_shapes, tmp_path / "one", **settings), train(few_shapes, tmp_path / "two", **settings, max_time=ONE_STEP)

@@ -63,6 +63,7 @@ def test_a_masked_loss_is_that_of_a_model_without_the_class(loss, kernels, dtype
     assert torch.equal(gradient.any(1), mask)
 
 
+@pytest.mark.slow
 def test_a_run_keeps_its_sources_and_its_class_map(tmp_path, sources):
     words = runs.words(None, saved_path=tmp_path / "logs", mosaic=1, num_epochs=1, class_map="kitten=cat")
     outcome = cli("train", "--data", sources[0], "--data", sources[1], *words)

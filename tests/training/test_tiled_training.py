@@ -72,6 +72,7 @@ def test_predict_and_load_tile_as_in_training_unless_they_are_told_otherwise(she
     np.testing.assert_allclose(written, default, atol=0.1)
 
 
+@pytest.mark.slow
 def test_an_export_records_the_tile_and_is_calibrated_and_scored_on_tiles(sheets, tiled_run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     done = cli("export", "-w", tiled_run, "--precision", "int8", "--output", "model.onnx", "--json")

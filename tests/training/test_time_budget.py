@@ -18,6 +18,8 @@ from efficientdet.training.validator import Validator
 from tests.support import TINY_BACKBONE, cli
 from tests.training.runs import curves, metrics, stored, train
 
+pytestmark = pytest.mark.slow
+
 train_for = partial(train, num_epochs=None, image_size=32, num_workers=0)  # An epoch of `few_shapes` has 4 steps.
 
 
@@ -129,7 +131,6 @@ def test_the_users_values_hold_within_a_budget(few_shapes, tmp_path, clock):
     assert max(learning_rates(tmp_path)) == pytest.approx(0.001)
 
 
-@pytest.mark.slow
 def test_all_ranks_follow_the_same_schedule(few_shapes, tmp_path):
     train_for(few_shapes, tmp_path, time_budget="10h", num_epochs=2, devices=2, sync_bn=False)
     assert metrics(tmp_path)[-1]["step"] == 8 and stored(tmp_path)["training"]["state"]["budget"]["progress"] == 1

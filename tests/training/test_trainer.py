@@ -53,6 +53,7 @@ def test_tensorboard_has_every_curve_and_images(trained_run):
     assert rates[0] < max(rates) / 10 > rates[-1] > 0
 
 
+@pytest.mark.slow
 def test_the_seed_fixes_the_run_and_its_config_repeats_it(few_shapes, tmp_path):
     done = train(few_shapes, tmp_path / "first", augment="strong", debug=True)
     assert "Best mAP50-95" in done.stdout and " eval -w " in done.stdout and "\r" not in done.stdout + done.stderr
@@ -82,6 +83,7 @@ def test_frozen_batch_norms_that_are_new_get_statistics_first(few_shapes, tmp_pa
     assert torch.equal(one, two) and not one.eq(1).any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [
     {"recipe": "paper"}, {"optim": "sgd", "accumulate": 3}, {"batch_size": 1, "image_size": 32},
     {"batch_size": 100, "image_size": "100x54", "augment": "none"}, {"precision": "bf16"},

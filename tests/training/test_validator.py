@@ -50,6 +50,7 @@ def test_a_device_that_is_wrong_in_every_precision_gives_way_to_the_cpu(trained_
     assert choose_validation_mode(healthy, lambda mode: network_outputs(network, images, mode)) == (healthy, None)
 
 
+@pytest.mark.slow
 def test_a_run_says_so_and_logs_the_true_ap(trained_run, shapes, tmp_path):
     with FaultyDriver(torch.ops.aten.convolution, torch.zeros_like, torch.bfloat16):
         done = train(

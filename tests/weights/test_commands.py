@@ -16,6 +16,8 @@ from efficientdet.weights.checkpoint import load_checkpoint
 from tests.support import ROOT, TINY_BACKBONE, cli
 from tests.weights.other_projects import yaed_weights
 
+pytestmark = pytest.mark.slow
+
 # Only the last line is not YAED's: it keeps the test short.
 YAED_PROJECT = """\
 project_name: toys  # a comment

@@ -60,6 +60,7 @@ WRAPPINGS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("model", "side"), [("d0", 128), ("d1", 128), ("d7x", 256), ("lite0", 320), ("lite3x", 160)])
 def test_outputs_are_effdets_own_in_every_wrapping(tmp_path, model, side):
     images = torch.randn(2, 3, side, side, generator=torch.Generator().manual_seed(0))

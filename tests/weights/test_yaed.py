@@ -38,6 +38,7 @@ def reference(shared):
     return runpy.run_path(str(shared / "yaed_reference/reference.py"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "coef", "num_classes"), [("d0", 0, 90), ("d8", 8, 3)])
 def test_outputs_are_yaeds_own(reference, tmp_path, name, coef, num_classes):
     checkpoint = load_checkpoint(save_weights(tmp_path / "model.pth", reference["state_dict"](name)))
