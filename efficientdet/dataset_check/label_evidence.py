@@ -29,7 +29,7 @@ class Labels(NamedTuple):
 class Evidence(NamedTuple):
     """The features of L labels or of L detections without a label, with what the model suggests for each."""
 
-    features: np.ndarray  # (L, F) from the detections; for a label, the first is the score that supports it
+    features: np.ndarray  # (L, F); for a label, the first is the score that supports it
     context: np.ndarray  # (L, 2) logarithms that say how hard the object is
     image_indices: np.ndarray  # (L,) int64
     boxes: np.ndarray  # (L, 4) xyxy in original pixels
@@ -79,7 +79,9 @@ class Detections:
         closest, rivals = strongest(same * near), strongest(other * on_box)
         closest_iou = max_per_key(rows[closest], ious[closest], count)
         seen = np.log(np.maximum(support, rival) + 0.01)
-        features = np.stack([support, tight_support, rival, nearby, off_center, closest_iou, seen], axis=1)
+        features = np.column_stack(
+            [support, tight_support, rival, nearby, off_center, closest_iou, seen, self._class_cooccurrence(labels)]
+        )
         context = self._context(labels.image_indices, labels.boxes, labels.replaces >= 0)
         other_labels = np.full(count, -1)
         other_labels[rows[rivals]] = results.labels[pairs.det_idx[rivals]]
@@ -100,6 +102,19 @@ class Detections:
         has_label = best_iou[top] >= SAME_OBJECT_IOU
         has_one_label = has_label & (second_iou[top] < SAME_OBJECT_IOU)
         return self._gaps(top[~has_label], best_iou, False), self._gaps(top[has_one_label], second_iou, True)
+
+    def _class_cooccurrence(self, labels: Labels) -> np.ndarray:
+        """(L, 2): the share of the image's other labels that have the same class, and whether none of them does.
+
+        Where objects come in groups, a lone class is suspicious even if the model is too weak to tell.
+        """
+        split = self._split
+        counts = np.zeros((len(split), len(split.category_ids)), np.int64)
+        np.add.at(counts, (split.box_image_indices(), split.labels), 1)
+        replaced = np.append(split.labels, -1)[labels.replaces]
+        num_others = split.boxes_per_image()[labels.image_indices] - (replaced >= 0)
+        num_same = counts[labels.image_indices, labels.labels] - (replaced == labels.labels)
+        return np.stack([(num_same + 0.1) / (num_others + 0.5), (num_same == 0) & (num_others > 0)], axis=1)
 
     def _gaps(self, det_idx: np.ndarray, label_ious: np.ndarray, has_label: bool) -> Evidence:
         found = self._results[det_idx]

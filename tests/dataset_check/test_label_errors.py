@@ -88,6 +88,14 @@ def test_correct_labels_are_not_suspected_even_if_two_classes_share_a_box(rank):
     assert rank(both, both) == []
 
 
+def test_a_lone_class_in_a_group_is_suspected_even_if_the_model_cannot_tell_the_classes_apart(rank):
+    labels = {image: [(image % 2, box) for box in (A, B, C)] for image in range(60)}
+    labels[2] = [(CAT, A), (DOG, B), (CAT, C)]
+    seen = {image: [(label, box) for label in (CAT, DOG) for box in (A, B, C)] for image in range(60)}
+    errors = rank(labels, seen, known=(CAT, DOG))
+    assert summarize(errors[:1]) == {(2, "wrong_class", DOG, CAT)} and errors[0].score > 0.1
+
+
 def test_an_object_in_a_crowd_region_is_not_missing(rank):
     seen = dict.fromkeys((1, 2), ((CAT, A), (DOG, B), (CAT, C)))
     errors = rank({1: [(CAT, A), (DOG, B), (DOG, [500, 0, 400, 400], {"iscrowd": 1})]}, seen)
