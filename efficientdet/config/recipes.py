@@ -56,13 +56,16 @@ def _default_hyperparameters(
     steps = steps_per_epoch * epochs
     base_lr = 8e-3 if optim == "adamw" else 4e-2
     lr = base_lr * math.sqrt(min(settings.batch_size, 64) / 8) * min(1, _SHORT_RUN_STEPS / steps) ** 0.25
-    if origin == "detector":
-        lr /= 2 if settings.head_only else 4
+    min_warmup_steps = 25
+    if origin == "detector":  # It has more to lose from a high learning rate, and few new layers to warm up.
+        lr /= 2
+        min_warmup_steps = 5
+    warmup_steps = min(max(min_warmup_steps, 0.05 * steps), steps / 3, 1000)
     return {
         "lr": round_significant(lr),
         "backbone_lr_factor": 0.25,  # At the full learning rate, EfficientNet's last stages become unstable.
         "weight_decay": 0.05 if optim == "adamw" else 1e-4,
-        "warmup_epochs": round_significant(min(max(25, 0.05 * steps), steps / 3, 1000) / steps_per_epoch),
+        "warmup_epochs": round_significant(warmup_steps / steps_per_epoch),
         "ema_decay": round(min(1 - 1 / max(0.05 * steps, 1), 0.9998), 5),
         "augment": "light",
     }

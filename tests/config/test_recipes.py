@@ -45,7 +45,8 @@ def test_the_default_recipe_adapts_to_the_run():
 
     assert chosen(100).num_epochs > chosen(10_000).num_epochs < chosen(10_000, "none").num_epochs
     assert chosen(batch_size=2).lr < chosen().lr < chosen(batch_size=32).lr
-    assert chosen(origin="detector").lr == pytest.approx(chosen().lr / 4, rel=0.01)
+    assert chosen(origin="detector").lr == pytest.approx(chosen().lr / 2, rel=0.01)
+    assert chosen(200, "detector", num_epochs=3).warmup_epochs == chosen(200, num_epochs=3).warmup_epochs / 5
     assert chosen(num_epochs=300).lr < chosen(num_epochs=5).lr
     assert chosen(num_epochs=5).ema_decay < chosen(num_epochs=300).ema_decay
     assert chosen(num_epochs=5).bn_momentum > chosen(num_epochs=300).bn_momentum
