@@ -6,7 +6,10 @@ import pytest
 from PIL import Image
 
 from efficientdet.common import console
+from efficientdet.config.settings import Settings
 from efficientdet.data import image_io
+from efficientdet.data.build import load_dataset
+from efficientdet.data.mirrored_classes import sample_crops
 from efficientdet.inference import pipeline
 from tests.inference.media import assert_same, predictions_in, shape_images
 from tests.support import cli
@@ -39,9 +42,12 @@ def test_predict_holds_few_large_images_at_once(trained_run, shapes, tmp_path, l
 
 
 def test_eval_holds_few_large_images_at_once(trained_run, shapes, live_images):
+    sample_crops(load_dataset(Settings(data=shapes)).splits["train"], None)
+    num_cropped = len(live_images)  # The advice reads these to look for mirror-image classes.
+    live_images.clear()
     assert cli("eval", "-w", trained_run.best, "--data", shapes, "-n", 4).returncode == 0
-    num_scored = 24 + 40  # The advice scores training images too, and reads more to look for mirror-image classes.
-    assert len(live_images) > num_scored and max(live_images) <= 2
+    num_scored = 24 + 40  # The advice scores training images too.
+    assert len(live_images) == num_scored + num_cropped and max(live_images) <= 2
 
 
 def test_the_python_api_holds_few_large_images_at_once(detector, shapes, live_images, monkeypatch):
