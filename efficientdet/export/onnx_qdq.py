@@ -24,7 +24,7 @@ def network_graph(graph: ConvGraph, calibration: Calibration, batch_size: int | 
         calibration: The ranges of its activations.
         batch_size: N, or its name if it is dynamic.
     """
-    writer = _Writer(calibration, batch_size)
+    writer = _Writer(calibration)
     for node in graph.nodes:
         writer.add_node(node)
     outputs = []
@@ -36,11 +36,22 @@ def network_graph(graph: ConvGraph, calibration: Calibration, batch_size: int | 
     return helper.make_graph(writer.nodes, "efficientdet", [images], outputs, list(writer.constants.values()))
 
 
+def resize_scales(input_shape: tuple[int, int, int], output_shape: tuple[int, int, int]) -> np.ndarray:
+    """Return the four `scales` with which Resize turns one (C, H, W) shape into the other, at any batch size.
+
+    Its other input, `sizes`, would need a Shape node for a dynamic batch. OpenVINO 2026.5 moves that node to the first
+    convolution, and then adds the first channel's bias to all channels.
+    """
+    ratios = np.divide((1, *output_shape), (1, *input_shape))
+    scales = ratios.astype(np.float32)
+    # Runtimes round the output size down, so a scale must not be below its ratio.
+    return np.where(scales < ratios, np.nextafter(scales, np.float32(np.inf)), scales)
+
+
 class _Writer:
     """Collects the nodes and the initializers of a graph. A tensor is referred to by its name."""
 
-    def __init__(self, calibration: Calibration, batch_size: int | str) -> None:
-        self._batch_size = batch_size
+    def __init__(self, calibration: Calibration) -> None:
         self.nodes: list[Any] = []
         self.constants: dict[str, TensorProto] = {}
         self._calibration = calibration
@@ -48,7 +59,7 @@ class _Writer:
 
     def add_node(self, node: Node) -> None:
         """Add the operators that compute `node`."""
-        inputs = [self._outputs[each] for each in node.inputs]
+        inputs: list[str | np.ndarray] = [self._outputs[each] for each in node.inputs]
         top, bottom, left, right = node.padding
         window = {"kernel_shape": node.kernel_size, "strides": node.stride, "pads": [top, left, bottom, right]}
         match node.op:
@@ -72,7 +83,8 @@ class _Writer:
                 x = self._operator("Pad", *inputs, np.array([0, 0, top, left, 0, 0, bottom, right], np.int64))
             case "resize":
                 options = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
-                x = self._operator("Resize", *inputs, "", "", self._batch_shape(node), mode="nearest", **options)
+                inputs += ["", resize_scales(node.inputs[0].shape, node.shape)]
+                x = self._operator("Resize", *inputs, mode="nearest", **options)
             case _:
                 operators = {"add": "Add", "mul": "Mul", "sigmoid": "Sigmoid", "mean": "GlobalAveragePool"}
                 x = self._operator(operators[node.op], *inputs)
@@ -89,12 +101,6 @@ class _Writer:
         channels_last = [self._operator("Transpose", self._outputs[node], perm=[0, 2, 3, 1]) for node in levels]
         parts = [self._operator("Reshape", x, np.array([0, -1, num_values], np.int64)) for x in channels_last]
         self.nodes.append(helper.make_node("Concat", parts, [name], axis=1))
-
-    def _batch_shape(self, node: Node) -> str | np.ndarray:
-        if isinstance(self._batch_size, int):
-            return np.array([self._batch_size, *node.shape], np.int64)
-        batch_size = self._operator("Shape", "images", end=1)
-        return self._operator("Concat", batch_size, np.array(node.shape, np.int64), axis=0)
 
     def _operator(self, op_type: str, *inputs: str | np.ndarray, **attributes: Any) -> str:
         names = [each if isinstance(each, str) else self._constant(each) for each in inputs]

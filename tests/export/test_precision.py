@@ -11,6 +11,7 @@ import torch
 
 import efficientdet
 from efficientdet.export import exporter
+from efficientdet.export.onnx_qdq import resize_scales
 from efficientdet.export.quantize import QParams, calibrate
 from efficientdet.export.trace import trace
 from efficientdet.weights.checkpoint import load_checkpoint, save_checkpoint
@@ -125,3 +126,17 @@ def test_dense_weights_have_less_error_than_with_plain_rounding():
             rounded = replace(node, weight=weight, bias=conv.bias * conv.bias_scale)
             errors[-1] += (rounded(outputs[node.inputs[0]]) - outputs[node]).square().mean()
     assert errors[0] < 0.8 * errors[1]
+
+
+def test_resize_scales_upsample_odd_and_even_sides_as_torch_does():
+    model = onnx.parser.parse_model("""
+        <ir_version: 8, opset_import: ["" : 18]>
+        upsample (float[N, C, H, W] x, float[4] scales) => (float[N, C, ?, ?] y) {
+            y = Resize <coordinate_transformation_mode = "asymmetric", nearest_mode = "floor"> (x, , scales)
+        }""")
+    session = onnxruntime.InferenceSession(model.SerializeToString())
+    for side in range(1, 300):
+        x = torch.arange(side * side, dtype=torch.float32).view(1, 1, side, side)
+        size = (2 * side - 1, 2 * side)
+        (actual,) = session.run(None, {"x": x.numpy(), "scales": resize_scales((1, side, side), (1, *size))})
+        assert np.array_equal(actual, torch.nn.functional.interpolate(x, size)), side
