@@ -95,6 +95,10 @@ def test_a_lone_class_in_a_group_is_suspected_even_if_the_model_cannot_tell_the_
     errors = rank(labels, seen, known=(CAT, DOG))
     assert summarize(errors[:1]) == {(2, "wrong_class", DOG, CAT)} and errors[0].score > 0.1
 
+    # A crowd region is not one of the image's other labels, so a region of dogs does not make this dog less alone.
+    labels[2].append((DOG, [0, 300, 100, 100], {"iscrowd": 1}))
+    assert rank(labels, seen, known=(CAT, DOG))[0].score == pytest.approx(errors[0].score)
+
 
 def test_an_object_in_a_crowd_region_is_not_missing(rank):
     seen = dict.fromkeys((1, 2), ((CAT, A), (DOG, B), (CAT, C)))
