@@ -111,7 +111,7 @@ class Detections:
         split = self._split
         counts = np.zeros((len(split), len(split.category_ids)), np.int64)
         np.add.at(counts, (split.box_image_indices(), split.labels), ~split.crowd)
-        replaced = np.append(split.labels, -1)[labels.replaces]
+        replaced = np.append(split.labels, np.int32(-1))[labels.replaces]
         num_others = split.boxes_per_image()[labels.image_indices] - (replaced >= 0)
         num_same = counts[labels.image_indices, labels.labels] - (replaced == labels.labels)
         return np.stack([(num_same + 0.1) / (num_others + 0.5), (num_same == 0) & (num_others > 0)], axis=1)
