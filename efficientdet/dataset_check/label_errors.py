@@ -15,7 +15,13 @@ from typing import NamedTuple
 import numpy as np
 
 from efficientdet.data.dataset_index import Split
-from efficientdet.dataset_check.label_evidence import SAME_OBJECT_IOU, Detections, Evidence, Labels
+from efficientdet.dataset_check.label_evidence import (
+    SAME_OBJECT_IOU,
+    Detections,
+    Evidence,
+    Labels,
+    simulate_memorization,
+)
 from efficientdet.evaluation.fast_coco_eval import find_overlaps
 from efficientdet.evaluation.results import Results
 
@@ -45,7 +51,7 @@ class LabelError(NamedTuple):
 
 
 def rank_label_errors(
-    split: Split, detections: Iterable[Mapping[str, np.ndarray]], known_labels: np.ndarray
+    split: Split, detections: Iterable[Mapping[str, np.ndarray]], known_labels: np.ndarray, is_train: bool
 ) -> list[LabelError]:
     """Return the suspected errors of `split`, the most suspicious first.
 
@@ -53,12 +59,13 @@ def rank_label_errors(
         split: The labels.
         detections: Those of each image in turn, down to low scores, as `Results.from_images` takes them.
         known_labels: The labels of the classes that the model has. Boxes of other classes are not judged.
+        is_train: Whether it is the training split, whose errors the model may have memorized.
     """
     num_labels = split.class_counts()[known_labels].sum()
     if not num_labels:
         return []
     copies = math.ceil(_MIN_PLANTED / num_labels)
-    labels, gaps, planted = _collect_evidence(split, iter(detections), known_labels, copies)
+    labels, gaps, planted = _collect_evidence(split, iter(detections), known_labels, copies, is_train)
     support = labels.features[:, 0]
     class_support = np.bincount(labels.labels, support, len(split.category_ids)) + _PRIOR_BOXES * support.mean()
     class_support /= np.bincount(labels.labels, minlength=len(class_support)) + _PRIOR_BOXES
@@ -81,7 +88,7 @@ def rank_label_errors(
 
 
 def _collect_evidence(
-    split: Split, detections: Iterator[Mapping[str, np.ndarray]], known_labels: np.ndarray, copies: int
+    split: Split, detections: Iterator[Mapping[str, np.ndarray]], known_labels: np.ndarray, copies: int, is_train: bool
 ) -> tuple[Evidence, Evidence, dict[str, Evidence]]:
     """The evidence on the real labels, on the detections without a label, and on the planted errors of each kind."""
     rng = np.random.default_rng(0)
@@ -96,6 +103,11 @@ def _collect_evidence(
         )
         groups = {"labels": real} | _plant_errors(chunk, copied, known_labels, rng)
         found = {name: evidence.about_labels(labels) for name, labels in groups.items()}
+        if is_train:
+            for kind in _KINDS_OF_LABELS:
+                original_rows = (copied if kind == SPURIOUS else groups[kind]).replaces  # A spurious box replaces none.
+                originals = found["labels"].features[np.searchsorted(rows, original_rows)]
+                found[kind] = simulate_memorization(found[kind], originals, rng)
         found["gaps"], found[MISSING] = evidence.about_gaps()
         for name, each in found.items():
             parts[name].append(each._replace(image_indices=indices[each.image_indices]))

@@ -15,6 +15,8 @@ from efficientdet.evaluation.results import Results
 SAME_OBJECT_IOU = 0.5
 _MIN_IOU = 0.1  # A detection with less overlap says nothing about a label.
 _CANDIDATES_PER_LABEL = 4  # Only so many of the best detections can be missing boxes.
+_NUM_COOCCURRENCE_FEATURES = 2  # They come last, and do not depend on the model.
+_MAX_MEMORIZATION = 0.5
 
 
 class Labels(NamedTuple):
@@ -127,6 +129,17 @@ class Detections:
         areas = box_areas(boxes) / self._split.sizes[image_indices].prod(axis=1)
         num_other_labels = self._split.boxes_per_image()[image_indices] - has_label
         return np.stack([np.log(areas + 1e-9), np.log1p(num_other_labels)], axis=1)
+
+
+def simulate_memorization(planted: Evidence, originals: np.ndarray, rng: np.random.Generator) -> Evidence:
+    """Move the model's evidence on each `planted` error a random part of the way to that on its original label.
+
+    A model partly memorizes the errors that it is trained on, so it disagrees less with them than with planted ones.
+    `originals` has the (L, F) features of the labels that the errors were made from.
+    """
+    shift = rng.uniform(0, _MAX_MEMORIZATION, (len(originals), 1)) * (originals - planted.features)
+    shift[:, -_NUM_COOCCURRENCE_FEATURES:] = 0
+    return planted._replace(features=planted.features + shift)
 
 
 def _best_labels(pairs: Overlaps, count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -75,7 +75,7 @@ def find_suspects(index: DatasetIndex, model: "TrainedModel") -> list[Suspect]:
     for name, split in index.splits.items():
         log.info("%s", printable(f"Running {model.path} on {name} ({len(split):,} images)."))
         with closing(detect_images(model.pipeline, ClassMapping(split, index.classes, labels))) as detections:
-            errors = rank_label_errors(split, detections, np.unique(labels[labels >= 0]))
+            errors = rank_label_errors(split, detections, np.unique(labels[labels >= 0]), name == "train")
         for error in errors:
             names = (None if each is None else index.classes[each] for each in (error.label, error.suggested_label))
             suspects.append(Suspect(error, name, split.file_name(error.image_index), *names))

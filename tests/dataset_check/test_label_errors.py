@@ -1,4 +1,5 @@
 import json
+import math
 import shutil
 
 import numpy as np
@@ -30,9 +31,10 @@ def rank(tmp_path):
     """Rank the labels of images with a cat at A and a dog at B, which a simulated model finds.
 
     `labels` and `seen` replace the labels and the objects of some images, as lists of (label, xywh).
+    An object may have a third item, which scales its scores.
     """
 
-    def rank(labels, seen, *, images=60, known=(CAT, DOG, OWL), confidence=0.85, other_source=None):
+    def rank(labels, seen, *, images=60, known=(CAT, DOG, OWL), confidence=0.85, other_source=None, is_train=True):
         usual = [(CAT, A), (DOG, B)]
         boxes = [(image, label + 1, *rest) for image in range(images) for label, *rest in labels.get(image, usual)]
         classes = ("cat", "dog") if other_source else ("cat", "dog", "owl")
@@ -48,21 +50,22 @@ def rank(tmp_path):
                 (
                     each,
                     np.add(xyxy(box), rng.normal(0, 3, 4)),
-                    confidence * rng.uniform(0.8, 1.1) * (1 if each == label else 0.1),
+                    confidence * math.prod(scale) * rng.uniform(0.8, 1.1) * (1 if each == label else 0.1),
                 )
-                for label, box in seen.get(image, usual)
+                for label, box, *scale in seen.get(image, usual)
                 for each in known
             ]
             detections.append(
                 dict(zip(("labels", "boxes", "scores"), map(np.array, zip(*rows, strict=True)), strict=True))
             )
-        return rank_label_errors(split, detections, np.array(known))
+        return rank_label_errors(split, detections, np.array(known), is_train)
 
     return rank
 
 
+@pytest.mark.parametrize("is_train", [True, False])
 @pytest.mark.parametrize(("images", "confidence", "chunk"), [(60, 0.85, 500), (60, 0.25, 7), (8, 0.85, 500)])
-def test_each_kind_is_found_once_with_its_fix(rank, monkeypatch, images, confidence, chunk):
+def test_each_kind_is_found_once_with_its_fix(rank, monkeypatch, images, confidence, chunk, is_train):
     monkeypatch.setattr(label_errors, "_IMAGES_PER_CHUNK", chunk)
     labels = {
         1: [(OWL, A), (DOG, B)],
@@ -70,7 +73,7 @@ def test_each_kind_is_found_once_with_its_fix(rank, monkeypatch, images, confide
         5: [(CAT, [50, 100, 100, 100]), (DOG, B)],
         images - 1: [(CAT, A), (DOG, B), (CAT, C)],
     }
-    errors = rank(labels, {}, images=images, confidence=confidence)
+    errors = rank(labels, {}, images=images, confidence=confidence, is_train=is_train)
     assert summarize(errors[:4]) == {
         (1, "wrong_class", OWL, CAT),
         (3, "missing_box", None, CAT),
@@ -81,6 +84,13 @@ def test_each_kind_is_found_once_with_its_fix(rank, monkeypatch, images, confide
     for each in errors[:4]:
         if each.kind in ("missing_box", "misplaced_box"):
             assert each.suggested_box == pytest.approx(xyxy(A), abs=10)
+
+
+def test_a_partly_memorized_error_is_suspected_in_the_training_split(rank):
+    labels = {1: [(CAT, A), (DOG, B), (CAT, C)]}
+    seen = {1: [(CAT, A), (DOG, B), (CAT, C, 0.5)]}
+    assert summarize(rank(labels, seen)) == {(1, "spurious_box", CAT, None)}
+    assert rank(labels, seen, is_train=False) == []
 
 
 def test_correct_labels_are_not_suspected_even_if_two_classes_share_a_box(rank):
