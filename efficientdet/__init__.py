@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from efficientdet.inference.detector import Detections, Detector, load
     from efficientdet.training.api import create_model, save, train
     from efficientdet.training.parallel.data_parallel import CustomDataParallel
-    from efficientdet.training.run_folder import Run
+    from efficientdet.training.run.run_folder import Run
 
 __all__ = [
     "Augmenter",
@@ -41,7 +41,7 @@ _LAZY_IMPORTS = {
     "Detector": "inference.detector",
     "Normalizer": "data.transforms",
     "Resizer": "data.transforms",
-    "Run": "training.run_folder",
+    "Run": "training.run.run_folder",
     "create_model": "training.api",
     "load": "inference.detector",
     "save": "training.api",

@@ -31,9 +31,9 @@ from pycocotools.coco import COCO
 from efficientdet.common.console import format_table
 from efficientdet.common.files import make_folder
 from efficientdet.config.settings import Settings
-from efficientdet.data.build import load_coco_annotations, load_dataset
 from efficientdet.data.formats import open_path
-from efficientdet.data.index_cache import index_source
+from efficientdet.data.index.build import load_coco_annotations, load_dataset
+from efficientdet.data.index.cache import index_source
 
 BOXES_PER_IMAGE = 860_000 / 118_000
 POINTS_PER_POLYGON = 28  # gives a file of the size of COCO's train2017

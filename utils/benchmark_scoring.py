@@ -15,7 +15,7 @@ import numpy as np
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from efficientdet.data.build import load_coco_annotations
+from efficientdet.data.index.build import load_coco_annotations
 from efficientdet.evaluation.fast_coco_eval import compute_coco_scores
 from efficientdet.evaluation.results import Results, write_results
 

@@ -12,8 +12,8 @@ from pathlib import Path
 from PIL import Image
 
 from efficientdet.config.settings import Settings
-from efficientdet.data.build import load_dataset
-from efficientdet.data.dataset_index import DatasetIndex
+from efficientdet.data.index.build import load_dataset
+from efficientdet.data.index.dataset_index import DatasetIndex
 
 GRID_SIZE = 4
 

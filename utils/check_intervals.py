@@ -13,8 +13,8 @@ from pathlib import Path
 
 import numpy as np
 
-from efficientdet.data.build import load_coco_annotations
-from efficientdet.data.dataset_index import Split
+from efficientdet.data.index.build import load_coco_annotations
+from efficientdet.data.index.dataset_index import Split
 from efficientdet.evaluation.comparison import compare
 from efficientdet.evaluation.evaluator import Predictions
 from efficientdet.evaluation.fast_coco_eval import compute_coco_scores

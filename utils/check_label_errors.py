@@ -27,8 +27,8 @@ from efficientdet import cli
 from efficientdet.common.console import format_table, log
 from efficientdet.common.system import tune_malloc
 from efficientdet.config.settings import Settings
-from efficientdet.data.build import load_dataset
-from efficientdet.data.dataset_index import Split
+from efficientdet.data.index.build import load_dataset
+from efficientdet.data.index.dataset_index import Split
 
 KINDS = ("wrong_class", "missing_box", "misplaced_box", "spurious_box")
 MISPLACED_IOU = (0.2, 0.5)  # of a misplaced box with the true one

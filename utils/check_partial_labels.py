@@ -20,8 +20,8 @@ import efficientdet
 from efficientdet.common.console import format_table, log
 from efficientdet.common.system import tune_malloc
 from efficientdet.config.settings import Settings
-from efficientdet.data.build import load_dataset
-from efficientdet.data.dataset_index import DatasetIndex
+from efficientdet.data.index.build import load_dataset
+from efficientdet.data.index.dataset_index import DatasetIndex
 from efficientdet.evaluation.evaluator import Evaluator
 from efficientdet.evaluation.results import to_xywh
 

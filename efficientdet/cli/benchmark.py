@@ -57,7 +57,7 @@ def run(args: argparse.Namespace) -> dict[str, Any] | None:
     if args.weights is not None:
         return _benchmark_latency(args, values)
 
-    from efficientdet.training.benchmark import PARTS, Workload, benchmark, format_results
+    from efficientdet.benchmark.throughput import PARTS, Workload, benchmark, format_results
 
     parts = (args.only,) if args.only else tuple(PARTS)
     workload = Workload(args.steps, args.classes, args.boxes, parts, default_batch="batch_size" not in values)
@@ -77,7 +77,7 @@ def _benchmark_latency(args: argparse.Namespace, values: dict[str, Any]) -> dict
 
     import torch
 
-    from efficientdet.export.verify import synthetic_images
+    from efficientdet.exporters.verify import synthetic_images
     from efficientdet.inference.latency import measure_latency
     from efficientdet.inference.model_loader import ModelLoader
 

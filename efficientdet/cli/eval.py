@@ -98,7 +98,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def _default_weights(settings: Settings) -> Path:
-    from efficientdet.training.run_folder import newest_run
+    from efficientdet.training.run.run_folder import newest_run
 
     if not settings.has_dataset:
         raise InputError(

@@ -10,12 +10,12 @@ from efficientdet.cli.model_flags import PROJECT_PURPOSE, add_model_flags, model
 from efficientdet.common.console import format_command, format_table, log, printable
 from efficientdet.config import parsers
 from efficientdet.errors import InputError, require_extra
-from efficientdet.export.options import PRECISIONS, ExportOptions
+from efficientdet.exporters.options import PRECISIONS, ExportOptions
 from efficientdet.weights.paths import EXPORT_FORMATS, export_format, resolve_model_path
 
 if TYPE_CHECKING:
-    from efficientdet.export.accuracy import ExportDataset, Measurement
-    from efficientdet.export.verify import ExportDifference
+    from efficientdet.exporters.accuracy import ExportDataset, Measurement
+    from efficientdet.exporters.verify import ExportDifference
     from efficientdet.weights.checkpoint import Checkpoint
 
 MAX_BATCH_SIZE = 256
@@ -85,7 +85,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     if format in _EXTRA_MODULES:
         require_extra(format, f"Export to .{format}", *_EXTRA_MODULES[format])
 
-    from efficientdet.export.exporter import export, metadata_path
+    from efficientdet.exporters.exporter import export, metadata_path
     from efficientdet.inference.model_loader import ModelLoader
     from efficientdet.weights.checkpoint import load_checkpoint
 
@@ -129,7 +129,7 @@ def _load_dataset(
     values: dict[str, Any], checkpoint: "Checkpoint", weights: Path, precision: str
 ) -> "ExportDataset | None":
     """fp16 can do without a dataset, unless the user has named one."""
-    from efficientdet.export.accuracy import ExportDataset
+    from efficientdet.exporters.accuracy import ExportDataset
 
     try:
         return ExportDataset.load(values, checkpoint, weights)
@@ -155,7 +155,7 @@ def _print_difference(difference: "ExportDifference") -> None:
 
 
 def _print_measurements(measurements: "dict[str, Measurement]", precision: str) -> None:
-    from efficientdet.evaluation.diagnosis import MAX_EXPORT_LOSS
+    from efficientdet.evaluation.report.diagnosis import MAX_EXPORT_LOSS
 
     checkpoint, exported = measurements["checkpoint"], measurements["export"]
     rows = [

@@ -14,9 +14,9 @@ from efficientdet.cli.model_flags import (
 )
 from efficientdet.common.console import format_table, printable
 from efficientdet.config import parsers
-from efficientdet.data.prediction_folder import PREDICTIONS
+from efficientdet.data.index.prediction_folder import PREDICTIONS
 from efficientdet.errors import require_extra
-from efficientdet.inference.live import parse_source
+from efficientdet.inference.predict.live import parse_source
 from efficientdet.weights.paths import resolve_model_path
 
 
@@ -66,7 +66,7 @@ def add_arguments(parser: Parser) -> None:
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
     """Predict as `args` says, print the number of detections per class, and return the counts."""
-    from efficientdet.inference.sources import check_no_overwrite, find_sources
+    from efficientdet.inference.predict.sources import check_no_overwrite, find_sources
 
     values, flags = model_settings(args)
     weights = resolve_model_path(args.weights)
@@ -78,7 +78,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
 
     from efficientdet.inference.model_loader import ModelLoader
     from efficientdet.inference.pipeline import Pipeline, default_threshold
-    from efficientdet.inference.predict_files import predict
+    from efficientdet.inference.predict.files import predict
 
     loader = ModelLoader.create(values, flags, args.agnostic_nms, bool(args.tta))
     backend = loader.build_backend(weights, loader.load_checkpoint(weights))

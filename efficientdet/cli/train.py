@@ -19,7 +19,7 @@ def run(args: argparse.Namespace) -> dict[str, Any] | None:
     request = TrainRequest.load(args.project, flag_settings(args))  # Report mistakes before torch's slow import.
     settings = request.settings
     if not (settings.resume or str(settings.load_weights) == "last"):  # A resumed run knows its dataset.
-        from efficientdet.data.build import require_data
+        from efficientdet.data.index.build import require_data
 
         require_data(settings)
 

@@ -8,10 +8,10 @@ import numpy as np
 import torch.utils.data
 
 from efficientdet.config.settings import Settings, parse_settings
-from efficientdet.data.build import load_dataset
 from efficientdet.data.collate import Batch, collate
-from efficientdet.data.dataset_index import DatasetIndex, Split
-from efficientdet.data.image_cache import ImageCache
+from efficientdet.data.images.image_cache import ImageCache
+from efficientdet.data.index.build import load_dataset
+from efficientdet.data.index.dataset_index import DatasetIndex, Split
 from efficientdet.data.transforms import Augmenter, Resizer, Sample, rescale_boxes
 from efficientdet.errors import InputError
 

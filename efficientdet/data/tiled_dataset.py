@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from efficientdet.data.dataset import CocoDataset
-from efficientdet.data.dataset_index import DatasetIndex, Split
+from efficientdet.data.index.dataset_index import DatasetIndex, Split
 from efficientdet.data.transforms import MIN_VISIBILITY, Augmenter, Resizer, Sample
 
 OBJECT_FRACTION = 0.8  # of the windows are placed around an object. The others are anywhere in the image.

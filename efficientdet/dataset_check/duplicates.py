@@ -10,9 +10,9 @@ from PIL import Image
 
 from efficientdet.common.console import Progress
 from efficientdet.common.system import usable_cores
-from efficientdet.data.dataset_index import DatasetIndex, Split
-from efficientdet.data.levels import Levels
-from efficientdet.data.problems import Problem, ProblemList, Severity
+from efficientdet.data.images.levels import Levels
+from efficientdet.data.index.dataset_index import DatasetIndex, Split
+from efficientdet.data.index.problems import Problem, ProblemList, Severity
 from efficientdet.errors import InputError
 
 MAX_IMAGES_COMPARED = 20_000  # by their pixels; a larger dataset is only searched for identical files

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from efficientdet.data.dataset_index import Split
+from efficientdet.data.index.dataset_index import Split
 from efficientdet.evaluation.error_analysis import argmax_per_key, max_per_key
 from efficientdet.evaluation.fast_coco_eval import Overlaps, box_areas, find_overlaps
 from efficientdet.evaluation.results import Results

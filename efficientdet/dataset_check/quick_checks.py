@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from efficientdet.autoconfig.autoanchor import coverage, fit_anchors, image_size_for_small_boxes
+from efficientdet.autoconfig.input_size import padding_advice, recommend_input
+from efficientdet.autoconfig.mirrored_classes import check_flips
 from efficientdet.common.console import log
 from efficientdet.config.settings import Settings
-from efficientdet.data.build import log_problems
-from efficientdet.data.dataset_index import DatasetIndex, Split
-from efficientdet.data.mirrored_classes import check_flips
-from efficientdet.data.problems import Problem, ProblemList
-from efficientdet.dataset_check.input_size import padding_advice, recommend_input
-from efficientdet.model.autoanchor import coverage, fit_anchors, image_size_for_small_boxes
+from efficientdet.data.index.build import log_problems
+from efficientdet.data.index.dataset_index import DatasetIndex, Split
+from efficientdet.data.index.problems import Problem, ProblemList
 from efficientdet.model.spec import ModelSpec
 
 MIN_BOXES_PER_CLASS = 10  # in the training split

@@ -7,19 +7,20 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from efficientdet.autoconfig.autoanchor import COVERAGE_IOU, best_ious
 from efficientdet.common import html
 from efficientdet.common.drawing import class_color, draw_view
 from efficientdet.config.recipes import augmentation_params
 from efficientdet.config.settings import Settings, dataset_name
 from efficientdet.data.dataset import CocoDataset
-from efficientdet.data.dataset_index import DatasetIndex, Split
-from efficientdet.data.problems import Problem
+from efficientdet.data.index.dataset_index import DatasetIndex, Split
+from efficientdet.data.index.problems import Problem
 from efficientdet.data.tiled_dataset import TiledDataset, build_train_set
 from efficientdet.data.transforms import Resizer, build_augmenter
 from efficientdet.dataset_check.duplicates import DUPLICATE_KINDS, ImagePair
 from efficientdet.dataset_check.summary import MAX_RECORDS_SHOWN, DatasetSummary
 from efficientdet.dataset_check.suspects import Suspect, count_suspects
-from efficientdet.evaluation.crops import (
+from efficientdet.evaluation.report.crops import (
     CONTEXT_COLOR,
     CROP_COLUMN_WIDTH,
     DETECTION_COLOR,
@@ -27,7 +28,6 @@ from efficientdet.evaluation.crops import (
     Crop,
     crop_figures,
 )
-from efficientdet.model.autoanchor import COVERAGE_IOU, best_ious
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

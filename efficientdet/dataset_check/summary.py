@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
+from efficientdet.autoconfig.autoanchor import coverage, with_fitted_anchors
+from efficientdet.autoconfig.input_size import padding_advice, with_fitted_input
 from efficientdet.common.console import format_table
 from efficientdet.config.settings import Settings
-from efficientdet.data.build import load_dataset
-from efficientdet.data.dataset_index import DatasetIndex, SourceInfo, Split
-from efficientdet.data.problems import MAX_RECORDS, Problem
+from efficientdet.data.index.build import load_dataset
+from efficientdet.data.index.dataset_index import DatasetIndex, SourceInfo, Split
+from efficientdet.data.index.problems import MAX_RECORDS, Problem
 from efficientdet.dataset_check.duplicates import DUPLICATE_KINDS, ImagePair, find_duplicates
-from efficientdet.dataset_check.input_size import padding_advice, with_fitted_input
 from efficientdet.dataset_check.quick_checks import run_quick_checks
 from efficientdet.dataset_check.suspects import Suspect, format_suspects
-from efficientdet.model.autoanchor import coverage, with_fitted_anchors
 from efficientdet.model.spec import ModelSpec
 
 MAX_RECORDS_SHOWN = 20

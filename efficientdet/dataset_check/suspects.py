@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from efficientdet.common.console import format_table, log, printable
-from efficientdet.data.dataset_index import DatasetIndex
-from efficientdet.data.ids import EXCLUDED
+from efficientdet.data.index.dataset_index import DatasetIndex
+from efficientdet.data.index.ids import EXCLUDED
 from efficientdet.dataset_check.label_errors import MISPLACED, MISSING, WRONG_CLASS, LabelError, rank_label_errors
 
 if TYPE_CHECKING:

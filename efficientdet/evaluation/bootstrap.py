@@ -11,7 +11,7 @@ from statistics import NormalDist
 
 import numpy as np
 
-from efficientdet.data.dataset_index import Split
+from efficientdet.data.index.dataset_index import Split
 from efficientdet.evaluation.fast_coco_eval import RECALL_POINTS, Matches
 
 CONFIDENCE = 0.95

@@ -10,10 +10,10 @@ import numpy as np
 from efficientdet.common.console import format_list, format_table, log, printable
 from efficientdet.errors import InputError
 from efficientdet.evaluation import bootstrap
-from efficientdet.evaluation.advice import detection_limit_advice
 from efficientdet.evaluation.evaluator import Evaluator, Predictions
 from efficientdet.evaluation.fast_coco_eval import accumulate, match
 from efficientdet.evaluation.metrics import format_metric
+from efficientdet.evaluation.report.advice import detection_limit_advice
 from efficientdet.weights.paths import export_format
 
 Comparison = dict[str, Any]  # what `compare --json` prints

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from efficientdet.data.dataset_index import Split
+from efficientdet.data.index.dataset_index import Split
 from efficientdet.evaluation.fast_coco_eval import Matches, Overlaps, find_overlaps, precision_curves
 
 # The name and the meaning of each key of `errors` in metrics.json.

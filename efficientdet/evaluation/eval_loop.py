@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from efficientdet.common.console import Progress, format_list, log
-from efficientdet.data.dataset_index import Split
-from efficientdet.data.ids import EXCLUDED
+from efficientdet.data.index.dataset_index import Split
+from efficientdet.data.index.ids import EXCLUDED
 from efficientdet.errors import InputError
 from efficientdet.evaluation.results import Results
 from efficientdet.inference.pipeline import Pipeline

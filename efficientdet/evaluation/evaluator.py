@@ -15,15 +15,15 @@ from efficientdet.common.files import make_folder, read_text, report_write_error
 from efficientdet.common.json_text import format_json
 from efficientdet.common.leftovers import remove_leftovers
 from efficientdet.config.settings import Settings
-from efficientdet.data.build import load_coco_annotations, load_dataset, log_problems
-from efficientdet.data.dataset_index import DatasetIndex, Split
-from efficientdet.data.image_io import ImageError
-from efficientdet.data.index_cache import ReadOptions
-from efficientdet.data.levels import Levels
+from efficientdet.data.images.image_io import ImageError
+from efficientdet.data.images.levels import Levels
+from efficientdet.data.index.build import load_coco_annotations, load_dataset, log_problems
+from efficientdet.data.index.cache import ReadOptions
+from efficientdet.data.index.dataset_index import DatasetIndex, Split
 from efficientdet.errors import InputError
-from efficientdet.evaluation.advice import advise
-from efficientdet.evaluation.diagnosis import ModelFacts
 from efficientdet.evaluation.metrics import Evaluation, evaluate
+from efficientdet.evaluation.report.advice import advise
+from efficientdet.evaluation.report.diagnosis import ModelFacts
 from efficientdet.evaluation.results import Results, parse_results, read_results, write_results
 from efficientdet.evaluation.stored_dataset import names_dataset
 
@@ -68,7 +68,7 @@ class EvaluationRun:
 
     def write(self, folder: Path) -> None:
         """Write detections.json, metrics.json and report.html to `folder`."""
-        from efficientdet.evaluation.report import write_report
+        from efficientdet.evaluation.report.page import write_report
 
         split = self.evaluation.split
         source = self.predictions.source

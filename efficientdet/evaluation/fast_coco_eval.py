@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from efficientdet.data.dataset_index import Split
+from efficientdet.data.index.dataset_index import Split
 from efficientdet.evaluation.results import Results
 
 IOU_THRESHOLDS = np.linspace(0.5, 0.95, 10)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from efficientdet.data.dataset_index import Split
+from efficientdet.data.index.dataset_index import Split
 from efficientdet.evaluation import bootstrap
 from efficientdet.evaluation.error_analysis import ERROR_TYPES, ErrorAnalysis
 from efficientdet.evaluation.fast_coco_eval import Matches, accumulate, best_operating_point, match

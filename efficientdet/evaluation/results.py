@@ -12,10 +12,10 @@ import numpy as np
 
 from efficientdet.common.console import log
 from efficientdet.common.files import read_text, write_text
-from efficientdet.data.dataset_index import Split
 from efficientdet.data.formats.raw_annotations import parse_number
-from efficientdet.data.ids import UNKNOWN
-from efficientdet.data.index_cache import pause_garbage_collection
+from efficientdet.data.index.cache import pause_garbage_collection
+from efficientdet.data.index.dataset_index import Split
+from efficientdet.data.index.ids import UNKNOWN
 from efficientdet.errors import InputError
 
 _KEYS = ("image_id", "category_id", "bbox", "score")

@@ -9,16 +9,16 @@ from typing import Any
 
 import numpy as np
 
+from efficientdet.autoconfig.mirrored_classes import find_swapped_classes
 from efficientdet.common.console import log
 from efficientdet.common.files import read_text
 from efficientdet.config.settings import DEFAULTS, OPTIONS, Settings, dataset_name, parse_settings, serialize_settings
-from efficientdet.data.build import load_dataset
-from efficientdet.data.dataset_index import DatasetIndex, Split
-from efficientdet.data.mirrored_classes import find_swapped_classes
+from efficientdet.data.index.build import load_dataset
+from efficientdet.data.index.dataset_index import DatasetIndex, Split
 from efficientdet.errors import InputError
-from efficientdet.evaluation.diagnosis import ModelFacts, RunFacts
 from efficientdet.evaluation.eval_loop import ClassMapping, inference_on_dataset, map_classes, max_detections_per_image
 from efficientdet.evaluation.metrics import Evaluation, evaluate
+from efficientdet.evaluation.report.diagnosis import ModelFacts, RunFacts
 from efficientdet.evaluation.stored_dataset import DATASET_OPTIONS, with_stored_dataset
 from efficientdet.inference.export_backends import ExportBackend
 from efficientdet.inference.model_loader import ModelLoader

@@ -13,8 +13,8 @@ from PIL import Image
 from efficientdet.config import parsers
 from efficientdet.config.project import load_settings
 from efficientdet.config.settings import DEFAULTS, OPTIONS
-from efficientdet.data.image_io import decoded_bytes, read_image, to_rgb
-from efficientdet.data.levels import Levels, scale_to_uint8
+from efficientdet.data.images.image_io import decoded_bytes, read_image, to_rgb
+from efficientdet.data.images.levels import Levels, scale_to_uint8
 from efficientdet.errors import InputError
 from efficientdet.inference.backends import Backend
 from efficientdet.inference.model_loader import ModelLoader

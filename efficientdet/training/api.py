@@ -14,7 +14,7 @@ from efficientdet.config.project import TrainRequest
 from efficientdet.config.recipes import RECIPES
 from efficientdet.config.resolved_settings import resolve_settings
 from efficientdet.config.settings import Settings, parse_settings
-from efficientdet.data.build import load_dataset
+from efficientdet.data.index.build import load_dataset
 from efficientdet.data.tiled_dataset import epoch_size
 from efficientdet.dataset_check.quick_checks import log_quick_checks
 from efficientdet.errors import InputError
@@ -25,8 +25,14 @@ from efficientdet.training.hardware import default_batch_size, num_processes, se
 from efficientdet.training.logger import log_summary
 from efficientdet.training.parallel.distributed import World, current_world, launched_world, log_on_main_only
 from efficientdet.training.parallel.spawn import launch
-from efficientdet.training.resume import ResumePlan, dataset_fingerprints, plan_resume, prepare_start, state_if_finished
-from efficientdet.training.run_folder import Run
+from efficientdet.training.run.resume import (
+    ResumePlan,
+    dataset_fingerprints,
+    plan_resume,
+    prepare_start,
+    state_if_finished,
+)
+from efficientdet.training.run.run_folder import Run
 from efficientdet.training.trainer import Callback, Trainer
 from efficientdet.weights.checkpoint import Checkpoint, save_checkpoint
 from efficientdet.weights.pretrained import build_network

@@ -12,10 +12,10 @@ from efficientdet.common.console import format_list, log
 from efficientdet.config.resolved_settings import ResolvedSettings
 from efficientdet.data.dataloader import SHARED_MEMORY_ADVICE, is_out_of_shared_memory
 from efficientdet.data.dataset import CocoDataset
-from efficientdet.data.image_cache import ImageCache, format_bytes
+from efficientdet.data.images.image_cache import ImageCache, format_bytes
 from efficientdet.data.tiled_dataset import TiledDataset
 from efficientdet.errors import DivergedError, InputError, TrainingError
-from efficientdet.training.train_state import StepResult, TrainState
+from efficientdet.training.run.train_state import StepResult, TrainState
 
 MAX_SKIPPED_IN_A_ROW = 10
 MAX_UNMATCHED_FRACTION = 0.1

@@ -20,15 +20,15 @@ from efficientdet.config.parsers import format_duration
 from efficientdet.config.resolved_settings import ResolvedSettings
 from efficientdet.data.collate import Batch
 from efficientdet.data.dataset import CocoDataset
-from efficientdet.data.image_cache import format_bytes
+from efficientdet.data.images.image_cache import format_bytes
 from efficientdet.data.transforms import Normalizer
 from efficientdet.errors import Interrupted
 from efficientdet.model.efficientdet import EfficientDet
 from efficientdet.model.postprocess import postprocess
 from efficientdet.training.hardware import describe_hardware
 from efficientdet.training.parallel.distributed import World
-from efficientdet.training.run_folder import Run, TrackedFolder, explain_write_errors
-from efficientdet.training.train_state import StepResult, TrainState
+from efficientdet.training.run.run_folder import Run, TrackedFolder, explain_write_errors
+from efficientdet.training.run.train_state import StepResult, TrainState
 from efficientdet.training.validator import ValidationResult, draw_batch
 from efficientdet.weights.paths import BEST
 

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from efficientdet.config.resolved_settings import ResolvedSettings
-from efficientdet.training.train_state import BudgetState
+from efficientdet.training.run.train_state import BudgetState
 
 # Each takes the learning rate after warm-up, and the progress through the stage from 0 to 1.
 LR_DECAYS = {

@@ -5,6 +5,9 @@ from dataclasses import replace
 
 import torch
 
+from efficientdet.autoconfig.autoanchor import with_fitted_anchors
+from efficientdet.autoconfig.input_size import with_fitted_input
+from efficientdet.autoconfig.label_overlap import has_one_label_per_object
 from efficientdet.common import device as devices
 from efficientdet.common.console import log
 from efficientdet.config.parsers import AUTO
@@ -13,13 +16,10 @@ from efficientdet.config.resolved_settings import ResolvedSettings
 from efficientdet.config.settings import Settings
 from efficientdet.data.dataloader import BatchLoader, sequential_requests
 from efficientdet.data.dataset import CocoDataset
-from efficientdet.data.dataset_index import DatasetIndex, Split
-from efficientdet.data.label_overlap import has_one_label_per_object
+from efficientdet.data.index.dataset_index import DatasetIndex, Split
 from efficientdet.data.tiled_dataset import max_boxes_per_window
 from efficientdet.data.transforms import Normalizer
-from efficientdet.dataset_check.input_size import with_fitted_input
 from efficientdet.model.activation_checkpoint import apply_activation_checkpointing
-from efficientdet.model.autoanchor import with_fitted_anchors
 from efficientdet.model.backbone import pretrained_config
 from efficientdet.model.batch_norm import batch_norms
 from efficientdet.model.efficientdet import EfficientDet, ModelWithLoss

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from efficientdet.data.dataset import CocoDataset
-from efficientdet.data.dataset_index import DatasetIndex, counts_to_offsets
-from efficientdet.data.image_cache import ImageCache
+from efficientdet.data.images.image_cache import ImageCache
+from efficientdet.data.index.dataset_index import DatasetIndex, counts_to_offsets
 from efficientdet.data.tiled_dataset import drop_tiny_boxes, select_boxes_in
 from efficientdet.data.transforms import Resizer, Sample, fitted_size, rescale_boxes
 from efficientdet.evaluation.results import Results

@@ -12,7 +12,7 @@ from efficientdet.common.console import log
 from efficientdet.config.parsers import format_duration
 from efficientdet.config.resolved_settings import ResolvedSettings
 from efficientdet.training.parallel.distributed import World
-from efficientdet.training.train_state import TrainState
+from efficientdet.training.run.train_state import TrainState
 
 LONG_RUN_SECONDS = 3600
 MAX_VALIDATION_SHARE = 0.1  # of the training time, unless the user sets val_interval

@@ -19,7 +19,7 @@ from efficientdet.config.recipes import CLOSE_MOSAIC_AT
 from efficientdet.config.resolved_settings import ResolvedSettings, with_stage_length
 from efficientdet.data.collate import Batch, dummy_batch
 from efficientdet.data.dataloader import BatchLoader, BatchRequest
-from efficientdet.data.dataset_index import DatasetIndex
+from efficientdet.data.index.dataset_index import DatasetIndex
 from efficientdet.data.sampler import BatchSampler
 from efficientdet.data.tiled_dataset import build_train_set
 from efficientdet.data.transforms import Normalizer, Resizer, build_augmenter
@@ -27,7 +27,6 @@ from efficientdet.model.batch_norm import batch_norms, running_stats
 from efficientdet.model.efficientdet import ModelWithLoss
 from efficientdet.model.loss import CRITERIA
 from efficientdet.training import logger, model_setup
-from efficientdet.training.checkpointer import Checkpointer
 from efficientdet.training.diagnostics import Diagnostics, explain_out_of_memory, require_cache_for_tiles
 from efficientdet.training.ema import ModelEMA
 from efficientdet.training.gradient_check import check_gradients
@@ -36,11 +35,12 @@ from efficientdet.training.lr_scheduler import LRScheduler
 from efficientdet.training.optimizer import LossScaler, build_optimizer, clamp_fusion_weights
 from efficientdet.training.parallel.data_parallel import CustomDataParallel, Shard, shard_batch
 from efficientdet.training.parallel.distributed import World
-from efficientdet.training.resume import ResumePlan, RunStart
-from efficientdet.training.run_folder import Run, create_run_folder
+from efficientdet.training.run.checkpointer import Checkpointer
+from efficientdet.training.run.resume import ResumePlan, RunStart
+from efficientdet.training.run.run_folder import Run, create_run_folder
+from efficientdet.training.run.train_state import RunningMetrics, StepResult
 from efficientdet.training.tiled_validation import ValidationSet
 from efficientdet.training.time_budget import DurationNotice, TimeBudget
-from efficientdet.training.train_state import RunningMetrics, StepResult
 from efficientdet.training.validator import Validator
 
 Callback = Callable[[dict[str, Any]], object]

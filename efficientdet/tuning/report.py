@@ -20,7 +20,7 @@ from efficientdet.common.console import format_command, format_table, log, print
 from efficientdet.common.files import atomic_write, make_folder
 from efficientdet.config.project import write_project
 from efficientdet.config.settings import Settings, override_settings, parse_settings
-from efficientdet.training.run_folder import events_folder
+from efficientdet.training.run.run_folder import events_folder
 from efficientdet.tuning.search_space import Domain, format_value, is_number
 from efficientdet.tuning.search_state import BEST_SETTINGS_FILE, SearchState, Trial
 from efficientdet.weights.paths import BEST

@@ -24,17 +24,17 @@ from efficientdet.config.settings import (
     serialize_settings,
     with_model_name,
 )
-from efficientdet.data.build import load_dataset
-from efficientdet.data.dataset_index import DatasetIndex
-from efficientdet.data.image_cache import MAX_DISK_FRACTION
+from efficientdet.data.images.image_cache import MAX_DISK_FRACTION
+from efficientdet.data.index.build import load_dataset
+from efficientdet.data.index.dataset_index import DatasetIndex
 from efficientdet.data.tiled_dataset import build_train_set
 from efficientdet.data.transforms import Resizer, build_augmenter
 from efficientdet.dataset_check.quick_checks import log_quick_checks
 from efficientdet.errors import InputError, Interrupted, TrainingError
 from efficientdet.model.spec import ModelSpec
 from efficientdet.training.hardware import default_batch_size
-from efficientdet.training.resume import PER_COMMAND_SETTINGS, ResumePlan, RunStart, prepare_start
-from efficientdet.training.run_folder import contains_run, lock_folder, new_run_folder
+from efficientdet.training.run.resume import PER_COMMAND_SETTINGS, ResumePlan, RunStart, prepare_start
+from efficientdet.training.run.run_folder import contains_run, lock_folder, new_run_folder
 from efficientdet.training.tiled_validation import ValidationSet
 from efficientdet.tuning import report
 from efficientdet.tuning.ray_cluster import join_cluster, private_ray

@@ -31,7 +31,7 @@ from efficientdet.common.process import (
 )
 from efficientdet.common.system import tune_malloc, usable_cores
 from efficientdet.errors import DivergedError, EfficientDetError, InputError, Interrupted, ProcessLostError
-from efficientdet.training.run_folder import lock_folder
+from efficientdet.training.run.run_folder import lock_folder
 from efficientdet.tuning.search_space import without_keys
 
 LOG_FILE = "train.log"

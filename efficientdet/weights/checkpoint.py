@@ -10,7 +10,7 @@ from torch import Tensor
 from efficientdet.common.console import log
 from efficientdet.common.files import atomic_write
 from efficientdet.config.settings import DEFAULTS, Settings
-from efficientdet.data.build import load_dataset
+from efficientdet.data.index.build import load_dataset
 from efficientdet.errors import InputError
 from efficientdet.model.efficientdet import EfficientDet
 from efficientdet.model.spec import ModelSpec

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from efficientdet.cli import main
-from efficientdet.export import exporter
-from efficientdet.export.verify import ExportDifference
+from efficientdet.exporters import exporter
+from efficientdet.exporters.verify import ExportDifference
 from tests.support import COMMAND, cli, environment
 
 pytestmark = pytest.mark.skipif(os.name == "nt", reason="needs POSIX pipes and signals")

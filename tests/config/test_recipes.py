@@ -10,7 +10,7 @@ import efficientdet
 from efficientdet.config.recipes import RECIPES, apply_recipe
 from efficientdet.config.resolved_settings import ResolvedSettings
 from efficientdet.config.settings import Settings, parse_settings, serialize_settings
-from efficientdet.training.resume import ResumePlan, prepare_start
+from efficientdet.training.run.resume import ResumePlan, prepare_start
 from tests.data import exports
 from tests.support import TINY_BACKBONE
 from tests.training.in_processes import resolved

@@ -12,7 +12,7 @@ import yaml
 from PIL import Image
 
 from efficientdet.config.settings import Settings
-from efficientdet.data.build import load_dataset
+from efficientdet.data.index.build import load_dataset
 
 CLASSES = ("cat", "no", "010", "猫 & <b>")
 

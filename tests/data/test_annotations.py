@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from pycocotools import mask as masks
 
-from efficientdet.data.build import load_coco_annotations
 from efficientdet.data.formats.coco_segmentation import segmentation_to_box
+from efficientdet.data.index.build import load_coco_annotations
 from efficientdet.errors import InputError
 from tests.data import exports as x
 from tests.support import cli

@@ -14,8 +14,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from efficientdet.data import archive
-from efficientdet.data.problems import ProblemList
+from efficientdet.data.index import archive
+from efficientdet.data.index.problems import ProblemList
 from efficientdet.errors import InputError
 from tests.data import exports as x
 from tests.support import cli, environment
@@ -189,7 +189,8 @@ def test_it_is_unpacked_once_and_again_if_it_changed_or_the_copy_is_damaged(tmp_
 KILLED_WHILE_UNPACKING = """
 import os, signal, sys
 from pathlib import Path
-from efficientdet.data import archive, problems
+from efficientdet.data.index import archive
+from efficientdet.data.index import problems
 archive.Progress.advance = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
 archive.unpack_zip(Path(sys.argv[1]), Path(sys.argv[2]), problems.ProblemList(""))
 """

@@ -12,7 +12,7 @@ import pytest
 
 from efficientdet.config.project import load_settings
 from efficientdet.config.settings import Settings, parse_settings
-from efficientdet.data.image_io import inspect_image, read_image
+from efficientdet.data.images.image_io import inspect_image, read_image
 from efficientdet.dataset_check.summary import check_dataset
 from efficientdet.errors import InputError
 from tests.data import exports as x

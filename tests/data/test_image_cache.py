@@ -11,9 +11,9 @@ from PIL import Image
 
 from efficientdet import Augmenter, CocoDataset, InputError, Resizer
 from efficientdet.common import system
-from efficientdet.data import image_cache
 from efficientdet.data.dataloader import BatchLoader, sequential_requests
-from efficientdet.data.dataset_index import Split
+from efficientdet.data.images import image_cache
+from efficientdet.data.index.dataset_index import Split
 from tests.support import environment
 
 
@@ -69,7 +69,7 @@ def test_another_process_and_its_spawned_workers_use_the_same_memory_with_no_mai
     script = folder.parent / "script.py"
     script.write_text(f"""
 import multiprocessing, pathlib
-from efficientdet.data.dataset_index import Split
+from efficientdet.data.index.dataset_index import Split
 from tests.data.test_image_cache import all_batches, cached_dataset
 multiprocessing.set_start_method("spawn")
 Split.read = None

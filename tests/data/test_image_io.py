@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from efficientdet.data import image_io
-from efficientdet.data.image_io import inspect_image, read_image, to_rgb
+from efficientdet.data.images import image_io
+from efficientdet.data.images.image_io import inspect_image, read_image, to_rgb
 from efficientdet.errors import InputError
 from tests.data.exports import noise
 from tests.support import environment
@@ -191,7 +191,7 @@ limit = Image.MAX_IMAGE_PIXELS
 filters = list(warnings.filters)
 
 import efficientdet
-from efficientdet.data.image_io import inspect_image, read_image
+from efficientdet.data.images.image_io import inspect_image, read_image
 
 for name in efficientdet.__all__:
     getattr(efficientdet, name)

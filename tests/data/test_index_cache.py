@@ -13,7 +13,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from efficientdet.data.dataset_index import Split
+from efficientdet.data.index.dataset_index import Split
 from efficientdet.errors import InputError
 from tests.data import exports as x
 from tests.support import environment

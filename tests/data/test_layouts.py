@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from efficientdet.config.settings import Settings
-from efficientdet.data.build import load_coco_annotations, load_dataset
+from efficientdet.data.index.build import load_coco_annotations, load_dataset
 from efficientdet.errors import InputError
 from tests.data import exports as x
 

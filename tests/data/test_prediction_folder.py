@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 from efficientdet.config.settings import Settings
-from efficientdet.data.build import load_dataset
+from efficientdet.data.index.build import load_dataset
 from tests.support import cli
 
 

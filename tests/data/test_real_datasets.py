@@ -6,7 +6,7 @@ import math
 import pytest
 
 from efficientdet.config.settings import Settings
-from efficientdet.data.build import load_dataset
+from efficientdet.data.index.build import load_dataset
 from tests.data import exports as x
 from tests.support import TINY_BACKBONE, cli
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from efficientdet.data.formats import open_path
-from efficientdet.data.problems import ProblemList
+from efficientdet.data.index.problems import ProblemList
 from efficientdet.errors import InputError
 from tests.data import exports as x
 

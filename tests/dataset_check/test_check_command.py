@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from efficientdet.data.mirrored_classes import left_right_classes
+from efficientdet.autoconfig.mirrored_classes import left_right_classes
 from efficientdet.dataset_check import duplicates
 from tests.browser import open_in_browser
 from tests.data import exports as x

@@ -7,7 +7,7 @@ import pytest
 
 import efficientdet
 from efficientdet.config.settings import Settings
-from efficientdet.data.build import load_dataset
+from efficientdet.data.index.build import load_dataset
 from efficientdet.dataset_check import label_errors
 from efficientdet.dataset_check.label_errors import rank_label_errors
 from tests.browser import open_in_browser

@@ -5,7 +5,7 @@ import sys
 import numpy as np
 import pytest
 
-from efficientdet.data.build import load_coco_annotations
+from efficientdet.data.index.build import load_coco_annotations
 from efficientdet.evaluation import bootstrap
 from efficientdet.evaluation.fast_coco_eval import match
 from efficientdet.evaluation.results import read_results

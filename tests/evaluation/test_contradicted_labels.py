@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from efficientdet.data.build import load_coco_annotations
-from efficientdet.evaluation.diagnosis import ModelFacts, diagnose
+from efficientdet.data.index.build import load_coco_annotations
 from efficientdet.evaluation.metrics import evaluate
+from efficientdet.evaluation.report.diagnosis import ModelFacts, diagnose
 from efficientdet.evaluation.results import read_results
 from tests.evaluation.coco_files import detections, ground_truth, write_json
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from efficientdet.data.build import load_coco_annotations
+from efficientdet.data.index.build import load_coco_annotations
 from efficientdet.evaluation import fast_coco_eval
 from efficientdet.evaluation.fast_coco_eval import accumulate, compute_coco_scores
 from efficientdet.evaluation.results import Results, read_results

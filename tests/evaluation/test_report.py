@@ -6,7 +6,7 @@ import numpy as np
 from PIL import Image
 
 from efficientdet.common import html
-from efficientdet.evaluation.crops import CORRECT_COLOR, DETECTION_COLOR, TRUTH_COLOR
+from efficientdet.evaluation.report.crops import CORRECT_COLOR, DETECTION_COLOR, TRUTH_COLOR
 from tests.browser import open_in_browser
 from tests.evaluation.coco_files import detections, ground_truth, write_json
 from tests.support import cli

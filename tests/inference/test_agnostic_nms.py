@@ -7,9 +7,9 @@ import torch
 from torchvision.ops import box_iou
 
 import efficientdet
+from efficientdet.autoconfig.label_overlap import has_one_label_per_object
 from efficientdet.config.settings import Settings
-from efficientdet.data.build import load_dataset
-from efficientdet.data.label_overlap import has_one_label_per_object
+from efficientdet.data.index.build import load_dataset
 from efficientdet.weights.checkpoint import load_checkpoint
 from tests.inference.media import assert_same, predictions_in
 from tests.support import cli

@@ -11,7 +11,8 @@ from pathlib import Path
 import pytest
 
 from efficientdet.errors import InputError
-from efficientdet.inference import live, predict_files, video
+from efficientdet.inference.predict import files as predict_files
+from efficientdet.inference.predict import live, video
 from tests.inference.media import OUT, assert_same, frames_of, predictions_in, shape_images, write_video
 
 

@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from efficientdet.autoconfig.mirrored_classes import sample_crops
 from efficientdet.common import console
 from efficientdet.config.settings import Settings
-from efficientdet.data import image_io
-from efficientdet.data.build import load_dataset
-from efficientdet.data.mirrored_classes import sample_crops
+from efficientdet.data.images import image_io
+from efficientdet.data.index.build import load_dataset
 from efficientdet.inference import pipeline
 from tests.inference.media import assert_same, predictions_in, shape_images
 from tests.support import cli

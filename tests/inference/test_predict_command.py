@@ -10,8 +10,8 @@ from PIL import Image
 from pycocotools.coco import COCO
 
 from efficientdet import errors
-from efficientdet.inference import predict_files
 from efficientdet.inference.pipeline import BackendTimer
+from efficientdet.inference.predict import files as predict_files
 from tests.inference.media import OUT, assert_same, frames_of, predictions_in, save_rotated, shape_images, write_video
 from tests.support import cli
 

@@ -12,8 +12,8 @@ from PIL import Image
 from pycocotools.coco import COCO
 
 from efficientdet.config.settings import Settings
-from efficientdet.data.build import load_dataset
-from efficientdet.inference import predict_files
+from efficientdet.data.index.build import load_dataset
+from efficientdet.inference.predict import files as predict_files
 from efficientdet.weights.checkpoint import load_checkpoint, save_checkpoint
 from tests.inference.media import predictions_in, save_rotated, shape_images
 from tests.support import cli

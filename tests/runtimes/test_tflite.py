@@ -10,10 +10,10 @@ from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 import efficientdet
-from efficientdet.export.exporter import export as export_network
-from efficientdet.export.options import ExportOptions
+from efficientdet.exporters.exporter import export as export_network
+from efficientdet.exporters.options import ExportOptions
 from tests.evaluation.coco_files import metrics_of
-from tests.export.networks import random_network
+from tests.exporters.networks import random_network
 from tests.inference.media import assert_same, predictions_in, shape_images
 from tests.support import cli
 

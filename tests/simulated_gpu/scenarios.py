@@ -9,10 +9,11 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import _disable_current_modes
 
 from efficientdet import TrainingError, kernels
+from efficientdet.benchmark import throughput as benchmark
 from efficientdet.model.efficientdet import ModelWithLoss
 from efficientdet.model.loss import QualityLoss
 from efficientdet.model.postprocess import postprocess
-from efficientdet.training import benchmark, gradient_check
+from efficientdet.training import gradient_check
 from efficientdet.training.parallel import data_parallel
 from efficientdet.training.parallel.distributed import World
 from efficientdet.training.trainer import Trainer

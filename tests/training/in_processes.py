@@ -18,8 +18,8 @@ from efficientdet.common.files import default_cache_dir
 from efficientdet.config.recipes import apply_recipe
 from efficientdet.config.resolved_settings import resolve_settings
 from efficientdet.config.settings import Settings
-from efficientdet.data.build import load_dataset
 from efficientdet.data.collate import Batch
+from efficientdet.data.index.build import load_dataset
 from efficientdet.data.synthetic import generate_shapes
 from efficientdet.model.efficientdet import ModelWithLoss
 from efficientdet.model.loss import QualityLoss
@@ -27,7 +27,7 @@ from efficientdet.training import gradient_check
 from efficientdet.training.hardware import setup_device
 from efficientdet.training.parallel.data_parallel import shard_batch
 from efficientdet.training.parallel.distributed import World
-from efficientdet.training.resume import RunStart
+from efficientdet.training.run.resume import RunStart
 from efficientdet.training.trainer import Trainer
 from tests.model.samples import gradient_of, random_boxes, random_images, random_network
 

@@ -8,7 +8,7 @@ import pytest
 
 from efficientdet import CocoDataset
 from efficientdet.training import diagnostics, trainer
-from efficientdet.training.train_state import RunningMetrics, StepResult, TrainState
+from efficientdet.training.run.train_state import RunningMetrics, StepResult, TrainState
 from tests.training.in_processes import resolved
 from tests.training.runs import stored, train
 

@@ -9,7 +9,7 @@ import torch
 
 import efficientdet
 from efficientdet.config.project import load_settings
-from efficientdet.training.train_state import TrainState
+from efficientdet.training.run.train_state import TrainState
 from efficientdet.weights import pretrained
 from efficientdet.weights.download import DownloadError
 from tests.support import ROOT, cli, environment

@@ -8,7 +8,7 @@ from PIL import Image
 from torchvision.ops import box_iou
 
 import efficientdet
-from efficientdet.data import image_cache
+from efficientdet.data.images import image_cache
 from tests.examples import blocks, deployment_example
 from tests.support import ROOT, cli
 from tests.training.runs import assert_same_weights, metrics, stored, train

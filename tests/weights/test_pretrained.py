@@ -13,10 +13,10 @@ import timm
 import torch
 
 import efficientdet
+from efficientdet.autoconfig.autoanchor import with_fitted_anchors
 from efficientdet.config.settings import Settings
 from efficientdet.errors import InputError
 from efficientdet.model.anchors import decode_boxes
-from efficientdet.model.autoanchor import with_fitted_anchors
 from efficientdet.model.efficientdet import EfficientDet
 from efficientdet.model.spec import AnchorSpec, ModelSpec
 from efficientdet.weights import model_zoo, pretrained

@@ -3,7 +3,6 @@
 import os
 from pathlib import Path
 
-from efficientdet.data.file_listing import FileListing, list_files_near, suffix_of
 from efficientdet.data.formats import (
     coco,
     createml,
@@ -17,6 +16,7 @@ from efficientdet.data.formats import (
     yolo,
 )
 from efficientdet.data.formats.raw_annotations import AnnotationSource
+from efficientdet.data.index.file_listing import FileListing, list_files_near, suffix_of
 from efficientdet.errors import InputError
 
 RECORD_FORMATS = (

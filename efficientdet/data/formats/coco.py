@@ -11,14 +11,6 @@ from typing import Any
 import numpy as np
 
 from efficientdet.common.files import read_text
-from efficientdet.data.file_listing import (
-    SNIFF_BYTES,
-    FileListing,
-    decode_leniently,
-    infer_split,
-    is_named_as_split,
-    stem_of,
-)
 from efficientdet.data.formats.coco_segmentation import segmentation_to_box
 from efficientdet.data.formats.json_files import JsonObject, as_object, as_objects, parse_json
 from efficientdet.data.formats.raw_annotations import (
@@ -31,8 +23,16 @@ from efficientdet.data.formats.raw_annotations import (
     normalize_class_name,
     parse_number,
 )
-from efficientdet.data.ids import EXCLUDED, Id, as_id, lookup_ids
-from efficientdet.data.problems import ProblemList
+from efficientdet.data.index.file_listing import (
+    SNIFF_BYTES,
+    FileListing,
+    decode_leniently,
+    infer_split,
+    is_named_as_split,
+    stem_of,
+)
+from efficientdet.data.index.ids import EXCLUDED, Id, as_id, lookup_ids
+from efficientdet.data.index.problems import ProblemList
 from efficientdet.errors import InputError
 
 MAX_FILES_SNIFFED = 200  # A folder with more JSON files than this has one per image, and not one per split.

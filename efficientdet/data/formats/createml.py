@@ -3,10 +3,10 @@
 import re
 
 from efficientdet.common.files import read_text
-from efficientdet.data.file_listing import FileListing
 from efficientdet.data.formats.json_files import as_objects, first_value, numbers_of, parse_json
 from efficientdet.data.formats.record_format import RecordFormat
 from efficientdet.data.formats.records import BoxRecord, Document, ImageRecord, label_of
+from efficientdet.data.index.file_listing import FileListing
 
 _IMAGE_KEYS = ("image", "imagefilename", "imageFilename", "imageFileName")
 

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Literal, NamedTuple
 
-from efficientdet.data.file_listing import suffix_of
 from efficientdet.data.formats.raw_annotations import parse_number
-from efficientdet.data.image_io import IMAGE_SUFFIXES
+from efficientdet.data.images.image_io import IMAGE_SUFFIXES
+from efficientdet.data.index.file_listing import suffix_of
 
 MAX_TITLE_ROWS = 20  # above the header
 

@@ -8,15 +8,6 @@ from itertools import islice
 from pathlib import Path
 
 from efficientdet.common.files import read_text
-from efficientdet.data.file_listing import (
-    SNIFF_BYTES,
-    FileListing,
-    infer_split,
-    normalize_path,
-    stem_key,
-    stem_of,
-    suffix_of,
-)
 from efficientdet.data.formats.csv_columns import (
     MAX_TITLE_ROWS,
     BoxColumns,
@@ -28,8 +19,17 @@ from efficientdet.data.formats.csv_columns import (
 from efficientdet.data.formats.raw_annotations import NAN_BOX, BoxFormat, is_true, parse_number
 from efficientdet.data.formats.record_format import RecordFormat
 from efficientdet.data.formats.records import DEFAULT_CLASS, BoxRecord, Document, ImageRecord, label_of
-from efficientdet.data.image_io import IMAGE_SUFFIXES
-from efficientdet.data.problems import ProblemList
+from efficientdet.data.images.image_io import IMAGE_SUFFIXES
+from efficientdet.data.index.file_listing import (
+    SNIFF_BYTES,
+    FileListing,
+    infer_split,
+    normalize_path,
+    stem_key,
+    stem_of,
+    suffix_of,
+)
+from efficientdet.data.index.problems import ProblemList
 from efficientdet.errors import InputError
 
 _NO_VALUE = frozenset({"", "nan", "na", "n/a", "#n/a", "null", "none", "-", "[]", "no_box"})

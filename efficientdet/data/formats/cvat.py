@@ -7,12 +7,12 @@ from collections import defaultdict
 from itertools import pairwise
 from xml.etree.ElementTree import Element
 
-from efficientdet.data.file_listing import FileListing, stem_of
 from efficientdet.data.formats.raw_annotations import bounding_box, is_true, parse_number
 from efficientdet.data.formats.record_format import RecordFormat
 from efficientdet.data.formats.records import BoxRecord, Document, ImageRecord, ellipse_box, label_of, merge_parts
 from efficientdet.data.formats.xml_files import read_xml
-from efficientdet.data.problems import ProblemList
+from efficientdet.data.index.file_listing import FileListing, stem_of
+from efficientdet.data.index.problems import ProblemList
 from efficientdet.errors import InputError
 
 MAX_INTERPOLATED_BOXES = 2_000_000  # CVAT's own exports list every frame, and need none.

@@ -8,7 +8,6 @@ from typing import Any
 
 from efficientdet.common.files import read_text
 from efficientdet.config.yaml_loader import parse_yaml
-from efficientdet.data.file_listing import FileListing
 from efficientdet.data.formats.json_files import (
     JsonObject,
     as_object,
@@ -20,7 +19,8 @@ from efficientdet.data.formats.json_files import (
 from efficientdet.data.formats.raw_annotations import NAN_BOX, is_true
 from efficientdet.data.formats.record_format import RecordFormat
 from efficientdet.data.formats.records import DEFAULT_CLASS, BoxRecord, Document, ImageRecord, label_of
-from efficientdet.data.problems import ProblemList
+from efficientdet.data.index.file_listing import FileListing
+from efficientdet.data.index.problems import ProblemList
 from efficientdet.errors import InputError
 
 _BOX_KEYS = ("bbox", "bboxes", "boxes")

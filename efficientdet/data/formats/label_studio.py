@@ -9,7 +9,6 @@ from typing import Any
 from urllib.parse import unquote
 
 from efficientdet.common.files import read_text
-from efficientdet.data.file_listing import FileListing, normalize_path, suffix_of
 from efficientdet.data.formats.json_files import (
     JsonObject,
     as_object,
@@ -22,8 +21,9 @@ from efficientdet.data.formats.json_files import (
 from efficientdet.data.formats.raw_annotations import bounding_box, is_true, parse_number
 from efficientdet.data.formats.record_format import RecordFormat
 from efficientdet.data.formats.records import DEFAULT_CLASS, BoxRecord, Document, ImageRecord, ellipse_box, label_of
-from efficientdet.data.image_io import IMAGE_SUFFIXES
-from efficientdet.data.problems import ProblemList
+from efficientdet.data.images.image_io import IMAGE_SUFFIXES
+from efficientdet.data.index.file_listing import FileListing, normalize_path, suffix_of
+from efficientdet.data.index.problems import ProblemList
 from efficientdet.errors import InputError
 
 _REGION_KEY = re.compile(r'"(?:(?:rectangle|polygon|ellipse)labels|from_name|was_cancelled|total_annotations)"\s*:')

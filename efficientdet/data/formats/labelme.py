@@ -4,11 +4,11 @@ import math
 import re
 
 from efficientdet.common.files import read_text
-from efficientdet.data.file_listing import FileListing
 from efficientdet.data.formats.json_files import JsonObject, as_objects, flatten_numbers, numbers_of, parse_json
 from efficientdet.data.formats.raw_annotations import NAN_BOX, bounding_box
 from efficientdet.data.formats.record_format import RecordFormat
 from efficientdet.data.formats.records import BoxRecord, Document, ImageRecord, ellipse_box, label_of, merge_parts
+from efficientdet.data.index.file_listing import FileListing
 from efficientdet.errors import InputError
 
 _SHAPES_WITHOUT_AREA = ("point", "points", "line", "linestrip")

@@ -9,8 +9,8 @@ from typing import Literal
 
 import numpy as np
 
-from efficientdet.data.ids import Id
-from efficientdet.data.problems import ProblemList
+from efficientdet.data.index.ids import Id
+from efficientdet.data.index.problems import ProblemList
 
 MAX_NAME_LENGTH = 1000  # of a file name, a class name or an id
 NAN_BOX = [np.nan] * 4

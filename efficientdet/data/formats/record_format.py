@@ -6,7 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
 
-from efficientdet.data.file_listing import (
+from efficientdet.data.formats.raw_annotations import MAX_NAME_LENGTH, AnnotationSource, ExifRule, RawAnnotations
+from efficientdet.data.formats.records import Document, ImageRecord, number_classes, to_raw_annotations
+from efficientdet.data.index.file_listing import (
     FileListing,
     describe_shared_stems,
     infer_split,
@@ -16,10 +18,8 @@ from efficientdet.data.file_listing import (
     without_split_words,
     without_suffix,
 )
-from efficientdet.data.formats.raw_annotations import MAX_NAME_LENGTH, AnnotationSource, ExifRule, RawAnnotations
-from efficientdet.data.formats.records import Document, ImageRecord, number_classes, to_raw_annotations
-from efficientdet.data.ids import Id
-from efficientdet.data.problems import ProblemList
+from efficientdet.data.index.ids import Id
+from efficientdet.data.index.problems import ProblemList
 from efficientdet.errors import InputError
 
 _MAX_FILES_SNIFFED = 20  # in each folder, among the files that are named like an image

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from efficientdet.data.file_listing import image_ids_from_paths
 from efficientdet.data.formats.raw_annotations import (
     BoxFormat,
     ExifRule,
@@ -17,8 +16,9 @@ from efficientdet.data.formats.raw_annotations import (
     clean_image_sizes,
     normalize_class_name,
 )
-from efficientdet.data.ids import UNKNOWN, Id, as_id
-from efficientdet.data.problems import Problem, ProblemList
+from efficientdet.data.index.file_listing import image_ids_from_paths
+from efficientdet.data.index.ids import UNKNOWN, Id, as_id
+from efficientdet.data.index.problems import Problem, ProblemList
 
 DEFAULT_CLASS = "object"  # for a file that gives its boxes no class
 _CLASS_NUMBER = re.compile(r"0|[1-9][0-9]{0,8}")

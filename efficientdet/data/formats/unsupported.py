@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
-from efficientdet.data.file_listing import FileListing, suffix_of
+from efficientdet.data.index.file_listing import FileListing, suffix_of
 from efficientdet.errors import InputError
 
 _MAX_FILES_SNIFFED = 20  # of each suffix in each folder

@@ -12,18 +12,6 @@ from xml.etree import ElementTree
 import numpy as np
 
 from efficientdet.common.files import read_text
-from efficientdet.data.file_listing import (
-    FileListing,
-    describe_shared_stems,
-    image_ids_from_paths,
-    infer_split,
-    is_named_as_split,
-    normalize_path,
-    stem_key,
-    stem_of,
-    suffix_of,
-    without_suffix,
-)
 from efficientdet.data.formats.raw_annotations import (
     MAX_NAME_LENGTH,
     AnnotationSource,
@@ -36,8 +24,20 @@ from efficientdet.data.formats.raw_annotations import (
 )
 from efficientdet.data.formats.records import BoxRecord
 from efficientdet.data.formats.xml_files import read_xml
-from efficientdet.data.ids import UNKNOWN
-from efficientdet.data.problems import ProblemList
+from efficientdet.data.index.file_listing import (
+    FileListing,
+    describe_shared_stems,
+    image_ids_from_paths,
+    infer_split,
+    is_named_as_split,
+    normalize_path,
+    stem_key,
+    stem_of,
+    suffix_of,
+    without_suffix,
+)
+from efficientdet.data.index.ids import UNKNOWN
+from efficientdet.data.index.problems import ProblemList
 from efficientdet.errors import InputError
 
 MAX_XML_BYTES = 32 << 20

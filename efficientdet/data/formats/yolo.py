@@ -14,19 +14,6 @@ import numpy as np
 
 from efficientdet.common.files import read_text
 from efficientdet.config.yaml_loader import read_yaml
-from efficientdet.data.file_listing import (
-    SNIFF_BYTES,
-    FileListing,
-    image_ids_from_paths,
-    infer_split,
-    is_named_as_split,
-    normalize_path,
-    stem_key,
-    stem_of,
-    suffix_of,
-    without_split_words,
-    without_suffix,
-)
 from efficientdet.data.formats import unsupported
 from efficientdet.data.formats.raw_annotations import (
     AnnotationSource,
@@ -42,9 +29,22 @@ from efficientdet.data.formats.yolo_paths import (
     resolve_location,
 )
 from efficientdet.data.formats.yolo_rows import detect_keypoints, parse_box, split_fields
-from efficientdet.data.ids import lookup_ids
-from efficientdet.data.image_io import IMAGE_SUFFIXES
-from efficientdet.data.problems import ProblemList
+from efficientdet.data.images.image_io import IMAGE_SUFFIXES
+from efficientdet.data.index.file_listing import (
+    SNIFF_BYTES,
+    FileListing,
+    image_ids_from_paths,
+    infer_split,
+    is_named_as_split,
+    normalize_path,
+    stem_key,
+    stem_of,
+    suffix_of,
+    without_split_words,
+    without_suffix,
+)
+from efficientdet.data.index.ids import lookup_ids
+from efficientdet.data.index.problems import ProblemList
 from efficientdet.errors import InputError
 
 MAX_LABEL_BYTES = 32 << 20

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from efficientdet.data.formats.raw_annotations import normalize_class_name
-from efficientdet.data.ids import Id
+from efficientdet.data.index.ids import Id
 
 Categories = tuple[Sequence[str], Sequence[Id]]  # a dataset's class names, and the id of each
 

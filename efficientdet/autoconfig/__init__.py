@@ -1,0 +1,1 @@
+"""Choosing the settings that depend on the dataset."""

@@ -1,0 +1,1 @@
+"""The `benchmark` command: the throughput of training, and the latency of a trained model."""

@@ -1,0 +1,1 @@
+"""Decoding images to uint8 RGB, and caching them."""

@@ -1,0 +1,179 @@
+"""Building a DatasetIndex from the settings: open each source, map its classes, and merge the sources."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from efficientdet.common.console import log
+from efficientdet.common.files import cache_folder
+from efficientdet.config.settings import Settings
+from efficientdet.data.formats import coco
+from efficientdet.data.images.levels import choose_levels, join_ranges
+from efficientdet.data.index.cache import DEFAULT_OPTIONS, IndexedSplit, ReadOptions, index_source, memory_map_split
+from efficientdet.data.index.class_map import ClassMap, apply_class_map, check_class_map
+from efficientdet.data.index.classes import choose_classes, relabel_split, report_unshared_classes
+from efficientdet.data.index.dataset_index import DatasetIndex
+from efficientdet.data.index.file_listing import FileListing, list_files_near
+from efficientdet.data.index.merge import merge_sources, report_masked_classes
+from efficientdet.data.index.problems import ProblemList
+from efficientdet.data.index.source import DataSource
+from efficientdet.errors import InputError
+
+MAX_RECORDS_LOGGED = 5
+_NOT_COCO = (".csv", ".tsv", ".xml", ".jsonl", ".yaml", ".yml", ".zip")
+_OTHER_ARCHIVES = (".tar", ".gz", ".tgz", ".bz2", ".xz", ".zst", ".7z", ".rar")
+
+
+def load_dataset(
+    settings: Settings,
+    required: Sequence[str] = ("train", "val"),
+    *,
+    optional: Sequence[str] = (),
+    with_images: bool = True,
+    strict_class_map: bool = True,
+) -> DatasetIndex:
+    """Index a dataset of one or several sources, each in any supported format.
+
+    Args:
+        settings: They name the sources, the sets to use, the classes (`class_map`, `obj_list`) and the cache folder.
+        required: The required splits: train, val, test, or the dataset's own name for one. They decide the classes.
+        optional: Further splits, which are loaded if they exist.
+        with_images: If False, the images are not opened, and their declared sizes are trusted.
+        strict_class_map: If False, `class_map` was written for other data, and may name classes that these lack.
+    """
+    sources = [DataSource(path, settings) for path in require_data(settings)]
+    class_map = settings.class_map or {}
+    if is_alone := len(sources) == 1:
+        problems = sources[0].problems
+    else:
+        problems = ProblemList("")
+        _keep_known_set_names(sources)
+    per_source = [source.index_splits(required, optional, with_images, is_alone=is_alone) for source in sources]
+    if strict_class_map:
+        _check_class_map(class_map, sources, per_source)
+    if is_alone:
+        indexed = apply_class_map(per_source[0], class_map, problems)
+    else:
+        indexed = merge_sources(sources, per_source, required, class_map, settings.partial_labels, problems)
+    if with_images and {"train", "val"} <= indexed.keys() and all(each.kind != "no_validation" for each in problems):
+        val = indexed["val"].split
+        shared = sorted(set(map(val.file_name, np.flatnonzero(val.shares_files_with(indexed["train"].split)).tolist())))
+        message = "image files are in both train and val, which inflates mAP"
+        problems.add("same_picture", message, shared, "Keep each image in one split.")
+    layout = " + ".join(dict.fromkeys(source.layout for source in sources))
+    index = _build_index(layout, indexed, required, settings, problems)
+    return replace(index, problems=(*index.problems, *report_masked_classes(index, required)))
+
+
+def load_coco_annotations(
+    file: Path,
+    cache_dir: Path | None = None,
+    *,
+    with_images: bool = False,
+    obj_list: tuple[str, ...] | None = None,
+    class_map: ClassMap | None = None,
+    strict_class_map: bool = True,
+    options: ReadOptions = DEFAULT_OPTIONS,
+) -> DatasetIndex:
+    """Index one COCO JSON file as the split "val".
+
+    Args:
+        file: The annotation file.
+        cache_dir: Where the index is cached. None is the default cache folder.
+        with_images: Whether to find and check the images, in the folders near `file`.
+        obj_list: The classes to keep. None keeps all.
+        class_map: The new name of each class that is renamed, or None for one that is dropped.
+        strict_class_map: As for `load_dataset`.
+        options: How to read the annotations.
+    """
+    if not os.path.isfile(file):  # noqa: PTH113  (Path.is_file raises on a long name)
+        raise InputError(f"{file}: there is no such file. Name a COCO JSON file of annotations.")
+    if file.suffix.lower() in _NOT_COCO:
+        raise InputError(f"{file}: --annotations takes only COCO JSON. Give this file to --data.")
+    listing, name = list_files_near(file) if with_images else (FileListing(file.parent, ()), file.name)
+    listing.watch(name)
+    source = coco.make_source(listing, name)
+    val = index_source(listing, source, cache_folder(cache_dir, "index"), with_images, options)
+    if strict_class_map:
+        check_class_map(class_map or {}, val.classes, str(file))
+    problems = ProblemList(str(file))
+    indexed = apply_class_map({"val": val}, class_map or {}, problems)
+    return _build_index(source.layout, indexed, ["val"], Settings(obj_list=obj_list, cache_dir=cache_dir), problems)
+
+
+def log_problems(index: DatasetIndex) -> None:
+    """Log one line for each problem of `index`. `efficientdet check` gives more detail."""
+    for problem in index.problems:
+        (log.info if problem.severity == "note" else log.warning)("%s", problem.describe(MAX_RECORDS_LOGGED))
+
+
+def require_data(settings: Settings) -> tuple[Path, ...]:
+    """Return the sources of `settings`, which must be readable. The `shapes` demo is generated if it is missing."""
+    for path in settings.data_sources:
+        if settings.data is None and settings.project_name == "shapes" and not path.exists():
+            from efficientdet.data.synthetic import generate_shapes
+
+            log.info("Generating the shapes dataset in %s", path)
+            generate_shapes(path)
+        is_file = os.path.isfile(path)  # noqa: PTH113
+        if not (is_file or os.path.isdir(path)):  # noqa: PTH112
+            fix = (
+                "Check the path." if settings.data else "Put the dataset there, or give --data DIR or --data_path DIR."
+            )
+            raise InputError(f"{path}: there is no such folder or file. {fix}")
+        if not os.access(path, os.R_OK if is_file else os.R_OK | os.X_OK):
+            raise InputError(f"{path}: this {'file' if is_file else 'folder'} cannot be read. Check its permissions.")
+        if is_file and path.suffix.lower() in _OTHER_ARCHIVES:
+            raise InputError(f"{path}: only .zip archives are read. Unpack it, and give the folder to --data.")
+    return settings.data_sources
+
+
+def _keep_known_set_names(sources: Sequence[DataSource]) -> None:
+    """--train_set and the like apply to the sources that have such a set. If none has, they all refuse the name."""
+    for split, name in list(sources[0].set_names.items()):
+        lacking = [source for source in sources if name is not None and not source.has_set(name)]
+        for source in lacking if len(lacking) < len(sources) else ():
+            source.set_names[split] = None
+            message = f"--{split}_set does not apply to this source, which has no such set"
+            source.problems.add("unknown_set", message, [str(name)], severity="note")
+
+
+def _check_class_map(
+    class_map: ClassMap, sources: Sequence[DataSource], per_source: Sequence[Mapping[str, IndexedSplit]]
+) -> None:
+    """One class_map serves all commands, so it may name a class that only a split that is not loaded has."""
+    splits = [each for indexed in per_source for each in indexed.values()]
+    if class_map.keys() - {name for each in splits for name in each.classes}:
+        splits += [each for source in sources for each in source.index_for_classes(["train", "val", "test"]).values()]
+        classes = [name for each in splits for name in each.classes]
+        check_class_map(class_map, classes, " or ".join(str(source.path) for source in sources))
+
+
+def _build_index(
+    layout: str, indexed: Mapping[str, IndexedSplit], required: Sequence[str], settings: Settings, problems: ProblemList
+) -> DatasetIndex:
+    required_splits = [indexed[name] for name in required]
+    classes = choose_classes(required_splits, settings.obj_list, problems)
+    report_unshared_classes(indexed, classes, problems)
+    splits = {name: replace(relabel_split(each, classes, required_splits), name=name) for name, each in indexed.items()}
+    for name in required:
+        if not splits[name].class_counts().any():
+            causes = "".join(f"\n  {each.describe(3)}" for each in indexed[name].problems if each.severity != "note")
+            scope = " that class_map keeps" if None in (settings.class_map or {}).values() else ""
+            if settings.obj_list and indexed[name].split.class_counts().any():
+                scope = " of the classes in obj_list"
+            raise InputError(f"{splits[name].source}: the {name} split has no usable box{scope}. Label some.{causes}")
+    cache = cache_folder(settings.cache_dir, "index")
+    return DatasetIndex(
+        layout=layout,
+        classes=tuple(classes.values()),
+        category_ids=splits[required[0]].category_ids,
+        splits={name: memory_map_split(split, cache) for name, split in splits.items()},
+        levels=choose_levels(join_ranges(each.value_range for each in required_splits)),
+        problems=tuple(
+            dict.fromkeys([*(problem for each in indexed.values() for problem in each.problems), *problems])
+        ),
+    )

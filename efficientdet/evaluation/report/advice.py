@@ -1,0 +1,104 @@
+"""Advice on what to improve first: the likely cause of the errors, and then what they cost."""
+
+from collections.abc import Iterator
+
+from efficientdet.data.index.dataset_index import Split
+from efficientdet.evaluation.metrics import Evaluation, Metrics
+from efficientdet.evaluation.report.diagnosis import MIN_AP50_LOSS, ModelFacts, diagnose
+
+MIN_BOXES_PER_CLASS = 30  # With fewer ground-truth boxes, the AP of a class is noisy.
+# The symptom of each error type, and what to try if its cause is unknown.
+_ADVICE_BY_ERROR_TYPE = {
+    "class": (
+        "Classification errors lower mAP50 by {loss:.3f}{confusion}.",
+        "Add examples that show the difference between such classes.",
+    ),
+    "position": ("Localization errors lower mAP50 by {loss:.3f}.", "Try a larger --image_size or --model."),
+    "duplicate": ("Duplicate detections lower mAP50 by {loss:.3f}.", "Try a lower --nms_threshold."),
+    "background": (
+        "False positives on the background lower mAP50 by {loss:.3f}.",
+        "If the report's crops show real objects, `check -w` lists them. Otherwise, train on more such backgrounds.",
+    ),
+    "missed": (
+        "Missed objects (false negatives) lower mAP50 by {loss:.3f}.",
+        "Add training examples like the missed objects in the report's crops.",
+    ),
+}
+_Finding = tuple[str, str]  # a symptom and a remedy
+
+
+def advise(evaluation: Evaluation, facts: ModelFacts | None) -> list[str]:
+    """Return advice on `evaluation`, the most important first. `facts` is None for a results file."""
+    metrics = evaluation.metrics
+    if metrics["AP"] is None:
+        return ["This split has no ground-truth boxes, so mAP is undefined. Evaluate a split that has some."]
+    limit_advice = detection_limit_advice(evaluation.split, metrics["max_detections"])
+    # A limit that cuts off most objects lowers mAP as any of the causes would.
+    is_limited = limit_advice and evaluation.split.boxes_per_image().mean() > metrics["max_detections"]
+    cause = diagnose(evaluation, facts) if facts and not is_limited else None
+    if not metrics["detections"]:
+        return ["There are no detections at all, so mAP is 0.", *filter(None, [cause])]
+    advice = [_overview(metrics), *filter(None, [limit_advice])]
+    # A known cause explains the symptoms, so their general remedies would only mislead.
+    findings = [*_find_costly_errors(evaluation), *_find_weak_classes_and_sizes(metrics)]
+    advice += [cause, *(symptom for symptom, _ in findings)] if cause else map(" ".join, findings)
+    counts = [values["boxes"] for values in metrics["per_class"].values() if values["boxes"]]
+    if num_rare := sum(count < MIN_BOXES_PER_CLASS for count in counts):
+        advice.append(
+            f"{num_rare} of {len(counts)} classes {'has' if num_rare == 1 else 'have'} fewer than "
+            f"{MIN_BOXES_PER_CLASS} ground-truth boxes in this split, which is too few for a reliable mAP."
+        )
+    return advice
+
+
+def detection_limit_advice(split: Split, max_detections: int) -> str | None:
+    """Return advice if an image of `split` has more objects than `max_detections`."""
+    if (max_objects := split.boxes_per_image().max()) <= max_detections:
+        return None
+    return (
+        f"One image has {max_objects:,} objects, more than the limit of {max_detections:,} detections. "
+        "Raise --max_detections."
+    )
+
+
+def _overview(metrics: Metrics) -> str:
+    if (best := metrics["best_f1"]) is None:
+        return "No detection matches the ground truth. Check that both refer to the same classes and images."
+    return (
+        f"The best F1 is {best['f1']:.2f}, at score threshold {best['threshold']:.2f}: "
+        f"precision {best['precision']:.2f}, recall {best['recall']:.2f}."
+    )
+
+
+def _find_costly_errors(evaluation: Evaluation) -> Iterator[_Finding]:
+    metrics = evaluation.metrics
+    losses = sorted(((error["AP50_lost"], name) for name, error in metrics["errors"].items()), reverse=True)
+    pairs = evaluation.confused_pairs(1)
+    confusion = f" (most often, “{pairs[0][0]}” is predicted as “{pairs[0][1]}”)" if pairs else ""
+    for loss, error_type in losses[:2]:
+        if loss >= max(MIN_AP50_LOSS, losses[0][0] / 3):
+            symptom, remedy = _ADVICE_BY_ERROR_TYPE[error_type]
+            yield symptom.format(loss=loss, confusion=confusion), remedy
+    if metrics["AP50"] - metrics["AP75"] > max(0.1, losses[0][0]):
+        yield (
+            f"Localization is imprecise: mAP50 is {metrics['AP50']:.3f}, but mAP75 is {metrics['AP75']:.3f}.",
+            "If exact boxes matter, try a larger --image_size or --model.",
+        )
+
+
+def _find_weak_classes_and_sizes(metrics: Metrics) -> Iterator[_Finding]:
+    classes = {name: values for name, values in metrics["per_class"].items() if values["boxes"]}
+    frequent = {name: values for name, values in classes.items() if values["boxes"] >= MIN_BOXES_PER_CLASS / 3}
+    name, weakest = min((frequent or classes).items(), key=lambda item: (item[1]["AP"], -item[1]["boxes"]))
+    if weakest["AP"] < 0.75 * metrics["AP"]:
+        yield (
+            f"The class “{name}” is weak: its mAP50-95 is {weakest['AP']:.3f}, compared with {metrics['AP']:.3f} "
+            "overall.",
+            "Add examples of it.",
+        )
+    ap_larger = max(metrics["APm"] or 0, metrics["APl"] or 0)
+    if metrics["APs"] is not None and metrics["APs"] < ap_larger / 2:
+        yield (
+            f"Small objects reach mAP50-95 {metrics['APs']:.3f}, compared with {ap_larger:.3f} for larger ones.",
+            "Try a larger --image_size, or --tile if the images are much larger than the model's input size.",
+        )

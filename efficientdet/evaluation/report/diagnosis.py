@@ -1,0 +1,283 @@
+"""Telling apart the causes of a low mAP, which all look alike in the error types, and choosing the next command."""
+
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from efficientdet.common.console import format_command, format_list
+from efficientdet.config.settings import DEFAULTS, Settings
+from efficientdet.data.index.dataset_index import Split
+from efficientdet.evaluation.error_analysis import max_per_key
+from efficientdet.evaluation.fast_coco_eval import find_overlaps
+from efficientdet.evaluation.metrics import Evaluation
+from efficientdet.evaluation.stored_dataset import DATASET_OPTIONS
+
+SMALL_SIDE = 16  # in input pixels: two cells of the finest feature map
+MAX_ADVISED_IMAGE_SIDE = 1536  # the input size of D7
+MAX_EXPORT_LOSS = 0.02  # in mAP50-95
+MIN_AP50_LOSS = 0.01  # An error type that costs less is not mentioned.
+LARGE_GAP = 0.15  # in mAP50-95, between two splits or two datasets
+MIN_CONTRADICTED = 0.05  # the fraction of the most confident detections that must contradict the labels
+HIGH_AP50 = 0.95  # mAP rises at the end of any run, as the learning rate decays. Here little is left to gain.
+_MIN_BOXES = 5  # Fewer are no evidence.
+
+
+@dataclass(frozen=True, eq=False)
+class RunFacts:
+    """What is known about the training of a model."""
+
+    checkpoint: Path  # the model itself, or the checkpoint that it was exported from
+    step: int
+    settings: Settings
+    folder: Path | None  # None if the checkpoint has left its run folder
+    history: list[dict[str, Any]]  # the epoch, step and AP of each validation; empty without `folder`
+    is_own_dataset: bool  # whether the evaluated split belongs to the dataset that it was trained on
+    train_sample: Evaluation | None = None  # on some of its training images
+    swapped_classes: dict[str, list[str]] = field(default_factory=dict)  # from `find_swapped_classes`
+
+    @property
+    def val_ap(self) -> float | None:
+        """The checkpoint's mAP in its validation during training."""
+        return next((line["AP"] for line in self.history if line["step"] == self.step), None)
+
+
+@dataclass(frozen=True, eq=False)
+class ModelFacts:
+    """What is known about an evaluated model."""
+
+    path: Path
+    is_export: bool
+    classes: tuple[str, ...]
+    input_size: tuple[int, int]
+    tile: int | None  # in this evaluation
+    stored_tile: int | None
+    dataset: Settings | None  # None if the ground truth is a single annotation file
+    run: RunFacts | None = None
+
+    def input_sides(self, split: Split) -> np.ndarray:
+        """Return the (M,) square root of the area of each non-crowd box of `split`, in input pixels."""
+        return np.sqrt(split.box_sizes_at(self.input_size, self.tile).prod(axis=1))
+
+
+def diagnose(evaluation: Evaluation, facts: ModelFacts) -> str | None:
+    """Return the main cause of the errors in `evaluation` with the next command, if the `facts` point to one.
+
+    Only one is named, because each cause can produce the symptoms of those that are tested after it.
+    """
+    tests = (
+        _export_loss,
+        _unfinished_run,
+        _mirrored_classes,
+        _small_objects,
+        _other_domain,
+        _label_errors,
+        _overfitting,
+        _undertraining,
+    )
+    return next(filter(None, (test(evaluation, facts) for test in tests)), None)
+
+
+def _export_loss(evaluation: Evaluation, facts: ModelFacts) -> str | None:
+    if not facts.is_export:
+        return None
+    run = facts.run
+    ap = evaluation.metrics["AP"]
+    split_flags = [] if evaluation.split.name == "val" else ["--split", evaluation.split.name]
+    checkpoint = run.checkpoint if run else "CHECKPOINT"
+    command = format_command(
+        "compare", checkpoint, facts.path, *_dataset_flags(facts), *_tile_flags(facts), *split_flags
+    )
+    if run is None or run.val_ap is None or not run.is_own_dataset or split_flags:
+        return (
+            "This is an export, and conversion or quantization may have lowered its mAP. Before you change the data, "
+            f"compare it with its checkpoint: {command}"
+        )
+    if run.val_ap - ap > MAX_EXPORT_LOSS:
+        return (
+            f"The export has lost accuracy, if the data and the settings are unchanged: its mAP50-95 is {ap:.3f}, "
+            f"and its checkpoint reached {run.val_ap:.3f} in validation. If so, export it again in a higher "
+            f"--precision, and without --agnostic_nms. To confirm the loss: {command}"
+        )
+    return None
+
+
+def _unfinished_run(evaluation: Evaluation, facts: ModelFacts) -> str | None:
+    run = facts.run
+    if run is None or not run.history or run.settings.es_patience or not run.settings.num_epochs:
+        return None
+    if (epoch := run.history[-1]["epoch"]) >= run.settings.num_epochs or run.settings.time_budget:
+        return None
+    return (
+        f"The model is undertrained: its run has validated only {epoch:.0f} of {run.settings.num_epochs} epochs. If it "
+        f"has stopped, finish it: {format_command('train', '--resume', run.folder)}"
+    )
+
+
+def _mirrored_classes(evaluation: Evaluation, facts: ModelFacts) -> str | None:
+    swapped = facts.run.swapped_classes if facts.run else {}
+    if not swapped or evaluation.metrics["errors"]["class"]["AP50_lost"] < MIN_AP50_LOSS:
+        return None
+    names = format_list(name for each in swapped.values() for name in each)
+    command = _fine_tune_command(facts, *(item for key in swapped for item in (f"--{key}", 0)))
+    return (
+        f"Some classes are mirror images of each other ({names}), and flipping the training images taught the model "
+        f"to confuse them. Train without that flip: {command}"
+    )
+
+
+def _small_objects(evaluation: Evaluation, facts: ModelFacts) -> str | None:
+    """Either most objects are tiny, or the model finds the larger ones much more often than the small ones."""
+    sides = facts.input_sides(evaluation.split)
+    found = evaluation.found()
+    is_small = sides < SMALL_SIDE
+    if np.median(sides) < SMALL_SIDE / 2 and evaluation.metrics["AP"] < 0.5:
+        evidence = f"half of them are under {np.median(sides):.1f} pixels"
+    elif is_small.mean() >= 0.25 and min(is_small.sum(), (~is_small).sum()) >= _MIN_BOXES:
+        small_recall, large_recall = found[is_small].mean(), found[~is_small].mean()
+        if large_recall < 0.5 or small_recall > 0.6 * large_recall:
+            return None
+        evidence = (
+            f"{is_small.mean():.0%} of them are under {SMALL_SIDE} pixels, and their recall is {small_recall:.2f}, "
+            f"compared with {large_recall:.2f} for the others"
+        )
+    else:
+        return None
+    cause = "The objects are too small at the input size {}x{}: {}.".format(*facts.input_size, evidence)
+    factor = min(SMALL_SIDE / np.median(sides[is_small]), 4)
+    size = [math.ceil(side * max(factor, 1.5) / 32) * 32 for side in facts.input_size]
+    if max(size) > MAX_ADVISED_IMAGE_SIDE:
+        tile = round((facts.tile or np.median(evaluation.split.sizes.max(axis=1))) / max(factor, 1.5))
+        command = format_command("eval", "-w", facts.path, *_dataset_flags(facts), "--tile", max(tile, 128))
+        return f"{cause} Try tiles: {command}"
+    return f"{cause} Train at a larger size: {_fine_tune_command(facts, '--image_size', '{}x{}'.format(*size))}"
+
+
+def _other_domain(evaluation: Evaluation, facts: ModelFacts) -> str | None:
+    run = facts.run
+    ap = evaluation.metrics["AP"]
+    if run is None or run.is_own_dataset or facts.dataset is None or run.val_ap is None or run.val_ap - ap < LARGE_GAP:
+        return None
+    return (
+        f"This dataset differs from the one in training: mAP50-95 is {ap:.3f} here, and was {run.val_ap:.3f} there. "
+        f"Fine-tune on it: {_fine_tune_command(facts)}"
+    )
+
+
+def _label_errors(evaluation: Evaluation, facts: ModelFacts) -> str | None:
+    for each in filter(None, (facts.run.train_sample if facts.run else None, evaluation)):
+        if (fraction := _contradicted_fraction(each)) >= MIN_CONTRADICTED:
+            flags = [*_dataset_flags(facts), *_tile_flags(facts)]
+            command = format_command("check", "-w", facts.path, *flags, "--output", "check")
+            return (
+                f"Some labels look wrong: in {each.split.name}, {fraction:.0%} of the most confident detections "
+                "clearly contradict them, although a model's own errors are rare at such scores. Review the labels "
+                f"that it suspects: {command}"
+            )
+    return None
+
+
+def _contradicted_fraction(evaluation: Evaluation) -> float:
+    """A weak model errs where it is unsure, but a wrong label is as likely under a high score as under a lower one.
+
+    So this returns the error rate among the most confident detections only if the model is sure of those errors, and
+    makes them almost as often as further down the ranking. Most of these detections must also be on labeled objects,
+    because a model can be sure and wrong everywhere on unfamiliar images.
+    """
+    results = evaluation.matches.results
+    num_gt = evaluation.matches.num_gt[0].sum()
+    is_tp, is_fp, _ = evaluation.analysis.outcomes(-np.inf)
+    is_fp[evaluation.analysis.errors("duplicate", -np.inf)[0]] = False
+    # Confidence is the lead over the next class on the same object, so that guessing between two classes has none.
+    top = np.flatnonzero(is_tp | is_fp)
+    top = top[np.argsort(-results.scores[top], kind="stable")[: 2 * num_gt]]
+    pairs = find_overlaps(results.boxes, results.image_indices, results.boxes[top], results.image_indices[top], 0.5)
+    pairs = pairs[results.labels[pairs.gt_idx] != results.labels[top[pairs.det_idx]]]
+    leads = results.scores[top] - max_per_key(pairs.det_idx, results.scores[pairs.gt_idx], len(top))
+    order, next_order = np.split(np.argsort(-leads, kind="stable")[:num_gt], [num_gt // 2])
+    errors = is_fp[top[order]]
+    on_object = ~errors | np.isin(top[order], evaluation.analysis.errors("class", -np.inf)[0])
+    if errors.sum() < _MIN_BOXES or on_object.mean() < 0.5:
+        return 0.0
+    is_sure = np.median(results.scores[top[order]][errors]) >= 0.5 and np.median(leads[order][errors]) >= 0.1
+    upper, lower = np.array_split(errors, 2)
+    is_even = upper.mean() >= lower.mean() / 2
+    # A few errors can miss the upper half by chance. If the next detections are mostly right, they are a larger sample.
+    if len(next_order) and (next_rate := is_fp[top[next_order]].mean()) < 0.5:
+        is_even |= errors.mean() >= next_rate / 2
+    return float(errors.mean()) if is_sure and is_even else 0.0
+
+
+def _overfitting(evaluation: Evaluation, facts: ModelFacts) -> str | None:
+    run = facts.run
+    if run is None or run.train_sample is None:
+        return None
+    ap, train_ap = evaluation.metrics["AP"], run.train_sample.metrics["AP"]
+    interval, train_interval = evaluation.metrics["AP_interval"], run.train_sample.metrics["AP_interval"]
+    if train_ap - ap < LARGE_GAP or (interval and train_interval and train_interval[0] < interval[1]):
+        return None
+    cause = (
+        f"The model overfits: mAP50-95 is {train_ap:.3f} on training images, but {ap:.3f} here. More training images "
+        "like those of this split help most."
+    )
+    if run.settings.augment == "strong":
+        return cause
+    return f"{cause} Or try stronger augmentation: {_fine_tune_command(facts, '--augment', 'strong')}"
+
+
+def _undertraining(evaluation: Evaluation, facts: ModelFacts) -> str | None:
+    run = facts.run
+    if run is None or evaluation.metrics["AP50"] >= HIGH_AP50:
+        return None
+    on_train = evaluation if run.is_own_dataset and evaluation.split.name == "train" else run.train_sample
+    evidence = []
+    if on_train is not None and (ap50 := _ap50_of_known_classes(on_train, facts)) < 0.7:
+        evidence.append(f"mAP50 is only {ap50:.3f} even on its training images")
+    if earlier := [line for line in run.history if line["step"] <= 0.7 * run.history[-1]["step"]]:
+        before, last = max(earlier, key=lambda line: line["AP"]), run.history[-1]
+        if last["AP"] - before["AP"] > max(0.02, 0.1 * before["AP"]):
+            evidence.append(
+                f"validation mAP50-95 still rose from {before['AP']:.3f} at epoch {before['epoch']:.0f} to "
+                f"{last['AP']:.3f} at epoch {last['epoch']:.0f}"
+            )
+    if not evidence:
+        return None
+    longer: list[object] = ["--num_epochs", 3 * (run.settings.num_epochs or 12)]
+    if budget := run.settings.time_budget:
+        longer = ["--time_budget", f"{math.ceil(3 * budget / 60)}m"]
+    if run.folder is None:
+        command = _fine_tune_command(facts, *longer)
+    else:
+        command = format_command("train", "--resume", run.folder, *longer)
+    return f"The model is undertrained: {', and '.join(evidence)}. Train for longer: {command}"
+
+
+def _ap50_of_known_classes(evaluation: Evaluation, facts: ModelFacts) -> float:
+    """More epochs cannot teach a class that the dataset has gained since training."""
+    aps = {name: each["AP50"] for name, each in evaluation.metrics["per_class"].items() if each["boxes"]}
+    return float(np.mean([ap for name, ap in aps.items() if name in facts.classes] or list(aps.values())))
+
+
+def _fine_tune_command(facts: ModelFacts, *flags: object) -> str:
+    weights = facts.run.checkpoint if facts.run else facts.path
+    return format_command("train", *_dataset_flags(facts), "-w", weights, *flags)
+
+
+def _tile_flags(facts: ModelFacts) -> list[object]:
+    return [] if facts.tile == facts.stored_tile else ["--tile", facts.tile or 0]
+
+
+def _dataset_flags(facts: ModelFacts) -> list[object]:
+    """The flags that name the evaluated dataset again."""
+    if (dataset := facts.dataset) is None:
+        return ["--data", "DATASET"]
+    flags: list[object] = [item for path in dataset.data_sources for item in ("--data", path)]
+    for key in DATASET_OPTIONS:
+        value = getattr(dataset, key)
+        if isinstance(value, dict):
+            value = ",".join(f"{old}={new or ''}" for old, new in value.items()) or None
+        if value != getattr(DEFAULTS, key):
+            flags += [f"--{key}", ",".join(value) if isinstance(value, tuple) else value]
+    return flags

@@ -1,0 +1,68 @@
+"""Export to ONNX."""
+
+from typing import Any
+
+import onnx
+import torch
+
+from efficientdet.errors import EfficientDetError
+from efficientdet.exporters.conv_graph import ConvGraph
+from efficientdet.exporters.graph import PostprocessGraph, export_detector, export_program
+from efficientdet.exporters.onnx_qdq import network_graph
+from efficientdet.exporters.options import ExportOptions
+from efficientdet.exporters.quantize import Calibration
+from efficientdet.inference.export_metadata import to_onnx_properties
+from efficientdet.model.efficientdet import EfficientDet
+from efficientdet.model.padded_postprocess import EXPORT_OUTPUTS, RAW_EXPORT_OUTPUTS
+from efficientdet.model.spec import ModelSpec
+
+OPSET = 18
+
+
+def convert(network: EfficientDet, options: ExportOptions, metadata: dict[str, Any]) -> bytes:
+    """Return the content of the .onnx file for `network`, in the float precision of `options` and with `metadata`."""
+    return _serialize(_to_onnx(export_detector(network, options), ["images"], network.spec, options), metadata)
+
+
+def convert_int8(
+    graph: ConvGraph, calibration: Calibration, spec: ModelSpec, options: ExportOptions, metadata: dict[str, Any]
+) -> bytes:
+    """Like `convert`, for the `graph` of the model `spec` and its `calibration`. Post-processing stays in float32."""
+    inputs = [torch.zeros(graph.num_anchors, size) for size in (graph.num_classes, 4)]
+    program = export_program(PostprocessGraph(spec, graph.grid_sizes, options), spec, inputs, options.batch_size)
+    model = _to_onnx(program, ["logits", "deltas"], spec, options)
+    network = network_graph(graph, calibration, options.batch_size or "batch")
+    connections = [(output.name, output.name) for output in network.output]
+    model.graph.CopyFrom(onnx.compose.merge_graphs(network, model.graph, connections, name=network.name, doc_string=""))
+    return _serialize(model, metadata)
+
+
+def _to_onnx(
+    program: torch.export.ExportedProgram, input_names: list[str], spec: ModelSpec, options: ExportOptions
+) -> onnx.ModelProto:
+    try:
+        onnx_program: Any = torch.onnx.export(
+            program,
+            input_names=input_names,
+            output_names=EXPORT_OUTPUTS if options.graph_nms else RAW_EXPORT_OUTPUTS,
+            opset_version=OPSET,
+            dynamo=True,
+            verbose=False,
+        )
+    except torch.onnx.OnnxExporterError as error:
+        raise EfficientDetError(
+            f"torch cannot convert this model (backbone {spec.backbone}) to ONNX. Try --format pt2. {error!s:.600}"
+        ) from error
+    model = onnx_program.model_proto
+    for node in model.graph.node:
+        del node.metadata_props[:]  # These are stack traces, which contain local paths.
+    del model.graph.value_info[:]  # Runtimes infer the shapes, and the traced shape of NMS is only a placeholder.
+    if options.batch_size is None:
+        for value in (*model.graph.input, *model.graph.output):
+            value.type.tensor_type.shape.dim[0].dim_param = "batch"
+    return model
+
+
+def _serialize(model: onnx.ModelProto, metadata: dict[str, Any]) -> bytes:
+    onnx.helper.set_model_props(model, to_onnx_properties(metadata))
+    return model.SerializeToString()

@@ -1,0 +1,22 @@
+"""Export to a torch.export program (.pt2)."""
+
+import io
+import json
+from typing import Any
+
+import torch
+
+from efficientdet.exporters.graph import export_detector
+from efficientdet.exporters.options import ExportOptions
+from efficientdet.inference.export_metadata import METADATA_FILE
+from efficientdet.model.efficientdet import EfficientDet
+
+
+def convert(network: EfficientDet, options: ExportOptions, metadata: dict[str, Any]) -> bytes:
+    """Return the content of the .pt2 file for `network` and `options`, with `metadata` as an extra file."""
+    program = export_detector(network, options)
+    for node in program.graph.nodes:
+        node.meta.pop("stack_trace", None)  # It contains local paths.
+    buffer = io.BytesIO()
+    torch.export.save(program, buffer, extra_files={METADATA_FILE: json.dumps(metadata)})
+    return buffer.getvalue()

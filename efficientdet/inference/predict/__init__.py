@@ -1,0 +1,1 @@
+"""The `predict` command: finding its sources, reading video, and writing its files."""

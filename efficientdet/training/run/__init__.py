@@ -1,0 +1,1 @@
+"""The run folder: creating it, saving to it and resuming from it."""

@@ -1,0 +1,280 @@
+"""Deciding between a new run, a resumed run and a new stage of a run, and loading what it starts from."""
+
+import math
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from efficientdet.common.console import log
+from efficientdet.config.parsers import AUTO, format_duration
+from efficientdet.config.project import TrainRequest
+from efficientdet.config.recipes import RECIPES, SCHEDULE_KEYS, Origin, apply_recipe
+from efficientdet.config.settings import (
+    AUTO_KEYS,
+    OPTIONS,
+    Settings,
+    override_settings,
+    parse_settings,
+    serialize_settings,
+    with_model_name,
+)
+from efficientdet.data.index.dataset_index import DatasetIndex
+from efficientdet.data.tiled_dataset import epoch_size
+from efficientdet.errors import InputError
+from efficientdet.model.efficientdet import EfficientDet
+from efficientdet.model.spec import ModelSpec
+from efficientdet.training.logger import IMAGENET_FALLBACK, RANDOM_FALLBACK
+from efficientdet.training.model_setup import fit_spec_to_dataset
+from efficientdet.training.run.recovery import load_saved_run
+from efficientdet.training.run.run_folder import can_resume, check_no_run_in, lock_folder, newest_run
+from efficientdet.training.run.train_state import BudgetState, TrainState
+from efficientdet.weights.checkpoint import Checkpoint
+from efficientdet.weights.convert.yaed import newest_yaed_checkpoint, parse_epoch_and_step
+from efficientdet.weights.paths import BEST, LAST
+from efficientdet.weights.pretrained import build_network
+
+PER_COMMAND_SETTINGS = ("output", "resume", "max_time")  # A run does not remember these.
+
+
+@dataclass(frozen=True)
+class ResumePlan:
+    """Which run a command trains. It is decided before the dataset is read."""
+
+    settings: Settings  # for a resumed stage, with the values that the recipe chose for it
+    user_values: dict[str, Any]  # every setting that the user gave this run, now or earlier
+    project_values: dict[str, Any]  # the project file as it was last read, to detect edits
+    folder: Path | None = None  # None for a new run, whose folder is created once it is ready to train
+    checkpoint: Checkpoint | None = None  # the last.pth that is resumed
+    new_stage: bool = False
+    is_copy: bool = False  # `--resume RUN --output OTHER` has copied RUN to `folder`
+    start_epoch: int = 0  # of a YAED run that a new run continues
+    start_step: int = 0
+    notice: str = ""  # what to tell the user about this decision
+
+    @property
+    def saved(self) -> dict[str, Any]:
+        """The training state in the checkpoint. It is empty for a new run."""
+        return (self.checkpoint and self.checkpoint.training) or {}
+
+
+@dataclass(frozen=True)
+class RunStart:
+    """What training starts from. Rank 0 prepares it, and sends it to the other ranks."""
+
+    network: EfficientDet
+    config: dict[str, Any]  # the value of every setting, with the recipe's choices and the model's own
+    origin: Origin = "none"
+    state: TrainState = field(default_factory=TrainState)
+    fingerprints: dict[str, str] = field(default_factory=dict)  # of the train and val splits
+    open_keys: tuple[str, ...] = ()  # of `config`. A time budget decides their values, so they are not stored.
+
+
+def plan_resume(request: TrainRequest, stack: ExitStack) -> ResumePlan:
+    """Decide which run `request` means. The folder of a resumed run stays locked until `stack` closes."""
+    values = dict(request.values)
+    if wants_last := str(values.get("load_weights")) == "last":
+        del values["load_weights"]
+    settings = Settings(**values)
+    if not (wants_last or settings.resume):
+        return _plan_new_run(request, values)
+    if (file := _find_checkpoint(settings)) is not None:
+        folder = settings.output or file.parent
+        if folder.resolve() == file.parent.resolve():
+            stack.enter_context(lock_folder(folder))
+            saved_run = load_saved_run(file)
+            plan = _plan_resumed_run(request, folder, file, saved_run.checkpoint)
+            saved_run.restore()
+            return plan
+        check_no_run_in(folder)
+        saved_run = load_saved_run(file)
+        plan = _plan_resumed_run(request, folder, file, saved_run.checkpoint)
+        stack.enter_context(lock_folder(folder))
+        saved_run.copy_to(folder)
+        return replace(plan, is_copy=True)
+    searched = settings.output or settings.runs_folder
+    if not wants_last:
+        return _plan_new_run(request, values, f"Nothing to resume in {searched}, so a new run starts.")
+    if (file := newest_yaed_checkpoint(settings.runs_folder)) is None:
+        raise InputError(f"-w last: there is no checkpoint in {searched}. Leave it out to start a new run.")
+    notice = f"Continuing from YAED's {file}, in a new run folder."
+    return _plan_new_run(request, values | {"load_weights": file}, notice, *(parse_epoch_and_step(file) or ()))
+
+
+def state_if_finished(plan: ResumePlan) -> TrainState | None:
+    """If `plan` resumes a run that has nothing left to train, say so and return its state."""
+    settings = plan.settings
+    if not plan.saved:
+        return None
+    state = TrainState.from_dict(plan.saved["state"])
+    if plan.new_stage:
+        state.budget = BudgetState()
+    patience = 0 if plan.new_stage else settings.es_patience
+    num_epochs = settings.num_epochs or math.inf
+    if not state.is_finished(num_epochs, patience):
+        return None
+    if state.best_epoch is None:
+        raise InputError(
+            f"{plan.folder} has done {state.epoch} epochs but has not been validated yet. Give --num_epochs "
+            f"{state.epoch + 1} or more, or score its {LAST} with eval."
+        )
+    if state.out_of_patience(patience):
+        log.info(
+            "%s has finished: it stopped early, at epoch %d. --es_patience 0 resumes it.", plan.folder, state.epoch
+        )
+    elif state.epoch < num_epochs:
+        log.info(
+            "%s has finished its time budget. Another --time_budget trains it further, for that long.", plan.folder
+        )
+    else:
+        log.info("%s has finished its %d epochs. A higher --num_epochs trains it further.", plan.folder, state.epoch)
+    return state
+
+
+def prepare_start(plan: ResumePlan, index: DatasetIndex) -> RunStart:
+    """Build or restore the network and the state for `plan`, and apply the recipe for the dataset `index`."""
+    settings = plan.settings
+    train_split = index.splits["train"]
+    if plan.checkpoint is None:
+        torch.manual_seed(settings.seed)
+        network, origin = build_network(
+            settings, index.classes, index.category_ids, lambda spec: fit_spec_to_dataset(spec, settings, index)
+        )
+        state = TrainState(step=plan.start_step, epoch=plan.start_epoch, stage_start=plan.start_epoch)
+        state.hints_given += _weights_fallbacks(settings, network.spec, origin)
+        if settings.head_only and origin != "detector":
+            log.warning("--head_only freezes a BiFPN that has never been trained. Use it with COCO weights or -w.")
+    else:
+        origin = plan.saved["origin"]
+        state = TrainState.from_dict(plan.saved["state"])
+        _check_dataset_changes(plan.checkpoint.spec.classes, plan.saved["data"], index, state)
+        if plan.folder and state.best_epoch is not None and not (plan.folder / BEST).exists():
+            log.warning("%s is missing, so the next validation counts as the best one.", plan.folder / BEST)
+            state.best_ap = state.best_epoch = None
+        network = replace(plan.checkpoint, spec=plan.checkpoint.spec.with_overrides(settings)).network()
+        if plan.new_stage:
+            has_new_budget = settings.time_budget != plan.checkpoint.settings.get("time_budget")
+            state.start_stage(
+                epoch_size(train_split, network.spec.tile), restart_clock=has_new_budget or state.budget.is_spent
+            )
+        log.info("Resuming %s at step %d, in epoch %d.", plan.folder, state.step, state.epoch + 1)
+        if settings.time_budget:
+            seconds_left = max(round(settings.time_budget - state.budget.seconds_used), 0)
+            log.info("The time budget has %s left.", format_duration(seconds_left))
+    mosaic_fraction = train_split.mosaic_fraction(network.spec.image_size, network.spec.tile)
+    num_images = epoch_size(train_split, network.spec.tile)
+    config = apply_recipe(settings, num_images, origin, state.stage_start, mosaic_fraction)
+    open_keys = tuple(key for key in SCHEDULE_KEYS if settings.time_budget and getattr(settings, key) is None)
+    return RunStart(network, config | network.spec.to_settings(), origin, state, dataset_fingerprints(index), open_keys)
+
+
+def dataset_fingerprints(index: DatasetIndex) -> dict[str, str]:
+    """Return a hash of the annotations of the train and val splits of `index`."""
+    return {name: index.splits[name].fingerprint() for name in ("train", "val")}
+
+
+def _weights_fallbacks(settings: Settings, spec: ModelSpec, origin: Origin) -> list[str]:
+    """The name of the warning, if `--pretrained auto` has started from weaker weights than it wanted."""
+    if settings.pretrained != "auto" or origin == "detector":
+        return []
+    if origin == "none":
+        return [RANDOM_FALLBACK]
+    wanted_coco = spec.backbone == spec.size.backbone and RECIPES[settings.recipe].coco_pretrained
+    return [IMAGENET_FALLBACK] if wanted_coco else []
+
+
+def _check_dataset_changes(
+    saved_classes: tuple[str, ...], saved_fingerprints: dict[str, str], index: DatasetIndex, state: TrainState
+) -> None:
+    if index.classes != saved_classes:
+        raise InputError(
+            f"The dataset's classes have changed since this run began: {list(saved_classes)} are now "
+            f"{list(index.classes)}. Start a new run from its weights with -w."
+        )
+    fingerprints = dataset_fingerprints(index)
+    if saved_fingerprints["train"] != fingerprints["train"]:
+        log.warning("The training data has changed since the last save. The run continues with the new data.")
+    if saved_fingerprints["val"] != fingerprints["val"]:
+        log.warning("The validation data has changed since the last save, so the best mAP and the patience are reset.")
+        state.best_ap = state.best_epoch = state.ap_to_beat = None
+        state.validations_without_gain = 0
+
+
+def _plan_new_run(
+    request: TrainRequest, values: dict[str, Any], notice: str = "", epoch: int = 0, step: int = 0
+) -> ResumePlan:
+    settings = Settings(**values)
+    if settings.output is not None:
+        check_no_run_in(settings.output)
+    if settings.num_epochs is not None and settings.num_epochs <= epoch:
+        raise InputError(f"{settings.load_weights} is at epoch {epoch}, and --num_epochs counts those. Raise it.")
+    return ResumePlan(settings, values, request.project_values, start_epoch=epoch, start_step=step, notice=notice)
+
+
+def _find_checkpoint(settings: Settings) -> Path | None:
+    if isinstance(settings.resume, Path):
+        file = settings.resume / LAST if settings.resume.is_dir() else settings.resume
+        if not (can_resume(file.parent) if file.name == LAST else file.is_file()):
+            raise InputError(f"--resume: {file} does not exist. Give a run folder or its {LAST}.")
+        return file
+    folder = settings.output or newest_run(settings.runs_folder)
+    return folder / LAST if folder is not None and can_resume(folder) else None
+
+
+def _plan_resumed_run(request: TrainRequest, folder: Path, file: Path, checkpoint: Checkpoint) -> ResumePlan:
+    if (saved := checkpoint.training) is None:
+        raise InputError(f"{file} holds weights only. Resume from a run's {LAST}, or start a new run with -w.")
+    stored, user_values = (parse_settings(each, str(file)) for each in (checkpoint.settings, saved["asked"]))
+    overrides = with_model_name(_find_overrides(request, saved["in_file"], stored))
+    # The run has made its choice for `auto` already.
+    decided = {key for key in AUTO_KEYS if stored.get(key) or user_values.get(key) == AUTO}
+    overrides = {key: value for key, value in overrides.items() if not (key in decided and value == AUTO)}
+    old, new = serialize_settings(with_model_name(stored)), serialize_settings(overrides)
+    old = {"time_budget": 0.0, "tile": 0} | old
+    changes = {key: f"{key} {old.get(key, 'auto')} -> {new[key]}" for key in overrides if new[key] != old.get(key)}
+    if forbidden := [text for key, text in changes.items() if OPTIONS[key].change == "fixed"]:
+        raise InputError(
+            f"{folder}: a resumed run cannot change these: {'; '.join(forbidden)}. "
+            f"Leave them as they were, or start a new run from its weights with -w {file}."
+        )
+    user_values = _apply_overrides(user_values, overrides)
+    values = _apply_overrides(stored, overrides)
+    if stage_changes := [text for key, text in changes.items() if OPTIONS[key].change == "stage"]:
+        # The recipe chooses again every value that the user has left open.
+        values = {key: value for key, value in values.items() if OPTIONS[key].change != "stage"} | user_values
+        if "num_epochs" not in overrides and saved["epochs_done"] >= stored.get("num_epochs", math.inf):
+            values.pop("num_epochs", None)
+            user_values.pop("num_epochs", None)
+        elif "num_epochs" not in overrides and "num_epochs" in stored and not values.get("time_budget"):
+            values["num_epochs"] = stored["num_epochs"]
+    return ResumePlan(
+        Settings(**values),
+        user_values,
+        request.project_values or saved["in_file"],
+        folder,
+        checkpoint,
+        new_stage=bool(stage_changes),
+        notice=f"A new stage begins: {'; '.join(stage_changes)}." if stage_changes else "",
+    )
+
+
+def _find_overrides(request: TrainRequest, old_project: dict[str, Any], stored: dict[str, Any]) -> dict[str, Any]:
+    """The flags, and the edited lines of the project file. An unchanged line does not undo an earlier flag."""
+    edited = {key for key, value in request.project_values.items() if old_project.get(key) != value}
+    keys = (request.flag_keys | edited | set(PER_COMMAND_SETTINGS)) - {"load_weights", "pretrained"}
+    overrides = {key: value for key, value in request.values.items() if key in keys}
+    has_dataset = request.settings.has_dataset
+    if has_dataset and (keys & {"data", "data_path"} or not all(map(Path.exists, Settings(**stored).data_sources))):
+        overrides["data"] = request.settings.resolved_data
+    return overrides
+
+
+def _apply_overrides(old: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    outdated = set(PER_COMMAND_SETTINGS)
+    if overrides.keys() & {"device", "devices"}:
+        outdated.add("num_gpus")
+    if "num_gpus" in overrides:
+        outdated |= {"device", "devices"}
+    return override_settings({key: value for key, value in old.items() if key not in outdated}, overrides)

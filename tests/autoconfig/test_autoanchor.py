@@ -1,0 +1,41 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from efficientdet.autoconfig.autoanchor import coverage, fit_anchors, image_size_for_small_boxes
+from efficientdet.model.spec import ModelSpec
+
+SPEC = ModelSpec.standard(0, "a")
+
+
+def boxes(width, height, spread=0.2, count=500):
+    return np.array([width, height]) * np.exp(np.random.default_rng(0).normal(0, spread, (count, 2)))
+
+
+@pytest.mark.parametrize("sizes", [boxes(60, 60), boxes(400, 300), np.vstack([boxes(40, 50), boxes(200, 120)])])
+def test_good_anchors_are_kept(sizes):
+    assert fit_anchors(sizes, SPEC) == SPEC.anchors
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        boxes(8, 8, 0.05),
+        boxes(200, 20),
+        np.vstack([boxes(200, 20), boxes(20, 200)]),
+        np.vstack([boxes(14, 14, 0.1, 700), boxes(90, 90)]),
+    ],
+    ids=["tiny", "bars", "bars both ways", "small and large"],
+)
+def test_bad_anchors_are_fitted_and_stay_nine(sizes):
+    fitted = fit_anchors(sizes, SPEC)
+    assert coverage(sizes, SPEC) < 0.7 < 0.9 < coverage(sizes, replace(SPEC, anchors=fitted))
+    assert fitted.per_cell == 9 and fitted == fit_anchors(sizes[::-1], SPEC)
+    assert fit_anchors(sizes, replace(SPEC, anchors=fitted)) == fitted
+
+
+def test_the_suggested_image_size_is_large_enough():
+    sizes = boxes(2, 2)
+    width, height = image_size_for_small_boxes(sizes, SPEC)
+    assert image_size_for_small_boxes(sizes * width / 512, replace(SPEC, image_size=(width, height))) is None

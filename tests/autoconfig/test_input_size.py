@@ -1,0 +1,109 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from efficientdet.autoconfig.input_size import padding_advice, recommend_input, with_fitted_input
+from efficientdet.config.settings import Settings, parse_settings
+from efficientdet.data.index.build import load_dataset
+from efficientdet.model.spec import ModelSpec
+
+
+@pytest.fixture(scope="module")
+def split_of(few_shapes):
+    """Makes a split with these image sizes. Every image has a square box of each of `sides`, in a class of its own."""
+    real = load_dataset(Settings(data=few_shapes)).splits["train"]
+
+    def make(sizes, sides=(100,)):
+        count = len(sizes) * len(sides)
+        return replace(
+            real,
+            sizes=np.array(sizes, np.int32),
+            offsets=np.arange(0, count + 1, len(sides)),
+            boxes=np.tile([[0.0, 0, side, side] for side in sides], (len(sizes), 1)),
+            labels=np.tile(range(len(sides)), len(sizes)),
+            crowd=np.zeros(count, bool),
+        )
+
+    return make
+
+
+def fit(split, **flags):
+    settings = Settings(**parse_settings(flags))
+    spec = with_fitted_input(ModelSpec.standard(settings.model, "abc").with_overrides(settings), settings, split)
+    return spec, recommend_input(spec, settings, split)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "model", "expected"),
+    [
+        ([(1920, 1080)], "d0", (512, 288)),
+        ([(1920, 1080)], "lite0", (320, 192)),
+        ([(480, 640)], "d0", (384, 512)),
+        ([(1920, 1080), (640, 480)], "d0", (512, 384)),
+        ([(1920, 1080)] * 9 + [(1080, 1920)], "d0", (512, 512)),
+        ([(1920, 1080)] * 99 + [(1080, 1920)], "d0", (512, 288)),
+        ([(2000, 1)], "d0", (512, 32)),
+    ],
+)
+def test_auto_drops_the_padding_and_keeps_the_resolution(split_of, sizes, model, expected):
+    spec, problems = fit(split_of(sizes), model=model, image_size="Auto")
+    assert (spec.image_size, problems) == (expected, [])
+
+
+def test_the_default_stays_square_and_padding_is_reported_with_a_flag_that_keeps_the_resolution(split_of):
+    wide = split_of([(1920, 1080)])
+
+    def advice(split, **flags):
+        return padding_advice(fit(split, **flags)[0], Settings(**parse_settings(flags)), split)
+
+    spec, problems = fit(wide)
+    assert (spec.image_size, problems) == ((512, 512), [])
+    assert advice(wide).startswith("44% of the input is padding. A new run with --image_size auto (512x288) ")
+    assert "--image_size 1024x576 " in advice(wide, image_size=1024)
+    assert advice(wide, image_size="1024x576") is advice(split_of([(640, 480)])) is None
+
+
+def test_the_size_for_small_boxes_has_no_padding_and_solves_the_problem(split_of):
+    split = split_of([(1920, 1080)], [12])
+    (problem,) = fit(split)[1]
+    assert (problem.severity, problem.fix) == ("warning", "Train with --image_size 960x544.")
+    assert fit(split, image_size="960x544")[1] == []
+
+
+@pytest.mark.parametrize(
+    ("size", "sides", "flags", "expected"),
+    [
+        ((8000, 6000), [40], {}, ((512, 512), 1280)),
+        ((8000, 6000), [40], {"image_size": 256}, ((256, 256), 640)),
+        ((8000, 6000), [6], {}, ((512, 512), 512)),
+        ((8000, 4000), [40], {"image_size": "auto"}, ((512, 512), 1280)),
+        ((8000, 320), [40], {"image_size": "auto"}, ((512, 128), 1280)),
+        ((1600, 1200), [40], {"image_size": "auto"}, ((512, 384), None)),
+    ],
+)
+def test_the_automatic_tile_shows_small_boxes_at_16_pixels(split_of, size, sides, flags, expected):
+    spec, problems = fit(split_of([size], sides), tile="auto", **flags)
+    assert ((spec.image_size, spec.tile), problems) == (expected, [])
+
+
+def test_a_rare_class_counts_for_the_tile_but_a_single_box_does_not(split_of):
+    def tile_with(num_small):
+        split = split_of([(20_000, 20_000)], [20] * num_small + [100] * 500)
+        return fit(replace(split, labels=(split.boxes[:, 2] > 20).astype(int)), tile="auto")[0].tile
+
+    assert (tile_with(10), tile_with(1)) == (640, 3200)
+
+
+@pytest.mark.parametrize(
+    ("side", "flags", "kind"), [(16, {}, "small_boxes"), (16, {"tile": 7000}, "small_boxes"), (70, {}, "large_images")]
+)
+def test_tiles_are_recommended_for_huge_images(split_of, side, flags, kind):
+    split = split_of([(8000, 6000)], [side])
+    (problem,) = fit(split, **flags)[1]
+    spec, problems = fit(split, tile="auto")
+    assert (problem.kind, problem.fix, problems) == (
+        kind,
+        f"Train with --tile auto, which is --tile {spec.tile} here.",
+        [],
+    )

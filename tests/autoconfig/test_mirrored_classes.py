@@ -1,0 +1,38 @@
+import pytest
+
+from efficientdet.autoconfig.mirrored_classes import check_flips
+from efficientdet.config.settings import Settings
+from efficientdet.data.index.build import load_dataset
+from tests.data.glyphs import write_glyphs
+from tests.support import cli
+from tests.training.runs import train
+
+
+def found(folder, **settings):
+    problems = check_flips(load_dataset(Settings(data=folder)), Settings(**settings))
+    return {problem.fix: list(problem.records) for problem in problems}
+
+
+def test_each_flip_that_is_on_names_the_pairs_that_it_swaps(tmp_path):
+    write_glyphs(tmp_path, ["b", "d", "p", "<", ">", "A", "F"])
+    assert found(tmp_path) == {"Train with --flip 0.": ["c0 and c1", "c3 and c4"]}
+    assert found(tmp_path, flip=0, vertical_flip=0.5) == {"Train with --vertical_flip 0.": ["c0 and c2"]}
+    assert found(tmp_path, augment="none") == {}
+
+
+@pytest.mark.parametrize(
+    ("glyphs", "count"),
+    [(["F", "4"], 20), (["<", "<"], 20), (["<>", "<>"], 20), (["<>", "bd"], 20), (["<", ">"], 5)],
+    ids=["asymmetric", "alike", "mixed up", "both directions", "too few"],
+)
+def test_other_classes_are_not_reported(tmp_path, glyphs, count):
+    assert found(write_glyphs(tmp_path, glyphs, count)) == {}
+
+
+def test_check_and_train_name_the_flag(tmp_path):
+    (data := tmp_path / "data").mkdir()
+    write_glyphs(data, ["<", ">"])
+    message = "the wrong label (1): c0 and c1. Train with --flip 0."
+    assert message in cli("check", "--data", data).stdout
+    assert train(data, tmp_path / "a", max_time=0.001).stderr.count(message) == 1
+    assert "--flip" not in train(data, tmp_path / "b", max_time=0.001, flip=0).stderr
