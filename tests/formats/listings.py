@@ -1,6 +1,8 @@
 """Text listings of each stored format, with shapes instead of tensors. The tests rebuild the files from them.
 
-After raising a format's version, add its listing with `python -m tests.formats.listings tests/formats/N.yml`.
+After raising a format's version, add its listings with `python -m tests.formats.listings tests/formats/N.yml`, and the
+same for `N-sources.yml`. The first is a plain run. The second uses what a plain run leaves at its default: two sources,
+a held-out split, masked and renamed classes, 16-bit pixels, tiles and a time budget.
 The listing of a format that has been released never changes.
 """
 
@@ -21,7 +23,7 @@ from PIL import Image
 import efficientdet
 from efficientdet.inference.export_metadata import export_metadata, to_onnx_properties
 from efficientdet.weights.checkpoint import load_checkpoint
-from tests.support import TINY_BACKBONE
+from tests.support import TINY_BACKBONE, cli
 
 FOLDER = "FOLDER"  # stands for the folder that holds the dataset and the run
 IMAGE = (np.arange(48 * 64 * 3).reshape(48, 64, 3) ** 2 // 97 % 256).astype(np.uint8)
@@ -40,6 +42,28 @@ def write_dataset(folder):
         (folder / "annotations" / f"instances_{split}.json").write_text(json.dumps(labels))
         for image in labels["images"]:
             Image.fromarray(IMAGE).save(folder / split / image["file_name"])
+
+
+def write_sources(folder):
+    """Two sources of 16-bit images without splits, of which one lacks a class. They must never change either."""
+    for source, names in {"day": ("cat", "dog"), "night": ("cat", "dog", "hen")}.items():
+        (folder / source).mkdir(parents=True)
+        images, annotations = [], []
+        for n in range(10):
+            noise = (np.arange(64 * 96).reshape(64, 96) * (n + len(names) * 10 + 1)) ** 2 // 97 % 500
+            Image.fromarray((7000 + noise).astype(np.uint16)).save(folder / source / f"{source}_{n}.png")
+            images.append({"id": n, "file_name": f"{source}_{n}.png", "width": 96, "height": 64})
+            annotations.append({"id": n, "image_id": n, "category_id": n % len(names), "bbox": [4 * n, 8, 30, 32]})
+        categories = [{"id": n, "name": name} for n, name in enumerate(names)]
+        labels = {"images": images, "annotations": annotations, "categories": categories}
+        (folder / source / "labels.json").write_text(json.dumps(labels))
+
+
+def validation_images(weights, output):
+    """Return the ids of the images that `eval` scores, which tell the split that it uses."""
+    result = cli("eval", "-w", weights, "--output", output)
+    assert result.returncode == 0, result.stderr
+    return sorted({each["image_id"] for each in json.loads((output / "detections.json").read_text())})
 
 
 def read_listing(file, folder):
@@ -92,11 +116,25 @@ def _values(name, shape):
     return 1 + noise / 3 if len(shape) == 1 or name == "exp_avg_sq" else noise * (2.5 / noise[0].size) ** 0.5
 
 
-def _current_listing():
+def _train_plain(**settings):
     write_dataset(Path("pets"))
-    settings = {"backbone": TINY_BACKBONE, "pretrained": "none", "image_size": 64, "batch_size": 2, "device": "cpu"}
     for _ in range(3):  # One step each, so that the run is validated once and stops in the middle of epoch 2.
-        run = efficientdet.train(data="pets", output="run", resume=True, max_time=0.001, val_interval=1, **settings)
+        run = efficientdet.train(data="pets", batch_size=2, **settings)
+    return run
+
+
+def _train_on_sources(**settings):
+    write_sources(Path())
+    settings |= {"class_map": "hen=bird", "tile": 64, "time_budget": "10h", "num_epochs": 4, "batch_size": 8}
+    run = None
+    while not (run and run.metrics):
+        run = efficientdet.train(data=["day", "night"], **settings)
+    return run
+
+
+def _current_listing(train):
+    settings = {"backbone": TINY_BACKBONE, "pretrained": "none", "image_size": 64, "device": "cpu"}
+    run = train(output="run", resume=True, max_time=0.001, val_interval=1, **settings)
     stored = {file.name: torch.load(file, weights_only=True) for file in (run.best, run.last)}
     listing = {
         "texts": {name: (run.folder / name).read_text(encoding="utf-8") for name in ("config.yaml", "metrics.jsonl")},
@@ -104,6 +142,7 @@ def _current_listing():
         "checkpoints": without_tensors(stored),
     }
     write_run(listing, run.folder)
+    listing["validation"] = validation_images(run.best, Path("eval"))
     return {"detections": best_detections(run.best).round(5).tolist(), **listing}
 
 
@@ -116,7 +155,8 @@ if __name__ == "__main__":
     target = Path(sys.argv[1]).absolute()
     with tempfile.TemporaryDirectory() as temp_dir:
         os.chdir(temp_dir)
-        written = yaml.dump(_current_listing(), sort_keys=False, default_flow_style=None, width=110)
+        train = _train_on_sources if target.stem.endswith("-sources") else _train_plain
+        written = yaml.dump(_current_listing(train), sort_keys=False, default_flow_style=None, width=110)
         written = written.replace(str(Path.cwd()), FOLDER).replace(f".{socket.gethostname()}.", ".host.")
         os.chdir(target.parent)
     target.write_text(f"# Written by listings.py. Do not edit.\n{written}", encoding="utf-8")

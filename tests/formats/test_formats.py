@@ -13,10 +13,20 @@ import efficientdet
 from efficientdet.config.project import load_settings
 from efficientdet.inference.export_metadata import EXPORT_VERSION, export_metadata, to_onnx_properties
 from efficientdet.weights.checkpoint import load_checkpoint
-from tests.formats.listings import IMAGE, best_detections, read_listing, without_tensors, write_dataset, write_run
+from tests.formats.listings import (
+    IMAGE,
+    best_detections,
+    read_listing,
+    validation_images,
+    without_tensors,
+    write_dataset,
+    write_run,
+    write_sources,
+)
 from tests.support import cli
 
-LISTINGS = sorted(Path(__file__).parent.glob("*.yml"), key=lambda file: int(file.stem))
+LISTINGS = sorted(Path(__file__).parent.glob("*.yml"), key=lambda file: file.stem)
+NEWEST = max((file for file in LISTINGS if file.stem.isdecimal()), key=lambda file: int(file.stem))
 FREE_FORM = ("settings", "asked", "in_file", "lengths", "random")  # their keys depend on the run or the machine
 
 
@@ -26,6 +36,7 @@ def old(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("old")
     listing = read_listing(request.param, folder)
     write_dataset(folder / "pets")
+    write_sources(folder)
     write_run(listing, folder / "run")
     return listing, folder / "run"
 
@@ -62,13 +73,19 @@ def test_an_old_run_resumes(old, tmp_path):
     assert (tmp_path / "metrics.jsonl").read_text(encoding="utf-8") == listing["texts"]["metrics.jsonl"]
 
 
+def test_an_old_run_is_scored_on_its_own_split(old, tmp_path):
+    listing, run = old
+    assert validation_images(run / "best.pth", tmp_path) == listing.get("validation", [1, 2, 3])
+
+
 def test_an_old_runs_settings_are_a_project(old):
     assert load_settings(old[1] / "config.yaml", {})["image_size"] == (64, 64)
 
 
 def test_an_old_export_predicts(old, tmp_path):
     detections = efficientdet.load(write_export(tmp_path / "old.onnx", old[0]["export"]), device="cpu").predict(IMAGE)
-    assert (detections.names, detections.category_ids, detections.boxes.tolist()) == (["dog"], [2], [[4, 8, 30, 32]])
+    assert (detections.names, detections.boxes.tolist()) == (["dog"], [[4, 8, 30, 32]])
+    assert detections.category_ids == json.loads(old[0]["export"]["category_ids"])[1:2]
 
 
 def test_a_newer_export_is_refused(tmp_path):
@@ -86,7 +103,7 @@ def layout(value, path=""):
 
 def test_the_current_format_has_a_listing(trained_run, tmp_path):
     """If this fails, the layout has changed: raise its version, migrate the old one, and add a listing."""
-    newest = read_listing(LISTINGS[-1], tmp_path)
+    newest = read_listing(NEWEST, tmp_path)
     for name, listed in newest["checkpoints"].items():
         assert layout(without_tensors(torch.load(trained_run.folder / name, weights_only=True))) == layout(listed)
     assert layout(to_onnx_properties(export_metadata(load_checkpoint(trained_run.best).spec))) == layout(

@@ -53,6 +53,7 @@ def check(data, weights, folder):
     shutil.copy(min((copy / "train").iterdir()), min((copy / "val").iterdir()))
     return {
         "check --json": json_keys("check", "--data", copy, "--output", folder / "report"),
+        "check -w --json": json_keys("check", "--data", copy, "-w", weights),
         "check files": file_names(folder / "report"),
         "check --json when refused": json_keys("check", "--data", folder / "missing", status=2),
     }
@@ -64,8 +65,9 @@ def predict(data, weights, folder):
         write_video(folder / "video.mp4", [image.convert("RGB")] * 2)
     sources = [folder / "image.png", folder / "video.mp4"]
     output = folder / "output"
+    flags = ["--threshold", 0, "--coco", "--yolo", "--output", output]
     return {
-        "predict --json": json_keys("predict", "-w", weights, *sources, "--threshold", 0, "--coco", "--output", output),
+        "predict --json": json_keys("predict", "-w", weights, *sources, *flags),
         "predict files": file_names(output),
         "predict predictions.json": file_keys(output / "predictions.json"),
         "predict annotations.coco.json": file_keys(output / "annotations.coco.json"),
@@ -73,8 +75,22 @@ def predict(data, weights, folder):
 
 
 def benchmark(data, weights, folder):
-    return {"benchmark --json": json_keys("benchmark", "--data", data, *TINY_MODEL, "--batch_size", 2, "--steps", 2)}
+    return {
+        "benchmark --json": json_keys("benchmark", "--data", data, *TINY_MODEL, "--batch_size", 2, "--steps", 2),
+        "benchmark -w --json": json_keys("benchmark", "-w", weights, "--steps", 1),
+    }
+
+
+def compare(data, weights, folder):
+    return {"compare --json": json_keys("compare", weights, weights.with_name("last.pth"), "--data", data)}
 
 
 # Each takes a dataset, a trained checkpoint and an empty folder.
-QUICK_COMMANDS = {"train": train, "eval": evaluate, "check": check, "predict": predict, "benchmark": benchmark}
+QUICK_COMMANDS = {
+    "train": train,
+    "eval": evaluate,
+    "check": check,
+    "predict": predict,
+    "benchmark": benchmark,
+    "compare": compare,
+}

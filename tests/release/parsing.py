@@ -1,14 +1,21 @@
 """Parse flags and YAML without running a command. This is the only file in the folder that uses internal names."""
 
 from dataclasses import asdict
+from functools import cache
+from importlib import import_module
 from pathlib import Path
 from unittest import mock
 
+from efficientdet.cli.flags import Parser
 from efficientdet.config.project import load_settings
 from efficientdet.config.settings import Settings
 from tests.support import cli
 
-REQUIRED_ARGUMENTS = {"predict": ["image.jpg", "-w", "model.pth"], "export": ["-w", "model.pth"]}
+REQUIRED_ARGUMENTS = {
+    "predict": ["image.jpg", "-w", "model.pth"],
+    "export": ["-w", "model.pth"],
+    "compare": ["a.pth", "b.pth"],
+}
 
 
 def plain(value):
@@ -39,4 +46,13 @@ def parse_flags(command, *arguments):
     assert outcome.returncode == 0, outcome.stderr
     values = vars(run.call_args.args[0])
     settings = {key: values[key] for key in default_settings() if key in values}
-    return plain(values | load_settings(None, settings))
+    values |= load_settings(None, settings)
+    return plain(values | {flag: values[name] for flag, name in destinations(command).items() if name in values})
+
+
+@cache
+def destinations(command):
+    """Return the name under which the parser stores each long flag. Users never see those names."""
+    parser = Parser(command, "")
+    import_module(f"efficientdet.cli.{command}").add_arguments(parser)
+    return {flag[2:]: action.dest for action in parser._actions for flag in action.option_strings if flag[:2] == "--"}

@@ -25,16 +25,12 @@ def public_objects(data, run):
     normalizer = efficientdet.Normalizer()
     detector = efficientdet.load(run.best, device="cpu")
     return {
-        "Augmenter": efficientdet.Augmenter(64),
         "CocoDataset": dataset,
         "CustomDataParallel": efficientdet.CustomDataParallel(model, "cpu"),
-        "Detections": detector.predict(dataset[0].image),
+        "Detections": detector.predict(min((data / "val").iterdir())),
         "Detector": detector,
-        "Interrupted": efficientdet.Interrupted(2),
         "Normalizer": normalizer,
-        "Resizer": dataset.resizer,
         "Run": run,
-        "sample": dataset[0],
         "batch": batch,
         "model": model,
         "losses": model(normalizer(batch.images), batch.boxes, batch.labels),

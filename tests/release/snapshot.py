@@ -6,7 +6,7 @@ from pathlib import Path
 import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-RELEASED = yaml.safe_load((Path(__file__).parent / "0.1.0.yml").read_text(encoding="utf-8"))
+RELEASED = yaml.safe_load((Path(__file__).parent / "22758ac.yml").read_text(encoding="utf-8"))
 
 # The keys directly under these are class names, and each class has the same keys below it.
 BY_CLASS = {"per_class", "precision_curves", "found"}

@@ -23,7 +23,8 @@ def spellings(name):
 @pytest.mark.parametrize(("command", "name"), FLAGS)
 def test_a_flag_gives_the_same_value_in_every_spelling(command, name):
     flag = COMMANDS[command][name]
-    long_flags = [f"--{spelling}" for spelling in spellings(name)]
+    aliases = SETTINGS.get(name, {}).get("aliases", []) if "samples" not in flag else flag.get("aliases", [])
+    long_flags = [f"--{spelling}" for spelling in (*spellings(name), *aliases)]
     for text, value in (flag.get("samples") or SETTINGS[name]["samples"]).items():
         forms = [[each, text] for each in long_flags] + [[f"{each}={text}"] for each in long_flags]
         if "short" in flag:
@@ -59,7 +60,7 @@ def test_a_yaml_key_gives_the_same_value_in_every_spelling(key):
     samples = SETTINGS[key].get("samples", {}) | SETTINGS[key].get("yaml_samples", {})
     assert samples
     for text, value in samples.items():
-        for spelling in spellings(key):
+        for spelling in (*spellings(key), *SETTINGS[key].get("aliases", [])):
             assert parse_yaml(f"{spelling}: {text}")[key] == value, f"{spelling}: {text}"
 
 

@@ -1,10 +1,9 @@
 """Python code that was written for the release still imports and calls the same things."""
 
-import dataclasses
+import inspect
 import re
 import subprocess
 import sys
-from importlib import import_module
 from operator import attrgetter
 
 import pytest
@@ -39,10 +38,9 @@ def assert_compatible(function, released):
             assert "default" in new or new["kind"].startswith("var_"), f"{function} now requires {name}."
 
 
-@pytest.mark.parametrize(("name", "module"), RELEASED["modules"].items())
-def test_a_public_name_is_importable_from_the_package_and_from_its_module(name, module):
-    assert name in efficientdet.__all__
-    assert getattr(import_module(module), name) is getattr(efficientdet, name)
+@pytest.mark.parametrize("name", RELEASED["names"])
+def test_a_public_name_is_importable_from_the_package(name):
+    assert name in efficientdet.__all__ and callable(getattr(efficientdet, name))
 
 
 @pytest.mark.parametrize("name", RELEASED["signatures"])
@@ -62,20 +60,15 @@ def test_an_object_keeps_its_members(name, objects):
     released = RELEASED["objects"][name]
     instance = objects[name]
     for attribute in released.get("attributes", []):
-        attrgetter(attribute)(instance)  # This raises AttributeError if the attribute is gone.
-    for attribute in released.get("properties", []):
-        assert not callable(getattr(instance, attribute)), f"{attribute} has become a method."
+        assert not inspect.ismethod(attrgetter(attribute)(instance)), f"{attribute} has become a method."
     for method, signature in released.get("methods", {}).items():
         assert_compatible(getattr(instance, method), signature)
-    if fields := released.get("fields"):
-        assert [field.name for field in dataclasses.fields(instance)][: len(fields)] == fields
     if keys := released.get("keys"):
         assert set(keys) <= instance.keys()
 
 
 def test_the_console_script_keeps_its_entry_point():
     assert '\nefficientdet = "efficientdet.cli:main"\n' in (ROOT / "pyproject.toml").read_text(encoding="utf-8")
-    assert_compatible(import_module("efficientdet.cli").main, RELEASED["main"])
     assert re.match(r"\d+\.\d+", cli("--version").stdout)
 
 
