@@ -12,8 +12,7 @@ from efficientdet.common.files import cache_folder
 from efficientdet.model.backbone import pretrained_config
 from efficientdet.model.efficientdet import EfficientDet
 from efficientdet.model.timm_internals import hide_unexpected_keys_warning
-from efficientdet.weights.download import call_with_timeout, download, has_hash
-from efficientdet.weights.retry import DownloadError, TransientError, http_error, with_retries
+from efficientdet.weights.download import DownloadError, call_with_timeout, download, has_hash
 
 RELEASE_URL = "https://github.com/rwightman/efficientdet-pytorch/releases/download/v0.1"
 MIRROR_VARIABLE = "EFFICIENTDET_WEIGHTS_URL"
@@ -44,7 +43,7 @@ def download_coco_weights(model: str, cache_dir: Path | None, connect_timeout: f
     Args:
         model: The name of the model size.
         cache_dir: The cache folder, or None for the default.
-        connect_timeout: How many seconds to wait for each response of the server.
+        connect_timeout: How many seconds to wait for the server's first response.
     """
     name = COCO_FILES[model]
     hash_prefix = Path(name).stem.rpartition("-")[2]
@@ -74,27 +73,17 @@ def load_imagenet_weights(network: EfficientDet, connect_timeout: float) -> None
         if cached := _find_in_hub_cache(config):
             options["pretrained_cfg_overlay"] = {"file": cached}
         elif config.hf_hub_id:
-            with_retries(lambda: _check_hub_responds(config.hf_hub_id, connect_timeout))
-        pretrained = with_retries(lambda: _create_pretrained(name, options))
+            _check_hub_responds(config.hf_hub_id, connect_timeout)
+        with torch.random.fork_rng(devices=[]), hide_unexpected_keys_warning():
+            pretrained = timm.create_model(name, features_only=True, pretrained=True, **options)
     except Exception as error:  # Different releases of huggingface_hub raise the errors of different HTTP libraries.
-        reason = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+        cause = error.__cause__ if isinstance(error, FileNotFoundError) else None  # The Hub's own message is vague.
+        reason = str(cause or error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
         raise DownloadError(
             f"The ImageNet weights of {name} could not be loaded ({reason}). "
             f"To supply them by hand, {_manual_steps(config)}."
         ) from error
     network.backbone.body.load_state_dict(pretrained.state_dict())
-
-
-def _create_pretrained(name: str, options: dict[str, Any]) -> torch.nn.Module:
-    """Older releases of huggingface_hub give up after one 429 or 5xx response, so report those as transient."""
-    try:
-        with torch.random.fork_rng(devices=[]), hide_unexpected_keys_warning():
-            return timm.create_model(name, features_only=True, pretrained=True, **options)
-    except Exception as error:
-        for cause in (error, error.__cause__):
-            if (response := getattr(cause, "response", None)) is not None:
-                _raise_if_transient(response)
-        raise
 
 
 def _manual_steps(config: Any) -> str:
@@ -118,16 +107,9 @@ def _find_in_hub_cache(config: Any) -> str | None:
 def _check_hub_responds(repo_id: str, connect_timeout: float) -> None:
     """Send one request, for a file so small that even a mirror responds at once.
 
-    A redirect or "not found" is a response too. The download follows redirects itself, with a time limit for each.
+    Any status is a response. huggingface_hub follows redirects and retries by itself.
     """
     url = hf_hub_url(repo_id, "config.json")
     session: Any = get_session()  # It is from requests before huggingface_hub 1.0, and from httpx since.
     no_redirects = {"follow_redirects" if hasattr(session, "follow_redirects") else "allow_redirects": False}
-    _raise_if_transient(
-        call_with_timeout(connect_timeout, lambda: session.head(url, timeout=2 * connect_timeout, **no_redirects))
-    )
-
-
-def _raise_if_transient(response: Any) -> None:
-    if isinstance(error := http_error(response.status_code, response.headers.get("Retry-After")), TransientError):
-        raise error
+    call_with_timeout(connect_timeout, lambda: session.head(url, timeout=2 * connect_timeout, **no_redirects))

@@ -14,14 +14,13 @@ from efficientdet.model.spec import AnchorSpec, ModelSpec
 from efficientdet.weights.checkpoint import read_weights
 from efficientdet.weights.convert.class_names import COCO_CLASSES, infer_class_names
 from efficientdet.weights.convert.third_party import ThirdPartyCheckpoint
-from efficientdet.weights.download import READ_TIMEOUT
+from efficientdet.weights.download import READ_TIMEOUT, DownloadError
 from efficientdet.weights.model_zoo import download_coco_weights, load_imagenet_weights
-from efficientdet.weights.retry import DownloadError
 from efficientdet.weights.state_dict import transfer_weights
 
 FitSpec = Callable[[ModelSpec], ModelSpec]
 
-AUTO_CONNECT_TIMEOUT = 6.0  # seconds that `--pretrained auto` waits for each response before it falls back
+AUTO_CONNECT_TIMEOUT = 6.0  # seconds that `--pretrained auto` waits for a response before it falls back
 
 _IMAGENET_FALLBACK_WARNING = (
     "Falling back to ImageNet weights. Only the backbone is pretrained, so expect a lower mAP and train more epochs."

@@ -6,9 +6,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 from huggingface_hub import constants
+from huggingface_hub.utils import _http as hub_http
+from urllib3.util import retry
 
 from efficientdet.common.console import log
-from efficientdet.weights import retry
 from tests.weights.other_projects import effdet_network, yaed_weights
 from tests.weights.server import Server
 
@@ -32,9 +33,10 @@ def no_network(monkeypatch, tmp_path):
 
 @pytest.fixture(autouse=True)
 def waits(monkeypatch):
-    """The seconds that the library would have waited before each retry."""
+    """The seconds that urllib3 and huggingface_hub would have waited before each retry."""
     seconds = []
-    monkeypatch.setattr(retry, "time", SimpleNamespace(sleep=seconds.append, time=time.time))
+    for module in (retry, hub_http):
+        monkeypatch.setattr(module, "time", SimpleNamespace(**vars(time) | {"sleep": seconds.append}))
     return seconds
 
 

@@ -3,6 +3,7 @@
 import hashlib
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
 
 SLOW_SECONDS = 0.4
 
@@ -16,6 +17,7 @@ class Server(ThreadingHTTPServer):
         self.faults = []
         self.retry_after = None  # the header that goes with an HTTP status
         self.requests = []
+        self.proxy_login = None  # as the last request sent it
         self.released = threading.Event()  # ends a stall or a silence
 
     def __enter__(self):
@@ -35,6 +37,7 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         server = self.server
         server.requests.append(self.path)
+        server.proxy_login = self.headers["Proxy-Authorization"]
         fault = server.faults.pop(0) if server.faults else None
         if fault == "silent":
             server.released.wait()
@@ -50,7 +53,7 @@ class _Handler(BaseHTTPRequestHandler):
         if fault == "slow redirect":
             server.released.wait(SLOW_SECONDS)
             fault = "redirect"
-        body = server.files.get(self.path[1:])
+        body = server.files.get(urlsplit(self.path).path[1:])
         if fault == "redirect" or body is None:
             self.send_response(302 if fault == "redirect" else 404)
             self.send_header("Location", self.path)

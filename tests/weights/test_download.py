@@ -1,22 +1,23 @@
+import base64
 import hashlib
 import random
-import re
+import shutil
+import ssl
 import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from efficientdet.common import console
-from efficientdet.weights import download, model_zoo, retry
-from efficientdet.weights.retry import DownloadError
+from efficientdet.weights import download, model_zoo
+from efficientdet.weights.download import DownloadError
 from tests.support import environment
-from tests.weights.server import SLOW_SECONDS
+from tests.weights.server import SLOW_SECONDS, Server
 
 BODY = random.Random(0).randbytes(300_000)
 HASH = hashlib.sha256(BODY).hexdigest()[:8]
 NAME = f"weights-{HASH}.pth"
+PROBE = None  # no fault for the first request, which only checks that the server responds
 
 
 @pytest.fixture
@@ -42,38 +43,30 @@ def start_download(server, cached, connect_timeout):
 
 
 def left_in_cache(cached):
-    return [file.name for file in cached.parent.iterdir() if file.suffix not in (".lock", ".failed")]
-
-
-def wait_until(condition):
-    for _ in range(6000):
-        if condition():
-            return
-        time.sleep(0.01)
-    raise TimeoutError
+    return [file.name for file in cached.parent.iterdir() if file.suffix != ".lock"]
 
 
 def test_a_good_download_is_cached(server, cached):
-    server.faults = ["redirect"]  # as GitHub's releases do
+    server.faults = [PROBE, "redirect"]  # as GitHub's releases do
     assert fetch(cached) == fetch(cached) == cached
-    assert (cached.read_bytes(), len(server.requests), left_in_cache(cached)) == (BODY, 2, [NAME])
+    assert (cached.read_bytes(), len(server.requests), left_in_cache(cached)) == (BODY, 3, [NAME])
 
 
 @pytest.mark.parametrize(
     ("faults", "body", "message"),
     [
-        (["cut"] * retry.MAX_ATTEMPTS, BODY, "cut off after 150,000 of 300,000 bytes"),
+        (["cut"] * 4, BODY, "150000 bytes read, 150000 more expected"),
         ([], BODY[::-1], f"hash starts with .*, not {HASH}"),
         ([], None, "HTTP 404"),
-        ([503] * retry.MAX_ATTEMPTS, BODY, "HTTP 503"),
-        (["redirect"] * (download.MAX_REDIRECTS + 1), BODY, "redirected more than"),
-        (["stall"], BODY, "stalled"),
+        ([503] * 4, BODY, "HTTP 503"),
+        (["redirect"] * 11, BODY, "too many redirects"),
+        (["stall"], BODY, "timed out"),
         ([], BODY * 2, "not the published file"),
     ],
     ids=["cut off", "wrong hash", "404", "503", "redirect loop", "stalled", "too long"],
 )
 def test_a_bad_download_leaves_nothing_and_the_next_one_works(server, cached, monkeypatch, faults, body, message):
-    server.faults = list(faults)
+    server.faults = [PROBE, *faults]
     server.files[NAME] = body
     with monkeypatch.context() as patch, pytest.raises(DownloadError, match=message) as error:
         patch.setattr(download, "READ_TIMEOUT", 1 if "stall" in faults else 60)
@@ -92,31 +85,30 @@ def test_a_server_that_never_responds_times_out(server, cached):
 
 
 def test_a_mirror_that_is_no_url_is_reported(cached, monkeypatch):
-    monkeypatch.setenv(model_zoo.MIRROR_VARIABLE, "a folder")
-    with pytest.raises(DownloadError, match="unknown url type"):
+    monkeypatch.setenv(model_zoo.MIRROR_VARIABLE, "/mnt/weights")
+    with pytest.raises(DownloadError, match="does not start with http"):
         fetch(cached)
 
 
 @pytest.mark.parametrize("fault", ["cut", "close", 429, 500, 503])
 def test_a_transient_failure_is_retried_with_a_backoff(server, cached, waits, fault):
-    server.faults = [fault, "redirect", fault]
-    assert (fetch(cached).read_bytes(), waits) == (BODY, [0.5, 1])
+    server.faults = [PROBE, fault, fault, fault, "redirect"]
+    assert (fetch(cached).read_bytes(), waits) == (BODY, [1, 2])
 
 
 @pytest.mark.parametrize(
     ("header", "seconds"),
     [
-        ("7", 7),
-        ("86400", retry.MAX_RETRY_AFTER),
-        ("Fri, 01 Jan 2100 00:00:00 GMT", retry.MAX_RETRY_AFTER),
-        ("Sat, 01 Jan 2000 00:00:00 GMT", 0.5),
-        ("soon", 0.5),
+        ("7", [7]),
+        ("86400", [20]),
+        ("Fri, 01 Jan 2100 00:00:00 GMT", [20]),
+        ("Sat, 01 Jan 2000 00:00:00 GMT", []),
     ],
 )
 def test_retry_after_is_followed_within_a_limit(server, cached, waits, header, seconds):
-    server.faults = [429]
+    server.faults = [PROBE, 429]
     server.retry_after = header
-    assert (fetch(cached).read_bytes(), waits) == (BODY, [seconds])
+    assert (fetch(cached).read_bytes(), waits) == (BODY, seconds)
 
 
 def test_each_redirect_has_its_own_time_limit(server, cached):
@@ -140,7 +132,7 @@ def test_a_file_that_is_already_here_needs_no_server(server, cached, tmp_path, f
 
 def test_two_processes_download_once(server, cached):
     cached.parent.mkdir()
-    server.faults = ["stall"]
+    server.faults = ["stall"] * 3  # A probe has no body, so it does not stall.
     pair = [start_download(server, cached, connect_timeout=60) for _ in range(2)]
     first_words = sorted(process.stdout.readline().split(" ")[0] for process in pair)
     existed_too_early = cached.exists()
@@ -148,28 +140,43 @@ def test_two_processes_download_once(server, cached):
     for process in pair:
         process.communicate(timeout=60)
     assert (first_words, [process.returncode for process in pair]) == (["Downloading", "Waiting"], [0, 0])
-    assert (len(server.requests), cached.read_bytes(), existed_too_early) == (1, BODY, False)
+    assert (len(server.requests), cached.read_bytes(), existed_too_early) == (3, BODY, False)  # two of them probes
 
 
-def test_a_waiting_process_shows_the_progress(server, cached, logs, monkeypatch):
-    monkeypatch.setattr(sys.stderr, "isatty", lambda: False)
-    monkeypatch.setattr(console, "PROGRESS_LOG_INTERVAL", 0.5)
-    server.faults = ["stall"]
+def test_without_a_network_no_process_waits_for_another(server, cached, logs):
+    server.faults = ["silent"] * 3
     with ThreadPoolExecutor() as pool:
-        futures = [pool.submit(fetch, cached) for _ in range(2)]
-        wait_until(lambda: re.search(rf"{NAME}: 1\d\d,\d\d\d, ", logs.text))  # the downloader's lines have a total
-        server.released.set()
-    assert [each.result() for each in futures] == [cached, cached]
+        futures = [pool.submit(fetch, cached, 1.2) for _ in range(3)]
+    assert all("no response" in str(future.exception()) for future in futures)
+    assert "Waiting" not in logs.text
 
 
-def test_waiting_processes_share_a_failure_and_a_later_one_tries_again(server, cached, logs):
-    server.faults = ["silent"]
-    body = server.files.pop(NAME)
-    with ThreadPoolExecutor() as pool:
-        futures = [pool.submit(fetch, cached) for _ in range(3)]
-        wait_until(lambda: logs.text.count("Waiting") == 2)
-        server.released.set()
-    assert all("HTTP 404" in str(future.exception()) for future in futures)
-    assert len(server.requests) == 1
-    server.files[NAME] = body
-    assert (fetch(cached).read_bytes(), left_in_cache(cached)) == (BODY, [NAME])
+@pytest.mark.parametrize("scheme", ["http://", ""])
+def test_the_systems_proxy_is_used_with_its_login(server, cached, no_network, monkeypatch, scheme):
+    monkeypatch.setenv(model_zoo.MIRROR_VARIABLE, no_network)
+    monkeypatch.setenv("http_proxy", f"{scheme}ann:p%40ss@127.0.0.1:{server.server_port}")
+    with pytest.raises(DownloadError, match="refused"):  # no_proxy lists the host
+        fetch(cached)
+    monkeypatch.setenv("no_proxy", "")
+    assert fetch(cached).read_bytes() == BODY
+    assert server.requests[-1] == f"{no_network}/{NAME}"
+    assert base64.b64decode(server.proxy_login.removeprefix("Basic ")) == b"ann:p@ss"
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make a certificate")
+def test_the_systems_certificates_decide_which_server_is_trusted(cached, tmp_path, monkeypatch):
+    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
+    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=mirror"
+    options = ["-addext", "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate]
+    subprocess.run([*command.split(), *options], check=True, capture_output=True)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(certificate, key)
+    mirror = Server()
+    mirror.socket = context.wrap_socket(mirror.socket, server_side=True)
+    mirror.files[NAME] = BODY
+    monkeypatch.setenv(model_zoo.MIRROR_VARIABLE, mirror.url.replace("http", "https"))
+    with mirror:
+        with pytest.raises(DownloadError, match="certificate verify failed"):
+            fetch(cached)
+        monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
+        assert fetch(cached).read_bytes() == BODY

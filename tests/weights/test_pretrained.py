@@ -256,7 +256,7 @@ def test_with_no_network_auto_starts_from_scratch_and_says_how_to_supply_the_fil
 
 def test_the_advice_for_supplying_imagenet_weights_works(server, tmp_path, monkeypatch):
     server.faults = [503] * 20
-    with pytest.raises(InputError, match="HTTP 503") as error:
+    with pytest.raises(InputError, match="503 Service Unavailable") as error:
         build(backbone=TINY_BACKBONE, pretrained="imagenet")
     server.faults.clear()
     publish_imagenet(server, TINY_BACKBONE)
