@@ -15,8 +15,8 @@ MAX_ALIASES = 100
 MAX_VALUES = 50_000  # after expanding aliases
 
 _HARMLESS_TAG = re.compile(r"!|tag:yaml.org,2002:(str|int|float|bool|null|seq|map|python/tuple)")
-_NO_BREAK_SPACES = re.compile(r"(?:^|[:,-])[ \xa0]+")  # They come from text pasted from a web page.
-_QUOTED_WINDOWS_PATH = re.compile(r'(?:[:,-] +|\[)"(?:[A-Za-z]:|\.\.?)\\(?!\\)[^"\n]*"')
+_TAB = re.compile(r"(^ *\t[ \t]*)(?=[^\s#])|\t", re.MULTILINE)  # The group is an indentation.
+_QUOTED_WINDOWS_PATH = re.compile(r'(?:[:,-] +|\[)"(?:[A-Za-z]:|\.\.?)\\(?!\\)[^"\r\n]*"')
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
@@ -26,51 +26,23 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
 def parse_yaml(text: str, path: Path) -> dict[str, Any]:
     """Do what `read_yaml` does, for `text` that comes from the file `path`."""
-    text = _fix_common_mistakes(text)
+    text = _TAB.sub(lambda tab: tab[1] or " ", text)  # YAML allows a tab between tokens, but PyYAML does not.
+    text = _QUOTED_WINDOWS_PATH.sub(lambda path: path[0].replace("\\", "\\\\"), text)
     try:
         documents = [document for document in yaml.load_all(text, _LimitedLoader) if document]
     except InputError as error:
         raise InputError(f"{path}, {error}") from None
-    except yaml.MarkedYAMLError as error:
-        raise InputError(f"{path}, {_explain_syntax_error(error, text)}") from error
-    except yaml.reader.ReaderError as error:
-        line = text.count("\n", 0, error.position) + 1
-        raise InputError(f"{path}, line {line}: a control character, which YAML does not allow. Delete it.") from error
-    except (ValueError, OverflowError) as error:
-        raise InputError(f"{path}: a \\U escape is not a character. Put the text in single quotes.") from error
+    except (yaml.YAMLError, ValueError, OverflowError) as error:  # The last two come from an invalid \U escape.
+        cause = str(error).replace('in "<unicode string>", ', "")
+        raise InputError(
+            f"{path}: not valid YAML. Indent with spaces, put a space after each colon, and put a Windows path in "
+            f"single quotes.\n{cause}"
+        ) from error
     if len(documents) > 1:
         raise InputError(f"{path}: contains more than one document. Remove the `---` between them.")
     if not documents or not isinstance(documents[0], dict):
         raise InputError(f"{path}: expected lines of `key: value`, with a space after the colon.")
     return documents[0]
-
-
-def _fix_common_mistakes(text: str) -> str:
-    """Fix unambiguous mistakes: tabs that do not indent, no-break spaces, and "C:\\data" in double quotes."""
-    lines = []
-    for line in re.split(r"\r\n|\r|\n", text):
-        line = _NO_BREAK_SPACES.sub(lambda spaces: spaces[0].replace("\xa0", " "), line)
-        content = line.lstrip(" \t")
-        indent = line[: len(line) - len(content)] if content else ""
-        if content.startswith("#"):  # In a block scalar it is text, and needs its spaces.
-            indent = indent.partition("\t")[0]
-        lines.append(indent + content.replace("\t", " "))
-    return _QUOTED_WINDOWS_PATH.sub(lambda path: path[0].replace("\\", "\\\\"), "\n".join(lines))
-
-
-def _explain_syntax_error(error: yaml.MarkedYAMLError, text: str) -> str:
-    problem = error.problem or ""
-    started_earlier = error.context_mark and ("flow" in (error.context or "") or "expected ':'" in problem)
-    mark = error.context_mark if started_earlier else error.problem_mark
-    line_index = mark.line if mark else 0
-    line = "".join(text.split("\n")[line_index : line_index + 1])
-    if line.lstrip(" ").startswith("\t") or "'\\t'" in problem:
-        hint = "YAML does not allow tabs for indenting. Use spaces"
-    elif "escape" in problem:
-        hint = "a backslash in double quotes starts an escape sequence. Put the path in single quotes"
-    else:
-        hint = f"not valid YAML ({problem}). Check its brackets, quotes and indentation, and the space after each colon"
-    return f"line {line_index + 1} ({line.strip()[:60]!r}): {hint}."
 
 
 class _LimitedLoader(yaml.BaseLoader):
@@ -102,6 +74,8 @@ class _LimitedLoader(yaml.BaseLoader):
             key, value = self.construct_object(key_node), self.construct_object(value_node)
             if not isinstance(key, str):
                 _fail(key_node, "a key must be a plain name")
+            if "\xa0" in key[:1] or ":\xa0" in key:  # It looks like a space, but it would change the structure.
+                _fail(key_node, "a no-break space, as in text from a web page. Replace it with a space")
             if key == "<<":
                 for block in value if isinstance(value, list) else [value]:
                     if not isinstance(block, dict):
