@@ -1,6 +1,7 @@
 """Unpacking a dataset's .zip file into the cache. Every limit is checked before the first file is written."""
 
 import io
+import math
 import os
 import re
 import shutil
@@ -10,7 +11,6 @@ import zipfile
 import zlib
 from contextlib import suppress
 from pathlib import Path
-from typing import NoReturn
 
 from filelock import FileLock
 
@@ -27,13 +27,10 @@ ANY_RATIO_BYTES = 10**9  # Up to this unpacked size, the ratio is not limited.
 MAX_DIRECTORY_BYTES = 128 << 20  # of the archive's list of entries, which zipfile reads into memory
 MAX_PATH_PARTS = 32
 
-_ENTRY_SIGNATURE = b"PK\x01\x02"
 _ENCRYPTED_FLAG = 0x1
 _UTF8_FLAG = 0x800
-_UNICODE_PATH_FIELD = 0x7075
 # What zipfile raises for a damaged archive. A name with a null byte or invalid UTF-8 gives a ValueError.
 _DAMAGE = (zipfile.BadZipFile, zlib.error, struct.error, EOFError, NotImplementedError, OverflowError, ValueError)
-_UNPACK_IT = "Unpack it yourself, and give the folder to --data."
 
 Members = dict[str, zipfile.ZipInfo]  # the files to write, by their relative path with forward slashes
 
@@ -52,16 +49,23 @@ def unpack_zip(path: Path, cache: Path, problems: ProblemList) -> Path:
     try:
         with _ArchiveFile(path) as file, zipfile.ZipFile(file) as archive:
             file.is_listed = True
-            members = _without_top_folder(_list_members(path, archive, problems))
-            _check_members(path, members)
+            members = _without_top_folder(_list_members(archive, problems))
+            _check_members(members, path.stat().st_size)
             key = digest([(name, info.CRC, info.file_size) for name, info in members.items()])
             folder = cache.absolute() / "{}-{}".format(re.sub(r"\W", "_", path.stem)[:40], key)
             if not _is_complete(folder, members):
-                _unpack_once(path, archive, members, folder)
+                _unpack_once(archive, members, folder)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
     except _DAMAGE as error:
-        _refuse_damaged(path, error)
+        raise InputError(
+            f"{path}: not a zip file, or a damaged one ({error!s:.200}). Download or export it again."
+        ) from error
     except OSError as error:
-        raise InputError(f"{path}: cannot be read ({error.strerror or error}).") from error
+        raise InputError(
+            f"{path}: cannot be unpacked in {cache} ({error!s:.400}). Choose another --cache_dir, or unpack it "
+            "yourself."
+        ) from error
     with suppress(OSError):  # The cache may belong to another user.
         os.utime(folder)
     return folder
@@ -75,40 +79,33 @@ class _ArchiveFile(io.FileIO):
     def read(self, size: int | None = -1) -> bytes:
         if self.is_listed:
             return super().read(size)
-        if size is not None and size > MAX_DIRECTORY_BYTES:
-            raise InputError(
-                f"{self.name}: its list of files is larger than the limit of {MAX_DIRECTORY_BYTES:,} bytes. "
-                + _UNPACK_IT
-            )
+        _check_limit(size or 0, MAX_DIRECTORY_BYTES, "bytes in its list of files")
         data = super().read(size)
-        _check_count(self.name, data.count(_ENTRY_SIGNATURE))
+        _check_limit(data.count(b"PK\x01\x02"), MAX_ENTRIES, "files and folders")  # Each entry starts with this.
         return data
 
 
-def _check_count(path: object, count: int) -> None:
-    if count > MAX_ENTRIES:
-        raise InputError(f"{path}: holds more than the limit of {MAX_ENTRIES:,} files and folders. {_UNPACK_IT}")
+def _check_limit(value: int, limit: int, unit: str) -> None:
+    if value > limit:
+        raise InputError(f"has more than the limit of {limit:,} {unit}. Unpack it yourself, and give that to --data.")
 
 
-def _refuse_damaged(path: Path, cause: object) -> NoReturn:
-    raise InputError(f"{path}: not a zip file, or a damaged one ({cause!s:.200}). Download or export it again.")
-
-
-def _list_members(path: Path, archive: zipfile.ZipFile, problems: ProblemList) -> Members:
+def _list_members(archive: zipfile.ZipFile, problems: ProblemList) -> Members:
     """Leave out folders, links and what macOS adds. Of two entries with one name, the later is the newer."""
     members = {}
     links = []
     unknown_encoding = []
     for info in archive.infolist():
-        if (name := _unicode_name(info)) is None:
+        try:
+            name = _unicode_name(info)
+        except UnicodeDecodeError:  # It is in a legacy code page, which an archive does not identify.
             name = info.orig_filename
             unknown_encoding.append(name)
         name = name.replace("\\", "/")  # as Windows PowerShell writes them
         parts = [part for part in name.split("/") if part not in ("", ".")]
         if any(map(_leaves_folder, parts)):
-            raise InputError(f"{path}: the entry {name!r:.200} points outside the archive's folder. Export it again.")
-        if len(parts) > MAX_PATH_PARTS:
-            raise InputError(f"{path}: has folders deeper than the limit of {MAX_PATH_PARTS} levels. {_UNPACK_IT}")
+            raise InputError(f"the entry {name!r:.200} points outside the archive's folder. Export it again.")
+        _check_limit(len(parts), MAX_PATH_PARTS, "levels of folders")
         if not parts or name.endswith("/") or "__MACOSX" in parts or parts[-1].startswith(("._", ".DS_Store")):
             continue
         if stat.S_ISLNK(info.external_attr >> 16):
@@ -131,23 +128,15 @@ def _leaves_folder(part: str) -> bool:
     return part == ".."
 
 
-def _unicode_name(info: zipfile.ZipInfo) -> str | None:
-    """Return None for a name in a legacy code page, which an archive does not identify."""
-    if info.flag_bits & _UTF8_FLAG or info.orig_filename.isascii():
+def _unicode_name(info: zipfile.ZipInfo) -> str:
+    if info.flag_bits & _UTF8_FLAG:
         return info.orig_filename
     raw = info.orig_filename.encode("cp437")  # macOS and Linux write UTF-8 without setting the flag.
-    start = 0
-    while start + 4 <= len(info.extra):  # Windows tools add the UTF-8 name: a version, the old name's CRC, the name.
-        kind, size = struct.unpack_from("<HH", info.extra, start)
-        field = info.extra[start + 4 : start + 4 + size]
-        if kind == _UNICODE_PATH_FIELD and field[5:] and field[:5] == struct.pack("<BL", 1, zlib.crc32(raw)):
-            raw = field[5:]
-            break
-        start += 4 + size
-    try:
-        return raw.decode("utf-8")
-    except UnicodeDecodeError:
-        return None
+    # Windows tools add a field: its id, its size, the version 1, the old name's CRC, and the name in UTF-8.
+    before, header, after = info.extra.partition(struct.pack("<BL", 1, zlib.crc32(raw)))
+    if header:
+        raw = after[: int.from_bytes(before[-2:], "little") - len(header)] or raw
+    return raw.decode("utf-8")
 
 
 def _without_top_folder(members: Members) -> Members:
@@ -158,37 +147,24 @@ def _without_top_folder(members: Members) -> Members:
     return {name.removeprefix(f"{top}/"): info for name, info in members.items()}
 
 
-def _check_members(path: Path, members: Members) -> None:
+def _check_members(members: Members, packed_bytes: int) -> None:
     """The declared sizes can be trusted here, because zipfile stops at an entry's declared size."""
     if not members:
-        raise InputError(f"{path}: holds no files. Export it again.")
+        raise InputError("holds no files. Export it again.")
     folders: set[str] = set()
     for name, info in members.items():
-        if info.flag_bits & _ENCRYPTED_FLAG:
-            raise InputError(f"{path}: is encrypted. {_UNPACK_IT}")
         # zipfile does not limit the memory for the other methods, in which a few bytes can expand to gigabytes.
-        if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-            raise InputError(f"{path}: is compressed with another method than deflate. {_UNPACK_IT}")
+        if info.flag_bits & _ENCRYPTED_FLAG or info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            raise InputError("is encrypted, or compressed with another method than deflate. Unpack it yourself.")
         while (name := name.rpartition("/")[0]) and name not in folders:
             folders.add(name)
-        _check_count(path, len(members) + len(folders))
-    if both := folders & members.keys():
-        _refuse_damaged(path, f"{min(both)!r} is both a file and a folder")
-    packed = path.stat().st_size
-    unpacked = sum(info.file_size for info in members.values())
-    if unpacked > MAX_UNPACKED_BYTES:
-        raise InputError(
-            f"{path}: unpacks to {unpacked:,} bytes, more than the limit of {MAX_UNPACKED_BYTES:,}. {_UNPACK_IT}"
+        _check_limit(len(members) + len(folders), MAX_ENTRIES, "files and folders")
+    unpacked_bytes = sum(info.file_size for info in members.values())
+    _check_limit(unpacked_bytes, MAX_UNPACKED_BYTES, "bytes when unpacked")
+    if unpacked_bytes > ANY_RATIO_BYTES:
+        _check_limit(
+            math.ceil(unpacked_bytes / packed_bytes), MAX_COMPRESSION_RATIO, "times its own size when unpacked"
         )
-    if unpacked > max(ANY_RATIO_BYTES, MAX_COMPRESSION_RATIO * packed):
-        raise InputError(
-            f"{path}: unpacks to {unpacked:,} bytes, more than the limit of {MAX_COMPRESSION_RATIO} times its own "
-            "size. If you trust it, unpack it yourself, and give the folder to --data."
-        )
-    if sum(info.compress_size for info in members.values()) > packed:
-        _refuse_damaged(path, "its entries are larger than the file")
-    if not all(0 <= info.header_offset < packed for info in members.values()):
-        _refuse_damaged(path, "an entry lies outside the file")
 
 
 def _is_complete(folder: Path, members: Members) -> bool:
@@ -199,40 +175,28 @@ def _is_complete(folder: Path, members: Members) -> bool:
         return False
 
 
-def _unpack_once(path: Path, archive: zipfile.ZipFile, members: Members, folder: Path) -> None:
+def _unpack_once(archive: zipfile.ZipFile, members: Members, folder: Path) -> None:
     """The folder gets its name only when it is complete. What a killed process left is removed by the next one."""
     partial = folder.with_suffix(".partial")
-    try:
-        with FileLock(folder.with_suffix(".lock")):
-            if _is_complete(folder, members):
-                return
-            for stale in (partial, folder):
-                if stale.exists():
-                    shutil.rmtree(stale)
-            _remove_unused(folder.parent)
-            needed = sum(info.file_size for info in members.values())
-            if needed > (free := shutil.disk_usage(folder.parent).free):
-                raise InputError(
-                    f"{path}: unpacks to {needed:,} bytes, but {folder.parent} has only {free:,} free. "
-                    "Free some space, or choose another --cache_dir."
-                )
-            try:
-                _write_members(path, archive, members, partial)
-                partial.rename(folder)
-            finally:
-                shutil.rmtree(partial, ignore_errors=True)
-    except FileExistsError as error:
-        raise InputError(
-            f"{path}: two entries are the same file on this system, {Path(error.filename).name!r}. Rename one."
-        ) from error
-    except OSError as error:
-        raise InputError(
-            f"{path}: cannot be unpacked in {folder.parent} ({error.strerror or error}). Choose another --cache_dir, "
-            "or unpack it yourself."
-        ) from error
+    with FileLock(folder.with_suffix(".lock")):
+        if _is_complete(folder, members):
+            return
+        for other in folder.parent.iterdir():
+            with suppress(OSError):  # Another process removed it first, or it belongs to another user.
+                if other in (partial, folder) or (other.is_dir() and age_in_days(other) > MAX_UNUSED_DAYS):
+                    shutil.rmtree(other)
+        needed = sum(info.file_size for info in members.values())
+        if needed > shutil.disk_usage(folder.parent).free:
+            raise OSError(f"it needs {needed:,} bytes of free space")
+        try:
+            _write_members(archive, members, partial)
+            partial.rename(folder)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
 
 
-def _write_members(path: Path, archive: zipfile.ZipFile, members: Members, folder: Path) -> None:
+def _write_members(archive: zipfile.ZipFile, members: Members, folder: Path) -> None:
+    """`ZipFile.extract` would let two names that differ only in case overwrite each other on macOS and Windows."""
     with Progress("Unpacking", len(members)) as progress:
         for name, info in members.items():
             target = folder / name
@@ -240,12 +204,5 @@ def _write_members(path: Path, archive: zipfile.ZipFile, members: Members, folde
             with archive.open(info) as packed, target.open("xb") as file:
                 shutil.copyfileobj(packed, file)
                 if file.tell() != info.file_size:
-                    _refuse_damaged(path, f"{name!r} is shorter than its declared size")
+                    raise EOFError(f"{name!r} is shorter than its declared size")
             progress.advance()
-
-
-def _remove_unused(cache: Path) -> None:
-    for folder in cache.iterdir():
-        with suppress(OSError):  # Another process removed it first, or it belongs to another user.
-            if folder.is_dir() and age_in_days(folder) > MAX_UNUSED_DAYS:
-                shutil.rmtree(folder)
