@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+SITE_PACKAGES := "import sysconfig; print(sysconfig.get_path('purelib'))"
 
 .PHONY: demo test test-slow test-runtimes gpu-check
 
@@ -18,9 +19,9 @@ test: .venv/.dev
 test-slow: .venv/.dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile -m slow
 
-# The runtimes are large, and need other versions of some packages, so they get their own environment.
+# The runtimes are large, and pin some packages, so they get their own environment. It takes torch from .venv.
 test-runtimes: .venv-runtimes/.installed
-	.venv-runtimes/bin/pytest tests/runtimes
+	OMP_NUM_THREADS=1 .venv-runtimes/bin/python -m pytest -n 2 --dist loadgroup tests/runtimes
 
 gpu-check: .venv/.dev
 	$(BIN)/python utils/gpu_check.py
@@ -36,7 +37,8 @@ $(BIN)/python:
 	$(BIN)/pip install -e ".[dev,onnx,video,tune]"
 	touch $@ .venv/.core
 
-.venv-runtimes/.installed: pyproject.toml
-	$(PYTHON) -m venv .venv-runtimes
+.venv-runtimes/.installed: .venv/.dev
+	$(BIN)/python -m venv .venv-runtimes
+	$(BIN)/python -c $(SITE_PACKAGES) > "$$(.venv-runtimes/bin/python -c $(SITE_PACKAGES))/base.pth"
 	.venv-runtimes/bin/pip install -e ".[onnx,tflite,runtimes]"
 	touch $@

@@ -1,6 +1,8 @@
 """The memory and CPU cores that this process can use within its container's limits, and malloc tuning."""
 
+import atexit
 import ctypes
+import gc
 import math
 import os
 import platform
@@ -46,10 +48,15 @@ def usable_cores() -> int:
 
 
 def tune_malloc() -> None:
-    """Stop glibc from returning each large tensor to the kernel. The page faults would take half of a step on a CPU.
+    """Stop glibc from returning each large tensor to the kernel, and make full garbage collections rare.
+
+    The page faults would take half of a step on a CPU. The collections, which walk all of torch's objects, would take a
+    quarter of the time that a process needs to start and to exit.
 
     This affects the whole process, so only our own commands and processes call it. Importing the library does not.
     """
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)
+    atexit.register(gc.freeze)
     if platform.system() == "Linux" and platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)

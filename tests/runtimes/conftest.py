@@ -13,7 +13,9 @@ from tests.support import TINY_BACKBONE, cli
 sys.modules["openvino_telemetry"] = None  # OpenVINO sends no usage data if it cannot import this.
 
 
-@pytest.fixture(scope="session", params=["d0", "lite0"])
+@pytest.fixture(
+    scope="session", params=[pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in ("d0", "lite0")]
+)
 def checkpoint(request, shapes, tmp_path_factory):
     """A trained model with a non-square input, and without box voting, which most runtimes' examples leave out."""
     run = efficientdet.train(
