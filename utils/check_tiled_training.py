@@ -35,7 +35,7 @@ def paste_sheets(dataset: efficientdet.CocoDataset) -> Iterator[Sample]:
             left, top = position % GRID_SIZE * width, position // GRID_SIZE * height
             sheet[top : top + sample.size[1], left : left + sample.size[0]] = sample.image
             boxes.append(sample.boxes + np.array([left, top] * 2))
-        yield Sample(sheet, np.concatenate(boxes), np.concatenate([sample.labels for sample in samples]))
+        yield Sample(np.concatenate(boxes), np.concatenate([sample.labels for sample in samples]), image=sheet)
 
 
 def main() -> int:

@@ -136,7 +136,7 @@ def _synthetic_batch(num_images: int, spec: ModelSpec, num_boxes: int) -> Batch:
         corners = rng.uniform(0, 0.75, (num_boxes, 2))
         boxes = np.hstack([corners, corners + rng.uniform(0.05, 0.25, (num_boxes, 2))]) * (spec.image_size * 2)
         image = rng.integers(0, 256, (*spec.image_size[::-1], 3), np.uint8)
-        return Sample(image, boxes, rng.integers(0, len(spec.classes), num_boxes))
+        return Sample(boxes, rng.integers(0, len(spec.classes), num_boxes), image=image)
 
     return collate([sample() for _ in range(num_images)]) if num_images else empty_batch(spec.image_size)
 

@@ -23,8 +23,8 @@ class Movable(Protocol):
     def to(self, device: torch.device) -> Any:
         """Return the batch on `device`."""
 
-    def all_tensors(self) -> Iterable[torch.Tensor]:
-        """Return every tensor of the batch."""
+    def tensors(self) -> dict[str, torch.Tensor]:
+        """Return every tensor of the batch, by name."""
 
 
 BatchT = TypeVar("BatchT", bound=Movable)
@@ -231,6 +231,6 @@ def prefetch_to_device(device: torch.device, batches: Iterable[BatchT]) -> Itera
             moved = batch.to(device)
         compute_stream = torch.cuda.current_stream(device)
         compute_stream.wait_stream(copy_stream)
-        for tensor in moved.all_tensors():
+        for tensor in moved.tensors().values():
             tensor.record_stream(compute_stream)
         yield moved

@@ -12,7 +12,7 @@ from efficientdet.data.collate import Batch, collate
 from efficientdet.data.images.image_cache import ImageCache
 from efficientdet.data.index.build import load_dataset
 from efficientdet.data.index.dataset_index import DatasetIndex, Split
-from efficientdet.data.transforms import Augmenter, Resizer, Sample, rescale_boxes
+from efficientdet.data.transforms import Augmenter, Resizer, Sample
 from efficientdet.errors import InputError
 
 _AUGMENTATION_STREAM = 1  # keeps these random numbers independent of the sampler's
@@ -25,7 +25,7 @@ class CocoDataset(torch.utils.data.Dataset[Sample]):
 
     Args:
         data: What `--data` takes, a list of several such sources, or a dataset's index. If a source lacks some of the
-            classes, samples and batches have a `class_mask`, which the model takes after the labels.
+            classes, samples and batches have a `class_mask`.
         split: `train`, `val` or `test`.
         augmenter: It is applied first. None means no augmentation.
         resizer: It letterboxes each image to the input size. Batching needs it, unless there is an augmenter.
@@ -63,11 +63,6 @@ class CocoDataset(torch.utils.data.Dataset[Sample]):
             width, height = (side * augmenter.scale_jitter[1] for side in augmenter.size)
             self.image_cache = ImageCache(self.split, index.levels, (width, height), jpeg_draft=True)
 
-    @property
-    def pixels(self) -> ImageCache:
-        """The former name of `image_cache`."""
-        return self.image_cache
-
     def __len__(self) -> int:
         return len(self.split)
 
@@ -94,15 +89,15 @@ class CocoDataset(torch.utils.data.Dataset[Sample]):
         return int(self._partner_cdfs[self.split.source_indices[index]].searchsorted(rng.random(), side="right"))
 
     def _load(self, index: int) -> Sample:
-        image = self.image_cache[index]
-        boxes, labels = self.split.ground_truth(index)
-        boxes = rescale_boxes(boxes, self.split.sizes[index], image.shape[1::-1])
-        return Sample(image, boxes, labels, index, self._class_mask(index))
+        sample = annotate(self.split, index, self.image_cache[index])
+        return sample.rescale(self.split.sizes[index], sample.size)
 
-    def _class_mask(self, image_index: int) -> np.ndarray | None:
-        if self._class_masks is None or self.split.source_indices is None:
-            return None
-        return self._class_masks[self.split.source_indices[image_index]].copy()
+
+def annotate(split: Split, index: int, image: np.ndarray) -> Sample:
+    """Return `image` with the ground truth of image `index` of `split`, which is in original pixels."""
+    masks = split.class_masks()
+    class_mask = None if masks is None or split.source_indices is None else masks[split.source_indices[index]]
+    return Sample(*split.ground_truth(index), class_mask, image=image, index=index)
 
 
 def _partner_cdfs(split: Split, masks: np.ndarray) -> list[np.ndarray]:

@@ -22,22 +22,24 @@ class SharedBatch:
     """A batch in a buffer that its worker will reuse. It must be unpacked before the next batch is requested."""
 
     buffer: Tensor  # 1-D uint8
-    layout: list[tuple[torch.dtype, torch.Size]]  # of each of `views`: widest dtype first, for alignment
+    layout: dict[str, tuple[torch.dtype, torch.Size]]  # of each tensor of the batch: widest dtype first, for alignment
     indices: list[int]
 
     def unpack(self, copy: Callable[[Tensor], Tensor] = Tensor.clone) -> Batch:
         """Copy the batch out of the buffer, with the function `copy`."""
-        labels, boxes, images, *class_mask = map(copy, self.views())
-        return Batch(images, boxes, labels, self.indices, *class_mask)
+        return Batch(indices=self.indices, **{name: copy(view) for name, view in self.views().items()})
 
     def pin_memory(self) -> Batch:
         """Unpack the batch into pinned memory. The DataLoader's pinning thread calls this."""
         return self.unpack(Tensor.pin_memory)
 
-    def views(self) -> list[Tensor]:
-        """Return the labels, the boxes, the images and the class mask, if there is one, as views of the buffer."""
-        parts = self.buffer.split([dtype.itemsize * shape.numel() for dtype, shape in self.layout])
-        return [part.view(dtype).view(shape) for part, (dtype, shape) in zip(parts, self.layout, strict=True)]
+    def views(self) -> dict[str, Tensor]:
+        """Return the tensors of the batch by name, as views of the buffer."""
+        parts = self.buffer.split([dtype.itemsize * shape.numel() for dtype, shape in self.layout.values()])
+        return {
+            name: part.view(dtype).view(shape)
+            for part, (name, (dtype, shape)) in zip(parts, self.layout.items(), strict=True)
+        }
 
 
 @dataclass(eq=False)
@@ -49,11 +51,11 @@ class SharedBatchPool:
 
     def pack(self, batch: Batch) -> SharedBatch:
         """Copy `batch` into the next buffer."""
-        tensors = [each for each in (batch.labels, batch.boxes, batch.images, batch.class_mask) if each is not None]
-        buffer = self._next_buffer(sum(tensor.nbytes for tensor in tensors))
-        shared = SharedBatch(buffer, [(tensor.dtype, tensor.shape) for tensor in tensors], batch.indices)
-        for view, tensor in zip(shared.views(), tensors, strict=True):
-            view.copy_(tensor)
+        tensors = dict(sorted(batch.tensors().items(), key=lambda item: -item[1].itemsize))
+        buffer = self._next_buffer(sum(tensor.nbytes for tensor in tensors.values()))
+        shared = SharedBatch(buffer, {name: (each.dtype, each.shape) for name, each in tensors.items()}, batch.indices)
+        for name, view in shared.views().items():
+            view.copy_(tensors[name])
         return shared
 
     def _next_buffer(self, size: int) -> Tensor:

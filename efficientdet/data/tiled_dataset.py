@@ -6,7 +6,7 @@ import numpy as np
 
 from efficientdet.data.dataset import CocoDataset
 from efficientdet.data.index.dataset_index import DatasetIndex, Split
-from efficientdet.data.transforms import MIN_VISIBILITY, Augmenter, Resizer, Sample
+from efficientdet.data.transforms import Augmenter, Resizer, Sample, box_areas
 
 OBJECT_FRACTION = 0.8  # of the windows are placed around an object. The others are anywhere in the image.
 _MIN_BOX_IN_WHOLE_IMAGE = 4  # in input pixels
@@ -56,7 +56,7 @@ class TiledDataset(CocoDataset):
         is_window = index < self._num_windows
         sample = self._random_window(image_index, rng) if is_window else self._whole_image(image_index)
         if self.augmenter is None:
-            return self.resizer(replace(sample, boxes=sample.boxes.clip(0, np.array(sample.size * 2, np.float32))))
+            return self.resizer(sample.clip(sample.size))
 
         def another() -> Sample:
             return self._random_window(self._mosaic_partner(image_index, rng), rng)
@@ -86,7 +86,7 @@ class TiledDataset(CocoDataset):
         sample = drop_tiny_boxes(self._load(image_index), self.resizer.size)
         # Skipping pixels avoids a copy of the large image, and leaves enough of them for antialiasing.
         step = max(max(sample.size) // (4 * max(self.resizer.size)), 1)
-        return replace(sample, image=sample.image[::step, ::step], boxes=sample.boxes / step)
+        return replace(sample.map_boxes(lambda boxes: boxes / step), image=sample.image[::step, ::step])
 
 
 def build_train_set(
@@ -116,17 +116,14 @@ def max_boxes_per_window(split: Split, tile: int | None) -> int:
 
 def select_boxes_in(sample: Sample, window: np.ndarray) -> Sample:
     """Keep the boxes of `sample` that the (4,) xyxy `window` shows, in its pixels. They are not clipped."""
-    boxes = sample.boxes - np.tile(window[:2], 2)
-    visible = boxes.clip(0, np.tile(window[2:] - window[:2], 2))
-    keep = (visible[:, 2:] - visible[:, :2]).prod(1) > MIN_VISIBILITY * (boxes[:, 2:] - boxes[:, :2]).prod(1)
-    return replace(sample, boxes=boxes[keep].astype(np.float32), labels=sample.labels[keep])
+    shifted = sample.map_boxes(lambda boxes: boxes - np.tile(window[:2], 2))
+    return shifted.select_visible((window[2:] - window[:2]).tolist()).map_boxes(lambda boxes: boxes.astype(np.float32))
 
 
 def drop_tiny_boxes(sample: Sample, input_size: tuple[int, int]) -> Sample:
     """Drop the boxes that cannot be seen when all of `sample` is shrunk to `input_size`. The tiles find those."""
     scale = min(np.divide(input_size, sample.size))
-    keep = (sample.boxes[:, 2:] - sample.boxes[:, :2]).prod(1) * scale**2 >= _MIN_BOX_IN_WHOLE_IMAGE**2
-    return replace(sample, boxes=sample.boxes[keep], labels=sample.labels[keep])
+    return sample.select(box_areas(sample.boxes) * scale**2 >= _MIN_BOX_IN_WHOLE_IMAGE**2)
 
 
 def _epoch_items(split: Split, tile: int) -> tuple[np.ndarray, np.ndarray]:

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor, nn
 
+from efficientdet.common.ground_truth import GroundTruth
 from efficientdet.config import parsers
 from efficientdet.config.recipes import NO_AUGMENTATION
 from efficientdet.config.sizes import IMAGENET_MEAN, IMAGENET_STD
@@ -19,20 +20,29 @@ Boxes = TypeVar("Boxes", np.ndarray, Tensor)
 MIN_VISIBILITY = 0.2  # A cropped box is dropped unless more than this fraction of its area is visible.
 
 
-@dataclass(frozen=True, eq=False)
-class Sample:
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Sample(GroundTruth[np.ndarray]):
     """One image and its ground truth."""
 
     image: np.ndarray  # (H, W, 3) uint8 RGB
-    boxes: np.ndarray  # (M, 4) float32 xyxy in the pixels of `image`
-    labels: np.ndarray  # (M,) int64 from 0
     index: int = 0  # of the image in the dataset
-    class_mask: np.ndarray | None = None  # (C,) bool: the classes that the image is labeled for; None means all
 
     @property
     def size(self) -> tuple[int, int]:
         """The image's (width, height)."""
         return self.image.shape[1], self.image.shape[0]
+
+    def rescale(self, old_size: Sequence[int], new_size: Sequence[int]) -> "Sample":
+        """Map the ground truth from an image of `old_size` to one of `new_size` (width, height)."""
+        return self.map_boxes(lambda boxes: rescale_boxes(boxes, old_size, new_size))
+
+    def clip(self, size: Sequence[int]) -> "Sample":
+        """Clip the ground truth to an image of `size` (width, height)."""
+        return self.map_boxes(lambda boxes: boxes.clip(0, np.tile(size, 2).astype(boxes.dtype)))
+
+    def select_visible(self, size: Sequence[int]) -> "Sample":
+        """Keep the objects of which an image of `size` (width, height) shows enough. They are not clipped."""
+        return self.select(box_areas(self.clip(size).boxes) > MIN_VISIBILITY * box_areas(self.boxes))
 
 
 class Resizer:
@@ -51,8 +61,8 @@ class Resizer:
         """Letterbox the image of `sample`, and scale its boxes to match."""
         if sample.size == self.size:
             return sample
-        boxes = rescale_boxes(sample.boxes, sample.size, fitted_size(sample.size, self.size))
-        return replace(sample, image=self.letterbox(sample.image), boxes=boxes)
+        resized = sample.rescale(sample.size, fitted_size(sample.size, self.size))
+        return replace(resized, image=self.letterbox(sample.image))
 
     def letterbox(self, image: np.ndarray) -> np.ndarray:
         """Return the (H, W, 3) uint8 `image`, resized and padded to the input size."""
@@ -60,8 +70,6 @@ class Resizer:
         output = _solid_image(self.size, self.mean)
         output[:height, :width] = resize_image(image, (width, height))
         return output
-
-    on_canvas = letterbox  # its former name
 
     def to_original(self, boxes: Boxes, original_size: Sequence[int]) -> Boxes:
         """Map (M, 4) xyxy `boxes` from input pixels to an image of `original_size` (width, height), and clip them."""
@@ -115,13 +123,14 @@ class Augmenter:
             regions = [(0, 0, x, y), (x, 0, width, y), (0, y, x, height), (x, y, width, height)]
             parts = list(zip([sample, another(), another(), another()], regions, strict=True))
         output = _solid_image(self.size, self.mean)
-        boxes, labels = zip(*(self._paste(output, part, region, rng) for part, region in parts), strict=True)
-        return replace(sample, image=output, boxes=np.concatenate(boxes), labels=np.concatenate(labels))
+        pasted = [self._paste(output, part, region, rng) for part, region in parts]
+        boxes = np.concatenate([part.boxes for part in pasted])
+        return replace(sample, image=output, boxes=boxes, labels=np.concatenate([part.labels for part in pasted]))
 
     def _paste(
         self, output: np.ndarray, sample: Sample, region: tuple[int, int, int, int], rng: np.random.Generator
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Paste a random view of `sample` into the xyxy `region` of `output`. Return its visible boxes and labels."""
+    ) -> Sample:
+        """Paste a random view of `sample` into the xyxy `region` of `output`. Return its ground truth in there."""
         left, top, right, bottom = region
         region_size = (right - left, bottom - top)
         scale = rng.uniform(*self.scale_jitter)
@@ -146,13 +155,10 @@ class Augmenter:
         output[y : y + height, x : x + width] = image
 
         box_scale = width / (columns.stop - columns.start), height / (rows.stop - rows.start)
-        corners = (sample.boxes.reshape(-1, 2, 2) - (columns.start, rows.start)) * box_scale
-        for axis, side in enumerate((width, height)):
-            if flips[axis]:
-                corners[..., axis] = side - corners[:, ::-1, axis]
-        visible = np.minimum(np.maximum(corners, 0), (width, height))
-        keep = _areas(visible) > MIN_VISIBILITY * _areas(corners)
-        return (visible[keep] + (x, y)).reshape(-1, 4).astype(np.float32), sample.labels[keep]
+        view = sample.map_boxes(lambda boxes: (boxes - (columns.start, rows.start) * 2) * (box_scale * 2))
+        view = view.map_boxes(lambda boxes: _flip_boxes(boxes, (width, height), flips))
+        view = view.select_visible((width, height)).clip((width, height))
+        return view.map_boxes(lambda boxes: (boxes + (x, y) * 2).astype(np.float32))
 
 
 class Normalizer(nn.Module):
@@ -202,6 +208,11 @@ def rescale_boxes(boxes: np.ndarray, old_size: Sequence[int], new_size: Sequence
     return (boxes.reshape(-1, 4) * (scale_x, scale_y, scale_x, scale_y)).astype(np.float32)
 
 
+def box_areas(boxes: np.ndarray) -> np.ndarray:
+    """Return the (M,) areas of (M, 4) xyxy `boxes`."""
+    return (boxes[:, 2:] - boxes[:, :2]).prod(1)
+
+
 def _solid_image(size: tuple[int, int], color: Sequence[float]) -> np.ndarray:
     row = np.tile(np.array([round(255 * channel) for channel in color], np.uint8), (1, size[0], 1))
     return row.repeat(size[1], 0)
@@ -226,8 +237,8 @@ def _shift_onto(crop: slice, start: float, end: float, side: int, rng: np.random
     return slice(first, first + length)
 
 
-def _areas(corners: np.ndarray) -> np.ndarray:
-    return (corners[:, 1] - corners[:, 0]).prod(1)
+def _flip_boxes(boxes: np.ndarray, size: tuple[int, int], flips: tuple[bool, bool]) -> np.ndarray:
+    return np.where(flips * 2, size * 2 - boxes[:, [2, 3, 0, 1]], boxes)
 
 
 def _resize_and_flip(image: np.ndarray, size: tuple[int, int], flips: tuple[bool, bool]) -> np.ndarray:

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from efficientdet.common.ground_truth import GroundTruth
 from efficientdet.model.autocast import call_with_cast_weights
 from efficientdet.model.backbone import Backbone
 from efficientdet.model.bifpn import BiFPN, FusionNode
@@ -71,7 +72,7 @@ class ModelWithLoss(nn.Module):
     def forward(
         self,
         images: Tensor,
-        boxes: Tensor | None = None,
+        boxes: GroundTruth[Tensor] | Tensor | None = None,
         labels: Tensor | None = None,
         class_mask: Tensor | None = None,
     ) -> Losses | list[dict[str, Tensor]]:
@@ -79,28 +80,27 @@ class ModelWithLoss(nn.Module):
 
         Args:
             images: (N, 3, H, W) normalized images.
-            boxes: (N, M, 4) ground-truth boxes, xyxy in input pixels.
+            boxes: The batch, with all of its ground truth. Or its (N, M, 4) boxes alone, xyxy in input pixels.
             labels: (N, M) int64 labels from 0, padded with -1.
             class_mask: (N, K) bool, the classes that each image is labeled for. None means all.
         """
         outputs = self.network(images)
+        if isinstance(boxes, GroundTruth):
+            return compute_losses(self.criterion, outputs, boxes)
         if boxes is None or labels is None:
             return postprocess(outputs, self.network.spec)
-        return compute_losses(self.criterion, outputs, boxes, labels, class_mask)
+        return compute_losses(self.criterion, outputs, GroundTruth(boxes, labels, class_mask))
 
 
-def compute_losses(
-    criterion: Criterion, outputs: HeadOutputs, gt_boxes: Tensor, gt_labels: Tensor, class_mask: Tensor | None = None
-) -> Losses:
+def compute_losses(criterion: Criterion, outputs: HeadOutputs, ground_truth: GroundTruth[Tensor]) -> Losses:
     """Match the anchors to the ground truth, and return the losses.
 
     Args:
         criterion: The loss, which also chooses the matcher.
         outputs: The network's outputs for N images.
-        gt_boxes: (N, M, 4) xyxy in input pixels. M may be 0.
-        gt_labels: (N, M) int64 labels from 0, padded with -1.
-        class_mask: (N, K) bool, the classes that each image is labeled for. The others get no loss and no gradient.
+        ground_truth: That of the same images, in input pixels. M may be 0. Masked classes get no loss and no gradient.
     """
+    gt_boxes, gt_labels, class_mask = ground_truth.boxes, ground_truth.labels, ground_truth.class_mask
     if gt_labels.shape[1] == 0:  # The matchers need M >= 1.
         gt_boxes = F.pad(gt_boxes, (0, 0, 0, 1))
         gt_labels = F.pad(gt_labels, (0, 1), value=-1)

@@ -6,6 +6,7 @@ Both return sums, so that devices and micro-batches add up exactly. The total is
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 
 import torch
 import torch.nn.functional as F
@@ -22,15 +23,28 @@ from efficientdet.model.matcher import Targets, batched_gather, match_by_thresho
 class Losses:
     """Scalar tensors that are summed over the images. Call `total.backward()`."""
 
-    classification: Tensor
-    box: Tensor
+    terms: dict[str, Tensor]  # Each one is trained on, and is logged as loss/<name>.
     positives: Tensor  # the number of anchors that were matched to a ground-truth box
     unmatched: Tensor  # the number of ground-truth boxes that were matched to no anchor
 
     @property
+    def classification(self) -> Tensor:
+        """The term `class`."""
+        return self.terms["class"]
+
+    @property
+    def box(self) -> Tensor:
+        """The term `box`."""
+        return self.terms["box"]
+
+    def sum(self) -> Tensor:
+        """Return the sum of all terms, which is not normalized."""
+        return reduce(torch.add, self.terms.values())
+
+    @property
     def total(self) -> Tensor:
-        """The sum of both losses, normalized by the number of positives."""
-        return (self.classification + self.box) / (self.positives + 1)
+        """The sum of all terms, normalized by the number of positives."""
+        return self.sum() / (self.positives + 1)
 
 
 class Criterion(nn.Module, ABC):
@@ -72,7 +86,8 @@ class Criterion(nn.Module, ABC):
         foreground, box = self.positive_losses(pair_logits, batched_gather(deltas, targets.anchor_idx).float(), targets)
         correction = foreground - self.background_weight * self._background_loss(pair_logits)
         classification = self.background_weight * background + (correction * targets.positive).sum()
-        return Losses(classification, (box * targets.positive).sum(), targets.positive.sum(), targets.unmatched)
+        terms = {"class": classification, "box": (box * targets.positive).sum()}
+        return Losses(terms, targets.positive.sum(), targets.unmatched)
 
     def _background_loss(self, logits: Tensor) -> Tensor:
         """Return the elementwise focal loss for a target of 0."""

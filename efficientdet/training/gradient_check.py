@@ -123,7 +123,7 @@ class _Pass:
             # Many anchors tie for a box, and each device breaks ties differently.
             targets = self.leader.targets if self.leader else model.criterion.assign(outputs, boxes, labels)
             losses = model.criterion(outputs.logits, outputs.deltas, targets)
-        ((losses.classification + losses.box) * loss_scale).backward()
+        (losses.sum() * loss_scale).backward()
         self.targets = map_tensors(Tensor.cpu, targets)
         for name, parameter in model.network.named_parameters():
             if parameter.grad is not None:

@@ -90,9 +90,8 @@ class TensorBoardWriter:
         else:
             scalars |= {
                 "train/gradient_norm": result.gradient_norm,
-                "loss/total": result.class_loss + result.box_loss,
-                "loss/class": result.class_loss,
-                "loss/box": result.box_loss,
+                "loss/total": sum(result.losses.values()),
+                **{f"loss/{name}": loss for name, loss in result.losses.items()},
             }
         self._write_scalars(state.step, scalars)
 

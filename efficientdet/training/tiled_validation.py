@@ -5,11 +5,11 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from efficientdet.data.dataset import CocoDataset
+from efficientdet.data.dataset import CocoDataset, annotate
 from efficientdet.data.images.image_cache import ImageCache
 from efficientdet.data.index.dataset_index import DatasetIndex, counts_to_offsets
 from efficientdet.data.tiled_dataset import drop_tiny_boxes, select_boxes_in
-from efficientdet.data.transforms import Resizer, Sample, fitted_size, rescale_boxes
+from efficientdet.data.transforms import Resizer, Sample, fitted_size
 from efficientdet.evaluation.results import Results
 from efficientdet.inference.backends import ImageDetections
 from efficientdet.inference.tiling import merge_tiles, tile_windows
@@ -48,11 +48,10 @@ class ValidationSet(CocoDataset):
         position = index - self._offsets[image_index]
         height = self.resizer.size[1]
         image = self.image_cache[image_index][position * height : (position + 1) * height]
-        sample = Sample(image, *self.split.ground_truth(image_index), index, self._class_mask(image_index))
+        sample = replace(annotate(self.split, image_index, image), index=index)
         sample = select_boxes_in(sample, self._windows[index])
         size = self.window_sizes[index].tolist()
-        boxes = rescale_boxes(sample.boxes.clip(0, size * 2), size, fitted_size(size, self.resizer.size))
-        sample = replace(sample, boxes=boxes)
+        sample = sample.clip(size).rescale(size, fitted_size(size, self.resizer.size))
         is_whole_image = position == 0 and len(self.windows_of([image_index])) > 1
         return drop_tiny_boxes(sample, self.resizer.size) if is_whole_image else sample
 

@@ -238,16 +238,19 @@ class Trainer:
         sums = self.forward_backward(micro_batches, loss_scale)
         gradients = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
 
-        # The stop flags are reduced with the loss sums, so the ranks agree to stop without more communication.
-        totals = self.world.all_reduce(torch.cat([sums, self._stop_flags()]))
+        # The stop flags are reduced with the sums, so the ranks agree to stop without more communication.
+        totals = self.world.all_reduce(torch.cat([torch.stack(list(sums.values())), self._stop_flags()]))
         values = torch.cat([torch.nn.utils.get_total_norm(gradients)[None], totals])
         sync_start = time.perf_counter()
-        scaled_norm, class_sum, box_sum, positives, unmatched, boxes, *stop_flags = values.tolist()
+        scaled_norm, *numbers = values.tolist()
         self._sync_seconds = time.perf_counter() - sync_start
+        terms = dict(zip(sums, numbers, strict=False))
+        stop_flags = numbers[len(sums) :]
+        positives, unmatched, boxes = map(terms.pop, ("positives", "unmatched", "boxes"))
         unscale = self.world.size / (loss_scale * (positives + 1))  # DDP averages over ranks, and we want the sum.
         gradient_norm = scaled_norm * unscale
 
-        loss_is_finite = math.isfinite(class_sum + box_sum)
+        loss_is_finite = math.isfinite(sum(terms.values()))
         if skipped := not (loss_is_finite and math.isfinite(gradient_norm)):
             torch._foreach_copy_(self._bn_stats, self._bn_stats_backup)
         else:
@@ -261,8 +264,7 @@ class Trainer:
             self.scaler.update()
         self.optimizer.zero_grad()
         return StepResult(
-            class_loss=class_sum / (positives + 1),
-            box_loss=box_sum / (positives + 1),
+            losses={name: value / (positives + 1) for name, value in terms.items()},
             gradient_norm=gradient_norm,
             boxes=int(boxes),
             unmatched=int(unmatched),
@@ -271,26 +273,24 @@ class Trainer:
             stop_reason=next((reason for reason, flag in zip(_STOP_REASONS, stop_flags, strict=True) if flag), 0),
         )
 
-    def forward_backward(self, micro_batches: Sequence[MicroBatch], loss_scale: float) -> Tensor:
+    def forward_backward(self, micro_batches: Sequence[MicroBatch], loss_scale: float) -> dict[str, Tensor]:
         """Accumulate the gradient of `loss_scale` times the summed loss of `micro_batches`, averaged over ranks.
 
         Returns:
-            (5,) float32, this rank's sums of: class loss, box loss, positive anchors, unmatched boxes and boxes.
+            This rank's sums, as float32 scalars: each loss term by its name, `positives`, `unmatched` and `boxes`.
         """
         sums = []
         for number, (shard, batch) in enumerate(micro_batches, 1):
             # A rank that has no image must still take part in DDP's communication.
             inputs = batch if len(batch) else dummy_batch(batch)
-            images, boxes, labels = inputs.tensors()
             with self.model.no_sync() if number < len(micro_batches) else nullcontext():
                 with devices.autocast(self.device, self.settings.precision):
-                    losses = self.model.forward_shard(
-                        shard, self.state.step, self.normalizer(images), boxes, labels, inputs.class_mask
-                    )
-                ((losses.classification + losses.box) * loss_scale).backward()
-            parts = losses.classification, losses.box, losses.positives, losses.unmatched, (labels >= 0).sum()
-            sums.append(torch.stack([part.detach().float() for part in parts]))
-        return torch.stack(sums).sum(0)
+                    losses = self.model.forward_shard(shard, self.state.step, self.normalizer(inputs.images), inputs)
+                (losses.sum() * loss_scale).backward()
+            counts = {"positives": losses.positives, "unmatched": losses.unmatched, "boxes": (inputs.labels >= 0).sum()}
+            parts = losses.terms | counts
+            sums.append(torch.stack([part.detach().float() for part in parts.values()]))
+        return dict(zip(parts, torch.stack(sums).sum(0), strict=True))
 
     def finish_epoch(self) -> int:
         """Validate and save if that is due, and return the reason to stop the run, or 0."""

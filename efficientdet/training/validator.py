@@ -124,11 +124,10 @@ class Validator:
                 if should_stop():
                     return None, []
                 on_device = batch.to(mode.device)
-                images, boxes, labels = on_device.tensors()
                 with devices.autocast(*mode):
-                    outputs = fused(normalizer(images))
-                losses = compute_losses(criterion, outputs, boxes, labels, on_device.class_mask)
-                sums += torch.stack([losses.classification + losses.box, losses.positives.float()])
+                    outputs = fused(normalizer(on_device.images))
+                losses = compute_losses(criterion, outputs, on_device)
+                sums += torch.stack([losses.sum(), losses.positives.float()])
                 detections = postprocess(outputs, spec)
                 if self.world.is_main and len(samples) * batch_size < NUM_LOGGED_IMAGES:
                     samples.append((batch.to("cpu"), detections))
@@ -225,7 +224,8 @@ def draw_batch(
         threshold: The lowest score that is drawn, or None for the default.
     """
     drawn = []
-    for image, gt_boxes, gt_labels, each in list(zip(*batch.tensors(), detections, strict=True))[:NUM_LOGGED_IMAGES]:
+    rows = zip(batch.images, batch.boxes, batch.labels, detections, strict=True)
+    for image, gt_boxes, gt_labels, each in list(rows)[:NUM_LOGGED_IMAGES]:
         keep = each["scores"] >= (threshold or DEFAULT_THRESHOLD)
         boxes, labels, scores = (each[key][keep].numpy() for key in ("boxes", "labels", "scores"))
         ground_truth = gt_boxes[gt_labels >= 0].numpy(), gt_labels[gt_labels >= 0].numpy()

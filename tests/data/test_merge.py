@@ -179,7 +179,7 @@ def test_the_mask_reaches_the_batch(sources, workers):
     with BatchLoader(CocoDataset(sources, resizer=Resizer(33)), torch.device("cpu"), workers) as loader:
         (batch,) = loader.batches(sequential_requests(range(7, 10), 3))
     assert batch.class_mask.tolist() == [[True, True, False], [True, False, True], [True, False, True]]
-    assert len(batch.tensors()) == 3 and CocoDataset(sources[0])[0].class_mask is None
+    assert CocoDataset(sources[0])[0].class_mask is None
 
 
 def test_scores_equal_those_of_pycocotools_on_the_images_that_label_each_class(tmp_path, sources):

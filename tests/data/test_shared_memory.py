@@ -35,7 +35,7 @@ def test_workers_that_run_ahead_never_change_a_batch_that_was_sent(few_shapes, m
 
 def batch_with_boxes(boxes, fill):
     image = np.full((33, 33, 3), fill, np.uint8)
-    return collate([Sample(image, np.full((n, 4), fill, np.float32), np.full(n, fill)) for n in (boxes, 0, 1)])
+    return collate([Sample(np.full((n, 4), fill, np.float32), np.full(n, fill), image=image) for n in (boxes, 0, 1)])
 
 
 def test_a_pinned_batch_outlasts_its_buffer(monkeypatch):

@@ -19,7 +19,7 @@ def random_sample(rng):
         x, y = rng.integers(0, (width - w, height - h))
         image[y : y + h, x : x + w, channel] = 255
         boxes.append([x, y, x + w, y + h])
-    return Sample(image, np.array(boxes, np.float32), np.arange(3))
+    return Sample(np.array(boxes, np.float32), np.arange(3), image=image)
 
 
 def assert_boxes_sit_on_their_pixels(sample):
@@ -62,7 +62,7 @@ def test_each_box_of_a_mosaic_is_filled_with_its_color(seed):
 
 
 def test_zooming_out_keeps_every_box_however_small():
-    sample = Sample(np.zeros((400, 400, 3), np.uint8), np.array([[5, 5, 6, 6]], np.float32), np.array([0]))
+    sample = Sample(np.array([[5, 5, 6, 6]], np.float32), np.array([0]), image=np.zeros((400, 400, 3), np.uint8))
     assert len(Augmenter(64, scale_jitter=(0.1, 1.0))(sample, np.random.default_rng(0)).boxes) == 1
 
 
@@ -77,7 +77,7 @@ def test_the_padding_has_the_mean_color_and_normalizes_to_zero():
 
 def test_a_batch_keeps_every_box_from_none_to_thousands():
     image = np.zeros((32, 32, 3), np.uint8)
-    batch = collate([Sample(image, np.ones((n, 4), np.float32), np.zeros(n, np.int64)) for n in (0, 3000, 2)])
+    batch = collate([Sample(np.ones((n, 4), np.float32), np.zeros(n, np.int64), image=image) for n in (0, 3000, 2)])
     assert (batch.labels >= 0).sum(1).tolist() == [0, 3000, 2]
     assert batch.images.dtype == torch.uint8
 
@@ -94,7 +94,7 @@ def test_augmentation_is_a_function_of_seed_epoch_and_index(few_shapes):
 
 def test_a_mosaic_shows_the_corners_of_its_images_too():
     boxes = np.float32([[0, 0, 3, 3], [61, 61, 64, 64], [30, 30, 33, 33]])
-    sample = Sample(np.zeros((64, 64, 3), np.uint8), boxes, np.arange(3))
+    sample = Sample(boxes, np.arange(3), image=np.zeros((64, 64, 3), np.uint8))
     rng = np.random.default_rng(0)
     augmenter = Augmenter(64, mosaic=1.0)
     *corners, middle = np.bincount(np.concatenate([augmenter(sample, rng, lambda: sample).labels for _ in range(150)]))

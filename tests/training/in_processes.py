@@ -27,6 +27,7 @@ from efficientdet.training import gradient_check
 from efficientdet.training.hardware import setup_device
 from efficientdet.training.parallel.data_parallel import shard_batch
 from efficientdet.training.parallel.distributed import World
+from efficientdet.training.parallel.scatter_gather import scatter
 from efficientdet.training.run.resume import RunStart
 from efficientdet.training.trainer import Trainer
 from tests.model.samples import gradient_of, random_boxes, random_images, random_network
@@ -84,14 +85,13 @@ def trainer_and_batch(world, box_counts, masked=False, **changes):
     trainer = Trainer(settings, tiny_index(), RunStart(network, {}), world, ExitStack())
     generator = torch.Generator().manual_seed(1)
     images = torch.randint(256, (len(box_counts), *SIZE[::-1], 3), dtype=torch.uint8, generator=generator)
-    tensors = images, *random_boxes(box_counts, SIZE)
+    batch = Batch(*random_boxes(box_counts, SIZE), images=images, indices=list(range(len(box_counts))))
+    if masked:  # Each image is labeled only for the classes that it shows.
+        batch = replace(batch, class_mask=(batch.labels[..., None] == torch.arange(3)).any(1))
     micro_batches = [
-        (shard, Batch(*(t[shard.start : shard.stop] for t in tensors), list(range(shard.start, shard.stop))))
+        (shard, scatter(batch, len(batch), slice(shard.start, shard.stop)))
         for shard in shard_batch(len(box_counts), world, settings.accumulate)
     ]
-    if masked:  # Each image is labeled only for the classes that it shows.
-        mask = (tensors[2][..., None] == torch.arange(3)).any(1)
-        micro_batches = [(shard, replace(batch, class_mask=mask[batch.indices])) for shard, batch in micro_batches]
     return trainer, micro_batches
 
 

@@ -78,7 +78,7 @@ def test_an_idle_gpu_gets_the_advice_that_fits(monkeypatch, sync_seconds, memory
     monkeypatch.setattr(diagnostics.devices, "peak_memory_fraction", lambda device: memory)
     settings = replace(resolved(precision="fp32"), **{"device": "cuda:0"} | changes)
     watcher = diagnostics.Diagnostics(settings, TrainState(), range(num_images))
-    result = StepResult(1.0, 1.0, 1.0, 8, 0, skipped=False, overflowed=False, stop_reason=0)
+    result = StepResult({"class": 1.0}, 1.0, 8, 0, skipped=False, overflowed=False, stop_reason=0)
     watcher.after_step(result, [], 0.0, 0.0, 100.0)  # Tuning or compiling makes the first step slow on any GPU.
     for _ in range(200):
         watcher.after_step(result, [], 0.0, sync_seconds, 0.5)

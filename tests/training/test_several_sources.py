@@ -12,6 +12,7 @@ import torch
 import yaml
 
 import efficientdet
+from efficientdet.common.ground_truth import GroundTruth
 from efficientdet.config.project import TrainRequest
 from efficientdet.model.efficientdet import compute_losses
 from efficientdet.model.loss import CRITERIA
@@ -47,13 +48,13 @@ def test_a_masked_loss_is_that_of_a_model_without_the_class(loss, kernels, dtype
     criterion = CRITERIA[loss]([1, 1, 1])
     mask = torch.tensor([[True, True, False], [False, True, True]])
     with mock.patch.dict(os.environ, {"EFFICIENTDET_KERNELS": kernels}):
-        actual = compute_losses(criterion, outputs._replace(logits=logits), boxes, labels, mask).classification
+        ground_truth = GroundTruth(boxes, labels, mask)
+        actual = compute_losses(criterion, outputs._replace(logits=logits), ground_truth).classification
         expected = sum(
             compute_losses(
                 criterion,
                 outputs._replace(logits=logits[i : i + 1, :, i : i + 2], deltas=outputs.deltas[i : i + 1]),
-                boxes[i : i + 1],
-                (labels[i : i + 1] - i).clamp(min=-1),
+                GroundTruth(boxes[i : i + 1], (labels[i : i + 1] - i).clamp(min=-1)),
             ).classification
             for i in range(2)
         )

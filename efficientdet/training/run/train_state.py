@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 class StepResult(NamedTuple):
     """The result of a training step. It covers the whole batch, and is the same on every rank."""
 
-    class_loss: float
-    box_loss: float
+    losses: dict[str, float]  # each term, divided by the number of positive anchors
     gradient_norm: float  # before clipping
     boxes: int
     unmatched: int  # boxes that were assigned no anchor
@@ -86,7 +85,7 @@ class TrainState:
         else:
             self.skipped_in_a_row = 0
             self.tally.steps += 1
-            self.tally.loss = self.tally.loss + result.class_loss + result.box_loss
+            self.tally.loss += sum(result.losses.values())
 
     def next_epoch(self) -> None:
         """Mark the current epoch as complete."""

@@ -34,7 +34,7 @@ def test_the_gradient_is_that_of_the_whole_batch(distributed, name):
     actual, expected = distributed[name], single_process(name)
     assert relative_error(actual["gradient"], expected["gradient"]) < ROUNDING
     assert relative_error(actual["statistics"], expected["statistics"]) < 1e-5
-    assert actual["result"].class_loss == pytest.approx(expected["result"].class_loss, rel=1e-5)
+    assert actual["result"].losses == pytest.approx(expected["result"].losses, rel=1e-5)
     assert actual["result"].boxes == sum(CASES[name][0])
     assert sorted(actual["buckets"]) == list(range(max(actual["buckets"]) + 1)), "each bucket is reduced once per step"
 
