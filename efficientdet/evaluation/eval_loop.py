@@ -11,7 +11,6 @@ from efficientdet.data.index.ids import EXCLUDED
 from efficientdet.errors import InputError
 from efficientdet.evaluation.results import Results
 from efficientdet.inference.pipeline import Pipeline
-from efficientdet.inference.tiling import tile_windows
 from efficientdet.model.spec import ModelSpec
 
 
@@ -99,10 +98,8 @@ def map_classes(
 
 
 def max_detections_per_image(pipeline: Pipeline, split: Split) -> int:
-    """Return the most detections that `pipeline` gives for an image of `split`. The model's limit is per tile."""
-    sizes = np.unique(split.sizes, axis=0).tolist()
-    num_tiles = max(len(tile_windows(width, height, pipeline.tile)) - 1 for width, height in sizes)
-    return pipeline.backend.spec.max_detections * max(1, num_tiles)
+    """Return the most detections that `pipeline` gives for an image of `split`."""
+    return pipeline.max_detections(split.sizes)
 
 
 def _is_renaming(spec: ModelSpec, by_name: np.ndarray, by_id: np.ndarray, num_classes: int) -> bool:

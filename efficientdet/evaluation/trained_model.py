@@ -73,7 +73,7 @@ class TrainedModel:
         """Runs the model."""
         flags = self._loader.flags
         backend = self._loader.build_backend(self.path, self._checkpoint)
-        return Pipeline(backend, tile=self._tile, batch_size=flags.batch_size, num_workers=flags.num_workers)
+        return Pipeline(backend, requested_tile=self._tile, batch_size=flags.batch_size, num_workers=flags.num_workers)
 
     @property
     def spec(self) -> ModelSpec:

@@ -1,10 +1,9 @@
-"""The inference loop of `eval`, `predict` and the Python API: tiling, letterboxing, batching and merging."""
+"""The one loop from images to detections, for validation, `eval` and `predict`. It tiles, batches and merges."""
 
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import TypeVar
@@ -16,7 +15,7 @@ from efficientdet.config.settings import DEFAULTS
 from efficientdet.data.dataloader import default_num_workers
 from efficientdet.data.transforms import Resizer
 from efficientdet.inference.backends import Backend, ImageDetections
-from efficientdet.inference.tiling import merge_tiles, tile_windows
+from efficientdet.inference.tiling import Crops, crop_windows, merge_tiles, tile_windows
 from efficientdet.model.postprocess import MIN_SCORE
 
 Key = TypeVar("Key")
@@ -63,14 +62,21 @@ class Pipeline:
 
     backend: Backend
     threshold: float = MIN_SCORE  # the lowest score that is returned
-    tile: int | None = None  # the tile size in pixels. As an argument, None means the model's own, and 0 none.
+    requested_tile: int | None = None  # as `--tile`: None means the model's own, and 0 none
     batch_size: int = DEFAULTS.batch_size
     num_workers: int | None = None  # threads that decode and resize; None chooses the number
     agnostic_nms: bool = False  # one label per object; scoring leaves it off, because mAP is per class
     timer: BackendTimer = field(default_factory=BackendTimer)
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "tile", self.backend.spec.tile if self.tile is None else self.tile or None)
+    @property
+    def tile(self) -> int | None:
+        """The side of the tiles in pixels, or None if images are not split."""
+        return self.backend.spec.tile if self.requested_tile is None else self.requested_tile or None
+
+    def max_detections(self, sizes: np.ndarray) -> int:
+        """Return the most detections for an image with one of the (N, 2) `sizes`. The model's limit is per tile."""
+        num_windows = max(len(tile_windows(*size, self.tile)) for size in np.unique(sizes, axis=0).tolist())
+        return self.backend.spec.max_detections * max(1, num_windows - 1)
 
     def detect(self, images: Iterable[tuple[Key, np.ndarray]]) -> Iterator[tuple[Key, np.ndarray, ImageDetections]]:
         """Detect objects in each image. About one batch is in memory at a time, or less if the images are large.
@@ -81,43 +87,33 @@ class Pipeline:
         Yields:
             The key, the image and its detections in original pixels, in the order of `images`.
         """
-        spec = self.backend.spec
-        resizer = Resizer(spec.image_size, spec.mean)
-        # A fragment with a low score can complete one with a high score, so tiles are merged before thresholding.
-        min_score = MIN_SCORE if self.tile else max(self.threshold, MIN_SCORE)
+        cropped = ((key, crop_windows(image, self.tile)) for key, image in images)
+        return ((key, crops.pixels[0], detections) for key, crops, detections in self.detect_crops(cropped))
+
+    def detect_crops(self, images: Iterable[tuple[Key, Crops]]) -> Iterator[tuple[Key, Crops, ImageDetections]]:
+        """Like `detect`, for `images` that are already split into windows, as those of a `CropCache` are."""
+        resizer = Resizer(self.backend.spec.image_size, self.backend.spec.mean)
         remaining = iter(images)
-        pending: deque[tuple[Key, np.ndarray, np.ndarray]] = deque()
-        per_window: list[ImageDetections] = []
+        pending: deque[tuple[Key, Crops]] = deque()
         has_more = True
 
-        def crops() -> Iterator[np.ndarray]:
+        def next_crops() -> Iterator[np.ndarray]:
             """Stop early when the pending images fill the memory budget, so that they are finished first."""
             nonlocal has_more
-            for key, image in remaining:
-                windows = tile_windows(image.shape[1], image.shape[0], self.tile)
-                pending.append((key, image, windows))
-                yield from (image[top:bottom, left:right] for left, top, right, bottom in windows)
-                if sum(each.nbytes for _, each, _ in pending) >= MAX_BUFFERED_BYTES:
+            for key, crops in remaining:
+                pending.append((key, crops))
+                yield from crops.pixels
+                if sum(each.pixels[0].nbytes for _, each in pending) >= MAX_BUFFERED_BYTES:
                     return
             has_more = False
 
-        with ExitStack() as progress_stack:
-            while has_more:
-                for detections in self._run_batches(self.prefetch(resizer.letterbox, crops()), min_score):
-                    key, image, windows = pending[0]
-                    window = windows[len(per_window)]
-                    if len(windows) > 1 and not per_window:  # The first window is the full image. The tiles follow.
-                        progress = progress_stack.enter_context(Progress("Tiles", len(windows) - 1, "tiles", delay=1))
-                    elif per_window:
-                        progress.advance()
-                    per_window.append(undo_letterbox(detections, resizer, window[2:] - window[:2]))
-                    if len(per_window) == len(windows):
-                        progress_stack.close()
-                        merged = merge_tiles(windows, per_window, spec.nms_threshold)
-                        per_window = []
-                        pending.popleft()
-                        merged = merged.select(merged.scores.astype(float) >= self.threshold)
-                        yield key, image, merged.agnostic_nms(spec.nms_threshold) if self.agnostic_nms else merged
+        while has_more:
+            per_window = self._run_batches(self.prefetch(resizer.letterbox, next_crops()))
+            for of_full_image in per_window:  # The tiles of an image follow its first window.
+                key, crops = pending[0]
+                parts = [of_full_image, *_take_tiles(per_window, len(crops.windows) - 1)]
+                pending.popleft()
+                yield key, crops, self._merge(crops.windows, parts, resizer)
 
     def prefetch(
         self, function: Callable[[Key], Result], items: Iterable[Key], nbytes: Callable[[Key], int] = lambda _: 0
@@ -150,15 +146,35 @@ class Pipeline:
             while futures:
                 yield futures.popleft().result()
 
-    def _run_batches(self, inputs: Iterator[np.ndarray], min_score: float) -> Iterator[ImageDetections]:
+    def _run_batches(self, inputs: Iterator[np.ndarray]) -> Iterator[ImageDetections]:
+        # A fragment with a low score can complete one with a high score, so tiles are merged before thresholding.
+        min_score = MIN_SCORE if self.tile else max(self.threshold, MIN_SCORE)
         while batch := list(islice(inputs, self.batch_size)):
             start = time.perf_counter()
             results = self.backend(np.stack(batch), min_score)
             self.timer.add(time.perf_counter() - start, len(batch))
             yield from results
 
+    def _merge(self, windows: np.ndarray, per_window: list[ImageDetections], resizer: Resizer) -> ImageDetections:
+        """The final detections of an image, from those of its `windows` in input pixels."""
+        nms_threshold = self.backend.spec.nms_threshold
+        sizes = windows[:, 2:] - windows[:, :2]
+        parts = [undo_letterbox(part, resizer, size) for part, size in zip(per_window, sizes, strict=True)]
+        merged = merge_tiles(windows, parts, nms_threshold)
+        merged = merged.select(merged.scores.astype(float) >= self.threshold)
+        return merged.agnostic_nms(nms_threshold) if self.agnostic_nms else merged
+
 
 def undo_letterbox(detections: ImageDetections, resizer: Resizer, size: np.ndarray) -> ImageDetections:
     """Map `detections` from `resizer`'s output to an image of `size`, and drop those that lie on the padding."""
     boxes = resizer.to_original(detections.boxes, size.tolist())
     return detections._replace(boxes=boxes).select((boxes[:, 2:] - boxes[:, :2]).min(axis=1) > 0)
+
+
+def _take_tiles(per_window: Iterator[ImageDetections], count: int) -> Iterator[ImageDetections]:
+    """Yield the next `count` items, with a progress bar for an image that takes long."""
+    if count:
+        with Progress("Tiles", count, "tiles", delay=1) as progress:
+            for detections in islice(per_window, count):
+                progress.advance()
+                yield detections

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -19,6 +20,13 @@ SAME_OBJECT_IOU = 0.5
 _OUTWARD = np.array([-1, -1, 1, 1])  # the direction in which each side of an xyxy box grows
 
 
+class Crops(NamedTuple):
+    """The N windows of an image that the network is run on. The first is the full image."""
+
+    windows: np.ndarray  # (N, 4) int64 xyxy in original pixels
+    pixels: list[np.ndarray]  # (H, W, 3) uint8 RGB for each. They may be downscaled or letterboxed already.
+
+
 def tile_windows(width: int, height: int, tile: int | None) -> np.ndarray:
     """Return (N, 4) int64 xyxy crops of a `width` x `height` image: the full image, then tiles if it exceeds `tile`."""
     windows = [(0, 0, width, height)]
@@ -28,11 +36,16 @@ def tile_windows(width: int, height: int, tile: int | None) -> np.ndarray:
     return np.array(windows)
 
 
+def crop_windows(image: np.ndarray, tile: int | None) -> Crops:
+    """Split the (H, W, 3) `image` into its `tile_windows` for `tile`, without a copy."""
+    windows = tile_windows(image.shape[1], image.shape[0], tile)
+    return Crops(windows, [image[top:bottom, left:right] for left, top, right, bottom in windows.tolist()])
+
+
 def random_tiles(image: np.ndarray, tile: int | None, count: int, rng: np.random.Generator) -> list[np.ndarray]:
     """Return at most `count` of the tiles of the (H, W, 3) `image`, or the image itself if `tile` does not split it."""
-    windows = tile_windows(image.shape[1], image.shape[0], tile)
-    chosen = rng.permutation(windows[1:])[:count] if len(windows) > 1 else windows
-    return [image[top:bottom, left:right] for left, top, right, bottom in chosen]
+    tiles = crop_windows(image, tile).pixels[1:]
+    return [tiles[index] for index in rng.permutation(len(tiles))[:count]] or [image]
 
 
 def merge_tiles(windows: np.ndarray, detections: Sequence[ImageDetections], nms_threshold: float) -> ImageDetections:

@@ -177,7 +177,7 @@ class _Predictor:
         if source.live:
             log.info("Reading %s. Ctrl-C stops, and keeps the results.", printable(source.label))
             # A frame must not wait for later ones, which have not arrived yet.
-            pipeline = replace(pipeline, tile=pipeline.tile or 0, batch_size=1, num_workers=0)
+            pipeline = replace(pipeline, batch_size=1, num_workers=0)
         progress = Progress(printable(source.name), reader.num_frames, "frames")
         with closing(reader), progress, ExitStack() as output_stack:
             writer = None
