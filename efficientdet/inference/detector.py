@@ -1,29 +1,33 @@
-"""The Python API for inference: `load`, `Detector` and `Detections`."""
+"""The Python API for inference: `load` and `Detector`."""
 
 import os
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, overload
 
 import numpy as np
 import torch
-from PIL import Image
 
+from efficientdet.common.console import format_list
 from efficientdet.config import parsers
 from efficientdet.config.project import load_settings
 from efficientdet.config.settings import DEFAULTS, OPTIONS
-from efficientdet.data.images.image_io import decoded_bytes, read_image, to_rgb
-from efficientdet.data.images.levels import Levels, scale_to_uint8
 from efficientdet.errors import InputError
 from efficientdet.inference.backends import Backend
+from efficientdet.inference.detections import Detections
+from efficientdet.inference.image_input import (
+    ImageInput,
+    ImageSource,
+    is_batch,
+    single_image,
+    skip_if_listed,
+    stream_images,
+)
 from efficientdet.inference.model_loader import ModelLoader
 from efficientdet.inference.pipeline import Pipeline, default_threshold
+from efficientdet.inference.predict.live import LiveSource, parse_source
 from efficientdet.weights.paths import resolve_model_path
-
-ImageInput = str | os.PathLike[str] | Image.Image | np.ndarray | torch.Tensor
-
-_CHANNEL_COUNTS = (1, 3, 4)
 
 
 class _DefaultInt(int):
@@ -34,36 +38,29 @@ class _DefaultStr(str):
     """The same as `_DefaultInt`, for a string."""
 
 
-@dataclass(frozen=True, eq=False)
-class Detections:
-    """The K detections of one image, sorted by descending score."""
-
-    boxes: np.ndarray  # (K, 4) float32 xyxy, in pixels of the image after its EXIF rotation
-    scores: np.ndarray  # (K,) float32, from 0 to 1
-    labels: np.ndarray  # (K,) int64: indices into `Detector.classes`
-    names: list[str]
-    category_ids: list[int | str]  # as in the annotations of the training set
-    _image: Path | np.ndarray = field(repr=False)  # `draw` reads a file again, so that results need little memory.
-    _levels: Levels | None = field(repr=False)
-
-    def __len__(self) -> int:
-        return len(self.scores)
-
-    def draw(self) -> Image.Image:
-        """Return a copy of the image with the boxes, class names and scores drawn on it."""
-        from efficientdet.common.drawing import draw_boxes, format_captions
-
-        pixels = _to_rgb_array(self._image, self._levels)
-        return draw_boxes(pixels, self.boxes, format_captions(self.names, self.scores), self.labels)
-
-
 class Detector:
-    """A trained model, as `efficientdet.load` returns it. `runner` is the backend that runs it."""
+    """A trained model, as `efficientdet.load` returns it. Several threads may use it at once.
+
+    Args:
+        runner: The backend that runs the model.
+
+    Attributes:
+        classes: The name of each label.
+        threshold: The default score threshold.
+    """
 
     def __init__(self, runner: Backend) -> None:
         self._backend = runner
         self.classes: tuple[str, ...] = runner.spec.classes
         self.threshold: float = default_threshold(runner)
+
+    def __repr__(self) -> str:
+        spec = self._backend.spec
+        classes = format_list(repr(name) for name in self.classes if name)
+        return (
+            f"Detector(model={spec.model!r}, image_size={spec.image_size}, classes=[{classes}], "
+            f"threshold={self.threshold:.3g}, device={str(self._backend.device)!r})"
+        )
 
     @overload
     def predict(  # type: ignore[overload-overlap]
@@ -102,8 +99,9 @@ class Detector:
         """Detect objects. Return one `Detections` for one image, and a list for several.
 
         Args:
-            pictures: A path, a PIL image, an (H, W, C) array or a (C, H, W) tensor, or an iterable or a batch of them.
-                Arrays and tensors are RGB, not OpenCV's BGR. They hold uint8, uint16, or floats from 0 to 1.
+            pictures: A path, the bytes of an image file, a binary file object, a PIL image, an (H, W, C) array or a
+                (C, H, W) tensor, or an iterable or a batch of them. Arrays and tensors are RGB, not OpenCV's BGR.
+                They hold uint8, uint16, or floats from 0 to 1. For a folder or a video, use `predict_stream`.
             threshold: The score threshold. The default is the one with the best F1 in validation.
             tile: Split a large image into overlapping tiles of this many pixels. The default is the tile size of
                 training, if there was one, and 0 turns tiling off.
@@ -111,38 +109,59 @@ class Detector:
             conf: An alias of `threshold`.
             batch: An alias of `batch_size`.
         """
+        pipeline = self._pipeline(threshold, tile, batch_size, conf, batch)
+        levels = self._backend.spec.levels
+        if is_batch(pictures):
+            return list(_detect(pipeline, (single_image(image, levels) for image in pictures)))
+        (detections,) = _detect(pipeline, [single_image(pictures, levels)])
+        return detections
+
+    def predict_stream(
+        self,
+        source: ImageInput | Iterable[ImageInput],
+        *,
+        threshold: float | None = None,
+        tile: int | None = None,
+        batch_size: int = _DefaultInt(DEFAULTS.batch_size),
+        conf: float | None = None,
+        batch: int | None = None,
+    ) -> Iterator[Detections]:
+        """Yield one `Detections` for each image or video frame, in order. Only about a batch is read ahead.
+
+        A damaged file in a folder or a pattern is skipped with a warning. Any other bad input raises `InputError`,
+        after the results that come before it.
+
+        Args:
+            source: A folder, a glob pattern, a video, an image as for `predict`, or an iterable of them. A string
+                alone may also be a camera, such as "0", or the URL of a stream.
+            threshold: As for `predict`.
+            tile: As for `predict`.
+            batch_size: Images per forward pass. With 1, and for a camera or a stream, nothing is read ahead.
+            conf: An alias of `threshold`.
+            batch: An alias of `batch_size`.
+        """
+        pipeline = self._pipeline(threshold, tile, batch_size, conf, batch)
+        parsed: Any = _parse("source", source, parse_source) if isinstance(source, str) else source
+        is_live = isinstance(parsed, LiveSource)
+        if is_live or pipeline.batch_size == 1:  # A frame must not wait for later ones, which have not arrived yet.
+            pipeline = replace(pipeline, batch_size=1, num_workers=0)
+        sources = parsed if is_batch(source) else [parsed]
+        levels = self._backend.spec.levels
+        return _detect(pipeline, (image for each in sources for image in stream_images(each, levels)))
+
+    def _pipeline(
+        self, threshold: float | None, tile: int | None, batch_size: int, conf: float | None, batch: int | None
+    ) -> Pipeline:
+        """Each call has its own pipeline, so that threads share only the backend."""
         threshold = _resolve_alias("threshold", threshold, "conf", conf, parsers.number(0, 1))
         batch_size = _resolve_alias("batch_size", batch_size, "batch", batch, OPTIONS["batch_size"].parse)
-        pipeline = Pipeline(
+        return Pipeline(
             self._backend,
             _parse("threshold", self.threshold if threshold is None else threshold, parsers.number(0, 1)),
             None if tile is None else _parse("tile", tile, parsers.tile),
             _parse("batch_size", batch_size, OPTIONS["batch_size"].parse),
             agnostic_nms=self._backend.spec.agnostic_nms,
         )
-        spec = self._backend.spec
-        is_batch = _is_batch(pictures)
-        # Only files are read in other threads. An iterator may overwrite or close an image when it yields the next.
-        sources = (
-            Path(image).absolute() if isinstance(image, str | os.PathLike) else _to_rgb_array(image, spec.levels)
-            for image in (pictures if is_batch else [pictures])
-        )
-        images = pipeline.prefetch(
-            lambda source: (source, read_image(source, spec.levels) if isinstance(source, Path) else source),
-            sources,
-            lambda source: decoded_bytes(source) if isinstance(source, Path) else source.nbytes,
-        )
-        results = [
-            Detections(
-                *detections,
-                [spec.classes[label] for label in detections.labels],
-                [spec.category_ids[label] for label in detections.labels],
-                source,
-                spec.levels,
-            )
-            for source, _, detections in pipeline.detect(images)
-        ]
-        return results if is_batch else results[0]
 
 
 def load(
@@ -198,6 +217,39 @@ def load(
     return Detector(loader.build_backend(path, loader.load_checkpoint(path)))
 
 
+def _detect(pipeline: Pipeline, sources: Iterable[ImageSource]) -> Iterator[Detections]:
+    """Run `pipeline` on `sources`. The error of an image waits until the earlier ones in its batch are done."""
+    spec = pipeline.backend.spec
+    errors: list[InputError] = []
+
+    def until_error(items: Iterable[Any]) -> Iterator[Any]:
+        try:
+            yield from items
+        except InputError as error:
+            errors.append(error)
+
+    def read(source: ImageSource) -> tuple[ImageSource, np.ndarray] | None:
+        try:
+            return source, source.read()
+        except InputError as error:
+            skip_if_listed(error, source.is_listed)
+            return None
+
+    images = until_error(filter(None, pipeline.prefetch(read, until_error(sources), ImageSource.decoded_bytes)))
+    for source, image, detections in pipeline.detect(images):
+        yield Detections(
+            *detections,
+            [spec.classes[label] for label in detections.labels],
+            [spec.category_ids[label] for label in detections.labels],
+            source,
+            image_size=(image.shape[1], image.shape[0]),
+            file=source.file,
+            frame=source.frame,
+        )
+    if errors:
+        raise errors[-1]  # The sources are listed ahead of their decoding, so this is the error of the earliest image.
+
+
 def _resolve_alias(name: str, value: Any, alias: str, alias_value: Any, parser: parsers.Parser) -> Any:
     """Return the value of an argument that has two names. If both are given, they must agree."""
     if alias_value is None:
@@ -213,45 +265,3 @@ def _parse(name: str, value: object, parser: parsers.Parser) -> Any:
         return parser(value)
     except ValueError as error:
         raise InputError(f"{name} cannot be {value!r:.80}: {error}.") from None
-
-
-def _is_batch(images: object) -> bool:
-    if isinstance(images, np.ndarray | torch.Tensor):
-        return images.ndim == 4
-    return isinstance(images, Iterable) and not isinstance(images, str | bytes | os.PathLike)
-
-
-def _to_rgb_array(image: object, levels: Levels | None) -> np.ndarray:
-    """Convert any `ImageInput` to (H, W, 3) uint8 RGB."""
-    if isinstance(image, str | os.PathLike):
-        return read_image(Path(image), levels)
-    if isinstance(image, Image.Image) and min(image.size):
-        return to_rgb(image, levels)
-    if isinstance(image, torch.Tensor):
-        image = (image.float() if image.is_floating_point() else image).numpy(force=True)
-        channels_first = image.ndim == 3 and image.shape[0] in _CHANNEL_COUNTS
-    elif isinstance(image, np.ndarray):
-        channels_first = image.ndim == 3 and image.shape[2] not in _CHANNEL_COUNTS
-    else:
-        raise InputError(f"{image!r:.80} is not an image. Give a path, a PIL image, an array or a tensor.")
-    array = np.atleast_3d(image.transpose(1, 2, 0) if channels_first else image)
-    if image.ndim not in (2, 3) or array.shape[2] not in _CHANNEL_COUNTS or not array.size:
-        raise InputError(f"An array of shape {image.shape} is not an image. Give (height, width, 3), in RGB.")
-    array = _to_uint8(array, levels)
-    if array.shape[2] == 3:
-        return np.array(array, order="C")  # Copy it, because cameras and decoders reuse their buffers.
-    return to_rgb(Image.fromarray(array[..., 0] if array.shape[2] == 1 else array))
-
-
-def _to_uint8(array: np.ndarray, levels: Levels | None) -> np.ndarray:
-    if array.dtype == np.uint8:
-        return array
-    if array.dtype == np.uint16:
-        return scale_to_uint8(array.astype(np.float32), levels)
-    if array.dtype.kind == "f" and array.min() > -0.01 and array.max() < 1.01:
-        # Levels above 1 are for integers, and do not apply.
-        return scale_to_uint8(array.astype(np.float32), levels if levels and levels[1] < 1.2 else (0, 1))
-    raise InputError(
-        f"These pixels are {array.dtype}. Give uint8, uint16, or floats from 0 to 1 that are not normalized: "
-        "the model applies its own mean and std."
-    )

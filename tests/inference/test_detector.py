@@ -1,5 +1,8 @@
+import io
 import json
+import os
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import numpy as np
@@ -43,6 +46,8 @@ def test_every_type_of_input_gives_the_same_detections(detector, shapes, tmp_pat
     save_rotated(image, tmp_path / "rotated.png")
     inputs = [
         str(path),
+        path.read_bytes(),
+        memoryview(bytearray((tmp_path / "rotated.png").read_bytes())),
         image,
         image.convert("RGBA"),
         tmp_path / "rotated.png",
@@ -62,6 +67,72 @@ def test_every_type_of_input_gives_the_same_detections(detector, shapes, tmp_pat
     for actual in [*detector.predict(inputs, threshold=0.1, batch_size=3), *batch]:
         assert_equal(actual, expected)
     assert_equal(*detector.predict([image.convert("L"), np.asarray(image.convert("L"))], threshold=0.1))
+
+
+def test_a_file_object_is_one_image_and_is_read_from_its_start(detector, shapes):
+    path = shapes / "val/0001.png"
+    expected = detector.predict(path)
+    Image.open(path).save(just_written := io.BytesIO(), "PNG")
+    read_end, write_end = os.pipe()
+    os.write(write_end, path.read_bytes())
+    os.close(write_end)
+    with path.open("rb") as file, os.fdopen(read_end, "rb") as pipe:
+        results = [detector.predict(each) for each in (just_written, file, pipe)]
+        assert not file.closed
+    for actual in results:
+        assert_equal(actual, expected)
+        assert actual.draw().tobytes() == expected.draw().tobytes()
+    with pytest.raises(efficientdet.InputError, match="closed file"):
+        detector.predict(file)
+    with pytest.raises(efficientdet.InputError, match="await"):
+        detector.predict(mock.Mock(read=mock.AsyncMock()))
+
+
+def test_threads_share_a_detector(detector, shapes):
+    files = sorted((shapes / "val").iterdir())
+    calls = [(file.read_bytes(), 0.05 * (1 + index % 3), 64 * (index % 4 == 0)) for index, file in enumerate(files)]
+
+    def call(arguments):
+        content, threshold, tile = arguments
+        return detector.predict(content, threshold=threshold, tile=tile).to_dict()
+
+    with ThreadPoolExecutor(6) as pool:
+        assert list(pool.map(call, calls)) == list(map(call, calls))
+
+
+def test_detections_can_be_indexed_masked_and_iterated(detector, shapes):
+    found = detector.predict(shapes / "val/0001.png", threshold=0.01)
+    rows = list(found)
+    assert len(rows) == len(found) > 3 and (found[0], found[np.int64(-1)]) == (rows[0], rows[-1])
+    assert rows[1] == (tuple(found.boxes[1]), found.scores[1], found.labels[1], found.names[1], found.category_ids[1])
+    assert list(found[1:3]) == rows[1:3] and list(found[[2, 0]]) == [rows[2], rows[0]] and not found[[]]
+    assert list(found[found.scores >= rows[1].score]) == rows[:2]
+    name = rows[0].name
+    assert list(found[[each == name for each in found.names]]) == [row for row in rows if row.name == name]
+    assert found[:0].draw().tobytes() != found[:1].draw().tobytes()
+    with pytest.raises(TypeError, match="one bool per detection"):
+        found[found.names == name]
+    for index in (len(found), [True]):
+        with pytest.raises(IndexError):
+            found[index]
+
+
+def test_results_and_the_detector_describe_themselves(detector, shapes):
+    path = shapes / "val/0001.png"
+    best = detector.predict(path)[:1]
+    assert json.loads(json.dumps(best.to_dict())) == {
+        "boxes": [list(best[0].box)],
+        "scores": [best[0].score],
+        "labels": [best[0].label],
+        "names": [best[0].name],
+        "category_ids": [best[0].category_id],
+        "image_size": [96, 80],
+        "file": str(path),
+        "frame": None,
+    }
+    assert repr(best) == f"Detections(1 object: 1 {best[0].name}; file={str(path)!r}, image_size=(96, 80))"
+    assert repr(detector.predict(path.read_bytes(), threshold=1)) == "Detections(0 objects; image_size=(96, 80))"
+    assert all(text in repr(detector) for text in (*detector.classes, "(96, 96)", f"{detector.threshold:.3g}", "cpu"))
 
 
 def test_any_collection_is_several_images(detector, shapes):
@@ -115,6 +186,12 @@ def test_extreme_shapes(detector, size, tile):
     [
         ("nowhere.jpg", {}, "nowhere.jpg"),
         (None, {}, "None"),
+        (".", {}, "For a folder, a pattern or a video, use predict_stream"),
+        (["photos/*.jpg"], {}, "use predict_stream"),
+        ("clip.mp4", {}, "use predict_stream"),
+        (b"", {}, "0 bytes: is not an image"),
+        (b"P5 8 8 255 cut", {}, "whole content of an image file"),
+        (io.StringIO("text"), {}, "binary mode"),
         (np.zeros((8, 8, 7), np.uint8), {}, "shape"),
         (np.zeros((0, 8, 3), np.uint8), {}, "shape"),
         (np.zeros(5, np.uint8), {}, "shape"),

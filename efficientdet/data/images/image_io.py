@@ -81,7 +81,7 @@ class ImageHeader(NamedTuple):
 
 
 def read_image(
-    path: str | Path,
+    path: str | Path | bytes,
     levels: Levels | None = None,
     *,
     apply_exif: bool = True,
@@ -90,7 +90,7 @@ def read_image(
     """Decode an image file to (H, W, 3) uint8 RGB, or raise ImageError.
 
     Args:
-        path: The file.
+        path: The file, or its content.
         levels: The values that become 0 and 255 in an image of more than 8 bits. None uses the image's bit depth.
         apply_exif: Whether to apply the EXIF orientation.
         min_size: If given, a JPEG may be decoded at a smaller scale, but not below this (width, height).
@@ -128,23 +128,24 @@ def inspect_image(path: str | Path) -> ImageInfo:
         return info
 
 
-def read_header(path: Path) -> ImageHeader:
+def read_header(path: Path | bytes) -> ImageHeader:
     """Describe the image at `path`, or raise ImageError."""
     with _open_file(path) as image:
         is_upright = _exif_orientation(image) == 1
         return ImageHeader(image.format, image.width * image.height, is_upright, _has_high_bit_depth(image))
 
 
-def decoded_bytes(path: Path) -> int:
+def decoded_bytes(path: Path | bytes) -> int:
     """Return the size of the image at `path` as uint8 RGB, or 0 if it is unknown."""
     try:
-        return 3 * read_header(path).num_pixels if path.is_file() else 0  # A pipe can be read only once.
+        can_reread = isinstance(path, bytes) or path.is_file()  # A pipe can be read only once.
+        return 3 * read_header(path).num_pixels if can_reread else 0
     except (OSError, ImageError):
         return 0  # Decoding it will report the error.
 
 
 @contextmanager
-def _translate_errors(path: str | Path) -> Iterator[None]:
+def _translate_errors(path: str | Path, advice: str = "Restore the file or remove it") -> Iterator[None]:
     try:
         yield
     except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
@@ -155,11 +156,15 @@ def _translate_errors(path: str | Path) -> Iterator[None]:
         raise ImageError(path, "is not an image, or is in a format that cannot be read. Save it as JPEG") from error
     except _DECODING_ERRORS as error:
         cause = getattr(error, "strerror", None) or error
-        raise ImageError(path, f"cannot be read ({cause}). Restore the file or remove it") from error
+        raise ImageError(path, f"cannot be read ({cause}). {advice}") from error
 
 
 @contextmanager
-def _open_file(path: str | Path) -> Iterator[Image.Image]:
+def _open_file(path: str | Path | bytes) -> Iterator[Image.Image]:
+    if isinstance(path, bytes):
+        with _translate_errors(f"The data of {len(path):,} bytes", "Give the whole content of an image file"):
+            yield _open_stream(io.BytesIO(path))
+        return
     with _translate_errors(path), Path(path).open("rb") as file:
         yield _open_stream(file if file.seekable() else io.BytesIO(file.read()))
 

@@ -3,7 +3,7 @@
 import glob
 import itertools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
@@ -56,13 +56,23 @@ def find_sources(arguments: Sequence[Path | LiveSource], output: Path) -> list[S
     return sources
 
 
+def list_media(argument: Path) -> list[Path]:
+    """Return the images and videos of `argument`, a file, a folder or a glob pattern, in the order of the command."""
+    return list(dict.fromkeys(file for path in _expand(argument, ()) for file in _files_in(path, ())))
+
+
+def is_pattern(argument: Path) -> bool:
+    """Return whether `argument` is a glob pattern. A file of that name takes precedence."""
+    return not os.path.lexists(argument) and glob.has_magic(str(argument))
+
+
 def _find_files(arguments: Sequence[Path], output: Path, used_names: set[str]) -> list[Source]:
     files: dict[Path, Path] = {}  # by absolute path
     roots = []
+    earlier_results = {output.resolve(), *_earlier_datasets(output)}
     for argument in arguments:
-        is_pattern = not os.path.lexists(argument) and glob.has_magic(str(argument))
-        paths = _expand_pattern(argument, output) if is_pattern else [argument]
-        new_files = [file for path in paths for file in _files_in(path, output)]
+        paths = _expand(argument, earlier_results)
+        new_files = [file for path in paths for file in _files_in(path, earlier_results)]
         if not new_files:
             log.warning("%s: no image or video was found.", printable(str(argument)))
         files |= {_absolute(file): file for file in new_files if _absolute(file) not in files}
@@ -120,13 +130,13 @@ def _is_media(path: Path) -> bool:
     return path.suffix.lower() in IMAGE_SUFFIXES | VIDEO_SUFFIXES and not path.name.startswith(".")
 
 
-def _expand_pattern(pattern: Path, output: Path) -> list[Path]:
+def _expand(pattern: Path, earlier_results: Collection[Path]) -> list[Path]:
+    if not is_pattern(pattern):
+        return [pattern]
     matches = map(Path, sorted(glob.glob(str(pattern), recursive=True)))  # noqa: PTH207  (it may be absolute)
     # Skip the results of an earlier run, unless the pattern starts inside them.
     prefix = Path(*itertools.takewhile(lambda part: not glob.has_magic(part), pattern.parts))
-    skipped = [
-        each for each in (output.resolve(), *_earlier_datasets(output)) if not prefix.resolve().is_relative_to(each)
-    ]
+    skipped = [each for each in earlier_results if not prefix.resolve().is_relative_to(each)]
     return [
         path
         for path in matches
@@ -134,11 +144,11 @@ def _expand_pattern(pattern: Path, output: Path) -> list[Path]:
     ]
 
 
-def _files_in(path: Path, output: Path) -> Iterator[Path]:
+def _files_in(path: Path, earlier_results: Collection[Path]) -> Iterator[Path]:
     if os.path.isfile(path):  # noqa: PTH113  (Path.is_file raises on a long name)
         yield path
     elif os.path.isdir(path):  # noqa: PTH112
-        visited = {output.resolve(), path.resolve(), *_earlier_datasets(output)}
+        visited = {path.resolve(), *earlier_results}
         for folder, subfolders, file_names in os.walk(path, onerror=_warn_unreadable, followlinks=True):
             name_by_real_path = {
                 Path(folder, name).resolve(): name

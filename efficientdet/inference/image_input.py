@@ -1,0 +1,160 @@
+"""The kinds of input that the Python API accepts, and their conversion to RGB pixels."""
+
+import inspect
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+
+from efficientdet.common.console import log, printable
+from efficientdet.data.images.image_io import decoded_bytes, read_image, to_rgb
+from efficientdet.data.images.levels import Levels, scale_to_uint8
+from efficientdet.errors import InputError, require_extra
+from efficientdet.inference.predict.live import LiveSource
+from efficientdet.inference.predict.sources import VIDEO_SUFFIXES, is_pattern, list_media
+
+ImageInput = (
+    str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes] | Image.Image | np.ndarray | torch.Tensor
+)
+
+_CHANNEL_COUNTS = (1, 3, 4)
+
+
+class ImageSource(NamedTuple):
+    """One image and where it is from. A file stays encoded until `read`, so that a result needs little memory."""
+
+    content: Path | bytes | np.ndarray  # An array is (H, W, 3) uint8 RGB.
+    levels: Levels | None  # see `read_image`
+    file: str | None = None
+    frame: int | None = None
+    is_listed: bool = False  # found in a folder or by a pattern, and not named by the caller
+
+    def read(self) -> np.ndarray:
+        """Return the (H, W, 3) uint8 RGB pixels."""
+        return self.content if isinstance(self.content, np.ndarray) else read_image(self.content, self.levels)
+
+    def decoded_bytes(self) -> int:
+        """Return the size of the result of `read`, or 0 if it is unknown."""
+        return self.content.nbytes if isinstance(self.content, np.ndarray) else decoded_bytes(self.content)
+
+
+def is_batch(images: object) -> bool:
+    """Return whether `images` is a collection or an iterator of images, and not one image."""
+    if isinstance(images, np.ndarray | torch.Tensor):
+        return images.ndim == 4
+    is_file = isinstance(images, str | os.PathLike | bytes | bytearray | memoryview) or hasattr(images, "read")
+    return isinstance(images, Iterable) and not is_file
+
+
+def single_image(image: object, levels: Levels | None) -> ImageSource:
+    """Accept one `ImageInput`. Memory is copied now, because an iterator may reuse it for its next image."""
+    if isinstance(image, str | os.PathLike):
+        path = Path(image)
+        if os.path.isdir(path) or is_pattern(path) or _is_video(path):  # noqa: PTH112  (is_dir raises on a long name)
+            raise InputError(f"{path}: predict takes images. For a folder, a pattern or a video, use predict_stream.")
+        return ImageSource(path.absolute(), levels, str(path))
+    if isinstance(image, bytes | bytearray | memoryview):
+        return ImageSource(bytes(image), levels)
+    if hasattr(image, "read"):
+        return ImageSource(_read_file(image), levels)
+    return ImageSource(_to_rgb_array(image, levels), levels)
+
+
+def stream_images(source: object, levels: Levels | None) -> Iterator[ImageSource]:
+    """Yield each image or frame of `source`: an `ImageInput`, a folder, a glob pattern, a video or a camera."""
+    if isinstance(source, LiveSource):
+        yield from _frames(source, source.label)
+    elif isinstance(source, str | os.PathLike):
+        yield from _images_in(Path(source), levels)
+    else:
+        yield single_image(source, levels)
+
+
+def skip_if_listed(error: InputError, is_listed: bool) -> None:
+    """Raise the `error` of a file, unless it `is_listed`: one damaged file in a folder must not end the stream."""
+    if not is_listed:
+        raise error
+    log.warning("%s", printable(str(error)))
+
+
+def _images_in(path: Path, levels: Levels | None) -> Iterator[ImageSource]:
+    files = list_media(path)
+    if not files:
+        raise InputError(f"{path}: no image or video was found there.")
+    for file in files:
+        if not _is_video(file):
+            yield ImageSource(file.absolute(), levels, str(file), is_listed=file != path)
+            continue
+        try:
+            yield from _frames(file, str(file))
+        except InputError as error:
+            skip_if_listed(error, is_listed=file != path)
+
+
+def _frames(video: Path | LiveSource, label: str) -> Iterator[ImageSource]:
+    require_extra("video", f"{label}: video", "av")
+    from efficientdet.inference.predict.video import VideoReader
+
+    with closing(VideoReader(video)) as reader:
+        yield from (ImageSource(pixels, None, label, index) for index, (_, pixels) in enumerate(reader))
+
+
+def _is_video(path: Path) -> bool:
+    return path.suffix.lower() in VIDEO_SUFFIXES
+
+
+def _read_file(file: Any) -> bytes:
+    """Read from the start, as Pillow does: the caller may have just written the file, or checked its type."""
+    if inspect.iscoroutinefunction(file.read):
+        raise InputError(f"This {type(file).__name__} is asynchronous. Give the bytes from `await file.read()`.")
+    advice = 'Give an open file in binary mode, as from open(path, "rb").'
+    try:
+        if hasattr(file, "seek") and getattr(file, "seekable", lambda: True)():
+            file.seek(0)
+        content = file.read()
+    except (OSError, ValueError) as error:
+        raise InputError(f"{file!r:.80} cannot be read ({error}). {advice}") from error
+    if isinstance(content, str):
+        raise InputError(f"{file!r:.80} holds text. {advice}")
+    return bytes(content)
+
+
+def _to_rgb_array(image: object, levels: Levels | None) -> np.ndarray:
+    """Convert a PIL image, an array or a tensor to (H, W, 3) uint8 RGB."""
+    if isinstance(image, Image.Image) and min(image.size):
+        return to_rgb(image, levels)
+    if isinstance(image, torch.Tensor):
+        image = (image.float() if image.is_floating_point() else image).numpy(force=True)
+        channels_first = image.ndim == 3 and image.shape[0] in _CHANNEL_COUNTS
+    elif isinstance(image, np.ndarray):
+        channels_first = image.ndim == 3 and image.shape[2] not in _CHANNEL_COUNTS
+    else:
+        raise InputError(
+            f"{image!r:.80} is not an image. Give a path, bytes, a binary file, a PIL image, an array or a tensor."
+        )
+    array = np.atleast_3d(image.transpose(1, 2, 0) if channels_first else image)
+    if image.ndim not in (2, 3) or array.shape[2] not in _CHANNEL_COUNTS or not array.size:
+        raise InputError(f"An array of shape {image.shape} is not an image. Give (height, width, 3), in RGB.")
+    array = _to_uint8(array, levels)
+    if array.shape[2] == 3:
+        return np.array(array, order="C")  # Copy it, because cameras and decoders reuse their buffers.
+    return to_rgb(Image.fromarray(array[..., 0] if array.shape[2] == 1 else array))
+
+
+def _to_uint8(array: np.ndarray, levels: Levels | None) -> np.ndarray:
+    if array.dtype == np.uint8:
+        return array
+    if array.dtype == np.uint16:
+        return scale_to_uint8(array.astype(np.float32), levels)
+    if array.dtype.kind == "f" and array.min() > -0.01 and array.max() < 1.01:
+        # Levels above 1 are for integers, and do not apply.
+        return scale_to_uint8(array.astype(np.float32), levels if levels and levels[1] < 1.2 else (0, 1))
+    raise InputError(
+        f"These pixels are {array.dtype}. Give uint8, uint16, or floats from 0 to 1 that are not normalized: "
+        "the model applies its own mean and std."
+    )
