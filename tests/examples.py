@@ -6,7 +6,7 @@ import textwrap
 
 from tests.support import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), ROOT / "utils/README.md", *sorted(ROOT.glob("docs/*.md"))]
 SHELLS = ("bash", "sh", "console", "powershell")
 _FENCE = re.compile(r"^( *)```(\w*)[^\n]*\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
 _PROGRAM = re.compile(r"(?:^|-m |bin/|\$ |srun |exec |=\S* )efficientdet (?=[a-z])|\b(?P<command>train|eval)\.py\b")
@@ -17,9 +17,20 @@ def blocks(page):
     return [(language, textwrap.dedent(text)) for _, language, text in _FENCE.findall(page.read_text(encoding="utf-8"))]
 
 
+def prose(page):
+    """Return the text of `page` without its fenced code blocks."""
+    return _FENCE.sub("", page.read_text(encoding="utf-8"))
+
+
 def inline_code(page):
     """Return the text of each inline code span in `page`."""
-    return re.findall(r"`([^`]+)`", _FENCE.sub("", page.read_text(encoding="utf-8")))
+    return re.findall(r"`([^`]+)`", prose(page))
+
+
+def anchors(page):
+    """Return the anchors that GitHub gives to the headings of `page`."""
+    headings = re.findall(r"^#+ (.+)", prose(page), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
 
 def shell_lines(text):

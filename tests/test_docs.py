@@ -18,15 +18,20 @@ from efficientdet.cli import COMMANDS
 from efficientdet.cli.flags import Parser
 from efficientdet.config.settings import OPTIONS, canonical_key, parse_settings
 from tests.evaluation.coco_files import detections, write_json
-from tests.examples import PAGES, SHELLS, blocks, efficientdet_args, inline_code, shell_lines
+from tests.examples import PAGES, SHELLS, anchors, blocks, efficientdet_args, inline_code, prose, shell_lines
 from tests.inference.media import shape_images, write_video
-from tests.support import TINY_BACKBONE, cli
+from tests.support import ROOT, TINY_BACKBONE, cli
+from utils.generate_docs import API, GENERATED_PAGES
 
 PAGES_WITH_RUNNABLE_BASH = ("evaluation.md", "prediction.md", "deployment.md")
 RUNTIME = re.compile(r"(import|from) (ai_edge_litert|cv2|mediapipe|openvino)\b")  # tests/runtimes runs these examples.
 # The examples really train, but with a model so small that it takes a second.
 SMALL_MODEL = {"backbone": TINY_BACKBONE, "pretrained": "none", "image_size": 96}
 SHORT_RUN = {**SMALL_MODEL, "num_epochs": 1}
+
+
+def page_id(page):
+    return page.relative_to(ROOT).as_posix()
 
 
 def runnable(page):
@@ -63,7 +68,7 @@ def scaled_down(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", [page for page in PAGES if runnable(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in PAGES if runnable(page)], ids=page_id)
 def test_examples_run(page, example_folder, scaled_down):
     namespace = {"__name__": "__main__"}
     for number, (language, text) in enumerate(runnable(page), 1):
@@ -83,7 +88,7 @@ def parser_of(command):
     return parser
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=page_id)
 def test_commands_parse(page):
     lines = [line for language, text in blocks(page) if language in SHELLS for line in shell_lines(text)]
     for command, *flags in filter(None, map(efficientdet_args, lines)):
@@ -99,10 +104,35 @@ def test_commands_parse(page):
         assert used <= set(known)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_link_targets_exist(page):
-    targets = re.findall(r"\]\((?!\w+:|#)([^)#\s]+)", page.read_text(encoding="utf-8"))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+@pytest.mark.parametrize("page", PAGES, ids=page_id)
+def test_links_lead_to_a_file_and_a_heading(page):
+    for file, anchor in re.findall(r"\]\((?!\w+:)([^)#\s]*)#?([^)\s]*)\)", prose(page)):
+        target = page.parent / file if file else page
+        assert target.exists()
+        if anchor:
+            assert anchors(target).count(anchor) == 1, f"{file}#{anchor}"
+
+
+def test_the_readme_links_to_every_page():
+    readme = ROOT / "README.md"
+    assert [page for page in PAGES if page != readme and f"]({page_id(page)})" not in prose(readme)] == []
+
+
+def test_every_script_is_on_the_page_of_measurements():
+    scripts = [file.name for file in ROOT.glob("utils/*.py") if "__main__" in file.read_text(encoding="utf-8")]
+    page = (ROOT / "utils/README.md").read_text(encoding="utf-8")
+    assert set(scripts) - set(re.findall(r"python utils/(\w+\.py)", page)) == set()
+
+
+@pytest.mark.parametrize("name", GENERATED_PAGES)
+def test_generated_pages_are_current(name):
+    text = (ROOT / "docs" / name).read_text(encoding="utf-8")
+    assert text == GENERATED_PAGES[name](), "Run `python utils/generate_docs.py`."
+
+
+def test_the_api_reference_has_every_public_name():
+    listed = [name for names in API.values() for name in names]
+    assert sorted(listed) == sorted(efficientdet.__all__)
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,6 @@ import pytest
 
 import efficientdet
 from efficientdet.cli import COMMANDS
-from efficientdet.config.generate_docs import settings_page
 from tests.support import ROOT, environment
 
 PACKAGE = ROOT / "efficientdet"
@@ -81,10 +80,6 @@ sys.exit("torch" in sys.modules)
 """
     result = subprocess.run([sys.executable, "-c", script], env=environment(), capture_output=True, text=True)
     assert result.returncode == 0 and result.stdout.count("usage: efficientdet") == len(COMMANDS), result.stderr
-
-
-def test_the_reference_of_settings_is_current():
-    assert (ROOT / "docs" / "settings.md").read_text(encoding="utf-8") == settings_page()
 
 
 @pytest.mark.parametrize("name", efficientdet.__all__)
