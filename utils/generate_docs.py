@@ -15,16 +15,16 @@ DOCS = Path(__file__).resolve().parents[1] / "docs"
 NOTICE = "<!-- Generated: python utils/generate_docs.py -->"
 SETTINGS_INTRODUCTION = """\
 Each setting is a flag of `train` (`--batch_size 16` or `--batch-size 16`), a key of the project's YAML file
-(`batch_size: 16`) and an argument of `efficientdet.train`. A flag overrides the YAML file. A boolean flag without a value
-means `True`. `--half` means `--precision fp16`, and `--half False` means `--precision fp32`.
+(`batch_size: 16`) and an argument of `efficientdet.train`. A flag overrides the YAML file. A boolean flag without a
+value means `True`. `--half` means `--precision fp16`, and `--half False` means `--precision fp32`.
 [Better results](better-results.md) explains the `auto` values.
 
-An alias, such as `epochs`, works everywhere, but saved files use the main name. If a flag is given twice, the last value
-is used, except for `--data` and `--class_map`, which keep every value. In one YAML file or Python call, two different
-values are an error. A flag for `model` or `compound_coef` overrides both in the YAML file.
+An alias, such as `epochs`, works everywhere, but saved files use the main name. If a flag is given twice, the last
+value is used, except for `--data` and `--class_map`, which keep every value. In one YAML file or Python call, two
+different values are an error. A flag for `model` or `compound_coef` overrides both in the YAML file.
 
-`-p` takes a path, or a `NAME`: it looks for `NAME.yml` or `NAME.yaml` in `projects/`, then in `configs/`, then among the
-built-in projects (`shapes`, `coco`).
+`-p` takes a path, or a `NAME`: it looks for `NAME.yml` or `NAME.yaml` in `projects/`, then in `configs/`, then among
+the built-in projects (`shapes`, `coco`).
 
 When you resume a run, a *fixed* setting cannot change, and changing a *stage* setting starts a new
 [stage](training.md#stages). The others can change freely."""
