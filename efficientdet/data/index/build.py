@@ -20,6 +20,7 @@ from efficientdet.data.index.file_listing import FileListing, list_files_near
 from efficientdet.data.index.merge import merge_sources, report_masked_classes
 from efficientdet.data.index.problems import ProblemList
 from efficientdet.data.index.source import DataSource
+from efficientdet.data.index.splits import split_sources
 from efficientdet.errors import InputError
 
 MAX_RECORDS_LOGGED = 5
@@ -46,18 +47,12 @@ def load_dataset(
     """
     sources = [DataSource(path, settings) for path in require_data(settings)]
     class_map = settings.class_map or {}
-    if is_alone := len(sources) == 1:
-        problems = sources[0].problems
-    else:
-        problems = ProblemList("")
-        _keep_known_set_names(sources)
-    per_source = [source.index_splits(required, optional, with_images, is_alone=is_alone) for source in sources]
+    per_source = split_sources(sources, required, optional, with_images)
     if strict_class_map:
         _check_class_map(class_map, sources, per_source)
-    if is_alone:
-        indexed = apply_class_map(per_source[0], class_map, problems)
-    else:
-        indexed = merge_sources(sources, per_source, required, class_map, settings.partial_labels, problems)
+    problems = ProblemList(" + ".join(str(source.path) for source in sources))
+    indexed = merge_sources(sources, per_source, required, class_map, settings.partial_labels, problems)
+    problems[:0] = [problem for source in sources for problem in source.problems]
     if with_images and {"train", "val"} <= indexed.keys() and all(each.kind != "no_validation" for each in problems):
         val = indexed["val"].split
         shared = sorted(set(map(val.file_name, np.flatnonzero(val.shares_files_with(indexed["train"].split)).tolist())))
@@ -131,23 +126,14 @@ def require_data(settings: Settings) -> tuple[Path, ...]:
     return settings.data_sources
 
 
-def _keep_known_set_names(sources: Sequence[DataSource]) -> None:
-    """--train_set and the like apply to the sources that have such a set. If none has, they all refuse the name."""
-    for split, name in list(sources[0].set_names.items()):
-        lacking = [source for source in sources if name is not None and not source.has_set(name)]
-        for source in lacking if len(lacking) < len(sources) else ():
-            source.set_names[split] = None
-            message = f"--{split}_set does not apply to this source, which has no such set"
-            source.problems.add("unknown_set", message, [str(name)], severity="note")
-
-
 def _check_class_map(
     class_map: ClassMap, sources: Sequence[DataSource], per_source: Sequence[Mapping[str, IndexedSplit]]
 ) -> None:
     """One class_map serves all commands, so it may name a class that only a split that is not loaded has."""
     splits = [each for indexed in per_source for each in indexed.values()]
     if class_map.keys() - {name for each in splits for name in each.classes}:
-        splits += [each for source in sources for each in source.index_for_classes(["train", "val", "test"]).values()]
+        for source in sources:
+            splits += source.index_if_usable(["train", "val", "test"], with_images=False).values()
         classes = [name for each in splits for name in each.classes]
         check_class_map(class_map, classes, " or ".join(str(source.path) for source in sources))
 

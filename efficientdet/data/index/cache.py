@@ -1,7 +1,6 @@
 """Indexing one split: read its annotations, check its images and boxes, and cache the result until a file changes."""
 
 import gc
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import astuple, dataclass, replace
@@ -10,17 +9,14 @@ from pathlib import Path
 
 import numpy as np
 
-from efficientdet.data.formats.raw_annotations import AnnotationSource, RawAnnotations
+from efficientdet.data.formats.raw_annotations import AnnotationSource
 from efficientdet.data.images.levels import ValueRange
 from efficientdet.data.index.array_store import StoreContents, digest, load_or_create
 from efficientdet.data.index.dataset_index import Split
-from efficientdet.data.index.file_listing import FileListing, normalize_path, stem_key
+from efficientdet.data.index.file_listing import FileListing
 from efficientdet.data.index.ids import pack_ids, pack_texts
 from efficientdet.data.index.problems import Problem, ProblemList
 from efficientdet.data.index.sanitize import sanitize_boxes, scan_declared_sizes, scan_images
-
-VAL_FRACTION = 0.2  # of the images, held out if the dataset has no validation split
-MAX_VAL_IMAGES = 5000
 
 
 @dataclass(frozen=True)
@@ -41,9 +37,9 @@ class IndexedSplit:
     split: Split
     classes: list[str]
     supercategories: list[str]
-    held_out: np.ndarray  # (N,) bool: the images to validate on if the dataset has no validation split
     value_range: ValueRange | None  # of the images with more than 8 bits
     problems: list[Problem]
+    listed: np.ndarray  # each image in the annotations, skipped or not, with the fields names, has_boxes and usable
 
 
 def index_source(
@@ -80,13 +76,13 @@ def index_source(
         extra_categories=tuple(map(tuple, metadata["extra_categories"])),
         store=store,
         sources=(),
-        **{name: array for name, array in store.arrays.items() if name != "held_out"},
+        **{name: array for name, array in store.arrays.items() if name != "listed"},
     )
     return IndexedSplit(
         split=split,
         classes=metadata["classes"],
         supercategories=metadata["supercategories"],
-        held_out=store.arrays["held_out"],
+        listed=store.arrays["listed"],
         value_range=metadata["value_range"] and ValueRange(*metadata["value_range"]),
         problems=[replace(Problem(*row), file=split.source, records=tuple(row[-1])) for row in metadata["problems"]],
     )
@@ -136,25 +132,12 @@ def _build(listing: FileListing, source: AnnotationSource, with_images: bool, op
             "problems": [astuple(problem) for problem in problems],
             "unlisted_images": sorted(opened.difference(listing.images)),
         }
-        held_out = _choose_held_out(raw)[scan.usable]
+        has_boxes = np.isin(np.arange(len(scan.usable)), raw.image_indices)
+        names = pack_texts(raw.file_names)
+        fields = [("names", names.dtype), ("has_boxes", bool), ("usable", bool)]
+        listed = np.rec.fromarrays([names, has_boxes, scan.usable], fields)
         del raw  # Otherwise the garbage collector would visit its millions of objects when it resumes.
-    return split.arrays() | {"held_out": held_out}, metadata
-
-
-def _choose_held_out(raw: RawAnnotations) -> np.ndarray:
-    """Choose validation images by a hash of their names, so that no seed, order, path or missing image changes them."""
-    # Roboflow's augmented copies of one image differ only after ".rf.", and must stay in the same split.
-    keys = [re.sub(r"\.rf\.\w+$", "", stem_key(name)) or str(i) for i, name in enumerate(raw.file_names)]
-    if len(set(keys)) < len(keys) / 2 and not any(".rf." in name for name in raw.file_names):
-        keys = [normalize_path(name.replace("\\", "/")) or str(i) for i, name in enumerate(raw.file_names)]
-    labeled = {keys[i] for i in np.unique(raw.image_indices[raw.image_indices >= 0]).tolist()}
-    background = set(keys) - labeled
-    fraction = min(VAL_FRACTION, MAX_VAL_IMAGES / len(keys))
-    held_out = {
-        *sorted(labeled, key=digest)[: max(len(labeled) > 1, round(fraction * len(labeled)))],
-        *sorted(background, key=digest)[: round(fraction * len(background))],
-    }
-    return np.array([key in held_out for key in keys], bool)
+    return split.arrays() | {"listed": listed}, metadata
 
 
 @contextmanager

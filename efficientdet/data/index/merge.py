@@ -21,9 +21,8 @@ from efficientdet.data.index.dataset_index import DatasetIndex, SourceInfo, Spli
 from efficientdet.data.index.ids import EXCLUDED, Id, pack_ids, unpack_id
 from efficientdet.data.index.problems import Problem, ProblemList
 from efficientdet.data.index.source import DataSource
-from efficientdet.errors import InputError
+from efficientdet.data.index.splits import Splits
 
-Splits = Mapping[str, IndexedSplit]
 Categories = dict[str, Id]  # the category id of each class name, in label order
 
 
@@ -40,19 +39,15 @@ def merge_sources(
     Args:
         sources: The sources, in the user's order.
         per_source: The splits that were loaded from each source.
-        required: The splits that at least one source must have.
+        required: The splits that the command uses.
         class_map: It is applied to each source.
         partial_labels: Unless it is False, a source's images say nothing about the classes that it does not list.
-        problems: The problems of the sources, and of their combination, are added to it.
+        problems: The problems of their combination are added to it.
     """
-    for name in required:
-        if not any(name in splits for splits in per_source):
-            paths = " or ".join(str(source.path) for source in sources)
-            fix = "Label more images, or choose" if name == "val" else "Choose"
-            flag = f"--{name}_set" if name in sources[0].set_names else "--split"
-            raise InputError(f"There is no {name} split in {paths}. {fix} one with {flag} NAME.")
+    if len(sources) == 1:  # Its ids, names and per-split category ids stay as they are.
+        return apply_class_map(per_source[0], class_map, problems)
     names = source_names([source.path for source in sources])
-    defining = [source.index_for_classes(["train", "val"]) for source in sources]
+    defining = [source.index_if_usable(["train", "val"], with_images=False) for source in sources]
     listed = [_list_classes(splits, class_map, ProblemList("")) for splits in defining]
     _report_incomplete_merges(sources, defining, class_map)
     for source, splits, loaded in zip(sources, defining, per_source, strict=True):
@@ -60,7 +55,6 @@ def merge_sources(
     per_source = [
         apply_class_map(splits, class_map, source.problems) for source, splits in zip(sources, per_source, strict=True)
     ]
-    problems.extend(problem for source in sources for problem in source.problems)
     _report_similar_names(names, listed, problems)
 
     merged = {}
@@ -170,9 +164,9 @@ def _concatenate(
         split=replace(splits[0], source=description, sources=infos, extra_categories=(), store=None, **arrays),  # type: ignore[arg-type]
         classes=list(categories),
         supercategories=[],
-        held_out=np.zeros(num_images, bool),
         value_range=join_ranges(part.value_range for part in parts.values()),
         problems=[problem for part in parts.values() for problem in part.problems],
+        listed=np.empty(0),
     )
 
 
