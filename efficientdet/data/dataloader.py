@@ -80,14 +80,13 @@ def default_num_workers(device: torch.device, local_world_size: int = 1) -> int:
     """Return the number of workers for each of the `local_world_size` processes that use a `device` on this machine.
 
     Training on the CPU needs most cores itself. With an accelerator, they are free for loading. Where workers are
-    spawned, as on Windows and macOS, they get at most half of the available memory.
+    spawned, as on Windows and macOS, they get at most a quarter of the available memory.
     """
     cores = usable_cores() // local_world_size
     workers = cores // 8 if device.type == "cpu" else min(8, max(cores - 1, 1))
     if _start_method() == "fork":
         return workers
-    num_loaders = 2 * local_world_size  # Training and validation each have their own workers.
-    return min(workers, available_memory() // 2 // (num_loaders * _SPAWNED_WORKER_BYTES))
+    return min(workers, available_memory() // 4 // (local_world_size * _SPAWNED_WORKER_BYTES))
 
 
 def is_out_of_shared_memory(error: BaseException) -> bool:

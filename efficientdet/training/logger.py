@@ -20,7 +20,7 @@ from efficientdet.config.parsers import format_duration
 from efficientdet.config.resolved_settings import ResolvedSettings
 from efficientdet.data.collate import Batch
 from efficientdet.data.dataset import CocoDataset
-from efficientdet.data.images.image_cache import format_bytes
+from efficientdet.data.images.image_cache import ImageCache, format_bytes
 from efficientdet.data.transforms import Normalizer
 from efficientdet.errors import Interrupted
 from efficientdet.model.efficientdet import EfficientDet
@@ -141,14 +141,14 @@ class TensorBoardWriter:
         self._flushed_at = time.monotonic()
 
 
-def log_dataset(dataset_format: str, train_set: CocoDataset, val_set: CocoDataset, cache_modes: Sequence[str]) -> None:
-    """Print the `dataset_format`, the sizes of `train_set` and `val_set`, and the `cache_modes` of their images."""
-    cache_size = format_bytes(train_set.image_cache.nbytes + val_set.image_cache.nbytes)
+def log_dataset(dataset_format: str, train_set: CocoDataset, val_cache: ImageCache, cache_modes: Sequence[str]) -> None:
+    """Print the `dataset_format`, the sizes of `train_set` and `val_cache`, and the `cache_modes` of their images."""
+    cache_size = format_bytes(train_set.image_cache.nbytes + val_cache.nbytes)
     log.info(
         "%s",
         f"Data: {dataset_format} format, {format_count(len(train_set.classes), 'class', 'classes')}, "
         f"{format_count(len(train_set.split), 'training image')}, "
-        f"{format_count(len(val_set.split), 'validation image')}; "
+        f"{format_count(len(val_cache.split), 'validation image')}; "
         f"cache: {' and '.join(dict.fromkeys(cache_modes))} ({cache_size})",
     )
 

@@ -23,6 +23,7 @@ from efficientdet.data.index.dataset_index import DatasetIndex
 from efficientdet.data.sampler import BatchSampler
 from efficientdet.data.tiled_dataset import build_train_set
 from efficientdet.data.transforms import Normalizer, Resizer, build_augmenter
+from efficientdet.inference.crop_cache import CropCache
 from efficientdet.model.batch_norm import batch_norms, running_stats
 from efficientdet.model.efficientdet import ModelWithLoss
 from efficientdet.model.loss import CRITERIA
@@ -39,7 +40,6 @@ from efficientdet.training.run.checkpointer import Checkpointer
 from efficientdet.training.run.resume import ResumePlan, RunStart
 from efficientdet.training.run.run_folder import Run, create_run_folder
 from efficientdet.training.run.train_state import RunningMetrics, StepResult
-from efficientdet.training.tiled_validation import ValidationSet
 from efficientdet.training.time_budget import DurationNotice, TimeBudget
 from efficientdet.training.validator import Validator
 
@@ -92,15 +92,14 @@ class Trainer:
         resizer = Resizer(spec.image_size, spec.mean)
         self.normalizer = Normalizer(spec.mean, spec.std).to(self.device)
         self.train_set = build_train_set(index, spec.tile, augmenter, resizer, settings.seed)  # a CocoDataset
-        self.val_set = ValidationSet(index, spec.tile, resizer)  # a CocoDataset
-        caches = self.train_set.image_cache, self.val_set.image_cache
+        val_cache = CropCache(index.splits["val"], spec)
+        caches = self.train_set.image_cache, val_cache
         cache_modes = [cache.fill(settings.cache, settings.cache_dir) for cache in caches]
         if plan:
             require_cache_for_tiles(caches, cache_modes, settings)
         world.all_gather(None)  # Wait here for other machines' caches. In the first step, DDP would time out.
         self.sampler = BatchSampler(len(self.train_set), settings.batch_size, settings.seed)
         self.train_loader = stack.enter_context(BatchLoader(self.train_set, self.device, settings.num_workers))
-        val_loader = stack.enter_context(BatchLoader(self.val_set, self.device, settings.num_workers))
 
         # Model. The loss is inside the wrapper, so each device reduces its own outputs to a few numbers.
         self.network = start.network.to(self.device)
@@ -126,16 +125,16 @@ class Trainer:
         self._fusion_weights = self.network.bifpn.fusion_weights() if clamps else []
 
         # Validation and output.
-        self.validator = Validator(self.val_set, val_loader, criterion, settings, world)
+        self.validator = Validator(val_cache, criterion, settings, world)
         self.diagnostics = Diagnostics(settings, self.state, self.train_set, world.size)
         if plan is None:
             return
-        sizes = len(self.train_set), len(self.val_set)
+        sizes = len(self.train_set), val_cache.num_windows
         self.duration_notice = DurationNotice(settings, self.state, *sizes, world.size)
         if settings.time_budget:
             self.budget = TimeBudget(settings, self.state, world, *sizes, start.open_keys)
             self._fit_schedule(self.budget)
-        logger.log_dataset(index.layout, self.train_set, self.val_set, cache_modes)
+        logger.log_dataset(index.layout, self.train_set, val_cache, cache_modes)
         logger.log_setup(settings, world, self.network, len(self.train_set))
         if plan.checkpoint:
             self.load_state_dict(plan.saved, plan.checkpoint.model, plan.new_stage)

@@ -2,10 +2,11 @@
 
 import copy
 import math
-from collections.abc import Callable
-from contextlib import nullcontext
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -18,21 +19,22 @@ from efficientdet.common import device as devices
 from efficientdet.common.console import Progress, log
 from efficientdet.common.drawing import draw_gt_and_predictions
 from efficientdet.config.resolved_settings import ResolvedSettings
-from efficientdet.data.collate import Batch
-from efficientdet.data.dataloader import BatchLoader, sequential_requests
-from efficientdet.data.transforms import Normalizer, Resizer
+from efficientdet.data.collate import Batch, collate
+from efficientdet.data.transforms import Normalizer, Resizer, Sample
 from efficientdet.evaluation.fast_coco_eval import CocoScores, compute_coco_scores
 from efficientdet.evaluation.results import Results
-from efficientdet.inference.pipeline import DEFAULT_THRESHOLD
+from efficientdet.inference.backends import Backend, ImageDetections
+from efficientdet.inference.crop_cache import CropCache
+from efficientdet.inference.pipeline import DEFAULT_THRESHOLD, Pipeline
 from efficientdet.model.anchors import decode_boxes
 from efficientdet.model.batch_norm import running_stats
 from efficientdet.model.efficientdet import EfficientDet, compute_losses
 from efficientdet.model.fuse import fuse_for_inference
+from efficientdet.model.heads import HeadOutputs
 from efficientdet.model.loss import Criterion
 from efficientdet.model.postprocess import postprocess, select_detections, topk_candidates
 from efficientdet.model.spec import ModelSpec
 from efficientdet.training.parallel.distributed import World
-from efficientdet.training.tiled_validation import ValidationSet
 
 NUM_LOGGED_IMAGES = 4
 # The RMS error that rounding may cause in each output is its tolerance here, plus 10% of its standard deviation.
@@ -65,10 +67,9 @@ class ValidationResult(NamedTuple):
 
 @dataclass
 class Validator:
-    """Computes the mAP and the loss of a network on `dataset`, whose batches come from `loader`."""
+    """Computes the mAP and the loss of a network on the images of `image_cache`, with the pipeline of `eval`."""
 
-    dataset: ValidationSet
-    loader: BatchLoader
+    image_cache: CropCache
     criterion: Criterion
     settings: ResolvedSettings
     world: World
@@ -76,69 +77,97 @@ class Validator:
 
     def validate(self, network: EfficientDet, should_stop: Callable[[], bool]) -> ValidationResult | None:
         """Score `network`. Every rank returns None if `should_stop()` becomes true on any of them."""
+        settings = self.settings
+        split = self.image_cache.split
+        classes = network.spec.classes
+        indices = range(len(split))[self.world.rank :: self.world.size]
+        targets = (sample for index in indices for sample in self.image_cache.ground_truth(index))
+        batch_size = math.ceil(settings.batch_size / (self.world.size * settings.accumulate))
         self.world.broadcast_tensors(running_stats(network))
-        with nullcontext() if self.settings.device == "cpu" else kernels.disabled():  # A GPU run needs no compiler.
+        with nullcontext() if settings.device == "cpu" else kernels.disabled():  # A GPU run needs no compiler.
             self._mode = self._mode or self._choose_mode(network)
-            local, samples = self._run_inference(network, self._mode, should_stop)
-        parts = [part for part in self.world.all_gather(local) if part is not None]
-        if len(parts) < self.world.size:
+            backend = _LossBackend(network, self._mode, self.criterion, targets, should_stop)
+            pipeline = Pipeline(backend, batch_size=batch_size, num_workers=settings.num_workers)
+            parts = self.world.all_gather(self._detect(pipeline, indices))
+        if None in parts:
             return None
-        results = Results.concatenate([part[0] for part in parts])
-        loss, positives = np.sum([part[1] for part in parts], axis=0)
-        spec = network.spec
-        max_detections = spec.max_detections * self.dataset.max_tiles
+        results = Results.concatenate(parts)
+        loss, positives = np.sum(self.world.all_gather(backend.sums.cpu().numpy()), axis=0)
         scores = self.world.broadcast_from_main(
-            lambda: compute_coco_scores(self.dataset.split, spec.classes, results, max_detections)
+            lambda: compute_coco_scores(split, classes, results, pipeline.max_detections(split.sizes))
         )
-        images = [image for sample in samples for image in draw_batch(*sample, spec.classes, scores.threshold)]
+        batches = backend.first_batches if self.world.is_main else []
+        images = [image for batch in batches for image in draw_batch(*batch, classes, scores.threshold)]
         return ValidationResult(scores, float(loss / (positives + 1)), len(results), images[:NUM_LOGGED_IMAGES])
 
     def _choose_mode(self, network: EfficientDet) -> ValidationMode:
-        images = self.dataset.collate([self.dataset[index] for index in range(min(2, len(self.dataset)))]).images
+        resizer = Resizer(network.spec.image_size, network.spec.mean)
+        crops = (crop for index in range(len(self.image_cache.split)) for crop in self.image_cache.crops(index).pixels)
+        images = torch.from_numpy(np.stack([resizer.letterbox(crop) for crop in islice(crops, 2)]))
         wanted = ValidationMode(torch.device(self.settings.device), self.settings.val_precision)
         mode, warning = choose_validation_mode(wanted, partial(network_outputs, network, images))
         for message in dict.fromkeys(filter(None, self.world.all_gather(warning))):
             log.warning("%s", message)
         return mode
 
+    def _detect(self, pipeline: Pipeline, indices: range) -> Results | None:
+        """The detections in the images `indices`, or None if the run must stop."""
+        images = zip(indices, pipeline.prefetch(self.image_cache.crops, indices), strict=True)
+        per_image = []
+        with suppress(_StopRequested), Progress("Validating", len(indices)) as progress:
+            for _, _, detections in pipeline.detect_crops(images):
+                per_image.append(detections._asdict())
+                progress.advance()
+        return Results.from_images(indices, per_image) if len(per_image) == len(indices) else None
+
+
+class _StopRequested(Exception):
+    """Leaves the pipeline between two batches, because one large image can take longer than a signal may wait."""
+
+
+class _LossBackend(Backend):
+    """Runs `network` in `mode`, and adds up its loss. `targets` has the ground truth of each input, in order."""
+
+    def __init__(
+        self,
+        network: EfficientDet,
+        mode: ValidationMode,
+        criterion: Criterion,
+        targets: Iterator[Sample],
+        should_stop: Callable[[], bool],
+    ) -> None:
+        self.spec = network.spec
+        self.device, self._precision = mode
+        self.sums = torch.zeros(2, device=self.device)  # of the loss, and of the positive anchors
+        self.first_batches: list[tuple[Batch, BatchDetections]] = []  # for drawing
+        self._network = _fuse_on(self.device, network)
+        self._normalizer = Normalizer(self.spec.mean, self.spec.std).to(self.device)
+        self._criterion = copy.deepcopy(criterion).to(self.device)  # Training needs its buffers where they are.
+        self._targets = targets
+        self._should_stop = should_stop
+
+    def __call__(self, images: np.ndarray, threshold: float) -> list[ImageDetections]:
+        """Running out of memory is left to the trainer, which has other advice."""
+        if self._should_stop():
+            raise _StopRequested
+        return self.postprocess(self.forward(images), threshold)
+
     @torch.no_grad()
-    def _run_inference(
-        self, network: EfficientDet, mode: ValidationMode, should_stop: Callable[[], bool]
-    ) -> tuple[tuple[Results, np.ndarray] | None, list[tuple[Batch, BatchDetections]]]:
-        """This rank's detections with its sums of (loss, positive anchors), and the first batches for drawing."""
-        spec = network.spec
-        fused = _fuse_on(mode.device, network)
-        criterion = self.criterion
-        if mode.device != torch.device(self.settings.device):  # Training still needs its buffers on the device.
-            criterion = copy.deepcopy(criterion).to(mode.device)
-        normalizer = Normalizer(spec.mean, spec.std).to(mode.device)
-        resizer = Resizer(spec.image_size, spec.mean)
-        image_indices = range(len(self.dataset.split))[self.world.rank :: self.world.size]
-        indices = self.dataset.windows_of(image_indices)
-        batch_size = math.ceil(self.settings.batch_size / (self.world.size * self.settings.accumulate))
-        sums = torch.zeros(2, device=mode.device)
-        results = []
-        samples: list[tuple[Batch, BatchDetections]] = []
-        with Progress("Validating", len(indices)) as progress:
-            for batch in self.loader.batches(sequential_requests(indices, batch_size)):
-                if should_stop():
-                    return None, []
-                on_device = batch.to(mode.device)
-                with devices.autocast(*mode):
-                    outputs = fused(normalizer(on_device.images))
-                losses = compute_losses(criterion, outputs, on_device)
-                sums += torch.stack([losses.sum(), losses.positives.float()])
-                detections = postprocess(outputs, spec)
-                if self.world.is_main and len(samples) * batch_size < NUM_LOGGED_IMAGES:
-                    samples.append((batch.to("cpu"), detections))
-                in_original_pixels = [
-                    each | {"boxes": resizer.to_original(each["boxes"], size)}
-                    for each, size in zip(detections, self.dataset.window_sizes[batch.indices], strict=True)
-                ]
-                results.append(Results.from_images(batch.indices, in_original_pixels))
-                progress.advance(len(batch))
-        merged = self.dataset.merge(Results.concatenate(results), image_indices, spec.nms_threshold)
-        return (merged, sums.cpu().numpy()), samples
+    def forward(self, images: np.ndarray) -> tuple[Batch, HeadOutputs]:
+        batch = replace(collate(list(islice(self._targets, len(images)))), images=torch.from_numpy(images))
+        on_device = batch.to(self.device)
+        with devices.autocast(self.device, self._precision):
+            outputs = self._network(self._normalizer(on_device.images))
+        losses = compute_losses(self._criterion, outputs, on_device)
+        self.sums += torch.stack([losses.sum(), losses.positives.float()])
+        return batch, outputs
+
+    def postprocess(self, outputs: tuple[Batch, HeadOutputs], threshold: float) -> list[ImageDetections]:
+        batch, head_outputs = outputs
+        detections = postprocess(head_outputs, self.spec, threshold)
+        if len(self.first_batches) * len(batch) < NUM_LOGGED_IMAGES:
+            self.first_batches.append((batch, detections))
+        return [ImageDetections(*(each[key].numpy() for key in ImageDetections._fields)) for each in detections]
 
 
 def choose_validation_mode(
