@@ -75,7 +75,7 @@ class Pipeline:
 
     def max_detections(self, sizes: np.ndarray) -> int:
         """Return the most detections for an image with one of the (N, 2) `sizes`. The model's limit is per tile."""
-        num_windows = max(len(tile_windows(*size, self.tile)) for size in np.unique(sizes, axis=0).tolist())
+        num_windows = max(len(tile_windows(width, height, self.tile)) for width, height in np.unique(sizes, axis=0))
         return self.backend.spec.max_detections * max(1, num_windows - 1)
 
     def detect(self, images: Iterable[tuple[Key, np.ndarray]]) -> Iterator[tuple[Key, np.ndarray, ImageDetections]]:

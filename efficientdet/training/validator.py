@@ -88,8 +88,9 @@ class Validator:
             self._mode = self._mode or self._choose_mode(network)
             backend = _LossBackend(network, self._mode, self.criterion, targets, should_stop)
             pipeline = Pipeline(backend, batch_size=batch_size, num_workers=settings.num_workers)
-            parts = self.world.all_gather(self._detect(pipeline, indices))
-        if None in parts:
+            local = self._detect(pipeline, indices)
+        parts = [part for part in self.world.all_gather(local) if part is not None]
+        if len(parts) < self.world.size:
             return None
         results = Results.concatenate(parts)
         loss, positives = np.sum(self.world.all_gather(backend.sums.cpu().numpy()), axis=0)
