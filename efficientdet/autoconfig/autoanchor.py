@@ -1,4 +1,4 @@
-"""Measuring how well anchors match a dataset's boxes, and fitting better anchors. This module does not import torch.
+"""Measuring how well anchors match a dataset's boxes, and fitting better anchors.
 
 Everywhere in it, `sizes` is a (boxes, 2) float array of widths and heights in input pixels.
 """
@@ -8,14 +8,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from efficientdet.config.parsers import MAX_IMAGE_SIDE
-from efficientdet.config.recipes import RECIPES
-from efficientdet.config.settings import Settings
 from efficientdet.model.spec import AnchorSpec, ModelSpec
 
 COVERAGE_IOU = 0.5
 GOOD_COVERAGE = 0.9
-MIN_BOX_SIDE = 4.0  # Half of the finest stride. Neighboring objects that are smaller fall into the same cell.
 _MIN_SCALE = 1.0  # Anchors that are narrower than their stride leave gaps between them.
 _FINEST_STRIDE = 8
 _MIN_GAIN_FOR_NEW_RATIOS = 0.1  # in coverage
@@ -54,23 +50,6 @@ def fit_anchors(sizes: np.ndarray, spec: ModelSpec) -> AnchorSpec:
     if reshaped_coverage > scaled_coverage + _MIN_GAIN_FOR_NEW_RATIOS:
         return reshaped if reshaped_coverage > current_coverage else spec.anchors
     return scaled if scaled_coverage >= current_coverage else spec.anchors
-
-
-def with_fitted_anchors(spec: ModelSpec, settings: Settings, sizes: np.ndarray) -> ModelSpec:
-    """Return `spec` with anchors fitted to the box `sizes`, unless `settings` or their recipe have chosen anchors."""
-    anchor_settings = settings.anchor_scale, settings.anchors_scales, settings.anchors_ratios
-    if not RECIPES[settings.recipe].autoanchor or any(each is not None for each in anchor_settings):
-        return spec
-    return replace(spec, anchors=fit_anchors(sizes, spec))
-
-
-def image_size_for_small_boxes(sizes: np.ndarray, spec: ModelSpec) -> tuple[int, int] | None:
-    """Return an input size at which the first quartile of `sizes` is large enough, or None if `spec` has one."""
-    side = float(np.quantile(np.sqrt(sizes.prod(1)), 0.25)) if len(sizes) else MIN_BOX_SIDE
-    if side >= MIN_BOX_SIDE:
-        return None
-    width, height = (math.ceil(length * 1.5 * MIN_BOX_SIDE / side / 32) * 32 for length in spec.image_size)
-    return min(width, MAX_IMAGE_SIDE), min(height, MAX_IMAGE_SIDE)
 
 
 def _subsample(sizes: np.ndarray) -> np.ndarray:

@@ -6,16 +6,17 @@ training boxes themselves: by their edges, two classes can be told apart, and ea
 
 import re
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
-from efficientdet.config.recipes import augmentation_params
-from efficientdet.config.settings import Settings
+from efficientdet.common.files import cache_folder
 from efficientdet.data.images.levels import Levels
-from efficientdet.data.index.dataset_index import DatasetIndex, Split
-from efficientdet.data.index.problems import Problem, ProblemList
+from efficientdet.data.index.array_store import StoreContents, digest, load_or_create
+from efficientdet.data.index.dataset_index import Split
 
+FLIP_DIRECTIONS = {"flip": "horizontal", "vertical_flip": "vertical"}  # of each setting
 MIN_CROPS = 12  # of a class. With fewer, chance would pass the test.
 _MAX_CROPS = 40
 _MAX_TOTAL_CROPS = 3000  # Every crop is compared with every other.
@@ -29,38 +30,18 @@ _NUM_CELLS = 5  # along each side of a crop
 _NUM_NEIGHBORS = 4
 _MIN_AGREEMENT = 0.7
 _MIN_SIGMAS = 3  # by which the agreement must exceed that of guessing
-_FLIPS = {"flip": ("horizontal", 2), "vertical_flip": ("vertical", 1)}  # each setting's direction, and its axis
 _MIRRORED_WORDS = {"left": "right", "right": "left"}
 
 
-def check_flips(index: DatasetIndex, settings: Settings) -> list[Problem]:
-    """Return a problem for each flip that `settings` turn on, if it swaps classes of the dataset `index`."""
-    problems = ProblemList(index.splits["train"].source)
-    for key, names in find_swapped_classes(index, settings).items():
-        problems.add(
-            "mirrored_classes",
-            f"some classes are mirror images of each other, so a {_FLIPS[key][0]} flip gives them the wrong label",
-            names,
-            f"Train with --{key} 0.",
-        )
-    return problems
+def cached_mirrored_pairs(split: Split, levels: Levels | None, cache_dir: Path | None) -> dict[str, list[list[int]]]:
+    """Return the `mirrored_pairs` of `split` at these `levels` for each direction. They are kept in `cache_dir`."""
 
+    def measure() -> StoreContents:
+        crops, labels = sample_crops(split, levels)
+        return {}, {"horizontal": mirrored_pairs(crops, labels, 2), "vertical": mirrored_pairs(crops, labels, 1)}
 
-def find_swapped_classes(index: DatasetIndex, settings: Settings) -> dict[str, list[str]]:
-    """Map each flip setting that is on in `settings`, and swaps classes of `index`, to the names of those classes."""
-    params = augmentation_params(settings)
-    if not (keys := [key for key in _FLIPS if params[key]]):
-        return {}
-    crops, labels = sample_crops(index.splits["train"], index.levels)
-    swapped = {}
-    for key in keys:
-        pairs = [[index.classes[label] for label in pair] for pair in mirrored_pairs(crops, labels, _FLIPS[key][1])]
-        names = [" and ".join(pair) for pair in pairs]
-        if key == "flip":
-            names += [name for name in left_right_classes(index.classes) if not any(name in pair for pair in pairs)]
-        if names:
-            swapped[key] = names
-    return swapped
+    key = digest(Path(__file__).read_bytes(), split.path(0), split.fingerprint(), levels)
+    return load_or_create(cache_folder(cache_dir, "fingerprints"), key, measure).metadata
 
 
 def left_right_classes(classes: Sequence[str]) -> list[str]:

@@ -1,6 +1,7 @@
 """The HTML report of `check`: one self-contained page, with plots, sample images and suspected label errors."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -57,7 +58,7 @@ class _Sample(NamedTuple):
 def write_report(path: Path, summary: DatasetSummary, settings: Settings) -> None:
     """Write `summary` to `path` as HTML. `settings` decide how the example images are augmented."""
     index = summary.index
-    spec = summary.spec
+    spec = summary.plan.spec
     split_header, *splits = summary.split_rows()
     class_header, *classes = summary.class_rows()
     counts = index.splits["train"].class_counts()
@@ -81,11 +82,13 @@ def write_report(path: Path, summary: DatasetSummary, settings: Settings) -> Non
         resizer = Resizer(spec.image_size, spec.mean)
         samples = _augmented_samples(build_train_set(index, spec.tile, augmenter, resizer, settings.seed))
         galleries.append(_samples_section("Images of train, augmented", samples, index.classes))
+    decisions = ([key, each.text, each.reason] for key, each in summary.plan.decisions.items())
     html.write_page(
         path,
         f"Dataset check: {' + '.join(map(dataset_name, settings.data_sources))}",
         html.paragraph(f"Layout: {index.layout}. The counts include only what training would use."),
         html.section("Problems", *(map(_problem_html, summary.problems) if summary.problems else ["None was found."])),
+        html.section("The plan for training", html.table(["Setting", "Value", "Reason"], decisions, 3)),
         "" if summary.suspects is None else _suspects_section(summary.suspects, index),
         *(_pairs_section(kind, summary.duplicates, index) for kind in DUPLICATE_KINDS),
         html.section("Splits and classes", html.table(split_header, splits), html.table(class_header, classes)),
@@ -193,7 +196,7 @@ def _choose_examples(split: Split) -> list[int]:
 
 
 def _plot_box_sizes(sizes: np.ndarray, summary: DatasetSummary, axes: "Axes") -> None:
-    spec = summary.spec
+    spec = summary.plan.spec
     anchors = np.concatenate(
         [np.array(spec.anchors.shapes()) * 2**level for level in range(3, 3 + spec.size.num_levels)]
     )
@@ -208,9 +211,10 @@ def _plot_box_sizes(sizes: np.ndarray, summary: DatasetSummary, axes: "Axes") ->
 
 def _plot_anchor_ious(sizes: np.ndarray, summary: DatasetSummary, axes: "Axes") -> None:
     edges = np.linspace(0, 1, 41).tolist()
-    axes.hist(best_ious(sizes, summary.spec), edges, label="anchors used in training")
-    if summary.initial_spec != summary.spec:
-        axes.hist(best_ious(sizes, summary.initial_spec), edges, histtype="step", color="black", label="before fitting")
+    axes.hist(best_ious(sizes, summary.plan.spec), edges, label="anchors used in training")
+    unfitted = replace(summary.plan.spec, anchors=summary.initial_spec.anchors)
+    if unfitted != summary.plan.spec:
+        axes.hist(best_ious(sizes, unfitted), edges, histtype="step", color="black", label="before fitting")
         axes.legend(loc="upper left")
     axes.axvline(COVERAGE_IOU, color="gray", linestyle=":")
     axes.set(

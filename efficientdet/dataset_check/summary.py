@@ -6,15 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from efficientdet.autoconfig.autoanchor import coverage, with_fitted_anchors
-from efficientdet.autoconfig.input_size import padding_advice, with_fitted_input
+from efficientdet.autoconfig.autoanchor import coverage
+from efficientdet.autoconfig.fingerprint import Fingerprint
+from efficientdet.autoconfig.planner import Plan, make_plan
 from efficientdet.common.console import format_table
 from efficientdet.config.settings import Settings
 from efficientdet.data.index.build import load_dataset
 from efficientdet.data.index.dataset_index import DatasetIndex, SourceInfo, Split
 from efficientdet.data.index.problems import MAX_RECORDS, Problem
 from efficientdet.dataset_check.duplicates import DUPLICATE_KINDS, ImagePair, find_duplicates
-from efficientdet.dataset_check.quick_checks import run_quick_checks
+from efficientdet.dataset_check.quick_checks import check_class_counts
 from efficientdet.dataset_check.suspects import Suspect, format_suspects
 from efficientdet.model.spec import ModelSpec
 
@@ -28,12 +29,11 @@ class DatasetSummary:
     """The result of `check_dataset`."""
 
     index: DatasetIndex
-    initial_spec: ModelSpec  # from the settings and the model size's defaults, before the anchors are fitted
-    spec: ModelSpec  # as training would use it
+    initial_spec: ModelSpec  # from the settings and the model size's defaults
+    plan: Plan  # that a new run would follow
     box_sizes: np.ndarray  # (M, 2) width and height of the training boxes, in input pixels
     problems: Sequence[Problem]
     duplicates: Sequence[ImagePair]
-    padding_advice: str | None  # It is about speed, and not a problem of the dataset.
     suspects: Sequence[Suspect] | None = None  # None if no model was given
 
     @property
@@ -43,15 +43,17 @@ class DatasetSummary:
 
     def to_json(self) -> dict[str, Any]:
         """Return what `check --json` prints."""
+        spec = self.plan.spec
         return {
             "layout": self.index.layout,
             "classes": list(self.index.classes),
             "splits": {name: _split_to_json(split, self.index.classes) for name, split in self.index.splits.items()},
-            "image_size": list(self.spec.image_size),
-            "tile": self.spec.tile,
-            "padding_advice": self.padding_advice,
+            "image_size": list(spec.image_size),
+            "tile": spec.tile,
+            "padding_advice": self.plan.padding_advice,
             "box_sizes": self._box_sides(),
-            "anchors": {**asdict(self.spec.anchors), "coverage": coverage(self.box_sizes, self.spec)},
+            "anchors": {**asdict(spec.anchors), "coverage": coverage(self.box_sizes, spec)},
+            "plan": {key: {"value": each.value, "reason": each.reason} for key, each in self.plan.decisions.items()},
             "problems": [replace(each, records=each.records[:MAX_RECORDS]).to_json() for each in self.problems],
             **({"sources": self._sources_to_json()} if self.sources else {}),
             **({} if self.suspects is None else {"suspects": [each.to_json() for each in self.suspects]}),
@@ -68,6 +70,7 @@ class DatasetSummary:
                 format_table(self.class_rows()),
                 *map(format_table, per_source),
                 "\n".join(self.box_lines()),
+                "\n  ".join(["The plan for training:", *self.plan.lines().values()]),
                 *(problems or ["No problem was found."]),
                 *([] if self.suspects is None else [format_suspects(self.suspects)]),
             ]
@@ -110,24 +113,17 @@ class DatasetSummary:
         return [header, *map(list, zip(self.index.classes, *columns, strict=True))]
 
     def box_lines(self) -> list[str]:
-        """Return sentences about the box sizes, the anchors and the white level."""
+        """Return sentences about the box sizes, the padding and the white level."""
         sides = ", ".join(
             f"{name} {side:.3g}" if side < 100 else f"{name} {side:.0f}" for name, side in self._box_sides().items()
         )
-        tiles = f", in tiles of {self.spec.tile} pixels" if self.spec.tile else ""
-        lines = [
-            "Box sides in pixels, at the input size {}x{}{}: {}.".format(*self.spec.image_size, tiles, sides),
-            f"The anchors cover {coverage(self.box_sizes, self.initial_spec):.1%} of the boxes.",
-        ]
-        if (fitted := self.spec.anchors) != self.initial_spec.anchors:
-            lines[-1] += (
-                f" Training fits them to cover {coverage(self.box_sizes, self.spec):.1%}: "
-                f"anchor_scale {fitted.scale:g}, anchors_ratios {list(fitted.ratios)}."
-            )
+        size, tile = self.plan.view
+        tiles = f", in tiles of {tile} pixels" if tile else ""
+        lines = ["Box sides in pixels, at the input size {}x{}{}: {}.".format(*size, tiles, sides)]
         if self.index.levels is not None:
             dark, white = self.index.levels
             lines.append(f"In images of more than 8 bits, the value {white:.10g} is white, and {dark:.10g} is black.")
-        return [*lines, *filter(None, [self.padding_advice])]
+        return [*lines, *filter(None, [self.plan.padding_advice])]
 
     def _splits_of_source(self, number: int) -> dict[str, Split]:
         return {name: split.subset(split.images_of_source(number)) for name, split in self.index.splits.items()}
@@ -162,14 +158,11 @@ def check_dataset(settings: Settings, strict_class_map: bool = True) -> DatasetS
     """
     index = load_dataset(settings, optional=("test",), strict_class_map=strict_class_map)
     initial = ModelSpec.standard(settings.model_name, index.classes, index.category_ids).with_overrides(settings)
-    initial = with_fitted_input(initial, settings, index.splits["train"])
-    box_sizes = index.splits["train"].box_sizes_at(initial.image_size, initial.tile)
-    spec = with_fitted_anchors(initial, settings, box_sizes)
+    plan = make_plan(Fingerprint.of(index, settings.cache_dir), settings, initial)
     duplicate_problems, duplicates = find_duplicates(index)
-    problems = [*index.problems, *run_quick_checks(index, spec, settings), *duplicate_problems]
+    problems = [*index.problems, *check_class_counts(index), *plan.problems, *duplicate_problems]
     problems.sort(key=lambda problem: problem.severity == "note")
-    advice = padding_advice(spec, settings, index.splits["train"])
-    return DatasetSummary(index, initial, spec, box_sizes, problems, duplicates, advice)
+    return DatasetSummary(index, initial, plan, index.splits["train"].box_sizes_at(*plan.view), problems, duplicates)
 
 
 def error_json(message: str) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from efficientdet.autoconfig.mirrored_classes import find_swapped_classes
+from efficientdet.autoconfig.fingerprint import Fingerprint
 from efficientdet.common.console import log
 from efficientdet.common.files import read_text
 from efficientdet.config.settings import DEFAULTS, OPTIONS, Settings, dataset_name, parse_settings, serialize_settings
@@ -133,7 +133,7 @@ class TrainedModel:
         if dataset is not None and is_own_dataset and not is_export:
             try:
                 index = load_dataset(dataset, required=("train",), strict_class_map=False)
-                run = replace(run, swapped_classes=find_swapped_classes(index, settings))
+                run = replace(run, fingerprint=Fingerprint.of(index, dataset.cache_dir))
                 if split.name != "train":
                     run = replace(run, train_sample=self._score_train_sample(index, len(split)))
             except InputError as error:

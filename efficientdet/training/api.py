@@ -102,7 +102,7 @@ def _main_worker(
     num_images = epoch_size(index.splits["train"], start.network.spec.tile)
     settings = resolve_settings(start.config, hardware, num_images, request.start_time)
     if world.is_main:
-        log_quick_checks(index, start.network.spec, Settings(**plan.user_values))
+        log_quick_checks(index)
     with explain_out_of_memory(settings):
         trainer = Trainer(settings, index, start, world, stack, plan, callbacks)
     return trainer.train()

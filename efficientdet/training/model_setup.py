@@ -1,64 +1,29 @@
-"""Preparing a network for training: fitting it to the dataset, freezing layers, --low_memory and --compile."""
+"""Preparing a network for training: freezing layers, --low_memory and --compile."""
 
 import math
 from dataclasses import replace
 
 import torch
 
-from efficientdet.autoconfig.autoanchor import with_fitted_anchors
-from efficientdet.autoconfig.input_size import with_fitted_input
-from efficientdet.autoconfig.label_overlap import has_one_label_per_object
+from efficientdet.autoconfig.fingerprint import Fingerprint
+from efficientdet.autoconfig.planner import make_plan
 from efficientdet.common import device as devices
 from efficientdet.common.console import log
-from efficientdet.config.parsers import AUTO
-from efficientdet.config.recipes import RECIPES
 from efficientdet.config.resolved_settings import ResolvedSettings
 from efficientdet.config.settings import Settings
 from efficientdet.data.dataloader import BatchLoader, sequential_requests
 from efficientdet.data.dataset import CocoDataset
-from efficientdet.data.index.dataset_index import DatasetIndex, Split
-from efficientdet.data.tiled_dataset import max_boxes_per_window
+from efficientdet.data.index.dataset_index import Split
 from efficientdet.data.transforms import Normalizer
 from efficientdet.model.activation_checkpoint import apply_activation_checkpointing
-from efficientdet.model.backbone import pretrained_config
 from efficientdet.model.batch_norm import batch_norms
 from efficientdet.model.efficientdet import EfficientDet, ModelWithLoss
 from efficientdet.model.spec import ModelSpec
 
-NMS_THRESHOLD_WITH_VOTING = 0.6
-
-
-def fit_spec_to_dataset(spec: ModelSpec, settings: Settings, index: DatasetIndex) -> ModelSpec:
-    """Adapt a new run's `spec` to the dataset `index`, wherever `settings` leave the choice open."""
-    spec = fit_input(spec, settings, index.splits["train"])
-    fitted = with_fitted_anchors(spec, settings, index.splits["train"].box_sizes_at(spec.image_size, spec.tile))
-    if (anchors := fitted.anchors) != spec.anchors:
-        ratios = ", ".join(f"{width:g}x{height:g}" for width, height in anchors.ratios)
-        log.info(
-            "Anchors fitted to the boxes: scale %g (was %g), ratios %s.", anchors.scale, spec.anchors.scale, ratios
-        )
-    max_objects = max(max_boxes_per_window(split, spec.tile) for split in index.splits.values())
-    if settings.max_detections is None and max_objects > fitted.max_detections:
-        fitted = replace(fitted, max_detections=100 * math.ceil(1.5 * max_objects / 100))
-        part = "A tile" if spec.tile else "An image"
-        log.info("%s has %d objects, so max_detections is %d.", part, max_objects, fitted.max_detections)
-    voting = RECIPES[settings.recipe].box_voting
-    nms_threshold = NMS_THRESHOLD_WITH_VOTING if voting and settings.nms_threshold is None else fitted.nms_threshold
-    agnostic_nms = has_one_label_per_object(index.splits["train"], nms_threshold)
-    fitted = fitted.with_levels(index.levels)
-    return replace(fitted, box_voting=voting, nms_threshold=nms_threshold, agnostic_nms=agnostic_nms)
-
 
 def fit_input(spec: ModelSpec, settings: Settings, train: Split) -> ModelSpec:
-    """Return `spec` with what the values `auto` in `settings` mean for the split `train`."""
-    config = pretrained_config(spec.backbone)
-    if settings.image_size == AUTO and config is not None and config.fixed_input_size:
-        log.info("The backbone %s has a fixed input size, so --image_size auto does not change it.", spec.backbone)
-        settings = replace(settings, image_size=spec.image_size)
-    fitted = with_fitted_input(spec, settings, train)
-    if settings.tile == AUTO and fitted.tile is None:
-        log.info("--tile auto uses no tiles, because they would not show the objects much larger than whole images do.")
-    return fitted
+    """Return `spec` as the planner would change it for the split `train`."""
+    return make_plan(Fingerprint(train), replace(settings, flip=0, vertical_flip=0), spec).spec
 
 
 def freeze(network: EfficientDet, settings: ResolvedSettings) -> None:

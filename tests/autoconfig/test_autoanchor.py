@@ -3,7 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from efficientdet.autoconfig.autoanchor import coverage, fit_anchors, image_size_for_small_boxes
+from efficientdet.autoconfig.autoanchor import coverage, fit_anchors
 from efficientdet.model.spec import ModelSpec
 
 SPEC = ModelSpec.standard(0, "a")
@@ -33,9 +33,3 @@ def test_bad_anchors_are_fitted_and_stay_nine(sizes):
     assert coverage(sizes, SPEC) < 0.7 < 0.9 < coverage(sizes, replace(SPEC, anchors=fitted))
     assert fitted.per_cell == 9 and fitted == fit_anchors(sizes[::-1], SPEC)
     assert fit_anchors(sizes, replace(SPEC, anchors=fitted)) == fitted
-
-
-def test_the_suggested_image_size_is_large_enough():
-    sizes = boxes(2, 2)
-    width, height = image_size_for_small_boxes(sizes, SPEC)
-    assert image_size_for_small_boxes(sizes * width / 512, replace(SPEC, image_size=(width, height))) is None

@@ -3,7 +3,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from efficientdet.autoconfig.input_size import padding_advice, recommend_input, with_fitted_input
+from efficientdet.autoconfig.fingerprint import Fingerprint
+from efficientdet.autoconfig.input_size import SMALL_SIDE, View, closer_view
+from efficientdet.autoconfig.planner import make_plan
 from efficientdet.config.settings import Settings, parse_settings
 from efficientdet.data.index.build import load_dataset
 from efficientdet.model.spec import ModelSpec
@@ -28,10 +30,14 @@ def split_of(few_shapes):
     return make
 
 
+def plan_for(split, **flags):
+    settings = Settings(**parse_settings({"flip": 0, **flags}))  # The split has no images to look for mirrors in.
+    return make_plan(Fingerprint(split), settings, ModelSpec.standard(settings.model, "abc").with_overrides(settings))
+
+
 def fit(split, **flags):
-    settings = Settings(**parse_settings(flags))
-    spec = with_fitted_input(ModelSpec.standard(settings.model, "abc").with_overrides(settings), settings, split)
-    return spec, recommend_input(spec, settings, split)
+    plan = plan_for(split, **flags)
+    return plan.spec, plan.problems
 
 
 @pytest.mark.parametrize(
@@ -55,7 +61,7 @@ def test_the_default_stays_square_and_padding_is_reported_with_a_flag_that_keeps
     wide = split_of([(1920, 1080)])
 
     def advice(split, **flags):
-        return padding_advice(fit(split, **flags)[0], Settings(**parse_settings(flags)), split)
+        return plan_for(split, **flags).padding_advice
 
     spec, problems = fit(wide)
     assert (spec.image_size, problems) == ((512, 512), [])
@@ -65,10 +71,22 @@ def test_the_default_stays_square_and_padding_is_reported_with_a_flag_that_keeps
 
 
 def test_the_size_for_small_boxes_has_no_padding_and_solves_the_problem(split_of):
-    split = split_of([(1920, 1080)], [12])
-    (problem,) = fit(split)[1]
-    assert (problem.severity, problem.fix) == ("warning", "Train with --image_size 960x544.")
-    assert fit(split, image_size="960x544")[1] == []
+    split = split_of([(1920, 1080)], [48])
+    (problem,) = fit(split, image_size=128)[1]
+    assert (problem.severity, problem.fix) == ("warning", "Train with --image_size 640x384.")
+    assert fit(split, image_size="640x384")[1] == []
+
+
+def test_a_closer_view_is_never_too_small_unless_the_objects_are_tiny_in_the_images(split_of):
+    rng = np.random.default_rng(0)
+    for _ in range(100):
+        fingerprint = Fingerprint(split_of([rng.integers(300, 6000, 2)], [rng.uniform(SMALL_SIDE, 100)]))
+        view = View((32 * int(rng.integers(4, 17)),) * 2, None)
+        if (closer := closer_view(fingerprint, view)) is not None:
+            assert fingerprint.small_side(*view) < SMALL_SIDE < 1.15 * fingerprint.small_side(*closer)
+        else:
+            assert fingerprint.small_side(*view) >= SMALL_SIDE
+    assert closer_view(Fingerprint(split_of([(200, 200)], [1])), View((512, 512), None)) is None
 
 
 @pytest.mark.parametrize(
@@ -95,15 +113,13 @@ def test_a_rare_class_counts_for_the_tile_but_a_single_box_does_not(split_of):
     assert (tile_with(10), tile_with(1)) == (640, 3200)
 
 
-@pytest.mark.parametrize(
-    ("side", "flags", "kind"), [(16, {}, "small_boxes"), (16, {"tile": 7000}, "small_boxes"), (70, {}, "large_images")]
-)
-def test_tiles_are_recommended_for_huge_images(split_of, side, flags, kind):
+@pytest.mark.parametrize(("side", "flags"), [(16, {}), (16, {"tile": 7000}), (70, {})])
+def test_tiles_are_recommended_for_huge_images(split_of, side, flags):
     split = split_of([(8000, 6000)], [side])
     (problem,) = fit(split, **flags)[1]
     spec, problems = fit(split, tile="auto")
     assert (problem.kind, problem.fix, problems) == (
-        kind,
+        "small_boxes",
         f"Train with --tile auto, which is --tile {spec.tile} here.",
         [],
     )

@@ -1,15 +1,19 @@
 import pytest
 
-from efficientdet.autoconfig.mirrored_classes import check_flips
+from efficientdet.autoconfig import mirrored_classes
+from efficientdet.autoconfig.fingerprint import Fingerprint
+from efficientdet.autoconfig.planner import make_plan
 from efficientdet.config.settings import Settings
 from efficientdet.data.index.build import load_dataset
+from efficientdet.model.spec import ModelSpec
 from tests.data.glyphs import write_glyphs
 from tests.support import cli
 from tests.training.runs import train
 
 
 def found(folder, **settings):
-    problems = check_flips(load_dataset(Settings(data=folder)), Settings(**settings))
+    index = load_dataset(Settings(data=folder))
+    problems = make_plan(Fingerprint.of(index), Settings(**settings), ModelSpec.standard(0, index.classes)).problems
     return {problem.fix: list(problem.records) for problem in problems}
 
 
@@ -36,3 +40,11 @@ def test_check_and_train_name_the_flag(tmp_path):
     assert message in cli("check", "--data", data).stdout
     assert train(data, tmp_path / "a", max_time=0.001).stderr.count(message) == 1
     assert "--flip" not in train(data, tmp_path / "b", max_time=0.001, flip=0).stderr
+
+
+def test_the_images_are_sampled_once_and_only_if_a_flip_is_on(tmp_path, monkeypatch):
+    calls = []
+    sample_crops = mirrored_classes.sample_crops
+    monkeypatch.setattr(mirrored_classes, "sample_crops", lambda *args: calls.append(args) or sample_crops(*args))
+    assert found(write_glyphs(tmp_path, ["<", ">"]), flip=0) == {} and not calls
+    assert found(tmp_path) == found(tmp_path) != {} and len(calls) == 1

@@ -6,11 +6,12 @@ import pytest
 from PIL import Image
 
 from efficientdet import Augmenter, Resizer
+from efficientdet.autoconfig.fingerprint import max_boxes_per_window
 from efficientdet.config.settings import Settings
 from efficientdet.data.images import image_cache
 from efficientdet.data.index import dataset_index
 from efficientdet.data.index.build import load_dataset
-from efficientdet.data.tiled_dataset import TiledDataset, build_train_set, epoch_size, max_boxes_per_window
+from efficientdet.data.tiled_dataset import TiledDataset, build_train_set, epoch_size
 
 # Each image's size, and the x, y and side of its white squares on black.
 IMAGES = [

@@ -13,6 +13,7 @@ from efficientdet.dataset_check import duplicates
 from tests.browser import open_in_browser
 from tests.data import exports as x
 from tests.support import cli
+from tests.training.runs import stored, train
 
 DATASET = x.random_dataset()
 
@@ -110,7 +111,23 @@ def test_small_boxes_get_fitted_anchors_or_a_warning(tmp_path):
     for own in (("--anchor_scale", 4), ("--recipe", "paper")):
         assert kinds(check(tmp_path, *own)) == {"anchor_coverage"}
     (problem,) = check(tmp_path, "--image_size", 128)["problems"]
-    assert problem["mend"] == "Train with --image_size 320x320."
+    assert problem["mend"] == "Train with --image_size 512x256."
+
+
+def test_training_follows_the_plan_that_check_shows(tmp_path):
+    dataset = squares(20)
+    dataset["val"][0].objects.extend(("cat", n, 40, n + 20, 60) for n in range(120))
+    data = x.yaed(tmp_path / "data", dataset, classes=["cat"])
+    plan = check(data, "--image_size", 128, "--output", tmp_path / "out")["plan"]
+    page = (tmp_path / "out/report.html").read_text(encoding="utf-8")
+    text = cli("check", "--data", data, "--image_size", 128).stdout
+    assert all(each["reason"] in text and each["reason"] in html.unescape(page) for each in plan.values())
+    printed = train(data, tmp_path / "run", image_size=128, max_time=0.001).stdout
+    assert plan["anchors"]["reason"] in printed and plan["max_detections"]["value"] == 200
+    checkpoint = stored(tmp_path / "run")
+    followed = json.loads(json.dumps(checkpoint["settings"] | checkpoint["spec"]))
+    planned = plan.pop("nms")["value"] | {key: each["value"] for key, each in plan.items()}
+    assert planned == {key: followed[key] for key in planned}
 
 
 def test_an_image_in_both_splits_is_found_under_any_name_size_or_format(tmp_path):

@@ -7,9 +7,6 @@ import torch
 from torchvision.ops import box_iou
 
 import efficientdet
-from efficientdet.autoconfig.label_overlap import has_one_label_per_object
-from efficientdet.config.settings import Settings
-from efficientdet.data.index.build import load_dataset
 from efficientdet.weights.checkpoint import load_checkpoint
 from tests.inference.media import assert_same, predictions_in
 from tests.support import cli
@@ -51,5 +48,5 @@ def test_it_is_off_if_classes_share_their_objects(num_copies, category_id, expec
     originals = [each for each in coco["annotations"] if each["category_id"] == 2][:num_copies]
     coco["annotations"] += [each | {"id": 10_000 + each["id"], "category_id": category_id} for each in originals]
     file.write_text(json.dumps(coco))
-    split = load_dataset(Settings(data=tmp_path / "data"), ("train",)).splits["train"]
-    assert has_one_label_per_object(split, 0.6) == expected
+    plan = json.loads(cli("check", "--data", tmp_path / "data", "--flip", 0, "--json").stdout)["plan"]
+    assert plan["nms"]["value"]["agnostic_nms"] == expected

@@ -5,11 +5,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from efficientdet.autoconfig.mirrored_classes import sample_crops
 from efficientdet.common import console
-from efficientdet.config.settings import Settings
 from efficientdet.data.images import image_io
-from efficientdet.data.index.build import load_dataset
 from efficientdet.inference import pipeline
 from tests.inference.media import assert_same, predictions_in, shape_images
 from tests.support import cli
@@ -42,12 +39,11 @@ def test_predict_holds_few_large_images_at_once(trained_run, shapes, tmp_path, l
 
 
 def test_eval_holds_few_large_images_at_once(trained_run, shapes, live_images):
-    sample_crops(load_dataset(Settings(data=shapes)).splits["train"], None)
-    num_cropped = len(live_images)  # The advice reads these to look for mirror-image classes.
+    assert cli("check", "--data", shapes).returncode == 0  # It caches the fingerprint, so the advice reads no crops.
     live_images.clear()
     assert cli("eval", "-w", trained_run.best, "--data", shapes, "-n", 4).returncode == 0
     num_scored = 24 + 40  # The advice scores training images too.
-    assert len(live_images) == num_scored + num_cropped and max(live_images) <= 2
+    assert len(live_images) == num_scored and max(live_images) <= 2
 
 
 def test_the_python_api_holds_few_large_images_at_once(detector, shapes, live_images, monkeypatch):

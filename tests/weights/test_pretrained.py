@@ -13,7 +13,7 @@ import timm
 import torch
 
 import efficientdet
-from efficientdet.autoconfig.autoanchor import with_fitted_anchors
+from efficientdet.autoconfig.autoanchor import fit_anchors
 from efficientdet.config.settings import Settings
 from efficientdet.errors import InputError
 from efficientdet.model.anchors import decode_boxes
@@ -135,7 +135,7 @@ def test_a_trained_detector_finds_the_same_boxes_after_its_anchors_are_refitted(
     trained = load_checkpoint(trained_run.best).spec
     bars = np.tile([[40.0, 4.0], [4.0, 40.0]], (20, 1))
     network = build(
-        trained.classes, lambda spec: with_fitted_anchors(spec, Settings(), bars), load_weights=trained_run.best
+        trained.classes, lambda spec: replace(spec, anchors=fit_anchors(bars, spec)), load_weights=trained_run.best
     ).network
     assert network.spec.anchors.scale < trained.anchors.scale and network.spec.anchors.ratios != trained.anchors.ratios
     save_checkpoint(tmp_path / "refitted.pth", Checkpoint(network.spec, network.state_dict()))

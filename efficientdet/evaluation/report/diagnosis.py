@@ -1,12 +1,16 @@
 """Telling apart the causes of a low mAP, which all look alike in the error types, and choosing the next command."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from efficientdet.autoconfig.fingerprint import Fingerprint
+from efficientdet.autoconfig.input_size import SMALL_SIDE, View, closer_view
+from efficientdet.autoconfig.mirrored_classes import FLIP_DIRECTIONS
+from efficientdet.autoconfig.planner import swapped_classes
 from efficientdet.common.console import format_command, format_list
 from efficientdet.config.settings import DEFAULTS, Settings
 from efficientdet.data.index.dataset_index import Split
@@ -15,8 +19,6 @@ from efficientdet.evaluation.fast_coco_eval import find_overlaps
 from efficientdet.evaluation.metrics import Evaluation
 from efficientdet.evaluation.stored_dataset import DATASET_OPTIONS
 
-SMALL_SIDE = 16  # in input pixels: two cells of the finest feature map
-MAX_ADVISED_IMAGE_SIDE = 1536  # the input size of D7
 MAX_EXPORT_LOSS = 0.02  # in mAP50-95
 MIN_AP50_LOSS = 0.01  # An error type that costs less is not mentioned.
 LARGE_GAP = 0.15  # in mAP50-95, between two splits or two datasets
@@ -36,7 +38,7 @@ class RunFacts:
     history: list[dict[str, Any]]  # the epoch, step and AP of each validation; empty without `folder`
     is_own_dataset: bool  # whether the evaluated split belongs to the dataset that it was trained on
     train_sample: Evaluation | None = None  # on some of its training images
-    swapped_classes: dict[str, list[str]] = field(default_factory=dict)  # from `find_swapped_classes`
+    fingerprint: Fingerprint | None = None  # of its training split
 
     @property
     def val_ap(self) -> float | None:
@@ -117,11 +119,14 @@ def _unfinished_run(evaluation: Evaluation, facts: ModelFacts) -> str | None:
 
 
 def _mirrored_classes(evaluation: Evaluation, facts: ModelFacts) -> str | None:
-    swapped = facts.run.swapped_classes if facts.run else {}
-    if not swapped or evaluation.metrics["errors"]["class"]["AP50_lost"] < MIN_AP50_LOSS:
+    run = facts.run
+    if run is None or run.fingerprint is None or evaluation.metrics["errors"]["class"]["AP50_lost"] < MIN_AP50_LOSS:
         return None
+    swapped = {key: swapped_classes(run.fingerprint, key) for key in FLIP_DIRECTIONS if getattr(run.settings, key)}
     names = format_list(name for each in swapped.values() for name in each)
-    command = _fine_tune_command(facts, *(item for key in swapped for item in (f"--{key}", 0)))
+    if not names:
+        return None
+    command = _fine_tune_command(facts, *(item for key in swapped if swapped[key] for item in (f"--{key}", 0)))
     return (
         f"Some classes are mirror images of each other ({names}), and flipping the training images taught the model "
         f"to confuse them. Train without that flip: {command}"
@@ -129,13 +134,16 @@ def _mirrored_classes(evaluation: Evaluation, facts: ModelFacts) -> str | None:
 
 
 def _small_objects(evaluation: Evaluation, facts: ModelFacts) -> str | None:
-    """Either most objects are tiny, or the model finds the larger ones much more often than the small ones."""
+    """The planner finds the objects too small, and most are tiny or the model finds the larger ones more often."""
+    closer = closer_view(Fingerprint(evaluation.split), View(facts.input_size, facts.tile))
+    if closer is None:
+        return None
     sides = facts.input_sides(evaluation.split)
     found = evaluation.found()
     is_small = sides < SMALL_SIDE
     if np.median(sides) < SMALL_SIDE / 2 and evaluation.metrics["AP"] < 0.5:
         evidence = f"half of them are under {np.median(sides):.1f} pixels"
-    elif is_small.mean() >= 0.25 and min(is_small.sum(), (~is_small).sum()) >= _MIN_BOXES:
+    elif min(is_small.sum(), (~is_small).sum()) >= _MIN_BOXES:
         small_recall, large_recall = found[is_small].mean(), found[~is_small].mean()
         if large_recall < 0.5 or small_recall > 0.6 * large_recall:
             return None
@@ -146,13 +154,9 @@ def _small_objects(evaluation: Evaluation, facts: ModelFacts) -> str | None:
     else:
         return None
     cause = "The objects are too small at the input size {}x{}: {}.".format(*facts.input_size, evidence)
-    factor = min(SMALL_SIDE / np.median(sides[is_small]), 4)
-    size = [math.ceil(side * max(factor, 1.5) / 32) * 32 for side in facts.input_size]
-    if max(size) > MAX_ADVISED_IMAGE_SIDE:
-        tile = round((facts.tile or np.median(evaluation.split.sizes.max(axis=1))) / max(factor, 1.5))
-        command = format_command("eval", "-w", facts.path, *_dataset_flags(facts), "--tile", max(tile, 128))
-        return f"{cause} Try tiles: {command}"
-    return f"{cause} Train at a larger size: {_fine_tune_command(facts, '--image_size', '{}x{}'.format(*size))}"
+    if closer.tile != facts.tile:
+        return f"{cause} Train on tiles: {_fine_tune_command(facts, '--tile', closer.tile)}"
+    return f"{cause} Train at a larger size: {_fine_tune_command(facts, '--image_size', '{}x{}'.format(*closer.size))}"
 
 
 def _other_domain(evaluation: Evaluation, facts: ModelFacts) -> str | None:

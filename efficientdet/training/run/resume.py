@@ -3,11 +3,14 @@
 import math
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from efficientdet.autoconfig.fingerprint import Fingerprint
+from efficientdet.autoconfig.planner import follow_plan
 from efficientdet.common.console import log
 from efficientdet.config.parsers import AUTO, format_duration
 from efficientdet.config.project import TrainRequest
@@ -27,7 +30,6 @@ from efficientdet.errors import InputError
 from efficientdet.model.efficientdet import EfficientDet
 from efficientdet.model.spec import ModelSpec
 from efficientdet.training.logger import IMAGENET_FALLBACK, RANDOM_FALLBACK
-from efficientdet.training.model_setup import fit_spec_to_dataset
 from efficientdet.training.run.recovery import load_saved_run
 from efficientdet.training.run.run_folder import can_resume, check_no_run_in, lock_folder, newest_run
 from efficientdet.training.run.train_state import BudgetState, TrainState
@@ -139,9 +141,8 @@ def prepare_start(plan: ResumePlan, index: DatasetIndex) -> RunStart:
     train_split = index.splits["train"]
     if plan.checkpoint is None:
         torch.manual_seed(settings.seed)
-        network, origin = build_network(
-            settings, index.classes, index.category_ids, lambda spec: fit_spec_to_dataset(spec, settings, index)
-        )
+        fit_spec = partial(follow_plan, Fingerprint.of(index, settings.cache_dir), settings)
+        network, origin = build_network(settings, index.classes, index.category_ids, fit_spec)
         state = TrainState(step=plan.start_step, epoch=plan.start_epoch, stage_start=plan.start_epoch)
         state.hints_given += _weights_fallbacks(settings, network.spec, origin)
         if settings.head_only and origin != "detector":
