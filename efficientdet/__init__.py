@@ -6,27 +6,43 @@ from typing import TYPE_CHECKING, Any
 from efficientdet.errors import EfficientDetError, InputError, Interrupted, TrainingError
 
 if TYPE_CHECKING:
+    from efficientdet.commands.check import CheckResult, check
+    from efficientdet.commands.compare import ComparisonResult, compare
+    from efficientdet.commands.eval import EvaluationResult, evaluate
+    from efficientdet.commands.export import ExportResult, export
     from efficientdet.data.dataset import CocoDataset
     from efficientdet.data.transforms import Augmenter, Normalizer, Resizer
-    from efficientdet.inference.detector import Detections, Detector, load
+    from efficientdet.inference.detections import Detection, Detections
+    from efficientdet.inference.detector import Detector, load
     from efficientdet.training.api import create_model, save, train
     from efficientdet.training.parallel.data_parallel import CustomDataParallel
     from efficientdet.training.run.run_folder import Run
 
+__version__ = "0.2.0"
+
 __all__ = [
     "Augmenter",
+    "CheckResult",
     "CocoDataset",
+    "ComparisonResult",
     "CustomDataParallel",
+    "Detection",
     "Detections",
     "Detector",
     "EfficientDetError",
+    "EvaluationResult",
+    "ExportResult",
     "InputError",
     "Interrupted",
     "Normalizer",
     "Resizer",
     "Run",
     "TrainingError",
+    "check",
+    "compare",
     "create_model",
+    "evaluate",
+    "export",
     "load",
     "save",
     "train",
@@ -35,14 +51,23 @@ __all__ = [
 # The module that defines each name. It is imported on first use, so that `--help` does not wait for torch.
 _LAZY_IMPORTS = {
     "Augmenter": "data.transforms",
+    "CheckResult": "commands.check",
     "CocoDataset": "data.dataset",
+    "ComparisonResult": "commands.compare",
     "CustomDataParallel": "training.parallel",
-    "Detections": "inference.detector",
+    "Detection": "inference.detections",
+    "Detections": "inference.detections",
     "Detector": "inference.detector",
+    "EvaluationResult": "commands.eval",
+    "ExportResult": "commands.export",
     "Normalizer": "data.transforms",
     "Resizer": "data.transforms",
     "Run": "training.run.run_folder",
+    "check": "commands.check",
+    "compare": "commands.compare",
     "create_model": "training.api",
+    "evaluate": "commands.eval",
+    "export": "commands.export",
     "load": "inference.detector",
     "save": "training.api",
     "train": "training.api",

@@ -17,6 +17,7 @@ FILES = [file for file in PACKAGE.rglob("*.py") if file.parent != PACKAGE or not
 # A folder may import from those that come later. The modules at the top of the package come last.
 LAYERS = [
     "cli",
+    "commands",
     "tuning",
     "benchmark",
     "training",

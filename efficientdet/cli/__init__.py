@@ -1,16 +1,18 @@
 """The command line. Each command is a module with `add_arguments(parser)` and `run(args)`.
 
-`run` prints the text for people, and returns the document that `--json` prints for programs. A command imports torch
-only inside `run`, so that `--help` is fast.
+`run` calls the command's function in commands/, prints the text for people, and returns the document that `--json`
+prints for programs. Nothing imports torch before `run`, so that `--help` is fast.
 """
 
+import argparse
 import contextlib
 import io
 import signal
 import sys
 from collections.abc import Sequence
-from importlib import import_module, metadata
+from importlib import import_module
 
+from efficientdet import __version__
 from efficientdet.cli.flags import Parser
 from efficientdet.cli.termination import unwind_on_termination
 from efficientdet.common.console import print_line, setup_logging, stdout_error, tolerate_closed_streams
@@ -64,7 +66,7 @@ def _dispatch(argv: list[str]) -> None:
         table = "\n".join(f"  {command:<11}{summary}" for command, summary in COMMANDS.items())
         print(f"usage: efficientdet COMMAND [options]\n\n{table}\n\n`efficientdet COMMAND --help` lists its options.")
     elif argv[0] == "--version":
-        print(metadata.version("efficientdet"))
+        print(__version__)
     elif argv[0] in COMMANDS:
         _run_command(argv[0], argv[1:])
     else:
@@ -75,6 +77,7 @@ def _run_command(command: str, argv: list[str]) -> None:
     module = import_module(f"efficientdet.cli.{command}")
     parser = Parser(command, module.__doc__)
     module.add_arguments(parser)
+    parser.add_argument("--version", action="version", version=__version__, help=argparse.SUPPRESS)  # for train.py
     parser.add_switch("Output", "--json", "Print one JSON document. All other output goes to standard error.")
     args = parser.parse(argv)
     tune_malloc()

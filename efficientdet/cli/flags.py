@@ -1,4 +1,4 @@
-"""The argument parser that every command uses. It builds flags from the table of settings."""
+"""The argument parser that every command uses. It builds flags from a command's table."""
 
 import argparse
 import difflib
@@ -6,22 +6,13 @@ from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Any, NoReturn
 
+from efficientdet.commands.flags import HINTS, Flag, half_precision
 from efficientdet.common.console import log, printable
 from efficientdet.config import parsers
-from efficientdet.config.project import load_settings
-from efficientdet.config.settings import OPTIONS, aliases_of, describe_default, parse_settings
+from efficientdet.config.settings import parse_settings
 from efficientdet.errors import InputError
 
-DATA_SETTINGS = (
-    *("data", "project_name", "data_path", "train_set", "val_set", "test_set"),
-    *("obj_list", "class_map", "partial_labels", "exif", "ignore_difficult", "cache_dir"),
-)
-# What to say when a command does not have one of these flags, which users know from other tools.
-_FLAG_HINTS = {
-    "--conf": "only `predict` has a confidence threshold, because mAP is computed over all confidence scores, and an "
-    "exported model returns the scores for you to filter",
-    "--int8": "use `export --precision int8`",
-}
+_HALF_HELP = "Half precision: the same as --precision fp16. False is the same as --precision fp32."
 
 
 class Parser(argparse.ArgumentParser):
@@ -61,50 +52,27 @@ class Parser(argparse.ArgumentParser):
         kwargs = {"type": argument_type(parsers.boolean)} | kwargs
         self.group(group).add_argument(flag, nargs="?", default=default, metavar="BOOL", help=help, **kwargs)
 
-    def add_project(self, purpose: str = "The project") -> None:
-        """Add `-p` and `--project`. The help text starts with `purpose`."""
-        self.group("Data").add_argument(
-            "-p",
-            "--project",
-            metavar="NAME|FILE",
-            help=f"{purpose}: a YAML file, the name of one in projects/ or configs/, or the built-in shapes or coco.",
-        )
-
-    def add_settings(self, keys: Iterable[str]) -> None:
-        """Add the flags of the settings `keys`, with the help text from the table of settings."""
-        for key in keys:
-            self.add_setting(key, OPTIONS[key].group, f"{OPTIONS[key].help} (default: {describe_default(key)})")
-
-    def add_setting(self, key: str, group: str, help: str) -> None:
-        """Add the flag of the setting `key` and its aliases to the section `group`, with a custom `help` text.
-
-        A setting that is not given is absent from the parsed arguments, so that the project file can supply it.
-        """
-        option = OPTIONS[key]
-        help = help.replace("%", "%%")
-        if option.parse is parsers.boolean:
-            self.add_switch(group, f"--{key}", help, argparse.SUPPRESS)
-        elif option.parse is not parsers.mapping:
-            flags = filter(None, [option.short, *(f"--{name}" for name in (key, *aliases_of(key)))])
-            kwargs: dict[str, Any] = {"nargs": "?", "const": True} if key == "resume" else {}
-            if key in ("data", "class_map"):
-                kwargs["action"] = _Collect
-            self.group(group).add_argument(
-                *flags, default=argparse.SUPPRESS, metavar=option.metavar, help=help, **kwargs
-            )
-        if key == "precision":
-            self.add_half(group, key)
-
-    def add_half(self, group: str, dest: str) -> None:
-        """Add `--half` to the section `group`. It sets the precision in `dest`."""
-        self.add_switch(
-            group,
-            "--half",
-            "Half precision: the same as --precision fp16. False is the same as --precision fp32.",
-            argparse.SUPPRESS,
-            dest=dest,
-            type=argument_type(lambda text: "fp16" if parsers.boolean(text) else "fp32"),
-        )
+    def add_flags(self, flags: Iterable[Flag]) -> None:
+        """Add `flags`. A setting stays text, and is absent if it is not given, so that a project file can supply it."""
+        for flag in flags:
+            help = flag.help.replace("%", "%%")
+            default = argparse.SUPPRESS if flag.is_setting else flag.default
+            if flag.parse is parsers.boolean:
+                self.add_switch(flag.group, f"--{flag.name}", help, default)
+            elif flag.parse is not parsers.mapping:  # Only a YAML file can hold a block.
+                self.group(flag.group).add_argument(
+                    *filter(None, [flag.short, *(f"--{name}" for name in (flag.name, *flag.aliases))]),
+                    dest=flag.dest,
+                    type=str if flag.is_setting else argument_type(flag.parse),
+                    default=default,
+                    required=flag.required,
+                    metavar=flag.metavar,
+                    help=help,
+                    **_SPECIAL_FORMS.get(flag.name, {}),
+                )
+            if flag.name == "precision":
+                half = argument_type(half_precision)
+                self.add_switch(flag.group, "--half", _HALF_HELP, argparse.SUPPRESS, dest=flag.dest, type=half)
 
     def parse(self, argv: Sequence[str]) -> argparse.Namespace:
         """Parse `argv`, the arguments after the command. Flags and positional arguments may come in any order."""
@@ -127,7 +95,7 @@ class Parser(argparse.ArgumentParser):
             # The dashes are left out of the comparison, because they make any two short names look similar.
             names = [known[2:] for known in self._option_string_actions if known.startswith("--")]
             matches = difflib.get_close_matches(flag[2:], names, n=1)
-            hint = _FLAG_HINTS.get(flag, f"did you mean --{matches[0]}?" if matches else "")
+            hint = HINTS.get(flag[2:], f"did you mean --{matches[0]}?" if matches else "")
             self.error(f"unknown flag {flag}" + (f" ({hint})" if hint else ""))
 
 
@@ -143,14 +111,9 @@ def argument_type(parse: parsers.Parser) -> parsers.Parser:
     return convert
 
 
-def flag_settings(args: argparse.Namespace, *, exclude: Iterable[str] = ()) -> dict[str, Any]:
-    """Return the settings in `args`, as unparsed text. `exclude` names flags that have another meaning here."""
-    return {key: value for key, value in vars(args).items() if key in OPTIONS and key not in exclude}
-
-
-def requested_settings(args: argparse.Namespace, *, exclude: Iterable[str] = ()) -> dict[str, Any]:
-    """Return the parsed settings of the flags in `args` and of the project file. `exclude` is as in `flag_settings`."""
-    return load_settings(args.project, flag_settings(args, exclude=exclude))
+def as_keywords(args: argparse.Namespace, flags: Iterable[Flag]) -> dict[str, Any]:
+    """Return the values of `flags` in `args`, as keywords of the command's function."""
+    return {flag.name: getattr(args, flag.dest) for flag in flags if flag.dest in args}
 
 
 class _Collect(argparse.Action):
@@ -182,3 +145,10 @@ class _StoreLast(argparse.Action):
             return parse_settings({self.dest: value})
         except InputError:  # The flag is not a setting, or the value is invalid. The command reports that later.
             return value
+
+
+_SPECIAL_FORMS: dict[str, dict[str, Any]] = {
+    "resume": {"nargs": "?", "const": True},
+    "data": {"action": _Collect},
+    "class_map": {"action": _Collect},
+}

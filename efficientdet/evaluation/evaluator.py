@@ -153,9 +153,7 @@ class Evaluator:
         *,
         tile: int | None = None,
         tta: bool = False,
-        cuda: bool | None = None,
-        float16: bool = False,
-        override: bool = True,
+        reuse_detections: bool = False,
     ) -> Predictions:
         """Run a model on the split. If no dataset is named, use the one that it was trained on.
 
@@ -164,9 +162,7 @@ class Evaluator:
             flags: The settings that were given as flags. Only these choose the hardware and the input size.
             tile: The tile size in pixels, as for `Pipeline`.
             tta: Whether to use test-time augmentation.
-            cuda: YAED's flag. True uses a GPU if there is one, and False uses the CPU.
-            float16: YAED's flag for fp16 on a GPU.
-            override: YAED's flag. False reads the detections.json in `output`, if there is one.
+            reuse_detections: Whether to read the detections.json in `output` instead, if there is one.
         """
         # This reports a bad dataset early. The names of its classes are not final until the checkpoint is loaded.
         early_values = {key: value for key, value in self.values.items() if key not in ("obj_list", "class_map")}
@@ -175,8 +171,7 @@ class Evaluator:
         from efficientdet.evaluation.eval_loop import inference_on_dataset, max_detections_per_image
         from efficientdet.evaluation.trained_model import TrainedModel
 
-        hardware = _yaed_hardware(flags.get("device", "auto"), cuda, float16)
-        model = TrainedModel(weights, self.values, flags | hardware, tile, tta=tta)
+        model = TrainedModel(weights, self.values, flags, tile, tta=tta)
         values = model.dataset_values(self.values, self.names_ground_truth)
         if index is None or values != early_values:
             index = self._load_ground_truth(values, strict=not model.has_class_map_of(values))
@@ -185,8 +180,8 @@ class Evaluator:
             make_folder(self.output)  # Report a bad path before the slow part.
 
         mapping = model.map_classes(split, classes)
-        if not override and self.output is not None and (source := self.output / DETECTIONS).is_file():
-            log.info("--override False: evaluating %s without running the model.", source)
+        if reuse_detections and self.output is not None and (source := self.output / DETECTIONS).is_file():
+            log.info("Evaluating %s without running the model.", source)
             results = read_results(source, mapping.split)
         else:
             source = weights
@@ -227,18 +222,3 @@ def _only_split(index: DatasetIndex) -> tuple[Split, tuple[str, ...]]:
     log_problems(index)
     (split,) = index.splits.values()
     return split, index.classes
-
-
-def _yaed_hardware(device: str, cuda: bool | None, float16: bool) -> dict[str, str]:
-    """Translate YAED's flags to settings. Its commands always ask for GPU 0, so fall back to the CPU without one."""
-    from efficientdet.common.device import accelerator
-
-    if cuda is False:
-        device = "cpu"
-    elif (cuda or device.isdecimal()) and accelerator() != "cuda":
-        log.warning("There is no CUDA GPU here, so the CPU is used.")
-        device = "cpu"
-    on_cpu = device == "cpu" or accelerator() is None
-    if float16 and on_cpu:
-        log.warning("--float16 needs a GPU, so it is ignored.")
-    return {"device": device} | ({"precision": "fp16"} if float16 and not on_cpu else {})

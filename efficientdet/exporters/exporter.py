@@ -7,33 +7,26 @@ import tempfile
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from efficientdet import kernels
+from efficientdet.common.console import log
 from efficientdet.common.files import atomic_write, make_folder, report_write_errors, write_text
 from efficientdet.common.leftovers import remove_leftovers
-from efficientdet.exporters import pt2
-from efficientdet.exporters.accuracy import ExportDataset, Measurement
+from efficientdet.config.export_formats import EXPORT_FORMATS
+from efficientdet.evaluation.report.diagnosis import MAX_EXPORT_LOSS
+from efficientdet.exporters.accuracy import ExportDataset
 from efficientdet.exporters.options import ExportOptions
-from efficientdet.exporters.quantize import calibrate
-from efficientdet.exporters.trace import trace
-from efficientdet.exporters.verify import ExportDifference, require_finite_outputs, verify_export
+from efficientdet.exporters.verify import require_finite_outputs, verify_export
 from efficientdet.inference.backends import TorchBackend
-from efficientdet.inference.export_backends import EXPORT_BACKENDS
 from efficientdet.inference.export_metadata import export_metadata
 from efficientdet.model.efficientdet import EfficientDet
+from efficientdet.model.spec import ModelSpec
 
 
-class ExportReport(NamedTuple):
-    """How an export compares with its checkpoint."""
-
-    difference: ExportDifference | None = None  # for fp32
-    measurements: dict[str, Measurement] | None = None  # of "checkpoint" and "export", for reduced precision
-
-
-def export(network: EfficientDet, path: Path, options: ExportOptions, dataset: ExportDataset | None) -> ExportReport:
+def export(network: EfficientDet, path: Path, options: ExportOptions, dataset: ExportDataset | None) -> dict[str, Any]:
     """Export a model. An fp32 file is written only if it agrees with the model.
 
     Args:
@@ -41,6 +34,10 @@ def export(network: EfficientDet, path: Path, options: ExportOptions, dataset: E
         path: The file to write. Its metadata is also written to `metadata_path(path)`.
         options: What to export.
         dataset: int8 needs it for calibration. Any reduced precision is scored on it.
+
+    Returns:
+        How the export compares with the model, as keys of `export --json`: the fields of `ExportDifference` for fp32,
+        and otherwise a `Measurement` of "checkpoint" and of "export", if there is a dataset.
     """
     make_folder(path.parent)
     remove_leftovers([path, metadata_path(path)])
@@ -50,24 +47,32 @@ def export(network: EfficientDet, path: Path, options: ExportOptions, dataset: E
         tempfile.NamedTemporaryFile(prefix=f".{metadata_path(path).name}.", suffix=".partial", dir=path.parent),
     ):
         pass
+    format = EXPORT_FORMATS[options.format]
+    metadata = export_metadata(network.spec, options.precision, options.graph_nms)
+    images = () if dataset is None else dataset.calibration_batches(network.spec.image_size)
     with kernels.disabled():  # Compiling them would take longer than these few passes.
         require_finite_outputs(network, torch.float32, "The checkpoint", "Use an earlier one.")
         if options.precision == "fp16":
             require_finite_outputs(network, torch.float16, "The model in fp16", "Use --precision fp32.")
         with _silence_exporters():
-            content, metadata = _convert(network.eval(), options, dataset)
-            backend = EXPORT_BACKENDS[options.format](content, "The exported model")
-        report = ExportReport(verify_export(network, backend) if options.precision == "fp32" else None)
+            content, metadata = format.convert(network.eval(), options, metadata, images)
+            backend = format.load(content, "The exported model", torch.device("cpu"))
+        comparison = verify_export(network, backend)._asdict() if options.precision == "fp32" else {}
+    if comparison.get("boxes") == 0:
+        log.warning(
+            "Neither the export nor the checkpoint detects anything in the test images, so no box was compared."
+        )
     if options.precision != "fp32" and dataset is not None:
         agnostic_nms = options.graph_nms == "agnostic"
         num_bytes = sum(tensor.nbytes for tensor in network.state_dict().values())
         models = {"checkpoint": (TorchBackend(network), num_bytes), "export": (backend, len(content))}
-        report = ExportReport(None, {name: dataset.measure(*model, agnostic_nms) for name, model in models.items()})
+        comparison = {name: dataset.measure(*model, agnostic_nms)._asdict() for name, model in models.items()}
+        _warn_of_loss(comparison["checkpoint"]["AP"] - comparison["export"]["AP"], options.precision)
     with report_write_errors(path), atomic_write(path) as file:
         file.write(content)
     with report_write_errors(metadata_path(path)):
         write_text(metadata_path(path), json.dumps(metadata, indent=2) + "\n")
-    return report
+    return comparison
 
 
 def metadata_path(path: Path) -> Path:
@@ -75,30 +80,27 @@ def metadata_path(path: Path) -> Path:
     return path.with_name(f"{path.name}.json")
 
 
-def _convert(
-    network: EfficientDet, options: ExportOptions, dataset: ExportDataset | None
-) -> tuple[bytes, dict[str, Any]]:
-    """Return the content of the file and its metadata. The modules of ONNX and TFLite each need their extra."""
-    spec = network.spec
-    metadata = export_metadata(spec, options.precision, options.graph_nms)
-    if options.format == "pt2":
-        return pt2.convert(network, options, metadata), metadata
-    if options.format == "onnx" and options.precision != "int8":
-        from efficientdet.exporters import onnx
+def usage_notes(spec: ModelSpec, options: ExportOptions) -> list[str]:
+    """Return what a user must know to run the export of the model `spec` with `options` in another runtime."""
+    notes = {
+        "Its NMS is per class. For one label per object in other runtimes too, add --agnostic_nms.": (
+            spec.agnostic_nms and options.graph_nms == "per_class"
+        ),
+        "It contains no NMS. Its metadata asks for class-agnostic NMS, which predict applies.": (
+            options.agnostic_nms and options.graph_nms is None
+        ),
+        f"It takes one tile of {spec.tile} x {spec.tile} pixels at a time. In other runtimes, split large images "
+        "yourself.": spec.tile,
+    }
+    return [note for note, applies in notes.items() if applies]
 
-        return onnx.convert(network, options, metadata), metadata
-    graph = trace(network)
-    calibration = None
-    if options.precision == "int8" and dataset is not None:
-        calibration = calibrate(graph, dataset.calibration_batches(spec.image_size))
-    if options.format == "onnx" and calibration is not None:
-        from efficientdet.exporters import onnx
 
-        return onnx.convert_int8(graph, calibration, spec, options, metadata), metadata
-    from efficientdet.exporters import tflite
-
-    metadata |= {"grid_sizes": graph.grid_sizes, "anchor_shapes": spec.anchors.shapes()}
-    return tflite.convert(graph, calibration, spec, metadata), metadata
+def _warn_of_loss(loss: float, precision: str) -> None:
+    if loss > MAX_EXPORT_LOSS:
+        advice = "Train a Lite model, such as --model lite0, which is designed for int8, or use --precision fp32."
+        log.warning(
+            "The export has lost %.3f of mAP50-95. %s", loss, advice if precision == "int8" else "Use --precision fp32."
+        )
 
 
 @contextlib.contextmanager

@@ -1,16 +1,17 @@
 """Export to ONNX."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import onnx
 import torch
 
 from efficientdet.errors import EfficientDetError
-from efficientdet.exporters.conv_graph import ConvGraph
 from efficientdet.exporters.graph import PostprocessGraph, export_detector, export_program
 from efficientdet.exporters.onnx_qdq import network_graph
 from efficientdet.exporters.options import ExportOptions
-from efficientdet.exporters.quantize import Calibration
+from efficientdet.exporters.quantize import calibrate
+from efficientdet.exporters.trace import trace
 from efficientdet.inference.export_metadata import to_onnx_properties
 from efficientdet.model.efficientdet import EfficientDet
 from efficientdet.model.padded_postprocess import EXPORT_OUTPUTS, RAW_EXPORT_OUTPUTS
@@ -19,22 +20,31 @@ from efficientdet.model.spec import ModelSpec
 OPSET = 18
 
 
-def convert(network: EfficientDet, options: ExportOptions, metadata: dict[str, Any]) -> bytes:
-    """Return the content of the .onnx file for `network`, in the float precision of `options` and with `metadata`."""
-    return _serialize(_to_onnx(export_detector(network, options), ["images"], network.spec, options), metadata)
+def convert(
+    network: EfficientDet, options: ExportOptions, metadata: dict[str, Any], images: Iterable[torch.Tensor]
+) -> tuple[bytes, dict[str, Any]]:
+    """See `ExportFormat.convert`."""
+    if options.precision == "int8":
+        model = _int8_model(network, options, images)
+    else:
+        model = _to_onnx(export_detector(network, options), ["images"], network.spec, options)
+    onnx.helper.set_model_props(model, to_onnx_properties(metadata))
+    return model.SerializeToString(), metadata
 
 
-def convert_int8(
-    graph: ConvGraph, calibration: Calibration, spec: ModelSpec, options: ExportOptions, metadata: dict[str, Any]
-) -> bytes:
-    """Like `convert`, for the `graph` of the model `spec` and its `calibration`. Post-processing stays in float32."""
+def _int8_model(network: EfficientDet, options: ExportOptions, images: Iterable[torch.Tensor]) -> onnx.ModelProto:
+    """Post-processing stays in float32."""
+    spec = network.spec
+    graph = trace(network)
+    quantized = network_graph(graph, calibrate(graph, images), options.batch_size or "batch")
     inputs = [torch.zeros(graph.num_anchors, size) for size in (graph.num_classes, 4)]
     program = export_program(PostprocessGraph(spec, graph.grid_sizes, options), spec, inputs, options.batch_size)
     model = _to_onnx(program, ["logits", "deltas"], spec, options)
-    network = network_graph(graph, calibration, options.batch_size or "batch")
-    connections = [(output.name, output.name) for output in network.output]
-    model.graph.CopyFrom(onnx.compose.merge_graphs(network, model.graph, connections, name=network.name, doc_string=""))
-    return _serialize(model, metadata)
+    connections = [(output.name, output.name) for output in quantized.output]
+    model.graph.CopyFrom(
+        onnx.compose.merge_graphs(quantized, model.graph, connections, name=quantized.name, doc_string="")
+    )
+    return model
 
 
 def _to_onnx(
@@ -61,8 +71,3 @@ def _to_onnx(
         for value in (*model.graph.input, *model.graph.output):
             value.type.tensor_type.shape.dim[0].dim_param = "batch"
     return model
-
-
-def _serialize(model: onnx.ModelProto, metadata: dict[str, Any]) -> bytes:
-    onnx.helper.set_model_props(model, to_onnx_properties(metadata))
-    return model.SerializeToString()

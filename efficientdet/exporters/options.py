@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass
 
+from efficientdet.config.export_formats import EXPORT_FORMATS
 from efficientdet.errors import InputError
-
-PRECISIONS = {"onnx": ("fp32", "fp16", "int8"), "tflite": ("fp32", "int8"), "pt2": ("fp32",)}
 
 
 @dataclass(frozen=True)
@@ -18,15 +17,18 @@ class ExportOptions:
     agnostic_nms: bool = False
 
     def __post_init__(self) -> None:
-        if self.precision not in PRECISIONS[self.format]:
-            choices = " or ".join(PRECISIONS[self.format])
+        format = EXPORT_FORMATS[self.format]
+        if self.precision not in format.precisions:
+            choices = " or ".join(format.precisions)
             raise InputError(f"--format {self.format} takes --precision {choices}. For {self.precision}, export ONNX.")
-        if self.format == "tflite" and self.batch_size not in (None, 1):
-            raise InputError("A TFLite export always has batch size 1. Leave out --batch_size.")
+        if format.batch_size and self.batch_size not in (None, format.batch_size):
+            raise InputError(
+                f"--format {self.format} always has batch size {format.batch_size}. Leave out --batch_size."
+            )
 
     @property
     def graph_nms(self) -> str | None:
-        """The NMS that the file computes. TFLite has no standard operator that MediaPipe would accept."""
-        if self.raw or self.format == "tflite":
+        """The NMS that the file computes."""
+        if self.raw or not EXPORT_FORMATS[self.format].has_nms:
             return None
         return "agnostic" if self.agnostic_nms else "per_class"

@@ -2,6 +2,7 @@
 
 import io
 import json
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -12,11 +13,13 @@ from efficientdet.inference.export_metadata import METADATA_FILE
 from efficientdet.model.efficientdet import EfficientDet
 
 
-def convert(network: EfficientDet, options: ExportOptions, metadata: dict[str, Any]) -> bytes:
-    """Return the content of the .pt2 file for `network` and `options`, with `metadata` as an extra file."""
+def convert(
+    network: EfficientDet, options: ExportOptions, metadata: dict[str, Any], images: Iterable[torch.Tensor]
+) -> tuple[bytes, dict[str, Any]]:
+    """See `ExportFormat.convert`. The metadata is an extra file of the program."""
     program = export_detector(network, options)
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)  # It contains local paths.
     buffer = io.BytesIO()
     torch.export.save(program, buffer, extra_files={METADATA_FILE: json.dumps(metadata)})
-    return buffer.getvalue()
+    return buffer.getvalue(), metadata

@@ -7,19 +7,23 @@ transposes, and its padding of max pooling as operators that accelerators do not
 import io
 import json
 import zipfile
+from collections.abc import Iterable
 from typing import Any
 
 import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
+from torch import Tensor
 
 from efficientdet.errors import InputError
 from efficientdet.exporters import tflite_metadata
 from efficientdet.exporters.conv_graph import NO_ACTIVATION, NO_PADDING, ConvGraph, Node
-from efficientdet.exporters.quantize import Calibration, QParams
+from efficientdet.exporters.options import ExportOptions
+from efficientdet.exporters.quantize import Calibration, QParams, calibrate
+from efficientdet.exporters.trace import trace
 from efficientdet.inference.export_metadata import METADATA_FILE
+from efficientdet.model.efficientdet import EfficientDet
 from efficientdet.model.layers import same_padding
-from efficientdet.model.spec import ModelSpec
 
 _TENSOR_TYPES = {"float32": 0, "int32": 2, "uint8": 3, "int8": 9}  # schema.TensorType
 # The first version of each operator that supports int8. For the others, it is 2.
@@ -36,18 +40,17 @@ _OPTIONS_TABLES = {
 }
 
 
-def convert(graph: ConvGraph, calibration: Calibration | None, spec: ModelSpec, metadata: dict[str, Any]) -> bytes:
-    """Return the content of a .tflite file.
+def convert(
+    network: EfficientDet, options: ExportOptions, metadata: dict[str, Any], images: Iterable[Tensor]
+) -> tuple[bytes, dict[str, Any]]:
+    """See `ExportFormat.convert`. The metadata gains what a program needs to build the anchors.
 
-    Its input is `images` (1, H, W, 3) uint8. Its float32 outputs are `deltas` (1, A, 4) and `logits` (1, A, C).
-
-    Args:
-        graph: The network.
-        calibration: With it, every operator of the network is int8. With None, they are float32.
-        spec: Gives the classes and the anchors, for MediaPipe.
-        metadata: Our own metadata, which is packed into the file as JSON.
+    The file's input is `images` (1, H, W, 3) uint8. Its float32 outputs are `deltas` (1, A, 4) and `logits` (1, A, C).
     """
-    writer = _Writer(graph, calibration)
+    spec = network.spec
+    graph = trace(network)
+    metadata = metadata | {"grid_sizes": graph.grid_sizes, "anchor_shapes": spec.anchors.shapes()}
+    writer = _Writer(graph, calibrate(graph, images) if options.precision == "int8" else None)
     for node in graph.nodes:
         writer.add_node(node)
     outputs = {
@@ -59,7 +62,7 @@ def convert(graph: ConvGraph, calibration: Calibration | None, spec: ModelSpec, 
     with zipfile.ZipFile(content, "a") as archive:
         archive.writestr(zipfile.ZipInfo(tflite_metadata.LABELS_FILE), tflite_metadata.labels(spec))
         archive.writestr(zipfile.ZipInfo(METADATA_FILE), json.dumps(metadata))
-    return content.getvalue()
+    return content.getvalue(), metadata
 
 
 class _Writer:

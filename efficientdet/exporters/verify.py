@@ -18,13 +18,7 @@ from efficientdet.errors import EfficientDetError
 from efficientdet.exporters.graph import Graph, graph_outputs
 from efficientdet.exporters.options import ExportOptions
 from efficientdet.inference.backends import ImageDetections
-from efficientdet.inference.export_backends import (
-    Candidates,
-    ExportBackend,
-    TfliteBackend,
-    raw_candidates,
-    unpad_detections,
-)
+from efficientdet.inference.export_backends import Candidates, ExportBackend, raw_candidates, unpad_detections
 from efficientdet.model.efficientdet import EfficientDet
 from efficientdet.model.fuse import fuse_for_inference
 from efficientdet.model.postprocess import MIN_SCORE, box_voting, pre_nms_topk
@@ -71,7 +65,7 @@ def verify_export(network: EfficientDet, backend: ExportBackend) -> ExportDiffer
     parts = []
     for batch_size in (len(images), 1):
         outputs = backend.forward(images[:batch_size])
-        if isinstance(backend, TfliteBackend):
+        if hasattr(backend, "head_outputs"):  # The graph does not decode its boxes.
             outputs = [output.numpy() for output in graph_outputs(backend.head_outputs(outputs), spec, _RAW)]
         if backend.graph_nms is None:
             pairs = zip(outputs, (boxes[:batch_size], scores[:batch_size]), strict=True)

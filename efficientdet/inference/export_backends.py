@@ -6,7 +6,7 @@ import os
 import threading
 import zipfile
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -179,13 +179,6 @@ class Pt2Backend(ExportBackend):
 
     def _run(self, images: np.ndarray) -> list[np.ndarray]:
         return [output.numpy() for output in self._module(torch.from_numpy(images))]
-
-
-EXPORT_BACKENDS: dict[str, Callable[..., ExportBackend]] = {
-    "onnx": OnnxBackend,
-    "tflite": TfliteBackend,
-    "pt2": Pt2Backend,
-}
 
 
 def raw_candidates(outputs: Sequence[np.ndarray], spec: ModelSpec) -> Candidates:

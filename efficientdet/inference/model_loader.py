@@ -8,11 +8,11 @@ from typing import Any
 from efficientdet import kernels
 from efficientdet.common import device as devices
 from efficientdet.common.console import log
+from efficientdet.config.export_formats import EXPORT_FORMATS
 from efficientdet.config.parsers import AUTO
 from efficientdet.config.settings import AUTO_KEYS, Settings, parse_settings
 from efficientdet.errors import InputError
 from efficientdet.inference.backends import Backend, TorchBackend
-from efficientdet.inference.export_backends import EXPORT_BACKENDS
 from efficientdet.inference.tta import FlipTTABackend
 from efficientdet.model.efficientdet import EfficientDet
 from efficientdet.weights.checkpoint import Checkpoint, load_checkpoint
@@ -75,7 +75,7 @@ class ModelLoader:
             content = path.read_bytes()
         except OSError as error:
             raise InputError(f"{path}: cannot be read ({error.strerror}).") from error
-        backend = EXPORT_BACKENDS[export_format(path)](content, path, device)
+        backend = EXPORT_FORMATS[export_format(path)].load(content, path, device)
         if self.flags.image_size not in (None, backend.spec.image_size) or precision not in ("auto", "fp32"):
             raise InputError(f"{path}: an exported model has a fixed image_size and precision. Leave out both.")
         backend.override_nms(self.settings.max_detections, self.settings.nms_threshold, self.agnostic_nms)

@@ -53,7 +53,14 @@ from efficientdet.tuning.search_space import (
     serialize_space,
     without_keys,
 )
-from efficientdet.tuning.search_state import BEST_SETTINGS_FILE, STATE_FILE, SearchState, Trial
+from efficientdet.tuning.search_state import (
+    BEST_SETTINGS_FILE,
+    STATE_FILE,
+    SearchState,
+    Trial,
+    find_search_to_resume,
+    searches_folder,
+)
 
 _NODE_TIMEOUT_SECONDS = 60  # In a batch job, worker nodes may still be joining when the search starts.
 _DEVICE_KEYS = {"device", "devices", "num_gpus"}
@@ -113,10 +120,13 @@ def open_search(
     requested = serialize_settings(without_keys(request.values, PER_COMMAND_SETTINGS))
     if settings.has_dataset:
         requested |= serialize_settings({"data": settings.resolved_data})
-    if (folder := _find_search_to_resume(settings)) is not None:
+    if (folder := find_search_to_resume(settings)) is not None:
         stack.enter_context(lock_folder(folder))
         state = _resume_search(SearchState.load(folder), requested, request)
     else:
+        if settings.resume:
+            root = settings.output or searches_folder(settings)
+            log.info("There is nothing to resume in %s, so a new search starts.", root)
         if "batch_size" not in request.values:
             num_devices = math.ceil(gpus_per_trial or settings.devices or 1)
             settings = replace(settings, batch_size=default_batch_size(num_devices))
@@ -159,27 +169,6 @@ def _wait_for_resources(options: SearchOptions, settings: Settings) -> TrialReso
         time.sleep(1)
 
 
-def _searches_folder(settings: Settings) -> Path:
-    return settings.runs_folder / "searches"
-
-
-def _find_search_to_resume(settings: Settings) -> Path | None:
-    if isinstance(settings.resume, Path):
-        folder = settings.resume.parent if settings.resume.name == STATE_FILE else settings.resume
-        if not (folder / STATE_FILE).is_file():
-            raise InputError(f"--resume: {folder / STATE_FILE} does not exist. Give the folder of a search.")
-        if settings.output is not None and settings.output.resolve() != folder.resolve():
-            raise InputError(f"A search resumes in its own folder, {folder}. Remove --output.")
-        return folder
-    if not settings.resume:
-        return None
-    root = settings.output or _searches_folder(settings)
-    if state_files := list(root.glob(STATE_FILE if settings.output else f"*/{STATE_FILE}")):
-        return max(state_files, key=lambda file: file.stat().st_mtime_ns).parent
-    log.info("There is nothing to resume in %s, so a new search starts.", root)
-    return None
-
-
 def _check_folder_is_unused(folder: Path) -> None:
     if (folder / STATE_FILE).exists():
         raise InputError(f"{folder} already holds a search. Add --resume to continue it, or choose another --output.")
@@ -204,7 +193,7 @@ def _create_search(
     default_trial = Trial(1, {key: serialize_settings(start.config).get(key) for key in space})
     disk_cache = _image_cache_fits_on_disk(index, start.network.spec, settings)
 
-    folder = settings.output or new_run_folder(_searches_folder(settings))
+    folder = settings.output or new_run_folder(searches_folder(settings))
     stack.enter_context(lock_folder(folder))
     _check_folder_is_unused(folder)  # Another search may have used the folder since the first check.
     return SearchState(

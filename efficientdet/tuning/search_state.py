@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from efficientdet.common.files import advice_for_write_error, read_text, write_text
+from efficientdet.config.settings import Settings
 from efficientdet.errors import InputError, TrainingError
 from efficientdet.tuning.search_space import SearchSpace, parse_space, without_keys
 
@@ -131,3 +132,24 @@ class SearchState:
                 f"{self.folder}: cannot be written ({error.strerror}). {advice_for_write_error(error)}, "
                 "then continue with --resume."
             ) from error
+
+
+def searches_folder(settings: Settings) -> Path:
+    """Return the folder of the searches of the project in `settings`."""
+    return settings.runs_folder / "searches"
+
+
+def find_search_to_resume(settings: Settings) -> Path | None:
+    """Return the folder of the search that `settings` resume, or None if a new one starts."""
+    if isinstance(settings.resume, Path):
+        folder = settings.resume.parent if settings.resume.name == STATE_FILE else settings.resume
+        if not (folder / STATE_FILE).is_file():
+            raise InputError(f"--resume: {folder / STATE_FILE} does not exist. Give the folder of a search.")
+        if settings.output is not None and settings.output.resolve() != folder.resolve():
+            raise InputError(f"A search resumes in its own folder, {folder}. Remove --output.")
+        return folder
+    if not settings.resume:
+        return None
+    root = settings.output or searches_folder(settings)
+    folders = [file.parent for file in root.glob(STATE_FILE if settings.output else f"*/{STATE_FILE}")]
+    return max(folders, key=lambda folder: (folder / STATE_FILE).stat().st_mtime_ns, default=None)

@@ -4,26 +4,27 @@ import os
 from pathlib import Path
 from typing import BinaryIO
 
+from efficientdet.config.export_formats import EXPORT_FORMATS
 from efficientdet.errors import InputError
 
 # The checkpoints in a run folder.
 LAST = "last.pth"
 BEST = "best.pth"
 
-EXPORT_FORMATS = ("onnx", "tflite", "pt2")  # also the suffixes of their files
-
 
 def resolve_model_path(path: Path, allow_pickle: bool = False) -> Path:
     """Return the readable checkpoint or export that `path` names. A run folder means its best.pth.
 
-    A .pt2 program is refused unless `allow_pickle` is set.
+    An export that can run code, such as a .pt2 program, is refused unless `allow_pickle` is set.
     """
     if os.path.isdir(path):  # noqa: PTH112  (Path.is_dir raises on a long name)
         if os.path.exists(path / LAST) and not os.path.exists(path / BEST):  # noqa: PTH110
             raise InputError(f"{path} has not been validated yet, so it has no {BEST}. Give {path / LAST}.")
         path = path / BEST
-    elif export_format(path) == "pt2" and not allow_pickle:
-        raise InputError(f"{path}: loading a .pt2 program can run code, so it is not read. Give its checkpoint.")
+    elif can_run_code(path) and not allow_pickle:
+        raise InputError(
+            f"{path}: loading a {path.suffix} program can run code, so it is not read. Give its checkpoint."
+        )
     open_weights(path).close()
     return path
 
@@ -32,6 +33,11 @@ def export_format(path: Path) -> str:
     """Return the one of `EXPORT_FORMATS` that is the suffix of `path`, or "" for a checkpoint."""
     suffix = path.suffix.lower()[1:]
     return suffix if suffix in EXPORT_FORMATS else ""
+
+
+def can_run_code(path: Path) -> bool:
+    """Return whether `path` is an export that can run any code when it is loaded."""
+    return bool(export_format(path)) and EXPORT_FORMATS[export_format(path)].can_run_code
 
 
 def open_weights(path: Path) -> BinaryIO:

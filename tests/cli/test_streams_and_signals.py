@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from efficientdet.cli import main
+from efficientdet.config.export_formats import ExportFormat
 from efficientdet.exporters import exporter
 from efficientdet.exporters.verify import ExportDifference
 from tests.support import COMMAND, cli, environment
@@ -51,8 +52,8 @@ def test_a_json_document_that_is_lost_to_a_full_disk_is_an_error(few_shapes, mon
 @pytest.fixture
 def commands(few_shapes, trained_run, monkeypatch):
     """The arguments of each command that writes to the folder after them, and the name of a file that it writes."""
-    monkeypatch.setattr(exporter, "_convert", lambda *_: (b"model", {}))  # It is slow, and is not the subject here.
-    monkeypatch.setitem(exporter.EXPORT_BACKENDS, "pt2", lambda *_: None)
+    monkeypatch.setattr(ExportFormat, "convert", lambda *_: (b"model", {}))  # It is slow, and is not the subject here.
+    monkeypatch.setattr(ExportFormat, "load", lambda *_: None)
     monkeypatch.setattr(exporter, "verify_export", lambda *_: ExportDifference(1, 0.0, 0.0))
     return {
         "export": (["export", "-w", trained_run.best, "--format", "pt2", "--output"], "best.pt2"),

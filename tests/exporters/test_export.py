@@ -185,7 +185,7 @@ def test_an_export_that_disagrees_leaves_the_old_file(trained_run, exported_onnx
     model = onnx.load(exported_onnx)
     (bias,) = (each for each in model.graph.initializer if each.name.endswith("box_head.predict.bias"))
     bias.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(bias) + 0.1, bias.name))
-    monkeypatch.setattr("efficientdet.exporters.onnx.convert", lambda *_: model.SerializeToString())
+    monkeypatch.setattr("efficientdet.exporters.onnx.convert", lambda *_: (model.SerializeToString(), {}))
     (tmp_path / "model.onnx").write_bytes(b"old")
     outcome = cli("export", "-w", trained_run.best, "--output", tmp_path / "model.onnx")
     assert outcome.returncode == 1 and "disagrees" in outcome.stderr and "Wrote" not in outcome.stdout

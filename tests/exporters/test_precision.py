@@ -10,7 +10,6 @@ import pytest
 import torch
 
 import efficientdet
-from efficientdet.exporters import exporter
 from efficientdet.exporters.onnx_qdq import resize_scales
 from efficientdet.exporters.quantize import QParams, calibrate
 from efficientdet.exporters.trace import trace
@@ -49,7 +48,8 @@ def test_int8_keeps_the_map_and_reports_what_eval_measures(trained_run, shapes, 
 
 
 def test_a_large_loss_is_a_warning(without_dataset, few_shapes, monkeypatch):
-    monkeypatch.setattr(exporter, "calibrate", lambda graph, _: calibrate(graph, [torch.zeros(1, 96, 96, 3).byte()]))
+    black = [torch.zeros(1, 96, 96, 3).byte()]
+    monkeypatch.setattr("efficientdet.exporters.onnx.calibrate", lambda graph, _: calibrate(graph, black))
     monkeypatch.setattr("efficientdet.exporters.onnx_qdq._MAX_DENSE_WEIGHT", 1)
     flags = ["--precision", "int8", "--raw", "--batch_size", 2, "--data", few_shapes]
     result = cli("export", "-w", without_dataset, *flags)

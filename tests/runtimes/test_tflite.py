@@ -75,8 +75,8 @@ def test_eval_predict_load_and_benchmark_take_it(export, checkpoint, shapes, tmp
 )
 def test_other_networks_agree_with_their_export(model, backbone, changes, num_pads, tmp_path):
     network = random_network(model, backbone, **changes)
-    difference, _ = export_network(network, tmp_path / "model.tflite", ExportOptions("tflite"), None)
-    assert difference.boxes > 0
+    comparison = export_network(network, tmp_path / "model.tflite", ExportOptions("tflite"), None)
+    assert comparison["boxes"] > 0
     assert num_pads in (None, Counter(name for name, _ in operators(tmp_path / "model.tflite"))["PAD"])
 
 

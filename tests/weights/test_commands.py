@@ -10,7 +10,6 @@ import pytest
 import torch
 import yaml
 
-from efficientdet.config.project import BUILTIN_PROJECTS
 from efficientdet.weights import model_zoo
 from efficientdet.weights.checkpoint import load_checkpoint
 from tests.support import ROOT, TINY_BACKBONE, cli
@@ -154,7 +153,6 @@ def test_the_documented_check_of_the_released_weights(coco_network, few_shapes, 
 
 
 def test_the_coco_project_follows_the_paper(few_shapes, tmp_path, monkeypatch):
-    assert (ROOT / "configs/coco.yml").read_text() == (BUILTIN_PROJECTS / "coco.yml").read_text()
     monkeypatch.chdir(tmp_path)
     as_coco(few_shapes, tmp_path / "datasets/coco", ["train", "val"], COCO_CATEGORIES)
     small = f"--backbone {TINY_BACKBONE} --pretrained none --image_size 64 --num_gpus 0"

@@ -31,7 +31,7 @@ from efficientdet.model.efficientdet import EfficientDet
 from efficientdet.model.spec import ModelSpec
 from efficientdet.training.logger import IMAGENET_FALLBACK, RANDOM_FALLBACK
 from efficientdet.training.run.recovery import load_saved_run
-from efficientdet.training.run.run_folder import can_resume, check_no_run_in, lock_folder, newest_run
+from efficientdet.training.run.run_folder import check_no_run_in, find_checkpoint, lock_folder
 from efficientdet.training.run.train_state import BudgetState, TrainState
 from efficientdet.weights.checkpoint import Checkpoint
 from efficientdet.weights.convert.yaed import newest_yaed_checkpoint, parse_epoch_and_step
@@ -82,7 +82,7 @@ def plan_resume(request: TrainRequest, stack: ExitStack) -> ResumePlan:
     settings = Settings(**values)
     if not (wants_last or settings.resume):
         return _plan_new_run(request, values)
-    if (file := _find_checkpoint(settings)) is not None:
+    if (file := find_checkpoint(settings)) is not None:
         folder = settings.output or file.parent
         if folder.resolve() == file.parent.resolve():
             stack.enter_context(lock_folder(folder))
@@ -212,16 +212,6 @@ def _plan_new_run(
     if settings.num_epochs is not None and settings.num_epochs <= epoch:
         raise InputError(f"{settings.load_weights} is at epoch {epoch}, and --num_epochs counts those. Raise it.")
     return ResumePlan(settings, values, request.project_values, start_epoch=epoch, start_step=step, notice=notice)
-
-
-def _find_checkpoint(settings: Settings) -> Path | None:
-    if isinstance(settings.resume, Path):
-        file = settings.resume / LAST if settings.resume.is_dir() else settings.resume
-        if not (can_resume(file.parent) if file.name == LAST else file.is_file()):
-            raise InputError(f"--resume: {file} does not exist. Give a run folder or its {LAST}.")
-        return file
-    folder = settings.output or newest_run(settings.runs_folder)
-    return folder / LAST if folder is not None and can_resume(folder) else None
 
 
 def _plan_resumed_run(request: TrainRequest, folder: Path, file: Path, checkpoint: Checkpoint) -> ResumePlan:

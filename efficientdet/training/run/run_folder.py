@@ -96,6 +96,17 @@ def newest_run(runs_folder: Path) -> Path | None:
     return max(runs, key=lambda run: ((run / CONFIG).stat().st_mtime_ns, run.name), default=None)
 
 
+def find_checkpoint(settings: Settings) -> Path | None:
+    """Return the checkpoint that `settings` resume, or None if their `output` or their project has none."""
+    if isinstance(settings.resume, Path):
+        file = settings.resume / LAST if settings.resume.is_dir() else settings.resume
+        if not (can_resume(file.parent) if file.name == LAST else file.is_file()):
+            raise InputError(f"--resume: {file} does not exist. Give a run folder or its {LAST}.")
+        return file
+    folder = settings.output or newest_run(settings.runs_folder)
+    return folder / LAST if folder is not None and can_resume(folder) else None
+
+
 def events_folder(folder: Path, settings: Settings, name: str) -> Path:
     """Return TensorBoard's folder for the run in `folder`. Under `settings.log_path`, it is called `name`."""
     return folder / EVENTS if settings.log_path is None else settings.log_path / settings.runs_folder.name / name

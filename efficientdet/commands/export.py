@@ -1,0 +1,166 @@
+"""`efficientdet.export`, the function of the command `export`."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from efficientdet.commands import flags
+from efficientdet.commands.arguments import parse_arguments
+from efficientdet.commands.result import Result
+from efficientdet.common.console import log
+from efficientdet.config import parsers
+from efficientdet.config.export_formats import EXPORT_FORMATS
+from efficientdet.config.settings import Settings
+from efficientdet.errors import InputError, require_extra
+from efficientdet.exporters.options import ExportOptions
+from efficientdet.weights.paths import export_format, resolve_model_path
+
+if TYPE_CHECKING:
+    from efficientdet.exporters.accuracy import ExportDataset
+    from efficientdet.weights.checkpoint import Checkpoint
+
+MAX_BATCH_SIZE = 256
+_PRECISIONS = dict.fromkeys(precision for format in EXPORT_FORMATS.values() for precision in format.precisions)
+
+FLAGS = [
+    flags.weights_flag("A checkpoint or a run folder.", required=True),
+    *flags.MODEL_FLAGS,
+    flags.Flag(
+        "format",
+        "Output",
+        parsers.choice(*EXPORT_FORMATS),
+        "|".join(EXPORT_FORMATS),
+        "pt2 is a torch.export program. (default: the suffix of --output, else onnx)",
+    ),
+    flags.Flag(
+        "output",
+        "Output",
+        flags.path,
+        "FILE",
+        "The file to write, or an existing folder. (default: beside the checkpoint)",
+    ),
+    flags.Flag(
+        "precision",
+        "Output",
+        parsers.choice(*_PRECISIONS),
+        "|".join(_PRECISIONS),
+        "int8 is for TFLite and ONNX, and is calibrated on training images. fp16 is for ONNX. Both are scored on the "
+        "validation split. (default: fp32)",
+        default="fp32",
+        stored_as="export_precision",
+    ),
+    flags.Flag(
+        "batch_size",
+        "Output",
+        parsers.integer(1, MAX_BATCH_SIZE),
+        "N",
+        "Fix the batch size, for runtimes that need static shapes. (default: dynamic, or 1 for TFLite)",
+        aliases=("batch",),
+        stored_as="export_batch_size",
+    ),
+    flags.switch("raw", "Output", "Export without NMS, for runtimes that lack it. (default: False)", False),
+    flags.switch(
+        "agnostic_nms",
+        "Output",
+        "Give each object only its best label. A graph with NMS gets class-agnostic NMS too. For --raw and TFLite, "
+        "this only sets the metadata. (default: False)",
+    ),
+    flags.THIRD_PARTY_PROJECT_FLAG,
+    flags.setting("data", help="The labeled dataset for int8 and fp16. (default: the one that trained the checkpoint)"),
+    *map(flags.setting, ("obj_list", "class_map")),
+    *flags.DATASET_FLAGS,
+]
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class ExportResult(Result):
+    """The result of `export`. `to_dict()` says how the file compares with the checkpoint.
+
+    Attributes:
+        file: The exported model.
+        metadata_file: A JSON copy of its metadata.
+        notes: What a program that runs it must know.
+    """
+
+    file: Path
+    metadata_file: Path
+    notes: list[str]
+
+    def __repr__(self) -> str:
+        measurement = self._document.get("export")
+        score = f", mAP50-95 {measurement['AP']:.3f}" if measurement else ""
+        return f"<ExportResult: {self.file}, {self._document['precision']}{score}>"
+
+
+def export(
+    weights: str | os.PathLike[str],
+    *,
+    format: str | None = None,
+    precision: str | None = None,
+    output: str | os.PathLike[str] | None = None,
+    **keywords: Any,
+) -> ExportResult:
+    """Export a model, and compare the result with the checkpoint. An fp32 file that disagrees is not written.
+
+    Args:
+        weights: A checkpoint or a run folder.
+        format: "onnx", "tflite" or "pt2". The default is the suffix of `output`, or else "onnx".
+        precision: "fp32", which is the default, "fp16" or "int8". The last two are scored on the validation split.
+        output: The file to write, or an existing folder. By default, the file goes beside the checkpoint.
+        **keywords: Any other flag of `efficientdet export`, such as `raw`, `batch_size`, `image_size` or `data`.
+    """
+    from efficientdet.data.index.build import require_data
+
+    args = parse_arguments(FLAGS, keywords, weights=weights, format=format, precision=precision, output=output)
+    source = resolve_model_path(args.weights, allow_pickle=True)
+    if export_format(source):
+        raise InputError(f"{source}: this model is already exported. Give the checkpoint that it came from.")
+    path = _output_path(source, args.output, args.format, args.export_precision)
+    format = export_format(path)
+    options = ExportOptions(format, args.export_precision, args.raw, args.export_batch_size, bool(args.agnostic_nms))
+    if options.precision == "fp32" and "data" in args.flags:
+        log.warning("--data is not used, because only int8 and fp16 exports are calibrated or scored.")
+    elif options.precision != "fp32" and "data" in args.values:
+        require_data(Settings(**args.values))
+    require_extra(format, f"Export to .{format}", *EXPORT_FORMATS[format].modules)
+
+    from efficientdet.exporters import exporter
+    from efficientdet.inference.model_loader import ModelLoader
+    from efficientdet.weights.checkpoint import load_checkpoint
+
+    loader = ModelLoader.create(args.values, args.flags, args.agnostic_nms)
+    checkpoint = load_checkpoint(source, loader.settings)
+    network = loader.build_network(checkpoint)
+    dataset = None if options.precision == "fp32" else _load_dataset(args.values, checkpoint, source, options.precision)
+    log.info("Exporting. This may take a minute or two.")
+    comparison = exporter.export(network, path, options, dataset)
+    document = {"file": str(path), "format": format, "raw": options.graph_nms is None, "precision": options.precision}
+    notes = exporter.usage_notes(network.spec, options)
+    return ExportResult(document | comparison, path, exporter.metadata_path(path), notes)
+
+
+def _output_path(weights: Path, output: Path | None, format: str | None, precision: str) -> Path:
+    if output is None or os.path.isdir(output):  # noqa: PTH112  (Path.is_dir raises on a long name)
+        stem = weights.stem if precision == "fp32" else f"{weights.stem}_{precision}"
+        return (output or weights.parent) / f"{stem}.{format or next(iter(EXPORT_FORMATS))}"
+    if export_format(output) not in ([format] if format else EXPORT_FORMATS):
+        raise InputError(f"--output {output}: the name must end in .{format or ' or .'.join(EXPORT_FORMATS)}.")
+    return output
+
+
+def _load_dataset(
+    values: dict[str, Any], checkpoint: "Checkpoint", weights: Path, precision: str
+) -> "ExportDataset | None":
+    """fp16 can do without a dataset, unless the user has named one."""
+    from efficientdet.exporters.accuracy import ExportDataset
+
+    try:
+        return ExportDataset.load(values, checkpoint, weights)
+    except InputError as error:
+        if values.keys() & {"data", "data_path"}:
+            raise
+        if precision == "int8":
+            raise InputError(f"int8 needs a dataset for calibration, so give --data. {error}") from error
+        log.warning("The export is not scored, because there is no dataset. Give --data for that. %s", error)
+        return None

@@ -1,0 +1,74 @@
+"""The function of the command `predict`, which writes files. Programs use `efficientdet.load` instead."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from efficientdet.commands import flags
+from efficientdet.commands.arguments import parse_arguments
+from efficientdet.config import parsers
+from efficientdet.data.index.prediction_folder import PREDICTIONS
+from efficientdet.errors import require_extra
+from efficientdet.inference.predict.live import LiveSource
+from efficientdet.weights.paths import resolve_model_path
+
+FLAGS = [
+    flags.weights_flag("A checkpoint, a run folder or an exported .onnx or .tflite file.", required=True),
+    *flags.MODEL_FLAGS,
+    flags.THIRD_PARTY_PROJECT_FLAG,
+    flags.Flag(
+        "threshold",
+        "Model",
+        parsers.number(0, 1),
+        "T",
+        "The score (confidence) threshold. (default: the one with the best F1 in validation, else 0.3)",
+        aliases=("conf",),
+    ),
+    flags.switch(
+        "agnostic_nms", "Model", "Class-agnostic NMS: give each object only its best label. (default: the checkpoint's)"
+    ),
+    flags.TTA_FLAG,
+    *flags.INFERENCE_FLAGS,
+    flags.Flag(
+        "output", "Output", flags.path, "DIR", "The folder for the results. (default: predictions)", Path("predictions")
+    ),
+    flags.switch("draw", "Output", "Write a copy of each source with its boxes drawn. (default: True)", True),
+    flags.switch(
+        "coco",
+        "Output",
+        "Also write dataset/, with clean images and COCO labels, and annotations.coco.json. (default: False)",
+        False,
+    ),
+    flags.switch("yolo", "Output", "Also write dataset/, with clean images and YOLO labels. (default: False)", False),
+]
+
+
+def predict(inputs: Sequence[Path | LiveSource], **keywords: Any) -> tuple[dict[str, Any], bool]:
+    """Detect objects in `inputs`, with the flags in `keywords`, and write the results.
+
+    Returns:
+        The `--json` document, and whether its time per image includes the model's warm-up.
+    """
+    from efficientdet.inference.predict.sources import check_no_overwrite, find_sources
+
+    args = parse_arguments(FLAGS, keywords)
+    weights = resolve_model_path(args.weights)
+    sources = find_sources(inputs, args.output)
+    if all(source.is_video for source in sources):
+        require_extra("video", "Video", "av")
+    if args.draw:
+        check_no_overwrite(sources)
+
+    from efficientdet.inference.model_loader import ModelLoader
+    from efficientdet.inference.pipeline import Pipeline, default_threshold
+    from efficientdet.inference.predict import files
+
+    loader = ModelLoader.create(args.values, args.flags, args.agnostic_nms, bool(args.tta))
+    backend = loader.build_backend(weights, loader.load_checkpoint(weights))
+    threshold = default_threshold(backend) if args.threshold is None else args.threshold
+    pipeline = Pipeline(
+        backend, threshold, args.tile, loader.flags.batch_size, loader.flags.num_workers, backend.spec.agnostic_nms
+    )
+    counts = files.predict(pipeline, sources, args.output, draw=args.draw, coco=args.coco, yolo=args.yolo)
+    document = {**vars(counts), "threshold": threshold, "predictions": str(args.output / PREDICTIONS)}
+    return document, not pipeline.timer.later_inputs

@@ -1,0 +1,61 @@
+"""The registry of export formats. A new format needs a row here, and a module with its converter and its backend.
+
+A row names its code instead of importing it, because each format needs its own extra, and torch is slow to import.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pkgutil import resolve_name
+from typing import Any
+
+
+@dataclass(frozen=True)
+class ExportFormat:
+    """How a model is written in one format, and loaded back."""
+
+    converter: str  # "module:function", with the signature of `convert`
+    backend: str  # "module:class" of an `ExportBackend`, with the signature of `load`
+    precisions: tuple[str, ...] = ("fp32",)
+    modules: tuple[str, ...] = ()  # what the converter needs from the extra that is named after the format
+    has_nms: bool = True  # whether its graph can contain NMS
+    batch_size: int | None = None  # if the format allows only one
+    can_run_code: bool = False  # whether loading a file can run any code
+
+    def convert(
+        self, network: Any, options: Any, metadata: dict[str, Any], images: Iterable[Any]
+    ) -> tuple[bytes, dict[str, Any]]:
+        """Return the content of a file, and the metadata that it holds.
+
+        Args:
+            network: The `EfficientDet`, on the CPU.
+            options: The `ExportOptions`.
+            metadata: What every export stores. A format may add to it.
+            images: (1, H, W, 3) uint8 tensors that calibrate int8.
+        """
+        return resolve_name(self.converter)(network, options, metadata, images)
+
+    def load(self, content: bytes, name: object, device: Any) -> Any:
+        """Return the backend that runs a file's `content` on `device`. Messages call the file `name`."""
+        return resolve_name(self.backend)(content, name, device)
+
+
+# By the suffix of their files. The first is the default.
+EXPORT_FORMATS = {
+    "onnx": ExportFormat(
+        "efficientdet.exporters.onnx:convert",
+        "efficientdet.inference.export_backends:OnnxBackend",
+        precisions=("fp32", "fp16", "int8"),
+        modules=("onnx", "onnxscript", "onnxruntime"),
+    ),
+    "tflite": ExportFormat(
+        "efficientdet.exporters.tflite:convert",
+        "efficientdet.inference.export_backends:TfliteBackend",
+        precisions=("fp32", "int8"),
+        modules=("ai_edge_litert", "flatbuffers"),
+        has_nms=False,  # It has no standard operator for NMS that MediaPipe would accept.
+        batch_size=1,
+    ),
+    "pt2": ExportFormat(
+        "efficientdet.exporters.pt2:convert", "efficientdet.inference.export_backends:Pt2Backend", can_run_code=True
+    ),
+}

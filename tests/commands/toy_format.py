@@ -1,0 +1,29 @@
+"""All the code of an export format: its file is the metadata and the weights, and its backend runs them with torch."""
+
+import io
+
+import torch
+
+from efficientdet.exporters.graph import Graph
+from efficientdet.exporters.options import ExportOptions
+from efficientdet.inference.export_backends import ExportBackend
+from efficientdet.model.efficientdet import EfficientDet
+
+
+def convert(network, options, metadata, images):
+    buffer = io.BytesIO()
+    torch.save((metadata, network.state_dict()), buffer)
+    return buffer.getvalue(), metadata
+
+
+class ToyBackend(ExportBackend):
+    def __init__(self, content, name, device):
+        metadata, weights = torch.load(io.BytesIO(content))
+        super().__init__(metadata, name, has_nms=False, batch_size=None)
+        network = EfficientDet(self.spec)
+        network.load_state_dict(weights)
+        self._graph = Graph(network, ExportOptions(raw=True)).eval()
+
+    @torch.inference_mode()
+    def _run(self, images):
+        return [output.numpy() for output in self._graph(torch.from_numpy(images))]
