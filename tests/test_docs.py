@@ -23,7 +23,7 @@ from tests.inference.media import shape_images, write_video
 from tests.support import ROOT, TINY_BACKBONE, cli
 from utils.generate_docs import API, GENERATED_PAGES
 
-PAGES_WITH_RUNNABLE_BASH = ("evaluation.md", "prediction.md", "deployment.md")
+PAGES_WITH_RUNNABLE_BASH = ("tutorial.md", "evaluation.md", "prediction.md", "deployment.md")
 RUNTIME = re.compile(r"(import|from) (ai_edge_litert|cv2|mediapipe|openvino)\b")  # tests/runtimes runs these examples.
 # The examples really train, but with a model so small that it takes a second.
 SMALL_MODEL = {"backbone": TINY_BACKBONE, "pretrained": "none", "image_size": 96}
@@ -45,6 +45,7 @@ def example_folder(trained_run, few_shapes, tmp_path, monkeypatch):
     shutil.copytree(few_shapes, "datasets/cells")
     shutil.copytree(few_shapes / "val", "photos")
     shutil.copytree(trained_run.folder, "logs/cells/first")
+    shutil.copytree(trained_run.folder, "logs/first")
     shutil.copy(trained_run.best, "best.pth")
     images = shape_images(few_shapes, 4)
     images[0].save("slide.jpg")

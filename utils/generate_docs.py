@@ -32,7 +32,7 @@ When you resume a run, a *fixed* setting cannot change, and changing a *stage* s
 # Each name of `efficientdet.__all__`, with the methods and properties that users may rely on.
 API = {
     "Training": {"train": [], "Run": ["best", "last"]},
-    "Prediction": {"load": [], "Detector": ["predict"], "Detections": ["draw"]},
+    "Prediction": {"load": [], "Detector": ["predict", "predict_stream"], "Detections": ["to_dict", "draw"]},
     "Custom training loops": {
         "create_model": [],
         "save": [],
@@ -76,9 +76,12 @@ def api_page() -> str:
         for name, members in names.items():
             value = getattr(efficientdet, name)
             parts.append(f"### {name}")
+            docstring = inspect.getdoc(value)
             if inspect.isfunction(value) or name in CONSTRUCTED_BY_USERS:
                 parts.append(f"`{name}{parameters(value)}`")
-            parts.append(markdown(inspect.getdoc(value)))
+            else:
+                docstring = re.sub(r"\nArgs:\n(    .*\n?)+", "", docstring).strip()
+            parts.append(markdown(docstring))
             parts += [describe_member(value, member) for member in members]
     return "\n\n".join(parts) + "\n"
 
@@ -98,9 +101,11 @@ def parameters(function) -> str:
 
 
 def markdown(docstring: str) -> str:
-    """Convert a Google-style docstring: the entries of each section become a list."""
+    """Convert a Google-style docstring: the entries of each section become a list, with aliases beside their names."""
     text = re.sub(r"\n {8,}", " ", docstring)
-    text = re.sub(r"^    ([*\w, ]+):", r"- `\1`:", text, flags=re.MULTILINE)
+    for line, alias, name in re.findall(r"(\n    (\w+): An alias of `(\w+)`\.)", text):
+        text = text.replace(line, "").replace(f"\n    {name}:", f"\n    {name}` or `{alias}:")
+    text = re.sub(r"^    ([*\w,` ]+):", r"- `\1`:", text, flags=re.MULTILINE)
     text = re.sub(r"^(Args|Attributes):\n", "", text, flags=re.MULTILINE)
     text = re.sub(r"^(\w+:)\n(?=-)", r"\1\n\n", text, flags=re.MULTILINE)
     text = re.sub(r"^(Returns|Yields):\n +", r"\1: ", text, flags=re.MULTILINE)
