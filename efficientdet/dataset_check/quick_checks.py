@@ -10,7 +10,7 @@ from efficientdet.data.index.problems import Problem, ProblemList
 MIN_BOXES_PER_CLASS = 10  # in the training split
 
 
-def log_quick_checks(index: DatasetIndex, *_: object) -> None:
+def log_quick_checks(index: DatasetIndex) -> None:
     """Log the problems of `index`, with those of `check_class_counts`."""
     log_problems(replace(index, problems=(*index.problems, *check_class_counts(index))))
 

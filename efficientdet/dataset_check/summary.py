@@ -165,11 +165,6 @@ def check_dataset(settings: Settings, strict_class_map: bool = True) -> DatasetS
     return DatasetSummary(index, initial, plan, index.splits["train"].box_sizes_at(*plan.view), problems, duplicates)
 
 
-def error_json(message: str) -> dict[str, Any]:
-    """Return what `check --json` prints for a dataset that cannot be used, with the error `message`."""
-    return {"classes": [], "splits": {}, "problems": [Problem("unusable", "error", "", message, "").to_json()]}
-
-
 def _describe(problem: Problem) -> str:
     if problem.kind not in DUPLICATE_KINDS:
         return problem.describe(MAX_RECORDS_SHOWN)

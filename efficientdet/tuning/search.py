@@ -184,7 +184,7 @@ def _create_search(
     # Preparing the first trial here builds the dataset index and downloads the weights once, for all trials.
     index = load_dataset(settings)
     start = prepare_start(ResumePlan(settings, {}, {}), index)
-    log_quick_checks(index, start.network.spec, settings)
+    log_quick_checks(index)
     space = _build_space(settings, start, request)
     pinned: dict[str, Any] = {key: start.config[key] for key in ("num_epochs", "val_interval", "batch_size")}
     if settings.load_weights is None and not space.keys() & _INITIAL_WEIGHTS_KEYS:
