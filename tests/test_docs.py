@@ -23,6 +23,7 @@ from tests.inference.media import shape_images, write_video
 from tests.support import ROOT, TINY_BACKBONE, cli
 from utils.generate_docs import API, GENERATED_PAGES
 
+PACKAGE = ROOT / "efficientdet"
 PAGES_WITH_RUNNABLE_BASH = ("tutorial.md", "evaluation.md", "prediction.md", "deployment.md")
 RUNTIME = re.compile(r"(import|from) (ai_edge_litert|cv2|mediapipe|openvino)\b")  # tests/runtimes runs these examples.
 # The examples really train, but with a model so small that it takes a second.
@@ -89,13 +90,24 @@ def parser_of(command):
     return parser
 
 
-@pytest.mark.parametrize("page", PAGES, ids=page_id)
-def test_commands_parse(page):
-    lines = [line for language, text in blocks(page) if language in SHELLS for line in shell_lines(text)]
-    for command, *flags in filter(None, map(efficientdet_args, lines)):
+def parse_commands(script):
+    """Parse each efficientdet command of a shell script, and return how many there are."""
+    commands = list(filter(None, map(efficientdet_args, shell_lines(script))))
+    for command, *flags in commands:
         if "--help" not in flags:
             given = vars(parser_of(command).parse(flags))
             parse_settings({key: value for key, value in given.items() if key in OPTIONS and "$" not in str(value)})
+    return len(commands)
+
+
+@pytest.mark.parametrize("script", sorted(ROOT.glob("docs/examples/*.sh")), ids=page_id)
+def test_commands_of_example_scripts_parse(script):
+    assert parse_commands(script.read_text(encoding="utf-8")) > 0
+
+
+@pytest.mark.parametrize("page", PAGES, ids=page_id)
+def test_commands_parse(page):
+    parse_commands("\n".join(text for language, text in blocks(page) if language in SHELLS))
     for command, *flags in filter(
         None, map(efficientdet_args, inline_code(page))
     ):  # A sentence may quote part of a command.
@@ -117,6 +129,11 @@ def test_links_lead_to_a_file_and_a_heading(page):
 def test_the_readme_links_to_every_page():
     readme = ROOT / "README.md"
     assert [page for page in PAGES if page != readme and f"]({page_id(page)})" not in prose(readme)] == []
+
+
+def test_the_files_in_the_guide_for_contributors_exist():
+    paths = [text for text in inline_code(ROOT / "CONTRIBUTING.md") if re.fullmatch(r"[\w/]+(/|\.py|\.h)", text)]
+    assert [path for path in paths if not (ROOT / path).exists() and not any(PACKAGE.rglob(path.rstrip("/")))] == []
 
 
 def test_every_script_is_on_the_page_of_measurements():

@@ -32,7 +32,22 @@ When you resume a run, a *fixed* setting cannot change, and changing a *stage* s
 # Each name of `efficientdet.__all__`, with the methods and properties that users may rely on.
 API = {
     "Training": {"train": [], "Run": ["best", "last"]},
-    "Prediction": {"load": [], "Detector": ["predict", "predict_stream"], "Detections": ["to_dict", "draw"]},
+    "Prediction": {
+        "load": [],
+        "Detector": ["predict", "predict_stream"],
+        "Detections": ["to_dict", "draw"],
+        "Detection": [],
+    },
+    "The other commands": {
+        "check": [],
+        "CheckResult": [],
+        "evaluate": [],
+        "EvaluationResult": [],
+        "compare": [],
+        "ComparisonResult": [],
+        "export": [],
+        "ExportResult": [],
+    },
     "Custom training loops": {
         "create_model": [],
         "save": [],
@@ -79,6 +94,8 @@ def api_page() -> str:
             docstring = inspect.getdoc(value)
             if inspect.isfunction(value) or name in CONSTRUCTED_BY_USERS:
                 parts.append(f"`{name}{parameters(value)}`")
+            elif issubclass(value, tuple):
+                parts.append(f"`{name}({', '.join(value._fields)})`")
             else:
                 docstring = re.sub(r"\nArgs:\n(    .*\n?)+", "", docstring).strip()
             parts.append(markdown(docstring))

@@ -29,13 +29,21 @@ _LOCK_SECONDS = 3  # The workers of a killed run hold its lock for a moment long
 
 @dataclass(frozen=True)
 class Run:
-    """The result of `train`."""
+    """The result of `train`.
+
+    Attributes:
+        folder: The run folder.
+        finished: False if `max_time` ended it, in which case `resume` continues it.
+        step: The number of optimizer steps.
+        best_ap: The best validation mAP50-95.
+        metrics: The lines of metrics.jsonl.
+    """
 
     folder: Path
-    finished: bool  # False if `max_time` ended it, in which case `resume` continues it
+    finished: bool
     step: int
-    best_ap: float | None  # the best validation mAP50-95
-    metrics: list[dict[str, Any]]  # the lines of metrics.jsonl
+    best_ap: float | None
+    metrics: list[dict[str, Any]]
 
     @property
     def best(self) -> Path:
