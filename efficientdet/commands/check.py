@@ -118,7 +118,7 @@ def _check_with_model(path: Path, args: Arguments) -> tuple[Settings, "DatasetSu
     from efficientdet.dataset_check.suspects import MIN_DETECTIONS, find_suspects
     from efficientdet.evaluation.trained_model import TrainedModel
 
-    model = TrainedModel(path, args.values, args.flags, args.tile, min_detections=MIN_DETECTIONS)
+    model = TrainedModel(path, args.values, args.flags, min_detections=MIN_DETECTIONS)
     values = model.dataset_values(args.values, Settings(**args.values).has_dataset)
     own = {key: getattr(model.spec, key) for key in ("model", "image_size", "tile")}
     settings = Settings(**override_settings(own, values))

@@ -58,6 +58,6 @@ def compare(models: Iterable[str | PathLike[str]], *, split: str | None = None, 
     from efficientdet.evaluation.evaluator import Evaluator
 
     evaluator = Evaluator(args.values, args.annotations, args.split or "val")
-    document = comparison.compare(*zip(*comparison.predict_all(evaluator, paths, args.flags, args.tile), strict=True))
+    document = comparison.compare(*zip(*comparison.predict_all(evaluator, paths, args.flags), strict=True))
     entries = document["models"]
     return ComparisonResult(document, [each["AP"] for each in entries], [each["verdict"] for each in entries[1:]])

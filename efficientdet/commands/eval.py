@@ -82,9 +82,7 @@ def evaluate(
 
     evaluator = Evaluator(args.values, args.annotations, args.split or "val", args.output)
     if args.results is None:
-        run = evaluator.evaluate_model(
-            args.weights, args.flags, tile=args.tile, tta=bool(args.tta), reuse_detections=reuse_detections
-        )
+        run = evaluator.evaluate_model(args.weights, args.flags, tta=bool(args.tta), reuse_detections=reuse_detections)
     else:
         run = evaluator.evaluate_file(args.results)
     if args.output is not None:

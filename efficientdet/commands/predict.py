@@ -1,6 +1,7 @@
 """The function of the command `predict`, which writes files. Programs use `efficientdet.load` instead."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -60,15 +61,13 @@ def predict(inputs: Sequence[Path | LiveSource], **keywords: Any) -> tuple[dict[
         check_no_overwrite(sources)
 
     from efficientdet.inference.model_loader import ModelLoader
-    from efficientdet.inference.pipeline import Pipeline, default_threshold
+    from efficientdet.inference.pipeline import default_threshold
     from efficientdet.inference.predict import files
 
     loader = ModelLoader.create(args.values, args.flags, args.agnostic_nms, bool(args.tta))
-    backend = loader.build_backend(weights, loader.load_checkpoint(weights))
-    threshold = default_threshold(backend) if args.threshold is None else args.threshold
-    pipeline = Pipeline(
-        backend, threshold, args.tile, loader.flags.batch_size, loader.flags.num_workers, backend.spec.agnostic_nms
-    )
+    pipeline = loader.build_pipeline(weights, loader.load_checkpoint(weights))
+    threshold = default_threshold(pipeline.backend) if args.threshold is None else args.threshold
+    pipeline = replace(pipeline, threshold=threshold, agnostic_nms=pipeline.backend.spec.agnostic_nms)
     counts = files.predict(pipeline, sources, args.output, draw=args.draw, coco=args.coco, yolo=args.yolo)
     document = {**vars(counts), "threshold": threshold, "predictions": str(args.output / PREDICTIONS)}
     return document, not pipeline.timer.later_inputs

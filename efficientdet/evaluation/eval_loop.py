@@ -97,11 +97,6 @@ def map_classes(
     return ClassMapping(split, tuple(names), labels)
 
 
-def max_detections_per_image(pipeline: Pipeline, split: Split) -> int:
-    """Return the most detections that `pipeline` gives for an image of `split`."""
-    return pipeline.max_detections(split.sizes)
-
-
 def _is_renaming(spec: ModelSpec, by_name: np.ndarray, by_id: np.ndarray, num_classes: int) -> bool:
     """Whether the category ids match the classes one to one, and no name contradicts them."""
     one_to_one = len(set(by_id[by_id >= 0].tolist())) == num_classes == sum(map(bool, spec.classes))

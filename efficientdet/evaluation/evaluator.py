@@ -151,7 +151,6 @@ class Evaluator:
         weights: Path,
         flags: dict[str, Any],
         *,
-        tile: int | None = None,
         tta: bool = False,
         reuse_detections: bool = False,
     ) -> Predictions:
@@ -160,7 +159,6 @@ class Evaluator:
         Args:
             weights: A checkpoint or an exported model.
             flags: The settings that were given as flags. Only these choose the hardware and the input size.
-            tile: The tile size in pixels, as for `Pipeline`.
             tta: Whether to use test-time augmentation.
             reuse_detections: Whether to read the detections.json in `output` instead, if there is one.
         """
@@ -168,10 +166,10 @@ class Evaluator:
         early_values = {key: value for key, value in self.values.items() if key not in ("obj_list", "class_map")}
         index = self._load_ground_truth(early_values) if self.names_ground_truth else None
 
-        from efficientdet.evaluation.eval_loop import inference_on_dataset, max_detections_per_image
+        from efficientdet.evaluation.eval_loop import inference_on_dataset
         from efficientdet.evaluation.trained_model import TrainedModel
 
-        model = TrainedModel(weights, self.values, flags, tile, tta=tta)
+        model = TrainedModel(weights, self.values, flags, tta=tta)
         values = model.dataset_values(self.values, self.names_ground_truth)
         if index is None or values != early_values:
             index = self._load_ground_truth(values, strict=not model.has_class_map_of(values))
@@ -192,7 +190,7 @@ class Evaluator:
                     "than the checkpoint's. To measure only the conversion, export it without --agnostic_nms."
                 )
             results = inference_on_dataset(model.pipeline, mapping)
-        max_detections = max(self.values.get("max_detections") or 0, max_detections_per_image(model.pipeline, split))
+        max_detections = max(self.values.get("max_detections") or 0, model.pipeline.max_detections(split.sizes))
         return Predictions(source, mapping.split, mapping.classes, results, max_detections, values, model)
 
     def _load_ground_truth(self, values: dict[str, Any], with_images: bool = True, strict: bool = True) -> DatasetIndex:

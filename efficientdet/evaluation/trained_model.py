@@ -16,7 +16,7 @@ from efficientdet.config.settings import DEFAULTS, OPTIONS, Settings, dataset_na
 from efficientdet.data.index.build import load_dataset
 from efficientdet.data.index.dataset_index import DatasetIndex, Split
 from efficientdet.errors import InputError
-from efficientdet.evaluation.eval_loop import ClassMapping, inference_on_dataset, map_classes, max_detections_per_image
+from efficientdet.evaluation.eval_loop import ClassMapping, inference_on_dataset, map_classes
 from efficientdet.evaluation.metrics import Evaluation, evaluate
 from efficientdet.evaluation.report.diagnosis import ModelFacts, RunFacts
 from efficientdet.evaluation.stored_dataset import DATASET_OPTIONS, with_stored_dataset
@@ -45,7 +45,6 @@ class TrainedModel:
         path: A checkpoint or an exported model, from `resolve_model_path`.
         values: The parsed settings of the project, overridden by the flags.
         flags: The settings that were given as flags. Only these choose the hardware and the input size.
-        tile: The tile size in pixels, as for `Pipeline`.
         min_detections: A checkpoint's limit on detections per image is raised to this. An export keeps its own.
         tta: Whether to use test-time augmentation.
     """
@@ -55,12 +54,10 @@ class TrainedModel:
         path: Path,
         values: dict[str, Any],
         flags: dict[str, Any],
-        tile: int | None,
         min_detections: int = 0,
         tta: bool = False,
     ) -> None:
         self.path = path
-        self._tile = tile
         self._loader = ModelLoader.create(values, flags, tta=tta)
         self._checkpoint = self._loader.load_checkpoint(path)
         if self._checkpoint and self._checkpoint.spec.max_detections < min_detections:
@@ -71,9 +68,7 @@ class TrainedModel:
     @cached_property
     def pipeline(self) -> Pipeline:
         """Runs the model."""
-        flags = self._loader.flags
-        backend = self._loader.build_backend(self.path, self._checkpoint)
-        return Pipeline(backend, requested_tile=self._tile, batch_size=flags.batch_size, num_workers=flags.num_workers)
+        return self._loader.build_pipeline(self.path, self._checkpoint)
 
     @property
     def spec(self) -> ModelSpec:
@@ -161,9 +156,7 @@ class TrainedModel:
         log.info("Scoring %d training images too, for the advice.", len(sample))
         mapping = self.map_classes(sample, index.classes, verbose=False)  # The evaluated split has said the same.
         results = inference_on_dataset(self.pipeline, mapping)
-        sample_scores = evaluate(
-            mapping.split, mapping.classes, results, max_detections_per_image(self.pipeline, sample)
-        )
+        sample_scores = evaluate(mapping.split, mapping.classes, results, self.pipeline.max_detections(sample.sizes))
         return None if sample_scores.metrics["AP"] is None else sample_scores
 
 

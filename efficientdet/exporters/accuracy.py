@@ -13,7 +13,7 @@ from efficientdet.config.settings import Settings
 from efficientdet.data.index.build import load_dataset
 from efficientdet.data.index.dataset_index import DatasetIndex
 from efficientdet.data.transforms import Resizer
-from efficientdet.evaluation.eval_loop import ClassMapping, inference_on_dataset, map_classes, max_detections_per_image
+from efficientdet.evaluation.eval_loop import ClassMapping, inference_on_dataset, map_classes
 from efficientdet.evaluation.metrics import evaluate
 from efficientdet.evaluation.stored_dataset import names_dataset, with_stored_dataset
 from efficientdet.inference.backends import Backend
@@ -74,7 +74,7 @@ class ExportDataset:
         pipeline = Pipeline(backend, batch_size=batch_size, agnostic_nms=agnostic_nms)
         split = self.mapping.split
         results = inference_on_dataset(pipeline, self.mapping)
-        metrics = evaluate(split, self.mapping.classes, results, max_detections_per_image(pipeline, split)).metrics
+        metrics = evaluate(split, self.mapping.classes, results, pipeline.max_detections(split.sizes)).metrics
         image = split.read(0, self.spec.levels)[: self.spec.tile, : self.spec.tile]
         latency = measure_latency(backend, image, _LATENCY_STEPS, batch_size)
         return Measurement(metrics["AP"] or 0.0, metrics["AP50"] or 0.0, num_bytes / 1e6, latency.total_ms)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from efficientdet import kernels
 from efficientdet.common import device as devices
@@ -13,6 +13,7 @@ from efficientdet.config.parsers import AUTO
 from efficientdet.config.settings import AUTO_KEYS, Settings, parse_settings
 from efficientdet.errors import InputError
 from efficientdet.inference.backends import Backend, TorchBackend
+from efficientdet.inference.pipeline import Pipeline
 from efficientdet.inference.tta import FlipTTABackend
 from efficientdet.model.efficientdet import EfficientDet
 from efficientdet.weights.checkpoint import Checkpoint, load_checkpoint
@@ -58,6 +59,15 @@ class ModelLoader:
         if self.agnostic_nms is not None:
             network.spec = replace(network.spec, agnostic_nms=self.agnostic_nms)
         return network
+
+    def build_pipeline(self, path: Path, checkpoint: Checkpoint | None) -> Pipeline:
+        """Return a pipeline that runs `build_backend(path, checkpoint)` as the flags say."""
+        return Pipeline(
+            self.build_backend(path, checkpoint),
+            requested_tile=cast(int | None, self.flags.tile),  # `create` has dropped `auto`.
+            batch_size=self.flags.batch_size,
+            num_workers=self.flags.num_workers,
+        )
 
     def build_backend(self, path: Path, checkpoint: Checkpoint | None) -> Backend:
         """Return a backend for `checkpoint`, or for the export at `path` if `checkpoint` is None."""

@@ -31,11 +31,11 @@ from efficientdet.data.tiled_dataset import build_train_set
 from efficientdet.data.transforms import Resizer, build_augmenter
 from efficientdet.dataset_check.quick_checks import log_quick_checks
 from efficientdet.errors import InputError, Interrupted, TrainingError
+from efficientdet.inference.crop_cache import CropCache
 from efficientdet.model.spec import ModelSpec
 from efficientdet.training.hardware import default_batch_size
 from efficientdet.training.run.resume import PER_COMMAND_SETTINGS, ResumePlan, RunStart, prepare_start
 from efficientdet.training.run.run_folder import contains_run, lock_folder, new_run_folder
-from efficientdet.training.tiled_validation import ValidationSet
 from efficientdet.tuning import report
 from efficientdet.tuning.ray_cluster import join_cluster, private_ray
 from efficientdet.tuning.resources import (
@@ -234,7 +234,7 @@ def _image_cache_fits_on_disk(index: DatasetIndex, spec: ModelSpec, settings: Se
     resizer = Resizer(spec.image_size, spec.mean)
     augmenters = [build_augmenter(preset, spec.image_size, spec.mean) for preset in AUGMENTATION_PRESETS.values()]
     train_sets = [build_train_set(index, spec.tile, augmenter, resizer) for augmenter in augmenters]
-    size = sum(dataset.image_cache.nbytes for dataset in (*train_sets, ValidationSet(index, spec.tile, resizer)))
+    size = sum(dataset.image_cache.nbytes for dataset in train_sets) + CropCache(index.splits["val"], spec).nbytes
     folder = cache_folder(settings.cache_dir, "images")
     return os.access(folder, os.W_OK) and size <= MAX_DISK_FRACTION * shutil.disk_usage(folder).free
 
