@@ -39,14 +39,13 @@ class Results:
 
         Args:
             indices: The index of each image in the split.
-            detections: For each image, `boxes` (K, 4) xyxy in original pixels, `scores` (K,) and `labels` (K,), as
-                arrays or tensors.
+            detections: For each image, `boxes` (K, 4) xyxy in original pixels, `scores` (K,) and `labels` (K,).
         """
         results = cls.concatenate(
             [
                 cls(
                     np.full(len(image["scores"]), int(index)),
-                    *(_to_numpy(image[key]) for key in ("boxes", "scores", "labels")),
+                    *(np.asarray(image[key]) for key in ("boxes", "scores", "labels")),
                 )
                 for index, image in zip(indices, detections, strict=True)
             ]
@@ -153,10 +152,6 @@ def parse_results(text: str, path: Path, split: Split) -> tuple[Results, bool]:
 def to_xywh(boxes: np.ndarray) -> np.ndarray:
     """Convert (N, 4) `boxes` from xyxy to xywh."""
     return np.hstack([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]])
-
-
-def _to_numpy(values: Any) -> np.ndarray:
-    return np.asarray(values.detach().cpu().double() if hasattr(values, "detach") else values)
 
 
 def _parse_entries(text: str, path: Path) -> list[dict[str, Any]]:

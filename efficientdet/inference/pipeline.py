@@ -131,20 +131,16 @@ class Pipeline:
             yield from map(function, items)
             return
         with ThreadPoolExecutor(num_workers) as pool:
-            futures: deque[Future[Result]] = deque()
-            sizes: deque[int] = deque()
+            ahead: deque[tuple[Future[Result], int]] = deque()  # with the size of each result
             for item in items:
                 size = nbytes(item)
-                while futures and sum(sizes) + size > MAX_BUFFERED_BYTES:
-                    sizes.popleft()
-                    yield futures.popleft().result()
-                futures.append(pool.submit(function, item))
-                sizes.append(size)
-                if len(futures) > max(num_workers, self.batch_size):
-                    sizes.popleft()
-                    yield futures.popleft().result()
-            while futures:
-                yield futures.popleft().result()
+                while ahead and size + sum(each for _, each in ahead) > MAX_BUFFERED_BYTES:
+                    yield ahead.popleft()[0].result()
+                ahead.append((pool.submit(function, item), size))
+                if len(ahead) > max(num_workers, self.batch_size):
+                    yield ahead.popleft()[0].result()
+            while ahead:
+                yield ahead.popleft()[0].result()
 
     def _run_batches(self, inputs: Iterator[np.ndarray]) -> Iterator[ImageDetections]:
         # A fragment with a low score can complete one with a high score, so tiles are merged before thresholding.
