@@ -10,8 +10,9 @@ import sys
 import threading
 import time
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from functools import cache
 from pathlib import Path
 from typing import Any, TextIO, cast
 
@@ -61,6 +62,12 @@ def stdout_error() -> OSError | None:
     return None if sys.stdout.error is None or _is_closed_pipe(sys.stdout.error) else sys.stdout.error
 
 
+@cache
+def warn_once(message: str) -> None:
+    """Log the warning `message`, unless this process has done so already."""
+    log.warning("%s", message)
+
+
 def setup_logging() -> None:
     """Print the library's log messages, unless the program has added its own handler to the `efficientdet` logger."""
     if not log.handlers:
@@ -70,7 +77,7 @@ def setup_logging() -> None:
             log.setLevel(logging.INFO)
 
 
-class Progress:
+class Progress(AbstractContextManager["Progress"]):
     """A progress bar on a terminal, and an occasional log line elsewhere. It is silent if INFO logging is off.
 
     Args:
@@ -114,9 +121,6 @@ class Progress:
             if self._total and rate:
                 parts.append(f"{tqdm.format_interval((self._total - self._done) / rate)} left")
             log.info("%s: %s", self._title, ", ".join(filter(None, [*parts, note])))
-
-    def __enter__(self) -> "Progress":
-        return self
 
     def __exit__(self, *_: object) -> None:
         if self._bar is not None:
@@ -182,21 +186,18 @@ class _TolerantStream:
         self.error: OSError | None = None
 
     def write(self, text: str) -> int:
-        with self._tolerate_errors():
-            self._stream.write(text)
+        self._attempt(self._stream.write, text)
         return len(text)
 
     def flush(self) -> None:
-        with self._tolerate_errors():
-            self._stream.flush()
+        self._attempt(self._stream.flush)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
 
-    @contextmanager
-    def _tolerate_errors(self) -> Iterator[None]:
+    def _attempt(self, method: Callable[..., object], *args: str) -> None:
         try:
-            yield
+            method(*args)
         except OSError as error:
             self.error = error
             _discard_output(cast(TextIO, self), error)

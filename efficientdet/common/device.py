@@ -10,7 +10,7 @@ import psutil
 import torch
 
 from efficientdet.common import nvidia
-from efficientdet.common.console import format_count, log
+from efficientdet.common.console import format_count, warn_once
 from efficientdet.errors import InputError
 
 AUTOCAST_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -73,13 +73,8 @@ def _best_device_type() -> str:
     else:
         return device_type
     if problem:
-        _warn_once(f"{problem}\nThe CPU is used instead. --device cpu hides this warning.")
+        warn_once(f"{problem}\nThe CPU is used instead. --device cpu hides this warning.")
     return "cpu"
-
-
-@cache
-def _warn_once(message: str) -> None:
-    log.warning("%s", message)
 
 
 @cache

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from PIL import Image, ImageDraw, ImageFont
 
-from efficientdet.common.console import log, printable
+from efficientdet.common.console import printable, warn_once
 
 Color = tuple[int, int, int]
 
@@ -194,9 +194,7 @@ def _font(text: str, size: int) -> ImageFont.FreeTypeFont:
     return _load_font(_find_font_file(frozenset(ord(char) for char in text if not char.isascii())), size)
 
 
-@lru_cache(maxsize=128)
-def _load_font(file: str, size: int) -> ImageFont.FreeTypeFont:
-    return ImageFont.truetype(file, size)
+_load_font = lru_cache(maxsize=128)(ImageFont.truetype)
 
 
 @cache
@@ -214,7 +212,7 @@ def _find_font_file(code_points: frozenset[int]) -> str:
             best, min_missing = file, missing
         if min_missing == 0:
             return best
-    _warn_missing_font()
+    warn_once("No installed font can draw every character of the class names. Install Noto Sans, which has most.")
     return best
 
 
@@ -227,8 +225,3 @@ def _count_missing(file: str, code_points: frozenset[int]) -> int:
     except (OSError, RuntimeError):  # A bitmap font or a damaged font cannot be used.
         return len(code_points)
     return sum(font.get_char_index(code_point) == 0 for code_point in code_points)
-
-
-@cache  # Warn only once.
-def _warn_missing_font() -> None:
-    log.warning("No installed font can draw every character of the class names. Install Noto Sans, which has most.")

@@ -16,6 +16,14 @@ from efficientdet.errors import InputError
 IN_USE_SECONDS = 5.0  # how long to wait for another program, such as a virus scanner, to close a file
 # What Windows reports for an open file: ERROR_ACCESS_DENIED, ERROR_SHARING_VIOLATION or ERROR_LOCK_VIOLATION.
 _IN_USE_ERRORS = (5, 32, 33)
+_ADVICE_BY_ERRNO: dict[int | None, str] = {
+    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT), "Free some disk space"),
+    errno.EFBIG: "Raise the limit on file sizes, or move the folder to another disk",
+    **dict.fromkeys(
+        (errno.ENOENT, errno.ENOTDIR, errno.ESTALE),
+        "The folder was moved, renamed or deleted. Put it back or give its new path",
+    ),
+}
 
 
 class FileInUseError(OSError):
@@ -98,15 +106,9 @@ def advice_for_write_error(error: OSError) -> str:
     """Return what the user can do about `error`, as a sentence without its period."""
     if isinstance(error, FileInUseError):
         return "Close that program"
-    if error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return "Free some disk space"
-    if error.errno == errno.EFBIG:
-        return "Raise the limit on file sizes, or move the folder to another disk"
-    if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ESTALE):
-        return "The folder was moved, renamed or deleted. Put it back or give its new path"
     if is_write_protected(error):
         return "The folder is read-only or belongs to another user. Change its owner or its permissions"
-    return "Check the disk"
+    return _ADVICE_BY_ERRNO.get(error.errno, "Check the disk")
 
 
 def is_write_protected(error: OSError) -> bool:

@@ -52,8 +52,8 @@ def find_gpu() -> NvidiaGpu | None:
 
 def runs_on(architectures: Sequence[str], capability: tuple[int, int]) -> bool:
     """Return whether code for `architectures`, such as `sm_86` or `compute_120`, runs on a GPU of `capability`."""
-    for kind, major, minor in re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(architectures)):
-        # Machine code runs only within its major version. The driver can compile PTX for any later GPU.
-        if (int(major), int(minor)) <= capability and (kind == "compute" or int(major) == capability[0]):
-            return True
-    return False
+    # Machine code runs only within its major version. The driver can compile PTX for any later GPU.
+    return any(
+        (int(major), int(minor)) <= capability and (kind == "compute" or int(major) == capability[0])
+        for kind, major, minor in re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(architectures))
+    )

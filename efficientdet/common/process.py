@@ -31,7 +31,7 @@ class GracefulStop:
     A second Ctrl-C raises KeyboardInterrupt.
     """
 
-    def __init__(self, on_signal: Callable[[int], None] | None = None) -> None:
+    def __init__(self, on_signal: Callable[[int], None] = lambda _: None) -> None:
         self.signal_number = 0
         self._on_signal = on_signal
         self._first_signal_time = 0.0
@@ -50,8 +50,7 @@ class GracefulStop:
         if not self.signal_number:
             self.signal_number = number
             self._first_signal_time = time.monotonic()
-            if self._on_signal:
-                self._on_signal(number)
+            self._on_signal(number)
         elif number == signal.SIGINT and time.monotonic() - self._first_signal_time > _DEBOUNCE_SECONDS:
             raise KeyboardInterrupt
 

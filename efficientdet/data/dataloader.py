@@ -3,7 +3,7 @@
 import multiprocessing
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -34,7 +34,7 @@ class BatchRequest(NamedTuple):
     mosaic: bool = True
 
 
-class BatchLoader:
+class BatchLoader(AbstractContextManager["BatchLoader"]):
     """Loads batches of `dataset` onto `device`, with `workers` processes. Leaving its `with` block stops them."""
 
     def __init__(self, dataset: CocoDataset, device: torch.device, workers: int = 0) -> None:
@@ -58,9 +58,6 @@ class BatchLoader:
         self._loader.sampler.requests = requests
         with _hide_main_module():
             return devices.prefetch_to_device(self._device, map(_unwrap_result, iter(self._loader)))
-
-    def __enter__(self) -> "BatchLoader":
-        return self
 
     def __exit__(self, *_: object) -> None:
         if (iterator := self._loader._iterator) is not None:

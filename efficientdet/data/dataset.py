@@ -8,7 +8,7 @@ import numpy as np
 import torch.utils.data
 
 from efficientdet.config.settings import Settings, parse_settings
-from efficientdet.data.collate import Batch, collate
+from efficientdet.data.collate import collate
 from efficientdet.data.images.image_cache import ImageCache
 from efficientdet.data.index.build import load_dataset
 from efficientdet.data.index.dataset_index import DatasetIndex, Split
@@ -78,10 +78,7 @@ class CocoDataset(torch.utils.data.Dataset[Sample]):
             sample = self.augmenter(sample, rng, load_random)
         return sample if self.resizer is None else self.resizer(sample)
 
-    @staticmethod
-    def collate(samples: Sequence[Sample]) -> Batch:
-        """The `collate_fn` for a DataLoader. It keeps every box of `samples`, and pads the labels with -1."""
-        return collate(samples)
+    collate = staticmethod(collate)  # the `collate_fn` for a DataLoader
 
     def _mosaic_partner(self, index: int, rng: np.random.Generator) -> int:
         if self._class_masks is None or self.split.source_indices is None:

@@ -103,17 +103,6 @@ def epoch_size(split: Split, tile: int | None) -> int:
     return len(split) if tile is None else sum(map(len, _epoch_items(split, tile)))
 
 
-def max_boxes_per_window(split: Split, tile: int | None) -> int:
-    """Return about the most boxes of `split` whose centers lie in one `tile`, or in one image without a tile size."""
-    if tile is None or not len(split.boxes):
-        return int(np.diff(split.offsets).max())
-    centers = (split.boxes[:, :2] + split.boxes[:, 2:]) / 2
-    images = split.box_image_indices()
-    # Four grids, half a tile apart, stand for all positions of a window.
-    cells = ((centers + shift) // tile for shift in np.array([(0, 0), (1, 0), (0, 1), (1, 1)]) * tile / 2)
-    return max(int(np.unique(np.column_stack([images, each]), axis=0, return_counts=True)[1].max()) for each in cells)
-
-
 def select_boxes_in(sample: Sample, window: np.ndarray) -> Sample:
     """Keep the boxes of `sample` that the (4,) xyxy `window` shows, in its pixels. They are not clipped."""
     shifted = sample.map_boxes(lambda boxes: boxes - np.tile(window[:2], 2))

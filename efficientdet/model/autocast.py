@@ -5,8 +5,7 @@ of operations, so this module makes the same casts with one operation for each p
 """
 
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -41,8 +40,12 @@ def call_with_cast_weights(module: nn.Module, inputs: Tensor | list[Tensor]) -> 
         return module(inputs)
     convs = [layer for layer in module.modules() if isinstance(layer, nn.Conv2d)]
     weights = [p for conv in convs for p in (conv.weight, conv.bias) if p is not None and p.dtype == torch.float32]
-    with _use_copies(weights, dtype):
+    previous = _cast_weights.copies
+    _cast_weights.copies = dict(zip(weights, _cast_all(weights, dtype), strict=True))
+    try:
         return module(inputs)
+    finally:
+        _cast_weights.copies = previous
 
 
 def weight_and_bias(conv: nn.Conv2d, x: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -51,16 +54,6 @@ def weight_and_bias(conv: nn.Conv2d, x: Tensor) -> tuple[Tensor, Tensor | None]:
     if torch.compiler.is_compiling() or not (copies := _cast_weights.copies) or autocast_dtype(x) is None:
         return weight, bias
     return copies.get(weight, weight), copies.get(bias, bias)
-
-
-@contextmanager
-def _use_copies(weights: list[Tensor], dtype: torch.dtype) -> Iterator[None]:
-    previous = _cast_weights.copies
-    _cast_weights.copies = dict(zip(weights, _cast_all(weights, dtype), strict=True))
-    try:
-        yield
-    finally:
-        _cast_weights.copies = previous
 
 
 def _cast_all(tensors: Sequence[Tensor], dtype: torch.dtype) -> Sequence[Tensor]:

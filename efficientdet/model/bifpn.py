@@ -1,6 +1,7 @@
 """The bidirectional feature pyramid network (BiFPN). Feature maps are (N, C, H, W), listed from fine to coarse."""
 
 import math
+from collections import OrderedDict
 from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -30,9 +31,9 @@ class BiFPN(nn.Module):
         super().__init__()
         self.num_levels = size.num_levels
         self.pool = MaxPoolSame(zero_pool_padding)
-        self.laterals = nn.ModuleList(LateralConv(channels, size.fpn_channels) for channels in in_channels)
-        self.skip_laterals = nn.ModuleList(LateralConv(channels, size.fpn_channels) for channels in in_channels[1:])
-        self.p6_lateral = LateralConv(in_channels[-1], size.fpn_channels)
+        self.laterals = nn.ModuleList(_lateral_conv(channels, size.fpn_channels) for channels in in_channels)
+        self.skip_laterals = nn.ModuleList(_lateral_conv(channels, size.fpn_channels) for channels in in_channels[1:])
+        self.p6_lateral = _lateral_conv(in_channels[-1], size.fpn_channels)
         self.cells = nn.ModuleList(BiFPNLayer(size, self.pool) for _ in range(size.fpn_layers))
         for module in self.modules():
             if isinstance(module, nn.Conv2d):
@@ -107,19 +108,6 @@ class FusionNode(nn.Module):
         return self.norm(self.pointwise(self.depthwise(fuse(inputs, weights, self.act))))
 
 
-class LateralConv(nn.Module):
-    """A 1x1 convolution and a BatchNorm, from a backbone's `in_channels` to the pyramid's `out_channels`."""
-
-    def __init__(self, in_channels: int, out_channels: int) -> None:
-        super().__init__()
-        self.conv = FastConv2d(in_channels, out_channels, 1)
-        self.norm = BatchNorm(out_channels)
-
-    def forward(self, x: Tensor) -> Tensor:
-        """Map `x` from (N, in_channels, H, W) to (N, out_channels, H, W)."""
-        return self.norm(self.conv(x))
-
-
 class MaxPoolSame(nn.Module):
     """3x3 max pooling with stride 2 and TensorFlow's "same" padding. It pads with -inf, or with 0 if `zero_padding`."""
 
@@ -155,6 +143,11 @@ def normalize_fusion_weights(nodes: Sequence[Any], x: Tensor) -> Sequence[Sequen
     # Without this cast, the gradient of each weight would get its own. The CPU kernel reads float32 weights.
     scalars = (weights if kernels.supports(x) else weights.to(x.dtype)).flatten().unbind()
     return [scalars[3 * row : 3 * row + len(node.fusion)] for row, node in enumerate(nodes)]
+
+
+def _lateral_conv(in_channels: int, out_channels: int) -> nn.Module:
+    """A 1x1 convolution and a BatchNorm, from a backbone's `in_channels` to the pyramid's `out_channels`."""
+    return nn.Sequential(OrderedDict(conv=FastConv2d(in_channels, out_channels, 1), norm=BatchNorm(out_channels)))
 
 
 def _torch_fuse_and_activate(inputs: Sequence[Tensor], weights: Sequence[Tensor] | None, act: nn.Module) -> Tensor:

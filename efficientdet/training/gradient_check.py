@@ -8,7 +8,6 @@ comparison then covers only a few operations, whatever the depth.
 import copy
 import os
 from collections import Counter, defaultdict
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -116,7 +115,7 @@ class _Pass:
             if isinstance(module, StochasticDepth | DropPath | nn.Dropout):
                 module.eval()
             elif isinstance(module, nn.Conv2d | nn.Linear | nn.BatchNorm2d | nn.LayerNorm | nn.GroupNorm):
-                module.register_forward_hook(self._output_hook(name))
+                module.register_forward_hook(partial(self._on_output, name))
         images, boxes, labels = (tensor.to(device) for tensor in _synthetic_batch(model))
         with devices.autocast(device, precision):
             outputs = model.network(images)
@@ -129,21 +128,18 @@ class _Pass:
             if parameter.grad is not None:
                 self.gradients[name] = _snapshot(parameter.grad)
 
-    def _output_hook(self, layer: str) -> Callable[[nn.Module, Any, Tensor], Tensor]:
-        def hook(module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
-            self._calls[layer] += 1  # The heads call each of their layers once per level.
-            name = f"the output of {layer} (call {self._calls[layer]})"
-            if self.leader is None:
-                self.outputs[name] = _snapshot(output)
-            elif name in self.leader.outputs:
-                output = output - output.detach() + self.leader.outputs.pop(name)
-            else:
-                return output
-            if output.requires_grad:
-                output.register_hook(partial(self._on_gradient, name))
+    def _on_output(self, layer: str, module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+        self._calls[layer] += 1  # The heads call each of their layers once per level.
+        name = f"the output of {layer} (call {self._calls[layer]})"
+        if self.leader is None:
+            self.outputs[name] = _snapshot(output)
+        elif name in self.leader.outputs:
+            output = output - output.detach() + self.leader.outputs.pop(name)
+        else:
             return output
-
-        return hook
+        if output.requires_grad:
+            output.register_hook(partial(self._on_gradient, name))
+        return output
 
     def _on_gradient(self, name: str, gradient: Tensor) -> Tensor | None:
         self.gradients[name] = _snapshot(gradient)

@@ -97,7 +97,8 @@ class TimeBudget:
         """The number of the last epoch of the run, by the current speed. That epoch may be cut short."""
         state = self._state
         if self._forecast is None:
-            return state.epoch + (state.images_used > 0) if state.budget.is_spent else self._planned_end()
+            planned_end = max(math.ceil(state.stage_start + self.planned_epochs), state.epoch + 1)
+            return state.epoch + (state.images_used > 0) if state.budget.is_spent else planned_end
         steps_in_epoch = math.ceil(state.images_used / self.settings.batch_size)
         return state.epoch + math.ceil((steps_in_epoch + self._forecast.steps_left) / self._steps_per_epoch)
 
@@ -138,9 +139,6 @@ class TimeBudget:
     def record_time(self) -> None:
         """Put the time that has been used into the state, which is about to be saved."""
         self._state.budget.seconds_used = time.time() - self._start_time
-
-    def _planned_end(self) -> int:
-        return max(math.ceil(self._state.stage_start + self.planned_epochs), self._state.epoch + 1)
 
     def _make_forecast(self) -> _Forecast | None:
         settings = self.settings
@@ -208,7 +206,6 @@ class DurationNotice:
         if self._is_done:
             return
         settings = self._settings
-        state = self._state
         self._timer.add(seconds)
         # Slow steps, or an early deadline, leave no time for a better estimate.
         is_urgent = time.time() > min(settings.start_time + _NOTICE_SECONDS, settings.deadline - 2 * seconds)
@@ -218,7 +215,7 @@ class DurationNotice:
         val_steps = _VALIDATION_COST * self._num_val_images / min(settings.batch_size, self._num_images)
         steps_per_epoch = math.ceil(self._num_images / settings.batch_size) + val_steps / settings.val_interval
         epoch_seconds = self._timer.seconds * steps_per_epoch
-        epochs_done = state.epochs_done(self._num_images)
+        epochs_done = self._state.epochs_done(self._num_images)
         needed = (settings.num_epochs - epochs_done) * epoch_seconds
         available = max(settings.deadline - time.time(), 0)
         if needed > available:
@@ -239,11 +236,10 @@ class DurationNotice:
         )
 
     def _warn_of_long_run(self, needed: float, epoch_seconds: float) -> None:
-        settings = self._settings
         target = needed / 4
         num_epochs = self._state.epoch + int(target / epoch_seconds)
-        flags = [f"--num_epochs {num_epochs}"] * (num_epochs > self._state.epoch)
-        if settings.device != "cpu" and self._num_devices == 1 and (count := devices.accelerator_count()) > 1:
+        flags = [f"--num_epochs {num_epochs}"] if num_epochs > self._state.epoch else []
+        if self._settings.device != "cpu" and self._num_devices == 1 and (count := devices.accelerator_count()) > 1:
             flags.append(f"--devices {count}")
         log.warning(
             "%s",

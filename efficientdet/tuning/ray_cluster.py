@@ -110,14 +110,11 @@ def join_cluster(address: str) -> Iterator[None]:
 @contextlib.contextmanager
 def _block_stop_signals() -> Iterator[None]:
     """Ray's processes inherit the mask. So they survive a signal to the whole job, and the search can stop cleanly."""
-    if sys.platform == "win32":
+    with contextlib.ExitStack() as stack:
+        if sys.platform != "win32":
+            previous_mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+            stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, previous_mask)
         yield
-        return
-    previous_mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, previous_mask)
 
 
 @contextlib.contextmanager

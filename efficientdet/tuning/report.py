@@ -44,7 +44,7 @@ _CATEGORY_STYLES: dict[str, dict[str, Any]] = {
 def format_values(trial: Trial) -> str:
     """Return the searched settings of `trial` as one line."""
     text = ", ".join(f"{key} {format_value(value)}" for key, value in trial.values.items())
-    return printable(text + " (the defaults)" * trial.is_default)
+    return printable(f"{text} (the defaults)" if trial.is_default else text)
 
 
 def write_best_settings(state: SearchState) -> None:
@@ -127,7 +127,7 @@ def write_hyperparameters(state: SearchState, trial: Trial, settings: dict[str, 
 def _format_ranking(state: SearchState) -> str:
     rows = [
         [
-            trial.name + " (default)" * trial.is_default,
+            f"{trial.name} (default)" if trial.is_default else trial.name,
             "-" if trial.ap is None else f"{trial.ap:.3f}",
             trial.epochs,
             trial.status_text,
@@ -168,7 +168,7 @@ def _plot_curves(axes: Axes, trials: list[tuple[Trial, str]]) -> None:
             axes.plot(*zip(*trial.scores, strict=True), markevery=[-1], linewidth=1.2, **_CATEGORY_STYLES[category])
             if category in ("best", "default"):
                 axes.annotate(
-                    trial.name + " (default)" * (trial.is_default and category == "best"),
+                    f"{trial.name} (default)" if trial.is_default and category == "best" else trial.name,
                     xy=tuple(trial.scores[-1]),
                     xytext=(9, 3 if category == "best" else -9),
                     textcoords="offset points",

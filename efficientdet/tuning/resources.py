@@ -40,8 +40,8 @@ class TrialResources:
     device_settings: dict[str, Any]  # `device` and `devices` for the trial's run
 
     def __str__(self) -> str:
-        gpus = f" and {self.gpus:g} GPU{'s' * (self.gpus > 1)}" if self.gpus else ""
-        return f"{self.cpus} CPU{'s' * (self.cpus > 1)}{gpus} each, {self.max_concurrent} at a time"
+        gpus = f" and {self.gpus:g} {'GPUs' if self.gpus > 1 else 'GPU'}" if self.gpus else ""
+        return f"{self.cpus} {'CPUs' if self.cpus > 1 else 'CPU'}{gpus} each, {self.max_concurrent} at a time"
 
 
 def parse_address(value: Any) -> str:

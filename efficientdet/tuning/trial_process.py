@@ -29,7 +29,7 @@ from efficientdet.common.process import (
     pythonpath_env,
     take_stdin,
 )
-from efficientdet.common.system import tune_malloc, usable_cores
+from efficientdet.common.system import usable_cores
 from efficientdet.errors import DivergedError, EfficientDetError, InputError, Interrupted, ProcessLostError
 from efficientdet.training.run.run_folder import lock_folder
 from efficientdet.tuning.search_space import without_keys
@@ -230,7 +230,6 @@ def _wait_until_unlocked(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    tune_malloc()
     setup_logging()
     for output in (sys.stdout, sys.stderr):
         output.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]

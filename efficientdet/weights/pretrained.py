@@ -127,7 +127,6 @@ def _third_party_anchors(
     checkpoint: ThirdPartyCheckpoint, classes: tuple[str, ...], settings: Settings
 ) -> AnchorSpec | None:
     """The file does not store them. A COCO model has the published anchors, and any other has those of its project."""
-    published = checkpoint.spec.anchors
     configured = checkpoint.spec.with_overrides(settings).anchors
-    candidates = (published, configured) if classes == COCO_CLASSES else (configured,)
+    candidates = (checkpoint.spec.anchors, configured) if classes == COCO_CLASSES else (configured,)
     return next((anchors for anchors in candidates if anchors.per_cell == checkpoint.anchors_per_cell), None)

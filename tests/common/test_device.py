@@ -8,15 +8,16 @@ import torch
 
 from efficientdet import InputError
 from efficientdet.common import device as devices
+from efficientdet.common.console import log, warn_once
 from efficientdet.common.nvidia import NvidiaGpu, runs_on
 
 
 @pytest.fixture
 def warnings(monkeypatch):
     messages = []
-    monkeypatch.setattr(devices.log, "warning", lambda template, *values: messages.append(template % values))
+    monkeypatch.setattr(log, "warning", lambda template, *values: messages.append(template % values))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    cached = devices._warn_once, devices._undetected_gpu_problem
+    cached = warn_once, devices._undetected_gpu_problem
     for function in cached:
         function.cache_clear()
     yield messages

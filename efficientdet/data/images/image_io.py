@@ -63,21 +63,17 @@ class ImageError(InputError):
 
 
 class ImageInfo(NamedTuple):
-    """What `inspect_image` finds."""
+    """What the header of an image file says."""
 
     width: int  # of the stored pixels, before any EXIF rotation
     height: int
     orientation: int  # from EXIF; 1 is upright
     high_bit_depth: bool  # It has more than 8 bits per channel.
 
-
-class ImageHeader(NamedTuple):
-    """What `read_header` finds."""
-
-    format: str | None  # Pillow's name, such as "JPEG"
-    num_pixels: int
-    is_upright: bool  # No EXIF orientation rotates or flips it.
-    high_bit_depth: bool
+    @property
+    def num_pixels(self) -> int:
+        """The width times the height."""
+        return self.width * self.height
 
 
 def read_image(
@@ -128,18 +124,17 @@ def inspect_image(path: str | Path) -> ImageInfo:
         return info
 
 
-def read_header(path: Path | bytes) -> ImageHeader:
-    """Describe the image at `path`, or raise ImageError."""
+def read_header(path: Path | bytes) -> tuple[str | None, ImageInfo]:
+    """Return Pillow's name for the format of the image at `path`, such as "JPEG", and its info. Or raise ImageError."""
     with _open_file(path) as image:
-        is_upright = _exif_orientation(image) == 1
-        return ImageHeader(image.format, image.width * image.height, is_upright, _has_high_bit_depth(image))
+        return image.format, ImageInfo(*_stored_size(image), _exif_orientation(image), _has_high_bit_depth(image))
 
 
 def decoded_bytes(path: Path | bytes) -> int:
     """Return the size of the image at `path` as uint8 RGB, or 0 if it is unknown."""
     try:
         can_reread = isinstance(path, bytes) or path.is_file()  # A pipe can be read only once.
-        return 3 * read_header(path).num_pixels if can_reread else 0
+        return 3 * read_header(path)[1].num_pixels if can_reread else 0
     except (OSError, ImageError):
         return 0  # Decoding it will report the error.
 

@@ -144,9 +144,9 @@ def _flat_stem(name: str) -> str:
 
 def _write_image(source: Path, image: np.ndarray, folder: Path, stem: str) -> str:
     """Copy `source`, and return the new name. Tools disagree about EXIF, so a rotated image is saved upright."""
-    header = read_header(source)
-    suffix = _SUFFIX_OF_FORMAT.get(header.format or "")
-    if header.is_upright and (suffix or header.high_bit_depth):  # Training needs all bits of a 16-bit image.
+    image_format, info = read_header(source)
+    suffix = _SUFFIX_OF_FORMAT.get(image_format or "")
+    if info.orientation == 1 and (suffix or info.high_bit_depth):  # Training needs all bits of a 16-bit image.
         path = folder / (stem + (suffix or source.suffix.lower()))
         shutil.copyfile(source, path)  # With a link, editing the copy would alter the original.
     elif suffix == ".jpg":

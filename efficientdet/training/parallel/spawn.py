@@ -29,7 +29,7 @@ from efficientdet.common.process import (
     pythonpath_env,
     take_stdin,
 )
-from efficientdet.common.system import tune_malloc, usable_cores
+from efficientdet.common.system import usable_cores
 from efficientdet.errors import EfficientDetError, Interrupted, ProcessLostError, TrainingError
 from efficientdet.training.parallel.distributed import TIMEOUT, World, init_process_group
 
@@ -140,7 +140,6 @@ def _call_launcher(store: dist.Store, message: Any) -> None:
 def _run_rank(folder: Path, rank: int) -> int:
     exit_when(take_stdin().read)  # The pipe closes when the launcher dies, however that happens.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    tune_malloc()
     world_size, device_name, port, log_level, worker, has_callbacks = pickle.loads((folder / "job").read_bytes())
     log.setLevel(log_level if rank == 0 else logging.ERROR)
     setup_logging()

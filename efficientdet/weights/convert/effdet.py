@@ -1,7 +1,7 @@
 """The checkpoints of rwightman's efficientdet-pytorch (effdet): their state-dict keys and their metadata."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,11 +25,6 @@ def normalize_key(key: str) -> str:
 def is_unused(key: str, size: ModelSize) -> bool:
     """Return whether `key` can be ignored, for any model `size`. effdet's `DetBench` wrappers store their anchors."""
     return key == "anchors.boxes"
-
-
-def has_squeeze_excite(keys: Iterable[str]) -> bool:
-    """Return whether a state dict with `keys` has squeeze-and-excitation layers. The Lite models have none."""
-    return any(".se." in key for key in keys)
 
 
 def model_name(contents: Mapping[str, Any]) -> str:

@@ -125,7 +125,7 @@ def _out_channels(project: Project, weights: StateDict, our_layer: str) -> int:
 def _infer_model(path: Path, project: Project, weights: StateDict, model_name: str, settings: Settings) -> str:
     """Decide by the shapes, then by the settings, then by the stored model name, and then by the file name."""
     channels = _out_channels(project, weights, "box_head.depthwise")
-    is_lite = project is EFFDET and not effdet.has_squeeze_excite(weights)
+    is_lite = project is EFFDET and not any(".se." in key for key in weights)  # no squeeze-and-excitation
     candidates = [model for model, size in SIZES.items() if (size.fpn_channels, size.is_lite) == (channels, is_lite)]
     if not candidates:
         raise InputError(f"{path}: its heads have {channels} channels. Only {project.supported} can be loaded.")
