@@ -54,7 +54,7 @@ _LAZY_IMPORTS = {
     "CheckResult": "commands.check",
     "CocoDataset": "data.dataset",
     "ComparisonResult": "commands.compare",
-    "CustomDataParallel": "training.parallel",
+    "CustomDataParallel": "training.parallel.data_parallel",
     "Detection": "inference.detections",
     "Detections": "inference.detections",
     "Detector": "inference.detector",

@@ -18,24 +18,25 @@ from efficientdet.common import device as devices
 from efficientdet.common.console import format_table, log
 from efficientdet.config.parsers import AUTO
 from efficientdet.config.recipes import apply_recipe
-from efficientdet.config.resolved_settings import resolve_settings
+from efficientdet.config.resolved_settings import ResolvedSettings
 from efficientdet.config.settings import AUTO_KEYS, Settings
 from efficientdet.data.collate import Batch, collate, empty_batch
-from efficientdet.data.dataloader import BatchRequest
+from efficientdet.data.dataloader import BatchLoader, BatchRequest
 from efficientdet.data.index.build import load_dataset
+from efficientdet.data.sampler import BatchSampler
 from efficientdet.data.synthetic import generate_shapes
-from efficientdet.data.tiled_dataset import epoch_size
-from efficientdet.data.transforms import Sample
-from efficientdet.model.efficientdet import EfficientDet
+from efficientdet.data.tiled_dataset import build_train_set, epoch_size
+from efficientdet.data.transforms import Normalizer, Resizer, Sample, build_augmenter
+from efficientdet.model.efficientdet import EfficientDet, ModelWithLoss
+from efficientdet.model.loss import CRITERIA
 from efficientdet.model.spec import ModelSpec
 from efficientdet.training.diagnostics import explain_out_of_memory
-from efficientdet.training.hardware import default_batch_size, describe_hardware, num_processes, setup_device
-from efficientdet.training.model_setup import fit_input
-from efficientdet.training.parallel.data_parallel import shard_batch
+from efficientdet.training.hardware import default_batch_size, describe_hardware, num_processes, resolve_settings
+from efficientdet.training.model_setup import fit_input, freeze
+from efficientdet.training.parallel.data_parallel import CustomDataParallel, shard_batch
 from efficientdet.training.parallel.distributed import World, current_world, launched_world, log_on_main_only
 from efficientdet.training.parallel.spawn import launch
-from efficientdet.training.run.resume import RunStart
-from efficientdet.training.trainer import MicroBatch, Trainer
+from efficientdet.training.trainer import MicroBatch, TrainStep
 
 WARMUP_STEPS = 2
 PARTS = {"step": "Step alone", "loader": "Loader alone", "both": "Both together"}
@@ -95,38 +96,45 @@ def _measure(requested: Settings, workload: Workload, world: World) -> dict[str,
     index = load_dataset(requested)
     split = index.splits["train"]
     labels = range(max(workload.num_classes, 0 if workload.parts == ("step",) else len(index.classes)))
-    index = replace(index, splits=index.splits | {"train": replace(split, category_ids=tuple(labels))})
     spec = ModelSpec.standard(requested.model_name, list(map(str, labels))).with_overrides(requested)
     num_images = epoch_size(split, spec.tile)
     mosaic_fraction = split.mosaic_fraction(spec.image_size, spec.tile)
-    config = apply_recipe(requested, num_images, "detector", mosaic_fraction=mosaic_fraction)
-    settings = resolve_settings(config, setup_device(requested, world), num_images)
+    settings = resolve_settings(apply_recipe(requested, num_images, "detector", mosaic_fraction=mosaic_fraction), world)
     log.info("%s", describe_hardware(settings, world))
     results: dict[str, Any] = {"device": settings.device, "devices": world.size, "precision": settings.precision}
     results["batch_size"] = settings.batch_size
     with explain_out_of_memory(settings), ExitStack() as stack:
         torch.manual_seed(settings.seed)
-        network = EfficientDet(spec.with_levels(index.levels))
-        # The image cache is filled later, so that it does not count in the peak memory of the step.
-        trainer = Trainer(replace(settings, cache="none"), index, RunStart(network, config), world, stack)
+        step = build_train_step(EfficientDet(spec), settings, world)
+        device = step.model.device
         if "step" in workload.parts:
             synthetic = [
-                (shard, _synthetic_batch(shard.stop - shard.start, spec, workload.boxes_per_image).to(trainer.device))
+                (shard, _synthetic_batch(shard.stop - shard.start, spec, workload.boxes_per_image).to(device))
                 for shard in shard_batch(settings.batch_size, world, settings.accumulate)
             ]
-            results["step"] = _time(
-                trainer, lambda: trainer.train_step(synthetic, _LR), workload.steps, statistics.median
-            )
-        if workload.parts != ("step",):
-            cache = trainer.train_set.image_cache.fill(settings.cache, settings.cache_dir)
+            results["step"] = _time(step, lambda: step.run(synthetic, _LR), workload.steps, statistics.median)
+        if workload.parts != ("step",):  # The image cache is filled only now, or it would count in the step's memory.
+            augmenter = build_augmenter(settings.augmentation, spec.image_size, spec.mean)
+            dataset = build_train_set(index, spec.tile, augmenter, Resizer(spec.image_size, spec.mean), settings.seed)
+            cache = dataset.image_cache.fill(settings.cache, settings.cache_dir)
             results |= {"cache": cache, "mosaic": settings.augmentation["mosaic"]}
-            batches = _endless_batches(trainer)
+            loader = stack.enter_context(BatchLoader(dataset, device, settings.num_workers))
+            batches = _endless_batches(loader, num_images, settings, world)
         if "loader" in workload.parts:
             steps = max(workload.steps, 20 + 10 * settings.num_workers)  # so that prefetched batches hardly count
-            results["loader"] = _time(trainer, lambda: next(batches), steps)
+            results["loader"] = _time(step, lambda: next(batches), steps)
         if "both" in workload.parts:
-            results["both"] = _time(trainer, lambda: trainer.train_step(next(batches), _LR), workload.steps)
+            results["both"] = _time(step, lambda: step.run(next(batches), _LR), workload.steps)
     return results
+
+
+def build_train_step(network: EfficientDet, settings: ResolvedSettings, world: World) -> TrainStep:
+    """Return the step that a `Trainer` with `settings` would run on `network`, for classes of equal frequency."""
+    device = torch.device(settings.device)
+    freeze(network.to(device), settings)
+    with_loss = ModelWithLoss(network, CRITERIA[settings.recipe.loss]([1] * len(network.spec.classes)))
+    model = CustomDataParallel(with_loss, device, sync_bn=settings.sync_bn, seed=settings.seed)
+    return TrainStep(model, Normalizer(network.spec.mean, network.spec.std).to(device), settings, world)
 
 
 def _synthetic_batch(num_images: int, spec: ModelSpec, num_boxes: int) -> Batch:
@@ -141,12 +149,13 @@ def _synthetic_batch(num_images: int, spec: ModelSpec, num_boxes: int) -> Batch:
     return collate([sample() for _ in range(num_images)]) if num_images else empty_batch(spec.image_size)
 
 
-def _endless_batches(trainer: Trainer) -> Iterator[list[MicroBatch]]:
+def _endless_batches(
+    loader: BatchLoader, num_images: int, settings: ResolvedSettings, world: World
+) -> Iterator[list[MicroBatch]]:
     """Full batches only, whatever the size of the dataset."""
-    num_images = len(trainer.train_set)
-    sampler = replace(trainer.sampler, num_images=num_images * trainer.settings.batch_size)
-    shards = shard_batch(trainer.settings.batch_size, trainer.world, trainer.settings.accumulate)
-    batches = trainer.train_loader.batches(
+    sampler = BatchSampler(num_images * settings.batch_size, settings.batch_size, settings.seed)
+    shards = shard_batch(settings.batch_size, world, settings.accumulate)
+    batches = loader.batches(
         BatchRequest([index % num_images for index in indices[shard.start : shard.stop]], epoch)
         for epoch in itertools.count()
         for indices, _ in sampler.batches(epoch)
@@ -156,19 +165,19 @@ def _endless_batches(trainer: Trainer) -> Iterator[list[MicroBatch]]:
 
 
 def _time(
-    trainer: Trainer, step: Callable[[], object], steps: int, average: Callable[[list[float]], float] = statistics.mean
+    step: TrainStep, work: Callable[[], object], steps: int, average: Callable[[list[float]], float] = statistics.mean
 ) -> dict[str, float]:
     """The results of the slowest rank. `jitter` is the standard deviation of the step time, divided by its average."""
     times = []
     for _ in range(WARMUP_STEPS + steps):
         start = time.perf_counter()
-        step()
-        devices.synchronize(trainer.device)
+        work()
+        devices.synchronize(step.model.device)
         times.append(time.perf_counter() - start)
-    per_rank = trainer.world.all_gather((average(times[WARMUP_STEPS:]), devices.peak_memory_mb(trainer.device)))
+    per_rank = step.world.all_gather((average(times[WARMUP_STEPS:]), devices.peak_memory_mb(step.model.device)))
     seconds, peak_memory_mb = map(max, zip(*per_rank, strict=True))
     return {
-        "images_per_second": trainer.settings.batch_size / seconds,
+        "images_per_second": step.settings.batch_size / seconds,
         "jitter": statistics.pstdev(times[WARMUP_STEPS:]) / seconds,
         "peak_memory_mb": peak_memory_mb,
     }

@@ -5,7 +5,7 @@ docs/better-results.md gives the reasons for the values.
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from efficientdet.config.settings import Settings
@@ -21,8 +21,19 @@ AUGMENTATION_PRESETS: dict[str, dict[str, Any]] = {
 }
 CLOSE_MOSAIC_AT = 0.85  # The rest of a stage trains on whole images, like the ones that validation uses.
 # The settings whose values a recipe may choose from the length of the stage.
-SCHEDULE_KEYS = ("num_epochs", "val_interval", "lr", "warmup_epochs", "ema_decay")
+_SCHEDULE_KEYS = ("val_interval", "lr", "warmup_epochs", "ema_decay")
 _SHORT_RUN_STEPS = 600  # Longer runs get a lower learning rate.
+
+
+@dataclass(frozen=True)
+class ScheduleValues:
+    """The hyperparameters that depend on the length of a stage. The run's `Schedule` holds them."""
+
+    lr: float
+    warmup_epochs: float
+    ema_decay: float
+    bn_momentum: float
+    val_interval: int = 1
 
 
 @dataclass(frozen=True)
@@ -31,9 +42,12 @@ class Recipe:
 
     name: str
     loss: str  # a key of model.loss.CRITERIA
-    lr_schedule: str  # a key of training.lr_scheduler.LR_DECAYS
+    lr_schedule: str  # a key of training.schedule.LR_DECAYS
     optim: str
     adam_beta2: float
+    backbone_lr_factor: float
+    weight_decay: dict[str, float]  # for each optimizer
+    augment: str | None  # the name of `augmentation`, if it is a preset
     augmentation: dict[str, Any]  # used when the user names no preset
     coco_pretrained: bool  # whether `--pretrained auto` tries the COCO weights
     identity_init: bool  # whether a new BiFPN and new heads start close to the identity function
@@ -41,51 +55,35 @@ class Recipe:
     autoanchor: bool
     box_voting: bool
     num_epochs: Callable[[int, Origin], int]  # from the number of training images
-    hyperparameters: Callable[[Settings, str, int, Origin, float], dict[str, Any]]
-    bn_momentum: Callable[[int, int, float], float]  # from the batch size, the training images and the epochs
+    schedule: Callable[[Settings, int, Origin, float], ScheduleValues]  # from the training images and the epochs
 
 
 def _default_num_epochs(num_images: int, origin: Origin) -> int:
     return round(min(max(1500 / math.sqrt(num_images), 12), 150)) * (2 if origin == "none" else 1)
 
 
-def _default_hyperparameters(
-    settings: Settings, optim: str, num_images: int, origin: Origin, epochs: float
-) -> dict[str, Any]:
+def _default_schedule(settings: Settings, num_images: int, origin: Origin, epochs: float) -> ScheduleValues:
     steps_per_epoch = math.ceil(num_images / settings.batch_size)
     steps = steps_per_epoch * epochs
-    base_lr = 8e-3 if optim == "adamw" else 4e-2
+    base_lr = 8e-3 if settings.optim == "adamw" else 4e-2
     lr = base_lr * math.sqrt(min(settings.batch_size, 64) / 8) * min(1, _SHORT_RUN_STEPS / steps) ** 0.25
     min_warmup_steps = 25
     if origin == "detector":  # It has more to lose from a high learning rate, and few new layers to warm up.
         lr /= 2
         min_warmup_steps = 5
     warmup_steps = min(max(min_warmup_steps, 0.05 * steps), steps / 3, 1000)
-    return {
-        "lr": round_significant(lr),
-        "backbone_lr_factor": 0.25,  # At the full learning rate, EfficientNet's last stages become unstable.
-        "weight_decay": 0.05 if optim == "adamw" else 1e-4,
-        "warmup_epochs": round_significant(warmup_steps / steps_per_epoch),
-        "ema_decay": round(min(1 - 1 / max(0.05 * steps, 1), 0.9998), 5),
-        "augment": "light",
-    }
+    return ScheduleValues(
+        lr=round_significant(lr),
+        warmup_epochs=round_significant(warmup_steps / steps_per_epoch),
+        ema_decay=round(min(1 - 1 / max(0.05 * steps, 1), 0.9998), 5),
+        # The running statistics average over at least 80 images, and over 1% of a long run.
+        bn_momentum=min(max(settings.batch_size / max(80, 0.01 * num_images * epochs), 0.01), 0.25),
+    )
 
 
-def _default_bn_momentum(batch_size: int, num_images: int, num_epochs: float) -> float:
-    """The running statistics average over at least 80 images, and over 1% of a long run."""
-    return min(max(batch_size / max(80, 0.01 * num_images * num_epochs), 0.01), 0.25)
-
-
-def _paper_hyperparameters(
-    settings: Settings, optim: str, num_images: int, origin: Origin, epochs: float
-) -> dict[str, Any]:
-    return {
-        "lr": (0.08 if optim == "sgd" else 2e-3) * settings.batch_size / 64,
-        "backbone_lr_factor": 1.0,
-        "weight_decay": 4e-5,
-        "warmup_epochs": min(1.0, epochs / 2),
-        "ema_decay": 0.9998,
-    }
+def _paper_schedule(settings: Settings, num_images: int, origin: Origin, epochs: float) -> ScheduleValues:
+    lr = (0.08 if settings.optim == "sgd" else 2e-3) * settings.batch_size / 64
+    return ScheduleValues(lr, warmup_epochs=min(1.0, epochs / 2), ema_decay=0.9998, bn_momentum=0.01)
 
 
 DEFAULT = Recipe(
@@ -94,6 +92,9 @@ DEFAULT = Recipe(
     lr_schedule="linear",
     optim="adamw",
     adam_beta2=0.97,  # Gradients shrink quickly in the first steps, and 0.999 would keep later updates too small.
+    backbone_lr_factor=0.25,  # At the full learning rate, EfficientNet's last stages become unstable.
+    weight_decay={"adamw": 0.05, "sgd": 1e-4},
+    augment="light",
     augmentation=AUGMENTATION_PRESETS["light"],
     coco_pretrained=True,
     identity_init=True,
@@ -101,8 +102,7 @@ DEFAULT = Recipe(
     autoanchor=True,
     box_voting=True,
     num_epochs=_default_num_epochs,
-    hyperparameters=_default_hyperparameters,
-    bn_momentum=_default_bn_momentum,
+    schedule=_default_schedule,
 )
 PAPER = Recipe(
     name="paper",
@@ -110,6 +110,9 @@ PAPER = Recipe(
     lr_schedule="cosine",
     optim="sgd",
     adam_beta2=0.999,
+    backbone_lr_factor=1.0,
+    weight_decay={"adamw": 4e-5, "sgd": 4e-5},
+    augment=None,
     augmentation=NO_AUGMENTATION | {"flip": 0.5, "scale_jitter": (0.1, 2.0)},
     coco_pretrained=False,
     identity_init=False,
@@ -117,21 +120,17 @@ PAPER = Recipe(
     autoanchor=False,
     box_voting=False,
     num_epochs=lambda num_images, origin: 300,
-    hyperparameters=_paper_hyperparameters,
-    bn_momentum=lambda batch_size, num_images, num_epochs: 0.01,
+    schedule=_paper_schedule,
 )
 RECIPES = {recipe.name: recipe for recipe in (DEFAULT, PAPER)}
 
 
 def apply_recipe(
-    settings: Settings,
-    num_images: int,
-    origin: Origin,
-    stage_start: float = 0.0,
-    mosaic_fraction: float = 1.0,
-    stage_epochs: float | None = None,
-) -> dict[str, Any]:
-    """Return the value of every setting, with the recipe's choice wherever the user made none.
+    settings: Settings, num_images: int, origin: Origin, stage_start: float = 0.0, mosaic_fraction: float = 1.0
+) -> Settings:
+    """Return the settings that a run stores: the recipe's choice wherever the user made none.
+
+    With a time budget, the values that depend on the length of the stage stay open.
 
     Args:
         settings: The settings that the user asked for.
@@ -139,21 +138,30 @@ def apply_recipe(
         origin: How much of the network is pretrained.
         stage_start: The epochs that were done before this stage.
         mosaic_fraction: The fraction of the training boxes that are small enough for a mosaic.
-        stage_epochs: The length of the stage, if a time budget decides it instead of `num_epochs`.
     """
     recipe = RECIPES[settings.recipe]
     optim = settings.optim or recipe.optim
-    num_epochs = settings.num_epochs or math.ceil(stage_start) + recipe.num_epochs(num_images, origin)
-    stage_epochs = stage_epochs or max(num_epochs - stage_start, 1e-3)
     chosen = {
         "optim": optim,
-        "num_epochs": num_epochs,
-        "val_interval": max(1, int(stage_epochs) // 30),
         "freeze_bn": False,
-        **recipe.hyperparameters(settings, optim, num_images, origin, stage_epochs),
+        "backbone_lr_factor": recipe.backbone_lr_factor,
+        "weight_decay": recipe.weight_decay[optim],
+        "augment": recipe.augment,
         **augmentation_params(settings, mosaic_fraction),
     }
-    return {key: chosen.get(key) if value is None else value for key, value in vars(settings).items()}
+    if not settings.time_budget:
+        num_epochs = settings.num_epochs or math.ceil(stage_start) + recipe.num_epochs(num_images, origin)
+        epochs = max(num_epochs - stage_start, 1e-3)
+        values = schedule_values(replace(settings, optim=optim), num_images, origin, epochs)
+        chosen |= {"num_epochs": num_epochs} | {key: getattr(values, key) for key in _SCHEDULE_KEYS}
+    return replace(settings, **{key: value for key, value in chosen.items() if getattr(settings, key) is None})
+
+
+def schedule_values(settings: Settings, num_images: int, origin: Origin, epochs: float) -> ScheduleValues:
+    """Return the recipe's values for `epochs` epochs of `num_images` images, except where `settings` give one."""
+    values = RECIPES[settings.recipe].schedule(settings, num_images, origin, epochs)
+    given = {key: getattr(settings, key) for key in _SCHEDULE_KEYS if getattr(settings, key) is not None}
+    return replace(values, **{"val_interval": max(1, int(epochs) // 30), **given})
 
 
 def augmentation_params(settings: Settings, mosaic_fraction: float = 1.0) -> dict[str, Any]:

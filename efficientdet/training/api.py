@@ -12,16 +12,14 @@ import torch.distributed as dist
 from efficientdet.common.console import log, setup_logging
 from efficientdet.config.project import TrainRequest
 from efficientdet.config.recipes import RECIPES
-from efficientdet.config.resolved_settings import resolve_settings
 from efficientdet.config.settings import Settings, parse_settings
 from efficientdet.data.index.build import load_dataset
-from efficientdet.data.tiled_dataset import epoch_size
 from efficientdet.dataset_check.quick_checks import log_quick_checks
 from efficientdet.errors import InputError
 from efficientdet.model.efficientdet import ModelWithLoss
 from efficientdet.model.loss import CRITERIA
 from efficientdet.training.diagnostics import explain_out_of_memory
-from efficientdet.training.hardware import default_batch_size, num_processes, setup_device
+from efficientdet.training.hardware import default_batch_size, num_processes, resolve_settings
 from efficientdet.training.logger import log_summary
 from efficientdet.training.parallel.distributed import World, current_world, launched_world, log_on_main_only
 from efficientdet.training.parallel.spawn import launch
@@ -98,9 +96,7 @@ def _main_worker(
         raise InputError(
             f"Rank {same.index(False)} has a different dataset than rank 0. Give each machine the same copy."
         )
-    hardware = setup_device(plan.settings, world)
-    num_images = epoch_size(index.splits["train"], start.network.spec.tile)
-    settings = resolve_settings(start.config, hardware, num_images, request.start_time)
+    settings = resolve_settings(start.settings, world, request.start_time)
     if world.is_main:
         log_quick_checks(index)
     with explain_out_of_memory(settings):
@@ -121,8 +117,9 @@ def create_model(
 ) -> ModelWithLoss:
     """Build a network with its loss, for your own training loop.
 
-    `model(images, boxes, labels)` returns the losses, and `model(images)` returns each image's detections. `images` is
-    (N, 3, H, W) from `Normalizer`, `boxes` is (N, M, 4) xyxy in input pixels, and `labels` is (N, M), padded with -1.
+    `model(images, batch)` and `model(images, boxes, labels)` return the losses, and `model(images)` returns each
+    image's detections. `images` is (N, 3, H, W) from `Normalizer`, `batch` is from `CocoDataset.collate`, `boxes` is
+    (N, M, 4) xyxy in input pixels, and `labels` is (N, M), padded with -1.
 
     Args:
         classes: The name of each label.

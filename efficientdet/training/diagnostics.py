@@ -44,7 +44,7 @@ class Diagnostics:
     def after_step(
         self, result: StepResult, indices: list[int], data_seconds: float, sync_seconds: float, seconds: float
     ) -> None:
-        """Check a step that `state` has counted, and raise DivergedError after too many skipped steps.
+        """Check a step that `state` has counted.
 
         Args:
             result: The result of the step.
@@ -75,14 +75,9 @@ class Diagnostics:
                     "The GPU is often idle: it finishes its operations faster than the CPU can launch them. For more "
                     f"images per second, {', or '.join(fixes)}.",
                 )
-        if not result.skipped:
-            self._skipped_images.clear()
-        else:
-            self._skipped_images += indices
-            if state.skipped_in_a_row == 1:
-                log.warning("Step %d was skipped: its loss or gradient is not finite.", state.step)
-            if state.skipped_in_a_row >= MAX_SKIPPED_IN_A_ROW:
-                raise self.divergence_error()
+        self._skipped_images = self._skipped_images + indices if result.skipped else []
+        if state.skipped_in_a_row == 1:
+            log.warning("Step %d was skipped: its loss or gradient is not finite.", state.step)
 
     def after_validation(self, progress: float, num_detections: int) -> None:
         """Check a validation that found `num_detections` boxes, at `progress` (0 to 1) through the stage."""
@@ -118,8 +113,8 @@ class Diagnostics:
                 f"loss still falls. best.pth keeps that epoch. {fix}, or use early stopping with --es_patience.",
             )
 
-    def divergence_error(self) -> DivergedError:
-        """Return the error for a run whose steps are all being skipped. It names the images of those steps."""
+    def divergence_error(self, lr: float) -> DivergedError:
+        """Return the error for a run with the peak `lr` whose steps are all skipped. It names their images."""
         images = self._skipped_images
         if isinstance(self.train_set, TiledDataset):
             images = self.train_set.image_indices[images].tolist()
@@ -128,7 +123,7 @@ class Diagnostics:
         return DivergedError(
             f"The loss or gradient was not finite for {self.state.skipped_in_a_row} steps in a row, up to step "
             f"{self.state.step}. First images: {names}. Likely causes: a learning rate that is too high (try "
-            f"--lr {self.settings.lr / 10:.2g}){precision}, or wrong boxes (try `efficientdet check`). "
+            f"--lr {lr / 10:.2g}){precision}, or wrong boxes (try `efficientdet check`). "
             "last.pth is the last good checkpoint."
         )
 

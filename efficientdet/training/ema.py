@@ -1,6 +1,7 @@
 """The exponential moving average of the weights, which validation and the checkpoints use."""
 
 import copy
+from typing import Any
 
 import torch
 
@@ -13,7 +14,7 @@ class ModelEMA:
     The decay starts low and rises to `decay`, so that the random initial weights are soon forgotten.
     """
 
-    def __init__(self, network: EfficientDet, decay: float) -> None:
+    def __init__(self, network: EfficientDet, decay: float = 0.9998) -> None:
         self.network = copy.deepcopy(network).eval().requires_grad_(False)
         self.decay = decay
         self.updates = 0
@@ -27,3 +28,11 @@ class ModelEMA:
         self.updates += 1
         decay = min(self.decay, self.updates / (self.updates + 9))
         torch._foreach_lerp_(self._ema_tensors, self._model_tensors, 1 - decay)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the state that last.pth stores, apart from the weights. They are the checkpoint's model."""
+        return {"average_updates": self.updates}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore `state`."""
+        self.updates = state["average_updates"]

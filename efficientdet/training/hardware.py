@@ -1,6 +1,8 @@
-"""Choosing the device, the precision and the number of processes, threads and workers for this machine."""
+"""Resolving the settings on this machine: the device, the precision, and the processes, threads and workers."""
 
+import math
 import os
+from dataclasses import fields
 from typing import Any
 
 import torch
@@ -8,7 +10,9 @@ import torch
 from efficientdet import kernels
 from efficientdet.common import device as devices
 from efficientdet.common.console import format_count, log
+from efficientdet.common.files import default_cache_dir
 from efficientdet.common.system import usable_cores
+from efficientdet.config.recipes import RECIPES, augmentation_params
 from efficientdet.config.resolved_settings import ResolvedSettings
 from efficientdet.config.settings import DEFAULTS, Settings
 from efficientdet.data.dataloader import default_num_workers
@@ -34,11 +38,13 @@ def default_batch_size(num_devices: int) -> int:
     return DEFAULTS.batch_size * num_devices
 
 
-def setup_device(settings: Settings, world: World) -> dict[str, Any]:
-    """Select the device and the thread count of this rank of `world`, as `settings` ask.
+def resolve_settings(settings: Settings, world: World, start_time: float = 0.0) -> ResolvedSettings:
+    """Select the device and the thread count of this rank of `world`, and decide what depends on the machine.
 
-    Returns:
-        The fields of `ResolvedSettings` that depend on the machine.
+    Args:
+        settings: The result of `apply_recipe`.
+        world: This process's rank among all processes.
+        start_time: The time.time() from which `max_time` and `time_budget` count.
     """
     device = world.device(settings.device_name)
     devices.set_device(device)
@@ -48,11 +54,8 @@ def setup_device(settings: Settings, world: World) -> dict[str, Any]:
     if precision == "auto":
         fastest = world.all_gather(devices.fastest_precision(device, device.type == "cpu" and kernels.available()))
         precision = fastest[0] if len(set(fastest)) == 1 else "fp32"
-    defaults = {
-        "num_workers": default_num_workers(device, world.local_size),
-        "sync_bn": needs_sync_bn(settings.batch_size, world.size * settings.accumulate),
-    }
-    if defaults["sync_bn"] and settings.sync_bn is None and world.size > 1 and not settings.freeze_bn:
+    has_small_shards = needs_sync_bn(settings.batch_size, world.size * settings.accumulate)
+    if has_small_shards and settings.sync_bn is None and world.size > 1 and not settings.freeze_bn:
         log.warning(
             "Batch size %d gives a device fewer than %d images at a time, so SyncBatchNorm is on. It makes the devices "
             "wait for each other in every layer, which is slow. Use --batch_size %d, or fewer devices. "
@@ -61,13 +64,25 @@ def setup_device(settings: Settings, world: World) -> dict[str, Any]:
             MIN_IMAGES_WITHOUT_SYNC_BN,
             MIN_IMAGES_WITHOUT_SYNC_BN * world.size * settings.accumulate,
         )
-    return {
+    default_workers = default_num_workers(device, world.local_size)
+    values: dict[str, Any] = {
+        **vars(settings),
+        "recipe": RECIPES[settings.recipe],
+        "augment": settings.augment or settings.recipe,
+        "augmentation": augmentation_params(settings),
         "device": str(device),
         "precision": precision,
         # On a CPU, validation in fp32 costs little, and gives exactly the mAP that `eval` will report.
         "val_precision": "fp32" if device.type == "cpu" and settings.precision == "auto" else precision,
-        **{key: value if getattr(settings, key) is None else getattr(settings, key) for key, value in defaults.items()},
+        "num_workers": default_workers if settings.num_workers is None else settings.num_workers,
+        "sync_bn": has_small_shards if settings.sync_bn is None else settings.sync_bn,
+        "cache_dir": settings.cache_dir or default_cache_dir(),
+        "save_interval": settings.save_interval or 0,
+        "start_time": start_time,
+        "time_budget": settings.time_budget or 0.0,
+        "deadline": start_time + (settings.max_time or math.inf),
     }
+    return ResolvedSettings(**{field.name: values[field.name] for field in fields(ResolvedSettings)})
 
 
 def describe_hardware(settings: ResolvedSettings, world: World) -> str:

@@ -16,7 +16,6 @@ from tensorboardX.proto.summary_pb2 import Summary
 
 from efficientdet.common.console import format_command, format_count, log
 from efficientdet.common.files import make_folder
-from efficientdet.config.parsers import format_duration
 from efficientdet.config.resolved_settings import ResolvedSettings
 from efficientdet.data.collate import Batch
 from efficientdet.data.dataset import CocoDataset
@@ -29,6 +28,7 @@ from efficientdet.training.hardware import describe_hardware
 from efficientdet.training.parallel.distributed import World
 from efficientdet.training.run.run_folder import Run, TrackedFolder, explain_write_errors
 from efficientdet.training.run.train_state import StepResult, TrainState
+from efficientdet.training.schedule import Schedule
 from efficientdet.training.validator import ValidationResult, draw_batch
 from efficientdet.weights.paths import BEST
 
@@ -153,36 +153,22 @@ def log_dataset(dataset_format: str, train_set: CocoDataset, val_cache: ImageCac
     )
 
 
-def log_setup(settings: ResolvedSettings, world: World, network: EfficientDet, num_images: int) -> None:
-    """Print the `network`, the recipe in `settings` for `num_images` training images, and the hardware of `world`."""
+def log_setup(settings: ResolvedSettings, world: World, network: EfficientDet, schedule: Schedule) -> None:
+    """Print the `network`, the recipe in `settings` with its `schedule`, and the hardware of `world`."""
     spec = network.spec
     num_parameters = sum(parameter.numel() for parameter in network.parameters())
     active = ", ".join(f"{key} {value}" for key, value in settings.augmentation.items() if value not in (0, (1, 1)))
     frozen = ["backbone and BiFPN"] * settings.head_only + ["BatchNorm statistics"] * settings.freeze_bn
-    steps = format_count(math.ceil(num_images / settings.batch_size), "step")
-    length = format_count(settings.num_epochs, "epoch")
-    if settings.time_budget:
-        length = f"a time budget of {format_duration(settings.time_budget)}, in epochs"
     lines = [
         f"Model: {spec.size.name} with {spec.backbone}, input size {spec.image_size[0]}x{spec.image_size[1]}, "
         f"{num_parameters / 1e6:.1f} million parameters",
-        f"Tiles: {spec.tile} pixels, {format_count(num_images, 'window')} per epoch" if spec.tile else "",
-        f"Recipe: {settings.recipe.name}, {length} of {steps}, batch size {settings.batch_size}",
-        "" if settings.time_budget else describe_optimizer(settings),  # A time budget prints it with its plan.
+        f"Tiles: {spec.tile} pixels, {format_count(schedule.num_images, 'window')} per epoch" if spec.tile else "",
+        f"Recipe: {settings.recipe.name}, {schedule.describe()}",
         f"  augmentation {settings.augment}" + (f": {active}" if active else ""),
         f"  frozen: {'; '.join(frozen)}" if frozen else "",
         describe_hardware(settings, world),
     ]
     log.info("%s", "\n".join(filter(None, lines)))
-
-
-def describe_optimizer(settings: ResolvedSettings) -> str:
-    """Return an indented line with the optimizer and the schedule of `settings`."""
-    return (
-        f"  {settings.optim}, learning rate {settings.lr:g} (backbone x{settings.backbone_lr_factor:g}), "
-        f"warm-up {format_count(settings.warmup_epochs, 'epoch')}, weight decay {settings.weight_decay:g}, "
-        f"EMA decay {settings.ema_decay:g}, BatchNorm momentum {settings.bn_momentum:.2g}"
-    )
 
 
 def metrics_line(state: TrainState, validation: ValidationResult) -> dict[str, Any]:

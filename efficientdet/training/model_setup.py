@@ -27,13 +27,12 @@ def fit_input(spec: ModelSpec, settings: Settings, train: Split) -> ModelSpec:
 
 
 def freeze(network: EfficientDet, settings: ResolvedSettings) -> None:
-    """Apply `head_only`, `freeze_bn` and the BatchNorm momentum of `settings` to `network`."""
+    """Apply `head_only` and `freeze_bn` of `settings` to `network`."""
     for part in (network.backbone, network.bifpn, network.class_head, network.box_head):
         frozen = settings.head_only and part in (network.backbone, network.bifpn)
         part.requires_grad_(not frozen)
         for norm in batch_norms(part):
             norm.frozen = frozen or settings.freeze_bn
-            norm.momentum = settings.bn_momentum
     if not settings.head_only and network.spec.backbone != network.spec.size.backbone:
         _freeze_unused_parameters(network)
 
@@ -75,7 +74,6 @@ def calibrate_frozen_batch_norms(
         network(normalizer(batch.images))
     for norm in new:
         norm.frozen = True
-        norm.momentum = settings.bn_momentum
     network.train()
 
 

@@ -34,6 +34,13 @@ def build_optimizer(network: EfficientDet, settings: ResolvedSettings) -> torch.
     return torch.optim.AdamW(param_groups, betas=(0.9, settings.recipe.adam_beta2), fused=fused)
 
 
+def load_optimizer_state(optimizer: torch.optim.Optimizer, state: dict[int, Any]) -> None:
+    """Restore the `state` of each parameter. The groups stay, because options such as `fused` depend on the device."""
+    optimizer.load_state_dict({**optimizer.state_dict(), "state": state})
+    for parameter, moments in optimizer.state.items():  # Fused optimizers need the parameter's layout.
+        moments |= {key: torch.empty_like(parameter).copy_(x) for key, x in moments.items() if x.ndim == 4}
+
+
 @torch.no_grad()
 def clamp_fusion_weights(fusion_weights: list[Tensor]) -> None:
     """Keep the BiFPN's `fusion_weights` positive. Behind its ReLU, a negative one would never get a gradient again."""

@@ -186,11 +186,11 @@ def _create_search(
     start = prepare_start(ResumePlan(settings, {}, {}), index)
     log_quick_checks(index)
     space = _build_space(settings, start, request)
-    pinned: dict[str, Any] = {key: start.config[key] for key in ("num_epochs", "val_interval", "batch_size")}
+    pinned: dict[str, Any] = {key: getattr(start.settings, key) for key in ("num_epochs", "val_interval", "batch_size")}
     if settings.load_weights is None and not space.keys() & _INITIAL_WEIGHTS_KEYS:
         # Otherwise a node that cannot download the weights could fall back to different ones.
         pinned["pretrained"] = "coco" if start.origin == "detector" else start.origin
-    default_trial = Trial(1, {key: serialize_settings(start.config).get(key) for key in space})
+    default_trial = Trial(1, {key: serialize_settings(vars(start.settings)).get(key) for key in space})
     disk_cache = _image_cache_fits_on_disk(index, start.network.spec, settings)
 
     folder = settings.output or new_run_folder(searches_folder(settings))
@@ -214,7 +214,7 @@ def _build_space(settings: Settings, start: RunStart, request: TrainRequest) -> 
         full_space = parse_space(settings.search)
     else:
         preset_has_effect = not request.values.keys() >= NO_AUGMENTATION.keys()
-        full_space = default_space(Settings(**start.config), start.origin != "none", preset_has_effect)
+        full_space = default_space(start.settings, start.origin != "none", preset_has_effect)
     if not (space := without_keys(full_space, _flag_keys(request))):
         raise InputError(f"Nothing is left to search, because flags set {', '.join(full_space)}. Remove one of them.")
     if fixed := without_keys(full_space, space):

@@ -10,10 +10,11 @@ import efficientdet
 from efficientdet.config.recipes import RECIPES, apply_recipe
 from efficientdet.config.resolved_settings import ResolvedSettings
 from efficientdet.config.settings import Settings, parse_settings, serialize_settings
+from efficientdet.data.sampler import BatchSampler
 from efficientdet.training.run.resume import ResumePlan, prepare_start
 from tests.data import exports
 from tests.support import TINY_BACKBONE
-from tests.training.in_processes import resolved
+from tests.training.in_processes import epoch_schedule, resolved
 
 RUNS = list(itertools.product([1, 200, 118_000], [1, 2, 8, 256], [None, 1, 1000], ["none", "imagenet", "detector"]))
 
@@ -21,10 +22,12 @@ RUNS = list(itertools.product([1, 200, 118_000], [1, 2, 8, 256], [None, 1, 1000]
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_every_size_of_run_gets_complete_and_usable_settings(recipe):
     for num_images, batch_size, num_epochs, origin in RUNS:
-        settings = resolved(num_images, origin, recipe=recipe, batch_size=batch_size, num_epochs=num_epochs)
-        assert None not in vars(settings).values()
-        assert settings.lr > 0 and settings.warmup_epochs < settings.num_epochs >= settings.val_interval
-        assert 0 < settings.bn_momentum < 1 and 0 <= settings.ema_decay < 1
+        run = {"recipe": recipe, "batch_size": batch_size, "num_epochs": num_epochs}
+        assert None not in vars(resolved(num_images, origin, **run)).values()
+        schedule = epoch_schedule(num_images, origin, **run)
+        values = schedule.values
+        assert values.lr > 0 and values.warmup_epochs < schedule.last_epoch >= values.val_interval
+        assert 0 < values.bn_momentum < 1 and 0 <= values.ema_decay < 1
 
 
 def test_no_resolved_setting_is_optional():
@@ -34,28 +37,56 @@ def test_no_resolved_setting_is_optional():
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_stored_config_is_not_changed_by_the_recipe_even_for_other_data(recipe):
     for num_images, batch_size, num_epochs, origin in RUNS:
-        config = apply_recipe(Settings(recipe=recipe, batch_size=batch_size, num_epochs=num_epochs), num_images, origin)
-        stored = serialize_settings(config)
-        assert serialize_settings(apply_recipe(Settings(**parse_settings(stored)), 77, "none", 0.5, 0.3)) == stored
+        chosen = apply_recipe(Settings(recipe=recipe, batch_size=batch_size, num_epochs=num_epochs), num_images, origin)
+        stored = serialize_settings(vars(chosen))
+        again = apply_recipe(Settings(**parse_settings(stored)), 77, "none", 0.5, 0.3)
+        assert serialize_settings(vars(again)) == stored
 
 
-def test_the_default_recipe_adapts_to_the_run():
-    def chosen(num_images=1000, origin="imagenet", **settings):
-        return resolved(num_images, origin, **settings)
+def learning_rates(num_images, origin, **settings):
+    """The learning rate of each step of a run."""
+    schedule = epoch_schedule(num_images, origin, **settings)
+    sampler = BatchSampler(num_images, settings.get("batch_size", 8), seed=0)
+    return [schedule.get_lr(middle) for epoch in range(schedule.last_epoch) for _, middle in sampler.batches(epoch)]
 
-    assert chosen(100).num_epochs > chosen(10_000).num_epochs < chosen(10_000, "none").num_epochs
-    assert chosen(batch_size=2).lr < chosen().lr < chosen(batch_size=32).lr
-    assert chosen(origin="detector").lr == pytest.approx(chosen().lr / 2, rel=0.01)
-    assert chosen(200, "detector", num_epochs=3).warmup_epochs == chosen(200, num_epochs=3).warmup_epochs / 5
-    assert chosen(num_epochs=300).lr < chosen(num_epochs=5).lr
-    assert chosen(num_epochs=5).ema_decay < chosen(num_epochs=300).ema_decay
-    assert chosen(num_epochs=5).bn_momentum > chosen(num_epochs=300).bn_momentum
+
+@pytest.mark.parametrize("origin", ["none", "imagenet", "detector"])
+@pytest.mark.parametrize(("num_images", "num_epochs"), [(40, 3), (40, None), (200, 3), (3000, None)])
+def test_a_default_run_of_any_length_trains_at_its_peak_rate_and_ends_near_zero(num_images, num_epochs, origin):
+    rates = learning_rates(num_images, origin, num_epochs=num_epochs)
+    peak = rates.index(max(rates))
+    assert rates[0] < max(rates) / 4 and peak < len(rates) / 2 and rates[-1] < max(rates) / 10
+
+
+@pytest.mark.parametrize(("num_images", "num_epochs"), [(40, 10), (200, None), (3000, None)])
+def test_the_averages_of_a_default_run_forget_its_first_half(num_images, num_epochs):
+    schedule = epoch_schedule(num_images, "imagenet", num_epochs=num_epochs)
+    steps = num_images / 8 * schedule.last_epoch / 2
+    assert schedule.values.ema_decay**steps < 0.001 and (1 - schedule.values.bn_momentum) ** steps < 0.1
+
+
+def test_more_images_get_more_steps_in_fewer_epochs():
+    few, many = (len(learning_rates(num_images, "imagenet")) for num_images in (200, 3200))
+    assert few < many < 16 * few
+
+
+def test_a_trained_detector_is_changed_more_gently_than_a_new_one():
+    assert sum(learning_rates(200, "detector", num_epochs=9)) < sum(learning_rates(200, "imagenet", num_epochs=9))
+
+
+def test_a_larger_batch_or_a_shorter_run_takes_larger_steps():
+    def peak(**settings):
+        return max(learning_rates(1000, "imagenet", **settings))
+
+    assert peak(num_epochs=5, batch_size=2) < peak(num_epochs=5) < peak(num_epochs=5, batch_size=32)
+    assert peak(num_epochs=100) < peak(num_epochs=5)
 
 
 def test_the_users_values_are_kept_even_when_they_are_zero():
-    settings = resolved(lr=0.5, augment="strong", flip=0.0, ema_decay=0.0)
-    assert (settings.lr, settings.augmentation["flip"], settings.ema_decay) == (0.5, 0, 0)
-    assert settings.augmentation["mosaic"] > 0
+    settings = {"lr": 0.5, "augment": "strong", "flip": 0.0, "ema_decay": 0.0}
+    values = epoch_schedule(**settings).values
+    augmentation = resolved(**settings).augmentation
+    assert (values.lr, augmentation["flip"], values.ema_decay) == (0.5, 0, 0) and augmentation["mosaic"] > 0
 
 
 @pytest.mark.parametrize(
@@ -66,7 +97,7 @@ def test_the_mosaic_probability_is_the_fraction_of_boxes_that_fit_in_one(tmp_pat
     images = [exports.LabeledImage(f"{number}.png", (100, 50), [box]) for number, box in enumerate(boxes)]
     index = exports.opened(exports.yaed(tmp_path, {"train": images, "val": images[:1]}))
     settings = Settings(backbone=TINY_BACKBONE, pretrained="none", image_size=(64, 64), **flags)
-    assert prepare_start(ResumePlan(settings, {}, {}), index).config["mosaic"] == probability
+    assert prepare_start(ResumePlan(settings, {}, {}), index).settings.mosaic == probability
 
 
 def test_boxes_as_tall_as_a_wide_image_do_not_fit_in_a_mosaic(tmp_path):

@@ -16,7 +16,7 @@ from efficientdet.model.postprocess import postprocess
 from efficientdet.training import gradient_check
 from efficientdet.training.parallel import data_parallel
 from efficientdet.training.parallel.distributed import World
-from efficientdet.training.trainer import Trainer
+from efficientdet.training.trainer import TrainStep
 from tests.model.samples import random_network
 from tests.simulated_gpu.device import AMPERE, GPU, activity, simulate
 from tests.support import TINY_BACKBONE, cli
@@ -80,12 +80,12 @@ def export(*args):
 def d0_step(num_devices=1):
     """Return what rank 0 of `num_devices` does in one step of D0, with its batch size and its number of all-reduces."""
     counts = {}
-    train_step = Trainer.train_step
+    train_step = TrainStep.run
 
-    def counted_step(trainer, micro_batches, lr):
+    def counted_step(step, micro_batches, lr):
         activity.clear()
         all_reduce.reset_mock()
-        result = train_step(trainer, micro_batches, lr)
+        result = train_step(step, micro_batches, lr)
         counts.update(
             operations=activity.operations.total(),
             synchronizations=activity.synchronizations.total(),
@@ -98,7 +98,7 @@ def d0_step(num_devices=1):
     with ExitStack() as stack:
         stack.enter_context(simulate())
         all_reduce = stack.enter_context(mock.patch.object(dist, "all_reduce"))
-        stack.enter_context(mock.patch.object(Trainer, "train_step", counted_step))
+        stack.enter_context(mock.patch.object(TrainStep, "run", counted_step))
         stack.enter_context(mock.patch.object(benchmark, "WARMUP_STEPS", 1))
         if num_devices > 1:
             _become_rank_zero(stack, num_devices)

@@ -2,7 +2,6 @@
 
 import functools
 import os
-from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from unittest import mock
 
@@ -13,23 +12,20 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 from efficientdet import CustomDataParallel, TrainingError
+from efficientdet.benchmark.throughput import build_train_step
 from efficientdet.common import device as devices
-from efficientdet.common.files import default_cache_dir
 from efficientdet.config.recipes import apply_recipe
-from efficientdet.config.resolved_settings import resolve_settings
 from efficientdet.config.settings import Settings
 from efficientdet.data.collate import Batch
-from efficientdet.data.index.build import load_dataset
-from efficientdet.data.synthetic import generate_shapes
 from efficientdet.model.efficientdet import ModelWithLoss
 from efficientdet.model.loss import QualityLoss
 from efficientdet.training import gradient_check
-from efficientdet.training.hardware import setup_device
+from efficientdet.training.hardware import resolve_settings
 from efficientdet.training.parallel.data_parallel import shard_batch
 from efficientdet.training.parallel.distributed import World
 from efficientdet.training.parallel.scatter_gather import scatter
-from efficientdet.training.run.resume import RunStart
-from efficientdet.training.trainer import Trainer
+from efficientdet.training.run.train_state import TrainState
+from efficientdet.training.schedule import EpochSchedule
 from tests.model.samples import gradient_of, random_boxes, random_images, random_network
 
 SIZE = (160, 136)
@@ -62,13 +58,14 @@ CASES = {
 def resolved(num_images=10, origin="none", world=ONE_PROCESS, **settings):
     """The ResolvedSettings of a run on the CPU."""
     requested = Settings(**{"device": "cpu", "num_workers": 0} | settings)
-    return resolve_settings(apply_recipe(requested, num_images, origin), setup_device(requested, world), num_images)
+    return resolve_settings(apply_recipe(requested, num_images, origin), world)
 
 
-@functools.cache
-def tiny_index():
-    """A Trainer needs a dataset, although these tests give it their own batches."""
-    return load_dataset(Settings(data=generate_shapes(default_cache_dir() / "tiny", train=4, val=1, size=(64, 48))))
+def epoch_schedule(num_images=10, origin="none", stage_start=0, **settings):
+    """The schedule of a run on the CPU."""
+    stored = apply_recipe(Settings(device="cpu", precision="fp32", **settings), num_images, origin, stage_start)
+    state = TrainState(stage_start=stage_start)
+    return EpochSchedule(resolve_settings(stored, ONE_PROCESS), stored, origin, state, ONE_PROCESS, num_images, 1)
 
 
 def smooth_network(*args, **options):
@@ -78,11 +75,11 @@ def smooth_network(*args, **options):
     return network
 
 
-def trainer_and_batch(world, box_counts, masked=False, **changes):
-    """A Trainer that writes nothing, and this rank's micro-batches of a batch with these numbers of boxes."""
-    settings = resolved(world=world, cache="none", **PLAIN_SGD | changes)
+def step_and_batch(world, box_counts, masked=False, **changes):
+    """A TrainStep, and this rank's micro-batches of a batch with these numbers of boxes."""
+    settings = resolved(world=world, **PLAIN_SGD | changes)
     network = smooth_network(1, None, SIZE) if changes.get("compound_coef") else smooth_network(size=SIZE)
-    trainer = Trainer(settings, tiny_index(), RunStart(network, {}), world, ExitStack())
+    trainer = build_train_step(network, settings, world)
     generator = torch.Generator().manual_seed(1)
     images = torch.randint(256, (len(box_counts), *SIZE[::-1], 3), dtype=torch.uint8, generator=generator)
     batch = Batch(*random_boxes(box_counts, SIZE), images=images, indices=list(range(len(box_counts))))
@@ -98,30 +95,31 @@ def trainer_and_batch(world, box_counts, masked=False, **changes):
 def one_step(world, name, step=3, **overrides):
     """After SGD's first step, its momentum is the gradient that was applied."""
     box_counts, changes = CASES[name]
-    trainer, micro_batches = trainer_and_batch(world, box_counts, **changes | overrides)
-    trainer.state.step = step
+    train_step, micro_batches = step_and_batch(world, box_counts, **changes | overrides)
     buckets = []
     if world.size > 1:
-        trainer.model._ddp[0].register_comm_hook(
+        train_step.model._ddp[0].register_comm_hook(
             None, lambda _, bucket: buckets.append(bucket.index()) or allreduce_hook(None, bucket)
         )
     with mock.patch.dict(os.environ, {"EFFICIENTDET_KERNELS": "0" if "without kernels" in name else "1"}):
-        result = trainer.train_step(micro_batches, 0.0)
-    momenta = [trainer.optimizer.state[p]["momentum_buffer"].flatten() for p in trainer.network.parameters()]
-    statistics = torch.cat([b.flatten() for b in trainer.network.buffers() if b.is_floating_point()])
+        result = train_step.run(micro_batches, 0.0, step)
+    momenta = [train_step.optimizer.state[p]["momentum_buffer"].flatten() for p in train_step.network.parameters()]
+    statistics = torch.cat([b.flatten() for b in train_step.network.buffers() if b.is_floating_point()])
     return {"gradient": torch.cat(momenta), "statistics": statistics, "result": result, "buckets": buckets}
 
 
 def steps_with_the_ddp_of_gpus(world):
     """The gradients of three steps, added up by SGD's momentum. DDP rebuilds its buckets after the first."""
     with mock.patch.object(devices, "is_deterministic", return_value=False):
-        trainer, micro_batches = trainer_and_batch(world, SEVEN, freeze_bn=True, accumulate=2)
-    assert not any(ddp.find_unused_parameters for ddp in trainer.model._ddp)
-    for ddp in trainer.model._ddp:  # Without these options, DDP launches two copies per parameter.
+        train_step, micro_batches = step_and_batch(world, SEVEN, freeze_bn=True, accumulate=2)
+    assert not any(ddp.find_unused_parameters for ddp in train_step.model._ddp)
+    for ddp in train_step.model._ddp:  # Without these options, DDP launches two copies per parameter.
         assert ddp.gradient_as_bucket_view and getattr(ddp, "batched_grad_copy", True)
     for _ in range(3):
-        trainer.train_step(micro_batches, 0.0)
-    return torch.cat([trainer.optimizer.state[p]["momentum_buffer"].flatten() for p in trainer.network.parameters()])
+        train_step.run(micro_batches, 0.0)
+    return torch.cat(
+        [train_step.optimizer.state[p]["momentum_buffer"].flatten() for p in train_step.network.parameters()]
+    )
 
 
 def wrong_gradients_on_the_last_rank(world):
@@ -133,12 +131,12 @@ def wrong_gradients_on_the_last_rank(world):
 
 
 def nan_on_the_last_rank(world):
-    trainer, micro_batches = trainer_and_batch(world, SEVEN, sync_bn=False)
-    before = {name: tensor.clone() for name, tensor in trainer.network.state_dict().items()}
+    train_step, micro_batches = step_and_batch(world, SEVEN, sync_bn=False)
+    before = {name: tensor.clone() for name, tensor in train_step.network.state_dict().items()}
     if world.rank == world.size - 1:
-        trainer.normalizer.shift.fill_(torch.nan)
-    skipped = trainer.train_step(micro_batches, 1.0).skipped
-    unchanged = all(torch.equal(tensor, before[name]) for name, tensor in trainer.network.state_dict().items())
+        train_step.normalizer.shift.fill_(torch.nan)
+    skipped = train_step.run(micro_batches, 1.0).skipped
+    unchanged = all(torch.equal(tensor, before[name]) for name, tensor in train_step.network.state_dict().items())
     return world.all_gather((skipped, unchanged))
 
 

@@ -54,7 +54,7 @@ def test_waiting_for_data_is_reported_once_and_before_the_epoch_ends(
 
     monkeypatch.setattr(trainer, "time", clock)
     monkeypatch.setattr(CocoDataset, "sample", taking(5, CocoDataset.sample))
-    monkeypatch.setattr(trainer.Trainer, "train_step", taking(step_seconds, trainer.Trainer.train_step))
+    monkeypatch.setattr(trainer.TrainStep, "run", taking(step_seconds, trainer.TrainStep.run))
     output = train(few_shapes, tmp_path, num_epochs=1, num_workers=0, json=True).stderr
     before_validation = output.partition("Epoch 1/1")[0]
     assert output.count("Training waits for data") == before_validation.count("--num_workers (now 0)") == num_warnings

@@ -24,7 +24,7 @@ from efficientdet.data.transforms import Normalizer
 from efficientdet.training.parallel.distributed import World
 from efficientdet.training.trainer import Trainer
 from tests.support import COMMAND, cli, environment
-from tests.training.in_processes import SEVEN, trainer_and_batch
+from tests.training.in_processes import SEVEN, step_and_batch
 from tests.training.runs import TINY, all_end, assert_same_weights, curves, metrics, start, stored, train, words
 
 pytestmark = pytest.mark.slow
@@ -187,10 +187,10 @@ def test_ten_skipped_steps_stop_training_with_the_last_good_checkpoint(few_shape
 
 
 def test_fp16_overflows_lower_the_scale_and_are_not_a_fault():
-    trainer, micro_batches = trainer_and_batch(World(), SEVEN[:2], precision="fp16")
-    trainer.scaler.scale = 2.0**28
-    result = trainer.train_step(micro_batches, 0.1)
-    assert not result.skipped and trainer.ema.updates == 1 and trainer.scaler.scale < 2.0**28
+    train_step, micro_batches = step_and_batch(World(), SEVEN[:2], precision="fp16")
+    train_step.scaler.scale = 2.0**28
+    result = train_step.run(micro_batches, 0.1)
+    assert not result.skipped and train_step.ema.updates == 1 and train_step.scaler.scale < 2.0**28
 
 
 def test_running_out_of_device_memory_names_the_flags(few_shapes, tmp_path, monkeypatch):
@@ -239,12 +239,15 @@ def test_a_run_whose_terminal_closes_saves_and_exits(few_shapes, tmp_path, devic
 
 @posix
 def test_under_nohup_a_hangup_does_not_stop_the_run(few_shapes, tmp_path, monkeypatch):
-    at_calls(monkeypatch, [2], lambda images: signal.raise_signal(signal.SIGHUP) or images)
+    hangups = []
+    at_calls(monkeypatch, [2], lambda images: hangups.append(signal.raise_signal(signal.SIGHUP)) or images)
     previous = signal.signal(signal.SIGHUP, signal.SIG_IGN)
     try:
         train(few_shapes, tmp_path, num_epochs=1)
     finally:
-        signal.signal(signal.SIGHUP, previous)
+        handler = signal.signal(signal.SIGHUP, previous)
+    assert len(hangups) == 1 and handler == signal.SIG_IGN
+    assert [line["step"] for line in metrics(tmp_path)] == [4] and stored(tmp_path, "best.pth")["step"] == 4
 
 
 @posix

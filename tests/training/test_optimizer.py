@@ -9,7 +9,7 @@ from torch import nn
 from efficientdet.training.optimizer import LossScaler, build_optimizer
 from efficientdet.training.parallel.distributed import World
 from tests.model.samples import random_network
-from tests.training.in_processes import resolved, trainer_and_batch
+from tests.training.in_processes import resolved, step_and_batch
 
 
 def changed_parameters(network, before):
@@ -31,10 +31,10 @@ def test_weight_decay_shrinks_convolution_weights_and_nothing_else(optim):
 def test_the_backbone_moves_by_its_fraction_of_the_learning_rate():
     updates = []
     for factor in (1.0, 0.25):
-        trainer, micro_batches = trainer_and_batch(World(), [2, 1], backbone_lr_factor=factor)
-        before = copy.deepcopy(trainer.network.state_dict())
-        trainer.train_step(micro_batches, 0.1)
-        updates.append({name: tensor - before[name] for name, tensor in trainer.network.named_parameters()})
+        train_step, micro_batches = step_and_batch(World(), [2, 1], backbone_lr_factor=factor)
+        before = copy.deepcopy(train_step.network.state_dict())
+        train_step.run(micro_batches, 0.1)
+        updates.append({name: tensor - before[name] for name, tensor in train_step.network.named_parameters()})
     for part, ratio in (("backbone", 0.25), ("bifpn", 1), ("class_head", 1), ("box_head", 1)):
         full, reduced = (
             torch.cat([x.flatten() for name, x in each.items() if name.startswith(part)]) for each in updates
@@ -62,8 +62,8 @@ def test_the_loss_scale_settles_just_below_overflow():
 
 
 def test_the_first_loss_scale_keeps_the_gradient_of_the_background_in_fp16():
-    trainer, micro_batches = trainer_and_batch(World(), [2, 1], precision="fp16", batch_size=8)
-    head = trainer.network.class_head
+    train_step, micro_batches = step_and_batch(World(), [2, 1], precision="fp16", batch_size=8)
+    head = train_step.network.class_head
     nn.init.constant_(head.predict.bias, -7.0)  # A trained model gives the background a score of about 0.001.
     gradients = []
 
@@ -71,13 +71,13 @@ def test_the_first_loss_scale_keeps_the_gradient_of_the_background_in_fp16():
         logits.register_hook(gradients.append)
 
     head.register_forward_hook(record_gradient)
-    assert not trainer.train_step(micro_batches, 0.0).skipped
+    assert not train_step.run(micro_batches, 0.0).skipped
     assert gradients[-1].dtype == torch.float16 and (gradients[-1] != 0).float().mean() > 0.9
 
 
 def test_a_batch_that_overflows_at_every_scale_is_skipped_and_leaves_the_scale():
-    trainer, micro_batches = trainer_and_batch(World(), [1], precision="fp16")
-    trainer.scaler.scale = initial_scale = 2 * LossScaler.MIN_SCALE
-    trainer.network.class_head.predict.bias.register_hook(lambda gradient: gradient * torch.inf)
-    result = trainer.train_step(micro_batches, 0.1)
-    assert result.skipped and not result.overflowed and trainer.scaler.scale == initial_scale
+    train_step, micro_batches = step_and_batch(World(), [1], precision="fp16")
+    train_step.scaler.scale = initial_scale = 2 * LossScaler.MIN_SCALE
+    train_step.network.class_head.predict.bias.register_hook(lambda gradient: gradient * torch.inf)
+    result = train_step.run(micro_batches, 0.1)
+    assert result.skipped and not result.overflowed and train_step.scaler.scale == initial_scale

@@ -11,9 +11,9 @@ import yaml
 import efficientdet
 from efficientdet.config import parsers
 from efficientdet.config.project import TrainRequest
-from efficientdet.config.recipes import apply_recipe
+from efficientdet.config.recipes import schedule_values
 from efficientdet.config.settings import Settings
-from efficientdet.training import time_budget, trainer
+from efficientdet.training import schedule, trainer
 from efficientdet.training.validator import Validator
 from tests.support import TINY_BACKBONE, cli
 from tests.training.runs import curves, metrics, stored, train
@@ -41,8 +41,8 @@ def clock(monkeypatch):
     load = TrainRequest.load
     monkeypatch.setattr(TrainRequest, "load", lambda *args: replace(load(*args), start_time=clock.now))
     monkeypatch.setattr(trainer, "time", clock)
-    monkeypatch.setattr(time_budget, "time", clock)
-    slow_down(trainer.Trainer, "train_step", lambda: clock.step())
+    monkeypatch.setattr(schedule, "time", clock)
+    slow_down(trainer.TrainStep, "run", lambda: clock.step())
     slow_down(Validator, "validate", lambda: clock.validation)
     return clock
 
@@ -70,10 +70,10 @@ def test_a_budget_ends_on_time_with_the_schedule_of_a_run_of_that_length(few_sha
     assert metrics(tmp_path)[-1]["step"] == stored(tmp_path)["step"] == 30 and stored(tmp_path, "best.pth")
     assert "Epoch 8/8" in done.stdout and mosaics.index(False) == pytest.approx(0.85 * len(mosaics), abs=6)
 
-    ordinary = apply_recipe(Settings(batch_size=4), 14, "none", stage_epochs=7.5)
+    ordinary = schedule_values(Settings(batch_size=4, optim="adamw"), 14, "none", 7.5)
     rates = learning_rates(tmp_path)
     assert_whole_schedule(rates)
-    assert max(rates) == pytest.approx(ordinary["lr"], rel=0.01)
+    assert max(rates) == pytest.approx(ordinary.lr, rel=0.01)
     assert float(re.findall(r"warm-up (\S+) epochs", done.stdout)[-1]) == pytest.approx(2.5, rel=0.15)
     config = yaml.safe_load((tmp_path / "config.yaml").read_text())
     assert config["time_budget"] == 330 and not {"num_epochs", "lr", "warmup_epochs"} & config.keys()
@@ -150,7 +150,7 @@ def test_a_run_of_hours_says_so_in_its_first_minute(few_shapes, tmp_path, clock)
 
     notices = []
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyError):
-        patch.setattr(time_budget.log, "warning", lambda text, *args: notices.append((clock.now, text % args)))
+        patch.setattr(schedule.log, "warning", lambda text, *args: notices.append((clock.now, text % args)))
         settings = {"backbone": TINY_BACKBONE, "pretrained": "none", "image_size": 32, "batch_size": 4, "device": "cpu"}
         efficientdet.train(
             data=few_shapes, output=tmp_path, num_epochs=270, callbacks=[stop], val_interval=2, **settings

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import efficientdet
 from efficientdet.training.parallel.distributed import World
 from tests.support import cli
-from tests.training.in_processes import SEVEN, trainer_and_batch
+from tests.training.in_processes import SEVEN, step_and_batch
 from tests.training.runs import TINY, assert_same_weights, curves, metrics, stored, train
 
 
@@ -133,7 +133,7 @@ def test_more_gpus_than_there_are_gives_a_warning(few_shapes, tmp_path):
 
 
 def test_a_step_reads_from_the_device_once(monkeypatch):
-    trainer, micro_batches = trainer_and_batch(World(), SEVEN, accumulate=2, optim="adamw", ema_decay=0.9)
+    train_step, micro_batches = step_and_batch(World(), SEVEN, accumulate=2, optim="adamw")
     reads = []
     tolist = torch.Tensor.tolist
 
@@ -145,7 +145,7 @@ def test_a_step_reads_from_the_device_once(monkeypatch):
 
     monkeypatch.setattr(torch.Tensor, "tolist", lambda tensor: reads.append("tolist") or tolist(tensor))
     with Watch():
-        trainer.train_step(micro_batches, 1e-3)
+        train_step.run(micro_batches, 1e-3)
     assert reads == ["tolist"]
 
 
@@ -156,11 +156,11 @@ def test_create_model_refuses_classes_that_make_no_sense(classes, ids):
 
 
 def test_a_fusion_weight_that_falls_below_zero_gets_a_gradient_again():
-    trainer, micro_batches = trainer_and_batch(World(), [2, 1])
-    weights = trainer.network.bifpn.fusion_weights()[0]
+    train_step, micro_batches = step_and_batch(World(), [2, 1])
+    weights = train_step.network.bifpn.fusion_weights()[0]
     weights.data[1] = -0.01
-    trainer.train_step(micro_batches, 0.0)
-    trainer.forward_backward(micro_batches, 1.0)
+    train_step.run(micro_batches, 0.0)
+    train_step.forward_backward(micro_batches, 1.0)
     assert weights.grad[1] != 0
 
 

@@ -44,9 +44,7 @@ class Checkpointer:
         self._was_deleted = False
         self._last_save: tuple[int, int] | None = None  # identifies the last.pth that this run wrote
         self._state = start.state
-        self._config = _persistent(
-            start.config | dict.fromkeys(start.open_keys) | {"data": plan.settings.resolved_data}
-        )
+        self._config = _persistent(vars(start.settings) | {"data": plan.settings.resolved_data})
         # A run keeps its first name, and so its TensorBoard folder under --log_path, when its folder is renamed.
         name = plan.saved["name"] if plan.saved and not plan.is_copy else folder.resolve().name
         self.events_folder = events_folder(folder, plan.settings, name)

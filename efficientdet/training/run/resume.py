@@ -14,7 +14,7 @@ from efficientdet.autoconfig.planner import follow_plan
 from efficientdet.common.console import log
 from efficientdet.config.parsers import AUTO, format_duration
 from efficientdet.config.project import TrainRequest
-from efficientdet.config.recipes import RECIPES, SCHEDULE_KEYS, Origin, apply_recipe
+from efficientdet.config.recipes import RECIPES, Origin, apply_recipe
 from efficientdet.config.settings import (
     AUTO_KEYS,
     OPTIONS,
@@ -67,11 +67,10 @@ class RunStart:
     """What training starts from. Rank 0 prepares it, and sends it to the other ranks."""
 
     network: EfficientDet
-    config: dict[str, Any]  # the value of every setting, with the recipe's choices and the model's own
+    settings: Settings  # with the recipe's choices and the model's own, as config.yaml stores them
     origin: Origin = "none"
     state: TrainState = field(default_factory=TrainState)
     fingerprints: dict[str, str] = field(default_factory=dict)  # of the train and val splits
-    open_keys: tuple[str, ...] = ()  # of `config`. A time budget decides their values, so they are not stored.
 
 
 def plan_resume(request: TrainRequest, stack: ExitStack) -> ResumePlan:
@@ -166,9 +165,9 @@ def prepare_start(plan: ResumePlan, index: DatasetIndex) -> RunStart:
             log.info("The time budget has %s left.", format_duration(seconds_left))
     mosaic_fraction = train_split.mosaic_fraction(network.spec.image_size, network.spec.tile)
     num_images = epoch_size(train_split, network.spec.tile)
-    config = apply_recipe(settings, num_images, origin, state.stage_start, mosaic_fraction)
-    open_keys = tuple(key for key in SCHEDULE_KEYS if settings.time_budget and getattr(settings, key) is None)
-    return RunStart(network, config | network.spec.to_settings(), origin, state, dataset_fingerprints(index), open_keys)
+    settings = apply_recipe(settings, num_images, origin, state.stage_start, mosaic_fraction)
+    settings = replace(settings, **network.spec.to_settings())
+    return RunStart(network, settings, origin, state, dataset_fingerprints(index))
 
 
 def dataset_fingerprints(index: DatasetIndex) -> dict[str, str]:

@@ -1,6 +1,6 @@
 """The progress of a run. last.pth stores the fields of `TrainState` and of its parts under these names."""
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
 
@@ -66,9 +66,13 @@ class TrainState:
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "TrainState":
-        """Rebuild the state from `stored`, the result of `dataclasses.asdict`."""
+        """Rebuild the state from `stored`, the result of `state_dict`."""
         budget = BudgetState(**stored.get("budget", {}))
         return cls(**{**stored, "tally": RunningMetrics(**stored["tally"]), "budget": budget})
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the state that last.pth stores."""
+        return asdict(self)
 
     def record_step(self, result: StepResult, num_images: int, seconds: float) -> None:
         """Count a step on `num_images` images that took `seconds` and gave `result`."""
