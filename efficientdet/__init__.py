@@ -12,8 +12,8 @@ if TYPE_CHECKING:
     from efficientdet.commands.export import ExportResult, export
     from efficientdet.data.dataset import CocoDataset
     from efficientdet.data.transforms import Augmenter, Normalizer, Resizer
-    from efficientdet.inference.detections import Detection, Detections
     from efficientdet.inference.detector import Detector, load
+    from efficientdet.inference.results import Detection, Detections
     from efficientdet.training.api import create_model, save, train
     from efficientdet.training.parallel.data_parallel import CustomDataParallel
     from efficientdet.training.run.run_folder import Run
@@ -55,8 +55,8 @@ _LAZY_IMPORTS = {
     "CocoDataset": "data.dataset",
     "ComparisonResult": "commands.compare",
     "CustomDataParallel": "training.parallel.data_parallel",
-    "Detection": "inference.detections",
-    "Detections": "inference.detections",
+    "Detection": "inference.results",
+    "Detections": "inference.results",
     "Detector": "inference.detector",
     "EvaluationResult": "commands.eval",
     "ExportResult": "commands.export",

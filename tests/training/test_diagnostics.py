@@ -94,4 +94,4 @@ def test_a_run_warns_of_many_tiny_boxes_and_of_left_and_right_classes(few_shapes
     done = train(data, tmp_path / "run")
     assert done.stderr.count("get no anchor") == 1 and "--flip 0" in done.stderr and "too small" in done.stderr
     spec = stored(tmp_path / "run")["spec"]
-    assert "Anchors fitted" in done.stdout and spec["anchors"]["scale"] < 4 and spec["max_detections"] == 300
+    assert "Plan: anchors" in done.stdout and spec["anchors"]["scale"] < 4 and spec["max_detections"] == 300
