@@ -14,6 +14,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from efficientdet.autoconfig.fingerprint import Fingerprint
+from efficientdet.autoconfig.planner import make_plan
 from efficientdet.common import device as devices
 from efficientdet.common.console import format_table, log
 from efficientdet.config.parsers import AUTO
@@ -32,7 +34,7 @@ from efficientdet.model.loss import CRITERIA
 from efficientdet.model.spec import ModelSpec
 from efficientdet.training.diagnostics import explain_out_of_memory
 from efficientdet.training.hardware import default_batch_size, describe_hardware, num_processes, resolve_settings
-from efficientdet.training.model_setup import fit_input, freeze
+from efficientdet.training.model_setup import freeze
 from efficientdet.training.parallel.data_parallel import CustomDataParallel, shard_batch
 from efficientdet.training.parallel.distributed import World, current_world, launched_world, log_on_main_only
 from efficientdet.training.parallel.spawn import launch
@@ -62,7 +64,8 @@ def benchmark(settings: Settings, workload: Workload) -> dict[str, Any] | None:
     device = settings.device_name
     if settings.has_dataset and any(getattr(settings, key) == AUTO for key in AUTO_KEYS):
         spec = ModelSpec.standard(settings.model_name, ()).with_overrides(settings)
-        spec = fit_input(spec, settings, load_dataset(settings).splits["train"])
+        fingerprint = Fingerprint(load_dataset(settings).splits["train"])
+        spec = make_plan(fingerprint, replace(settings, flip=0, vertical_flip=0), spec).spec
         settings = replace(settings, **{key: getattr(spec, key) for key in AUTO_KEYS})
     with ExitStack() as stack:
         step_only = workload.parts == ("step",)

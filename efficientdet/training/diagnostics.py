@@ -179,7 +179,10 @@ def explain_out_of_memory(settings: ResolvedSettings) -> Iterator[None]:
             ) from error
         if not devices.is_out_of_memory(error):
             raise
-        flags = [f"--accumulate {2 * settings.accumulate}"] * (settings.accumulate < settings.batch_size)
-        flags += ["--low_memory"] * (not settings.low_memory)
+        helps = {
+            f"--accumulate {2 * settings.accumulate}": settings.accumulate < settings.batch_size,
+            "--low_memory": not settings.low_memory,
+        }
+        flags = [flag for flag, applies in helps.items() if applies]
         fix = f"Add {' or '.join(flags)}, with --resume; or lower --image_size." if flags else "Lower --image_size."
         raise TrainingError(f"The device ran out of memory. {fix}") from error

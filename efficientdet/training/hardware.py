@@ -88,6 +88,6 @@ def resolve_settings(settings: Settings, world: World, start_time: float = 0.0) 
 def describe_hardware(settings: ResolvedSettings, world: World) -> str:
     """Return one line about the processes of `world`, and the device and precision of `settings`."""
     processes = f"DDP with {world.size} processes, each on " if world.size > 1 else ""
-    precision = settings.precision + " mixed precision" * (settings.precision != "fp32")
+    precision = "fp32" if settings.precision == "fp32" else f"{settings.precision} mixed precision"
     device = devices.describe_device(torch.device(settings.device))
     return f"Hardware: {processes}{device}; {precision}; {format_count(settings.num_workers, 'data loader worker')}"

@@ -46,6 +46,7 @@ _FALLBACK_WARNINGS = {
         "--pretrained coco or --pretrained imagenet should reach a much higher mAP."
     ),
 }
+_FROZEN_PARTS = {"head_only": "backbone and BiFPN", "freeze_bn": "BatchNorm statistics"}
 _FLUSH_SECONDS = 5
 _LOG_EVERY_STEP_UNTIL = 2000
 _LOG_INTERVAL = 20  # in steps, after that
@@ -158,7 +159,7 @@ def log_setup(settings: ResolvedSettings, world: World, network: EfficientDet, s
     spec = network.spec
     num_parameters = sum(parameter.numel() for parameter in network.parameters())
     active = ", ".join(f"{key} {value}" for key, value in settings.augmentation.items() if value not in (0, (1, 1)))
-    frozen = ["backbone and BiFPN"] * settings.head_only + ["BatchNorm statistics"] * settings.freeze_bn
+    frozen = [name for key, name in _FROZEN_PARTS.items() if getattr(settings, key)]
     lines = [
         f"Model: {spec.size.name} with {spec.backbone}, input size {spec.image_size[0]}x{spec.image_size[1]}, "
         f"{num_parameters / 1e6:.1f} million parameters",
@@ -200,7 +201,7 @@ def log_epoch(metrics: dict[str, Any], num_epochs: int, is_best: bool) -> None:
         "%s",
         f"Epoch {metrics['epoch']:>{len(str(num_epochs))}}/{num_epochs}  loss {text('train_loss')}  "
         f"val loss {text('val_loss')}  precision {text('precision')}  recall {text('recall')}  mAP50 {text('AP50')}  "
-        f"mAP50-95 {text('AP')}  {text('images_per_second', '.1f')} images/s" + "  (best)" * is_best,
+        f"mAP50-95 {text('AP')}  {text('images_per_second', '.1f')} images/s" + ("  (best)" if is_best else ""),
     )
 
 

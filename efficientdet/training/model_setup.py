@@ -1,29 +1,18 @@
 """Preparing a network for training: freezing layers, --low_memory and --compile."""
 
 import math
-from dataclasses import replace
 
 import torch
 
-from efficientdet.autoconfig.fingerprint import Fingerprint
-from efficientdet.autoconfig.planner import make_plan
 from efficientdet.common import device as devices
 from efficientdet.common.console import log
 from efficientdet.config.resolved_settings import ResolvedSettings
-from efficientdet.config.settings import Settings
 from efficientdet.data.dataloader import BatchLoader, sequential_requests
 from efficientdet.data.dataset import CocoDataset
-from efficientdet.data.index.dataset_index import Split
 from efficientdet.data.transforms import Normalizer
 from efficientdet.model.activation_checkpoint import apply_activation_checkpointing
 from efficientdet.model.batch_norm import batch_norms
 from efficientdet.model.efficientdet import EfficientDet, ModelWithLoss
-from efficientdet.model.spec import ModelSpec
-
-
-def fit_input(spec: ModelSpec, settings: Settings, train: Split) -> ModelSpec:
-    """Return `spec` as the planner would change it for the split `train`."""
-    return make_plan(Fingerprint(train), replace(settings, flip=0, vertical_flip=0), spec).spec
 
 
 def freeze(network: EfficientDet, settings: ResolvedSettings) -> None:
