@@ -111,10 +111,11 @@ class Progress(AbstractContextManager["Progress"]):
     def advance(self, count: int = 1, note: str = "") -> None:
         """Record that `count` more items are done, and show `note` after the bar."""
         self._done += count
+        now = time.monotonic()
         if self._bar is not None:
             self._bar.set_postfix_str(note, refresh=False)
             self._bar.update(count)
-        elif (now := time.monotonic()) - self._last_log_time >= PROGRESS_LOG_INTERVAL:
+        elif now - self._last_log_time >= PROGRESS_LOG_INTERVAL:
             self._last_log_time = now
             rate = (self._done - self._done_at_start) / (now - self._start_time)
             parts = [f"{self._done:,}" + (f"/{self._total:,}" if self._total else ""), f"{rate:,.1f} {self._unit}/s"]

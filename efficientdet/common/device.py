@@ -49,7 +49,8 @@ def choose_device(name: str = "auto", local_rank: int = 0) -> torch.device:
     if device_type == "cpu":
         return CPU
     if device_type != accelerator():
-        if device_type == "cuda" and (problem := _undetected_gpu_problem()):
+        problem = _undetected_gpu_problem() if device_type == "cuda" else None
+        if problem:
             raise InputError(problem)
         available = " or ".join(filter(None, [accelerator(), "cpu"]))
         raise InputError(
@@ -58,7 +59,8 @@ def choose_device(name: str = "auto", local_rank: int = 0) -> torch.device:
     index = int(first_index or 0) + local_rank
     if index >= accelerator_count():
         raise InputError(f"There is no {device_type}:{index}: this machine has {accelerator_count()}. Lower --devices.")
-    if device_type == "cuda" and (problem := _architecture_problem(index)):
+    problem = _architecture_problem(index) if device_type == "cuda" else None
+    if problem:
         raise InputError(problem)
     return torch.device(device_type, index)
 
@@ -80,7 +82,8 @@ def _best_device_type() -> str:
 @cache
 def _undetected_gpu_problem() -> str | None:
     """Explain why torch does not see this machine's NVIDIA GPU, if there is one."""
-    if (gpu := nvidia.find_gpu()) is None:
+    gpu = nvidia.find_gpu()
+    if gpu is None:
         return None
     cause = f"cannot start CUDA {torch.version.cuda} on it" if torch.version.cuda else "was built without CUDA"
     return f"This machine has a GPU ({gpu.name}), but torch {torch.__version__} {cause}. {gpu.install_advice()}"
@@ -88,7 +91,8 @@ def _undetected_gpu_problem() -> str | None:
 
 def _architecture_problem(index: int) -> str | None:
     """Explain why torch sees the GPU `index` but cannot run on it. Its first operation would fail."""
-    if torch.version.hip or not (architectures := torch.cuda.get_arch_list()):
+    architectures = [] if torch.version.hip else torch.cuda.get_arch_list()
+    if not architectures:
         return None
     gpu = nvidia.NvidiaGpu(torch.cuda.get_device_name(index), torch.cuda.get_device_capability(index))
     if nvidia.runs_on(architectures, gpu.capability):

@@ -22,7 +22,8 @@ def remove_leftovers(targets: Iterable[Path]) -> None:
     for folder, names in names_by_folder.items():
         try:
             for path in folder.glob(".*.partial"):
-                if (match := _PARTIAL_NAME.fullmatch(path.name)) and match[1] in names:
+                match = _PARTIAL_NAME.fullmatch(path.name)
+                if match and match[1] in names:
                     if path.is_dir() and not path.is_symlink():
                         shutil.rmtree(path)
                     else:

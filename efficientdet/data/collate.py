@@ -75,6 +75,7 @@ def _pad(arrays: Sequence[np.ndarray], value: int, dtype: type) -> Tensor:
 
 def _stack_class_masks(samples: Sequence[Sample]) -> Tensor | None:
     masks = [sample.class_mask for sample in samples]
-    if (example := next((mask for mask in masks if mask is not None), None)) is None:
+    example = next((mask for mask in masks if mask is not None), None)
+    if example is None:
         return None
     return torch.from_numpy(np.stack([np.ones_like(example) if mask is None else mask for mask in masks]))

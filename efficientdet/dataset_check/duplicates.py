@@ -62,7 +62,8 @@ def find_duplicates(index: DatasetIndex) -> tuple[list[Problem], list[ImagePair]
         thumbnails = train_thumbnails
         if other is not train and train_thumbnails is not None:
             thumbnails = _thumbnails(other, index.levels)
-        all_pairs += (shared := list(_pairs_between_sources(other, thumbnails)))
+        shared = list(_pairs_between_sources(other, thumbnails))
+        all_pairs += shared
         problems += _problem_of_pairs(
             "shared_picture",
             f"the same image is in two sources, so {name} has it twice",

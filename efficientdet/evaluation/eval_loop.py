@@ -87,7 +87,8 @@ def map_classes(
         new_labels = [kept.index(label) if label in kept else EXCLUDED for label in range(len(names))]
         split = split.remap_labels(new_labels, [split.category_ids[label] for label in kept])
         return ClassMapping(split, tuple(names[label] for label in kept), np.array([*new_labels, EXCLUDED])[labels])
-    if verbose and (annotated := [names[label] for label in missing if split.class_counts()[label]]):
+    annotated = [names[label] for label in missing if split.class_counts()[label]]
+    if verbose and annotated:
         log.warning(
             "The model lacks these classes, so their mAP is 0: %s. They have %s boxes. Use --obj_list to choose the "
             "classes to evaluate, or --class_map to rename them.",

@@ -94,10 +94,10 @@ class EvaluationRun:
     def _read_image(self, index: int) -> tuple[str, np.ndarray | None]:
         image_id = self.evaluation.split.image_id(index)
         name = self.evaluation.split.file_name(index) or f"image {image_id}"
-        if self.split_with_images is None or (index := self._indices_with_images[index]) < 0:
+        if self.split_with_images is None or self._indices_with_images[index] < 0:
             return name, None
         try:
-            return name, self.split_with_images.read(index, self.levels)
+            return name, self.split_with_images.read(self._indices_with_images[index], self.levels)
         except ImageError as error:
             log.warning("An image is missing from the report. %s", error)
             return name, None
@@ -178,7 +178,8 @@ class Evaluator:
             make_folder(self.output)  # Report a bad path before the slow part.
 
         mapping = model.map_classes(split, classes)
-        if reuse_detections and self.output is not None and (source := self.output / DETECTIONS).is_file():
+        if reuse_detections and self.output is not None and (self.output / DETECTIONS).is_file():
+            source = self.output / DETECTIONS
             log.info("Evaluating %s without running the model.", source)
             results = read_results(source, mapping.split)
         else:

@@ -110,7 +110,8 @@ def parse_results(text: str, path: Path, split: Split) -> tuple[Results, bool]:
     labels = split.find_labels(category_ids)
     numbers = [*written_scores, *chain.from_iterable(bboxes)]
     array = np.array(numbers) if set(map(type, numbers)) <= {int, float} else None
-    if not (are_numbers := array is not None and array.dtype != object):  # A huge integer becomes an object.
+    are_numbers = array is not None and array.dtype != object  # A huge integer becomes an object.
+    if not are_numbers:
         array = np.array(list(map(parse_number, numbers)))
     scores, boxes = np.split(np.asarray(array, float), [len(entries)])
     boxes = boxes.reshape(-1, 4)
@@ -121,21 +122,25 @@ def parse_results(text: str, path: Path, split: Split) -> tuple[Results, bool]:
         example = f"the first is number {first + 1}: {entries[first][key]!r:.60}"
         return f"{path}: {mask.sum():,} of {len(entries):,} detections ({example})"
 
-    if (unknown := image_indices == UNKNOWN).any():
+    unknown = image_indices == UNKNOWN
+    if unknown.any():
         raise InputError(
             f"{describe(unknown, 'image_id')} have an image_id that is not in {split.source}. "
             "Are they results for another split? Choose it with --split or --annotations."
         )
-    if (invalid := ~np.isfinite(scores)).any():
+    invalid = ~np.isfinite(scores)
+    if invalid.any():
         raise InputError(f"{describe(invalid, 'score')} have a score that is not a number. Write the file again.")
-    if (unknown := labels == UNKNOWN).any():
+    unknown = labels == UNKNOWN
+    if unknown.any():
         problem = f"{describe(unknown, 'category_id')} have a category_id that is not in {split.source}"
         if unknown.all():
             raise InputError(f"{problem}. Use its ids: {list(split.category_ids)!r:.200}.")
         log.warning("%s, and are skipped. Do the ids in both files start at the same number?", problem)
     written_boxes = boxes
     keep, boxes = split.sanitize_results(image_indices, labels, boxes, scores)
-    if (invalid := keep & ~(np.isfinite(boxes).all(axis=1) & (boxes[:, 2:] >= boxes[:, :2]).all(axis=1))).any():
+    invalid = keep & ~(np.isfinite(boxes).all(axis=1) & (boxes[:, 2:] >= boxes[:, :2]).all(axis=1))
+    if invalid.any():
         log.warning("%s have a negative size or are not numbers, and are skipped.", describe(invalid, "bbox"))
     results = Results.concatenate([Results(image_indices, boxes, scores, labels)[keep & ~invalid]])
     own_image_ids = np.array([split.image_id(index) for index in range(len(split))], object)

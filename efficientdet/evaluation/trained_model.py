@@ -96,7 +96,8 @@ class TrainedModel:
     def describe(self) -> dict[str, Any]:
         """Return the settings that may explain the model's score, as plain values. An export stores only a few."""
         described: dict[str, Any] = {"format": "checkpoint" if self._checkpoint else self.path.suffix.lower()[1:]}
-        if isinstance(backend := self.pipeline.backend, ExportBackend) and backend.export_precision != "fp32":
+        backend = self.pipeline.backend
+        if isinstance(backend, ExportBackend) and backend.export_precision != "fp32":
             described["format"] += f", {backend.export_precision}"
         if self.has_agnostic_graph:
             described["format"] += ", agnostic NMS"

@@ -54,9 +54,11 @@ class _DepthwiseConv(torch.autograd.Function):
         grad = channels_last(grad)
         grad_x = grad_weight = grad_bias = None
         if ctx.needs_input_grad[0]:
-            call("depthwise_input_gradient", x, *ctx.geometry, grad, weight, grad_x := torch.empty_like(x))
+            grad_x = torch.empty_like(x)
+            call("depthwise_input_gradient", x, *ctx.geometry, grad, weight, grad_x)
         if ctx.needs_input_grad[1]:
-            call("depthwise_weight_gradient", x, *ctx.geometry, x, grad, grad_weight := torch.empty_like(weight))
+            grad_weight = torch.empty_like(weight)
+            call("depthwise_weight_gradient", x, *ctx.geometry, x, grad, grad_weight)
         if ctx.needs_input_grad[2]:
             grad_bias = grad.sum((0, 2, 3), dtype=torch.float32)
         return grad_x, grad_weight, grad_bias, None, None

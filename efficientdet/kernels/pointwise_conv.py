@@ -43,9 +43,12 @@ class _PointwiseConv(torch.autograd.Function):
         pixels, _, out_channels = ctx.sizes
         grad_x = grad_weight = grad_bias = None
         if ctx.needs_input_grad[0]:
-            call("pointwise_input_gradient", x, *ctx.sizes, grad, weight, grad_x := torch.empty_like(x))
+            grad_x = torch.empty_like(x)
+            call("pointwise_input_gradient", x, *ctx.sizes, grad, weight, grad_x)
         if ctx.needs_input_grad[1]:
-            call("pointwise_weight_gradient", x, *ctx.sizes, x, grad, grad_weight := torch.empty_like(weight))
+            grad_weight = torch.empty_like(weight)
+            call("pointwise_weight_gradient", x, *ctx.sizes, x, grad, grad_weight)
         if ctx.needs_input_grad[2]:  # The kernel of squeeze-and-excitation also sums over the pixels.
-            call("gating_pool", x, 1, pixels, out_channels, grad, None, grad_bias := x.new_empty(out_channels))
+            grad_bias = x.new_empty(out_channels)
+            call("gating_pool", x, 1, pixels, out_channels, grad, None, grad_bias)
         return grad_x, grad_weight, grad_bias

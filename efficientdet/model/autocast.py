@@ -51,9 +51,9 @@ def call_with_cast_weights(module: nn.Module, inputs: Tensor | list[Tensor]) -> 
 def weight_and_bias(conv: nn.Conv2d, x: Tensor) -> tuple[Tensor, Tensor | None]:
     """Return the parameters of `conv` for the input `x`. Inside `call_with_cast_weights`, they are already cast."""
     weight, bias = conv.weight, conv.bias
-    if torch.compiler.is_compiling() or not (copies := _cast_weights.copies) or autocast_dtype(x) is None:
+    if torch.compiler.is_compiling() or not _cast_weights.copies or autocast_dtype(x) is None:
         return weight, bias
-    return copies.get(weight, weight), copies.get(bias, bias)
+    return _cast_weights.copies.get(weight, weight), _cast_weights.copies.get(bias, bias)
 
 
 def _cast_all(tensors: Sequence[Tensor], dtype: torch.dtype) -> Sequence[Tensor]:

@@ -45,7 +45,8 @@ def check_gradients(model: ModelWithLoss, device: torch.device, precision: str, 
     """
     problem = None
     enabled = device.type != "cpu" and os.environ.get(SKIP_VARIABLE) != "0"
-    if enabled and (names := _mismatches(model, device, precision)):
+    names = _mismatches(model, device, precision) if enabled else []
+    if names:
         fp32_works = precision != "fp32" and not _mismatches(model, device, "fp32")
         fix = "Use --precision fp32, which is correct" if fp32_works else "Use --device cpu"
         problem = (

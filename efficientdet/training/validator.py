@@ -188,7 +188,8 @@ def choose_validation_mode(
     expected = outputs(REFERENCE)
     failures = []
     for mode in dict.fromkeys([wanted, ValidationMode(wanted.device, "fp32"), REFERENCE]):
-        if mode == REFERENCE or not (name := _first_mismatch(outputs(mode), expected)):
+        name = None if mode == REFERENCE else _first_mismatch(outputs(mode), expected)
+        if not name:
             break
         failures.append(f"{mode} gives different {name}")
     return mode, f"Compared with fp32 on the CPU, {' and '.join(failures)}. Validating in {mode}." if failures else None

@@ -125,7 +125,8 @@ class _ResumableSearcher(Searcher):
 
     def suggest(self, trial_id: str) -> Any:
         with self._stopper.defer_errors():
-            if not self._stopper.stop_requested and (trial := self._next_trial()):
+            trial = None if self._stopper.stop_requested else self._next_trial()
+            if trial:
                 settings = self._trial_settings(trial)
                 report.write_hyperparameters(self._state, trial, settings)
                 job = {"settings": settings, "cpus": self._resources.cpus, "working_folder": str(Path.cwd())}
@@ -145,7 +146,8 @@ class _ResumableSearcher(Searcher):
         state = self._state
         if len(state.trials) >= state.planned:
             return None
-        if (values := suggest_values(state.space, state.trials, state.settings.get("seed", 0))) is None:
+        values = suggest_values(state.space, state.trials, state.settings.get("seed", 0))
+        if values is None:
             log.info("The search space has only %d different trials.", len(state.trials))
             state.planned = len(state.trials)
         else:

@@ -65,7 +65,8 @@ def log_summary(state: SearchState) -> dict[str, Any]:
         **dict.fromkeys(("best_trial", "best_ap", "best", "best_yaml", "plot")),
         "trials": [_trial_to_json(trial, folder) for trial in state.ranked()],
     }
-    if (best := state.best) is None:
+    best = state.best
+    if best is None:
         return document
     paths = {"best": folder / best.name / BEST, "best_yaml": folder / BEST_SETTINGS_FILE, "plot": folder / _PLOT_FILE}
     write_best_settings(state)

@@ -73,7 +73,8 @@ def check_resources(options: SearchOptions, settings: Settings) -> None:
             f"device cannot be {settings.device} in a search, because Ray assigns the GPUs. "
             "Remove it, and choose the GPUs with CUDA_VISIBLE_DEVICES."
         )
-    if (gpus := options.gpus_per_trial) is None:
+    gpus = options.gpus_per_trial
+    if gpus is None:
         return
     if gpus and settings.device_name == "cpu":
         raise InputError(f"--gpus_per_trial is {gpus:g}, but device or num_gpus asks for the CPU. Remove one of them.")
@@ -96,7 +97,8 @@ def trial_resources(nodes: list[dict[str, float]], options: SearchOptions, setti
     """
     sizes = [(node.get("CPU", 0), node.get("GPU", 0)) for node in nodes]
     devices = settings.devices or 1
-    if (gpus := options.gpus_per_trial) is None:
+    gpus = options.gpus_per_trial
+    if gpus is None:
         expects_gpus = settings.device == "cuda" or any(node_gpus for _, node_gpus in sizes)
         gpus = devices if expects_gpus and settings.device_name != "cpu" else 0
     if gpus:  # A trial gets the same fraction of a node's CPUs as of its GPUs.

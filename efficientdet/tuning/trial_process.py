@@ -83,7 +83,8 @@ class TrialProcess:
         """Wait for a validation or the outcome, for at most a quarter of a second."""
         self._message_received.wait(0.25)
         self._message_received.clear()
-        if self.outcome is None and (code := self._process.poll()) is not None:
+        code = self._process.poll()
+        if self.outcome is None and code is not None:
             self.outcome = {"status": "died", "error": f"Its process {describe_exit(code)}."}
 
     def stop(self) -> None:

@@ -53,7 +53,8 @@ def safe_load(path: Path) -> Any:
         except (InputError, MemoryError):
             raise
         except Exception as error:  # A damaged file can raise almost any exception in zipfile, pickle or torch.
-            if isinstance(error, UnpicklingError) and (match := re.search(r"GLOBAL (\S+)", str(error))):
+            match = re.search(r"GLOBAL (\S+)", str(error))
+            if isinstance(error, UnpicklingError) and match:
                 raise InputError(
                     f"{path}: holds a pickled Python object ({printable(match[1][:80])}), and opening that could run "
                     "code. If you trust the file, open it in its own project and save only the model's state_dict()."

@@ -138,7 +138,8 @@ class ImageCache:
         """The file `pointer` tells other processes where the memory file is. With None, they decode their own."""
         indices = range(len(self.split))
         name = f"efficientdet-{self._content_key(indices)}"
-        if pointer is None or (file := _open_existing_memory_file(pointer, name)) is None:
+        file = None if pointer is None else _open_existing_memory_file(pointer, name)
+        if file is None:
             free = available_memory()
             if required and self.nbytes > free:
                 raise InputError(
@@ -185,13 +186,12 @@ class ImageCache:
     def _content_key(self, indices: range) -> str:
         # This runs at every start. The root is already resolved, and resolving each path would take most of the time.
         try:
-            file_stats = [
-                (str(path), (stat := path.stat()).st_size, stat.st_mtime_ns) for path in map(self.split.path, indices)
-            ]
+            stats = [(path, path.stat()) for path in map(self.split.path, indices)]
         except OSError as error:
             raise InputError(
                 f"{error.filename}: removed after the dataset was indexed ({error.strerror}). Start again."
             ) from error
+        file_stats = [(str(path), stat.st_size, stat.st_mtime_ns) for path, stat in stats]
         sizes = self._sizes[indices.start : indices.stop].tobytes()
         return _digest((file_stats, sizes, self.levels, *self._variant()))
 

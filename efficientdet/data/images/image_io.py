@@ -170,7 +170,8 @@ def _open_stream(file: IO[bytes]) -> Image.Image:
     header = file.read(16)
     for factory, accepts in (Image.OPEN[name] for name in _SUFFIXES_OF_FORMAT if name in Image.OPEN):
         # A string from `accepts` means that the codec is not installed. The errors mean an invalid header.
-        if accepts and (accepted := accepts(header)) and not isinstance(accepted, str):
+        accepted = accepts and accepts(header)
+        if accepted and not isinstance(accepted, str):
             with suppress(SyntaxError, IndexError, TypeError, struct.error):
                 image = _parse_header(factory, file, header)
                 if image.width * image.height > MAX_PIXELS:
@@ -269,7 +270,8 @@ def _high_bit_depth_values(image: Any) -> np.ndarray | None:
     """Return the float32 values, (H, W) or (H, W, 3), or None for an 8-bit image."""
     if _is_high_bit_depth_gray(image):
         return np.nan_to_num(np.array(image, np.float32), copy=False, posinf=0, neginf=0)
-    if (mode := _raw_mode_of_16_bit_color(image)) is None:
+    mode = _raw_mode_of_16_bit_color(image)
+    if mode is None:
         return None
     # Decoding the file again with the opposite byte order gives the low bytes. Gray with alpha has no raw mode for
     # the opposite order, but its four bytes can be read as RGBA.

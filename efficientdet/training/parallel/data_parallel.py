@@ -32,7 +32,8 @@ class Shard:
 def shard_batch(batch_size: int, world: World, accumulate: int = 1) -> list[Shard]:
     """Cut `batch_size` images into `accumulate` micro-batches, and return their shards for this rank of `world`."""
     micro_batches = (_chunk(range(batch_size), number, accumulate) for number in range(min(accumulate, batch_size)))
-    return [Shard((own := _chunk(rows, world.rank, world.size)).start, own.stop, len(rows)) for rows in micro_batches]
+    chunks = ((_chunk(rows, world.rank, world.size), len(rows)) for rows in micro_batches)
+    return [Shard(own.start, own.stop, total) for own, total in chunks]
 
 
 def _chunk(rows: range, index: int, num_chunks: int) -> range:

@@ -112,7 +112,8 @@ def launched_world(environment: Mapping[str, str] = os.environ) -> World | None:
         local = int(environment.get("LOCAL_RANK", 0)), int(environment.get("LOCAL_WORLD_SIZE", 1))
         return World(int(environment["RANK"]), int(environment["WORLD_SIZE"]), *local)
     # A batch script has SLURM_NTASKS too, but only srun's tasks are a step.
-    if (size := int(environment.get("SLURM_STEP_NUM_TASKS", 1))) > 1 and not _runs_in_interactive_shell(environment):
+    size = int(environment.get("SLURM_STEP_NUM_TASKS", 1))
+    if size > 1 and not _runs_in_interactive_shell(environment):
         local_size = -(-size // int(environment.get("SLURM_STEP_NUM_NODES", 1)))
         return World(int(environment["SLURM_PROCID"]), size, int(environment["SLURM_LOCALID"]), local_size)
     return None

@@ -69,7 +69,8 @@ def gather(values: Sequence[Any]) -> Any:
         return torch.cat(list(values)) if first.ndim else sum(values[1:], first)
     if isinstance(first, list):
         return [item for value in values for item in value]
-    if (parts := _children(first)) is None:
+    parts = _children(first)
+    if parts is None:
         return first
     per_rank = [_children(value) or {} for value in values]
     return _rebuild(first, {key: gather([each[key] for each in per_rank]) for key in parts})

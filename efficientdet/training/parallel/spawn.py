@@ -88,7 +88,10 @@ def launch(
             children.append(child)
         if stop.signal_number:  # It arrived before every child existed.
             forward_signal(stop.signal_number)
-        while not any(codes := [child.poll() for child in children]) and None in codes:
+        while True:
+            codes = [child.poll() for child in children]
+            if any(codes) or None not in codes:
+                break
             if callbacks and store.check([_MESSAGE_KEY]):
                 for callback in callbacks:
                     callback(json.loads(store.get(_MESSAGE_KEY)))

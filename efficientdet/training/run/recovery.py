@@ -62,7 +62,8 @@ def load_saved_run(file: Path) -> SavedRun:
     best = pending_best if pending_best.exists() and not _is_damaged(pending_best) else folder / BEST
     if file.name != LAST:
         return SavedRun(load_checkpoint(file), file, folder / BEST)
-    if (pending := folder / PENDING[LAST]).exists() and not _is_damaged(pending):
+    pending = folder / PENDING[LAST]
+    if pending.exists() and not _is_damaged(pending):
         file = pending
     elif pending.exists():
         log.warning("%s is damaged, so it is not used.", pending)

@@ -74,7 +74,8 @@ class TrackedFolder:
             return self.path.is_dir()
         for find in (lambda _: self.path, _path_of_descriptor):
             with suppress(OSError):  # Nothing is at that path.
-                if os.path.samestat((path := find(self._descriptor)).stat(), os.fstat(self._descriptor)):
+                path = find(self._descriptor)
+                if os.path.samestat(path.stat(), os.fstat(self._descriptor)):
                     self.path = path
                     return True
         return False

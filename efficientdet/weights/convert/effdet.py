@@ -40,7 +40,8 @@ def preprocessing(path: Path, contents: Mapping[str, Any]) -> dict[str, Any]:
     args = contents.get("args")
     if isinstance(args, InertObject) and isinstance(args.state, dict):
         for key in ("mean", "std"):
-            if isinstance(values := args.state.get(key), list | tuple):
+            values = args.state.get(key)
+            if isinstance(values, list | tuple):
                 normalization[key] = values * 3 if len(values) == 1 else values
     return parse_settings(normalization, str(path))
 
