@@ -18,6 +18,7 @@ from efficientdet.tuning.resources import (
     MAX_DEFAULT_CPUS,
     MAX_TRIALS,
     SearchOptions,
+    check_resources,
     parse_address,
     parse_gpu_count,
 )
@@ -77,8 +78,10 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     request = TrainRequest.load(args.project, as_keywords(args, SETTING_FLAGS))
     if (block := request.values.get("search")) is not None:
         parse_space(block, str(find_project(args.project)))
+    options = SearchOptions(**as_keywords(args, SEARCH_FLAGS))
+    check_resources(options, request.settings)
     check_paths(request, find_search_to_resume)
 
     from efficientdet.tuning.search import search
 
-    return search(request, SearchOptions(**as_keywords(args, SEARCH_FLAGS)))
+    return search(request, options)

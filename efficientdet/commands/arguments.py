@@ -9,7 +9,7 @@ from typing import Any
 
 from efficientdet.commands.flags import HINTS, Flag, half_precision
 from efficientdet.common.console import setup_logging
-from efficientdet.config.parsers import Parser
+from efficientdet.config.parsers import parse_value
 from efficientdet.config.project import load_settings
 from efficientdet.config.settings import OPTIONS, Settings, parse_settings
 from efficientdet.errors import InputError
@@ -53,14 +53,6 @@ def parse_arguments(table: Sequence[Flag], keywords: Mapping[str, Any], **named:
     if "data_path" in flags and not Settings(**values).has_dataset and not os.path.isdir(flags["data_path"]):  # noqa: PTH112
         raise InputError(f"{flags['data_path']}: there is no such folder. Check --data_path.")
     return Arguments(flags=flags, values=values, **others)
-
-
-def parse_value(name: str, value: object, parse: Parser) -> Any:
-    """Return `parse(value)`, or raise an InputError about the argument `name`."""
-    try:
-        return parse(value)
-    except ValueError as error:
-        raise InputError(f"{name} cannot be {value!r:.80}: {error}.") from None
 
 
 def _parse(flag: Flag, name: str, value: object) -> dict[str, Any]:

@@ -3,19 +3,16 @@
 from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from efficientdet.commands import flags
-from efficientdet.commands.arguments import Arguments, parse_arguments
+from efficientdet.commands.arguments import parse_arguments
 from efficientdet.commands.result import Result
 from efficientdet.common.console import format_count, log
 from efficientdet.common.files import make_folder, report_write_errors
 from efficientdet.common.leftovers import remove_leftovers
 from efficientdet.config.settings import Settings, override_settings
 from efficientdet.weights.paths import resolve_model_path
-
-if TYPE_CHECKING:
-    from efficientdet.dataset_check.summary import DatasetSummary
 
 FLAGS = [
     *flags.TRAINING_DATA_FLAGS,
@@ -103,7 +100,15 @@ def check(
             log.warning("These flags need -w, so they are ignored: %s.", ", ".join(ignored))
         summary = check_dataset(settings)
     else:
-        settings, summary = _check_with_model(model_path, args)
+        from efficientdet.dataset_check.suspects import MIN_DETECTIONS, find_suspects
+        from efficientdet.evaluation.trained_model import TrainedModel
+
+        model = TrainedModel(model_path, args.values, args.flags, min_detections=MIN_DETECTIONS)
+        values = model.dataset_values(args.values, settings.has_dataset)
+        own = {key: getattr(model.spec, key) for key in ("model", "image_size", "tile")}
+        settings = Settings(**override_settings(own, values))
+        summary = check_dataset(settings, strict_class_map=not model.has_class_map_of(values))
+        summary = replace(summary, suspects=find_suspects(summary.index, model))
     if report is not None:
         from efficientdet.dataset_check.report import write_report
 
@@ -111,16 +116,3 @@ def check(
         with report_write_errors(report):
             write_report(report, summary, settings)
     return CheckResult(summary.to_json(), summary.to_text(), report)
-
-
-def _check_with_model(path: Path, args: Arguments) -> tuple[Settings, "DatasetSummary"]:
-    from efficientdet.dataset_check.summary import check_dataset
-    from efficientdet.dataset_check.suspects import MIN_DETECTIONS, find_suspects
-    from efficientdet.evaluation.trained_model import TrainedModel
-
-    model = TrainedModel(path, args.values, args.flags, min_detections=MIN_DETECTIONS)
-    values = model.dataset_values(args.values, Settings(**args.values).has_dataset)
-    own = {key: getattr(model.spec, key) for key in ("model", "image_size", "tile")}
-    settings = Settings(**override_settings(own, values))
-    summary = check_dataset(settings, strict_class_map=not model.has_class_map_of(values))
-    return settings, replace(summary, suspects=find_suspects(summary.index, model))

@@ -6,8 +6,9 @@ from os import PathLike
 from typing import Any
 
 from efficientdet.commands import flags
-from efficientdet.commands.arguments import parse_arguments, parse_value
+from efficientdet.commands.arguments import parse_arguments
 from efficientdet.commands.result import Result
+from efficientdet.config.parsers import parse_value
 from efficientdet.errors import InputError
 from efficientdet.weights.paths import resolve_model_path
 

@@ -3,7 +3,7 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from efficientdet.commands import flags
 from efficientdet.commands.arguments import parse_arguments
@@ -15,10 +15,6 @@ from efficientdet.config.settings import Settings
 from efficientdet.errors import InputError, require_extra
 from efficientdet.exporters.options import ExportOptions
 from efficientdet.weights.paths import export_format, resolve_model_path
-
-if TYPE_CHECKING:
-    from efficientdet.exporters.accuracy import ExportDataset
-    from efficientdet.weights.checkpoint import Checkpoint
 
 MAX_BATCH_SIZE = 256
 _PRECISIONS = dict.fromkeys(precision for format in EXPORT_FORMATS.values() for precision in format.precisions)
@@ -126,13 +122,14 @@ def export(
     require_extra(format, f"Export to .{format}", *EXPORT_FORMATS[format].modules)
 
     from efficientdet.exporters import exporter
+    from efficientdet.exporters.accuracy import load_export_dataset
     from efficientdet.inference.model_loader import ModelLoader
     from efficientdet.weights.checkpoint import load_checkpoint
 
     loader = ModelLoader.create(args.values, args.flags, args.agnostic_nms)
     checkpoint = load_checkpoint(source, loader.settings)
     network = loader.build_network(checkpoint)
-    dataset = None if options.precision == "fp32" else _load_dataset(args.values, checkpoint, source, options.precision)
+    dataset = load_export_dataset(args.values, checkpoint, source, options.precision)
     log.info("Exporting. This may take a minute or two.")
     comparison = exporter.export(network, path, options, dataset)
     document = {"file": str(path), "format": format, "raw": options.graph_nms is None, "precision": options.precision}
@@ -147,20 +144,3 @@ def _output_path(weights: Path, output: Path | None, format: str | None, precisi
     if export_format(output) not in ([format] if format else EXPORT_FORMATS):
         raise InputError(f"--output {output}: the name must end in .{format or ' or .'.join(EXPORT_FORMATS)}.")
     return output
-
-
-def _load_dataset(
-    values: dict[str, Any], checkpoint: "Checkpoint", weights: Path, precision: str
-) -> "ExportDataset | None":
-    """fp16 can do without a dataset, unless the user has named one."""
-    from efficientdet.exporters.accuracy import ExportDataset
-
-    try:
-        return ExportDataset.load(values, checkpoint, weights)
-    except InputError as error:
-        if values.keys() & {"data", "data_path"}:
-            raise
-        if precision == "int8":
-            raise InputError(f"int8 needs a dataset for calibration, so give --data. {error}") from error
-        log.warning("The export is not scored, because there is no dataset. Give --data for that. %s", error)
-        return None

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, Final
 
 from efficientdet.config.sizes import SIZES
+from efficientdet.errors import InputError
 
 Parser = Callable[[Any], Any]
 
@@ -43,6 +44,14 @@ _BINARY_OPERATORS: dict[type, Callable[[float, float], float]] = {
     ast.Pow: math.pow,  # Floats overflow immediately. Integers would try to compute 9 ** 9 ** 9.
 }
 _EXPECTED_ARITHMETIC = "expected numbers, lists and the operators + - * / **"
+
+
+def parse_value(name: str, value: object, parse: Parser) -> Any:
+    """Return `parse(value)`, or raise an InputError about the argument `name`."""
+    try:
+        return parse(value)
+    except ValueError as error:
+        raise InputError(f"{name} cannot be {value!r:.80}: {error}.") from None
 
 
 def text(value: Any) -> str:

@@ -21,10 +21,7 @@ SEARCH_FOLDERS = (Path("projects"), Path("configs"), BUILTIN_PROJECTS)
 
 def find_project(project: str | Path) -> Path:
     """Return the YAML file of `project`, which is a path or the name of a file in `SEARCH_FOLDERS`."""
-    try:
-        path = parsers.path(project)
-    except ValueError as error:
-        raise InputError(f"The project cannot be {str(project)!r}: {error}.") from None
+    path = parsers.parse_value("The project", str(project), parsers.path)
     candidates = [folder / f"{path}{suffix}" for folder in SEARCH_FOLDERS for suffix in (".yml", ".yaml", "")]
     if file := next(filter(os.path.isfile, [path, *candidates]), None):
         return file

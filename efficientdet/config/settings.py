@@ -362,10 +362,7 @@ def parse_settings(raw: Mapping[str, Any], source: str = "") -> dict[str, Any]:
             raise InputError(f"{prefix}unknown setting {key!r}. {_KEY_HINTS.get(key, hint)}")
         if _is_unset(key, raw_value):
             continue
-        try:
-            value = OPTIONS[key].parse(raw_value)
-        except ValueError as error:
-            raise InputError(f"{prefix}{typed_key} cannot be {raw_value!r:.80}: {error}.") from None
+        value = parsers.parse_value(f"{prefix}{typed_key}", raw_value, OPTIONS[key].parse)
         if parsed.setdefault(key, value) != value:
             spellings = " and ".join(str(name) for name in raw if canonical_key(name) == key)
             raise InputError(f"{prefix}{key} is given twice with different values, as {spellings}. Keep one.")

@@ -3,16 +3,17 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
-from efficientdet.common.console import Progress
+from efficientdet.common.console import Progress, log
 from efficientdet.config.settings import Settings
 from efficientdet.data.index.build import load_dataset
 from efficientdet.data.index.dataset_index import DatasetIndex
 from efficientdet.data.transforms import Resizer
+from efficientdet.errors import InputError
 from efficientdet.evaluation.eval_loop import ClassMapping, inference_on_dataset, map_classes
 from efficientdet.evaluation.metrics import evaluate
 from efficientdet.evaluation.stored_dataset import names_dataset, with_stored_dataset
@@ -27,15 +28,6 @@ NUM_CALIBRATION_IMAGES = 128
 _LATENCY_STEPS = 10
 
 
-class Measurement(NamedTuple):
-    """How one model does on the validation split. The fields are keys of `export --json`."""
-
-    AP: float
-    AP50: float
-    megabytes: float
-    milliseconds: float  # per image or tile on the CPU, from pixels to boxes
-
-
 @dataclass(frozen=True, eq=False)
 class ExportDataset:
     """The training and the validation split for the model `spec`."""
@@ -43,17 +35,6 @@ class ExportDataset:
     spec: ModelSpec
     index: DatasetIndex
     mapping: ClassMapping  # from the model's classes to the validation split
-
-    @classmethod
-    def load(cls, values: dict[str, Any], checkpoint: Checkpoint, weights: Path) -> "ExportDataset":
-        """Load the dataset that the settings `values` name, or else the one that trained `checkpoint` at `weights`."""
-        strict_class_map = "class_map" in values  # The checkpoint's may name classes that other data lacks.
-        values = with_stored_dataset(values, checkpoint.settings, weights, names_dataset(values))
-        index = load_dataset(Settings(**values), strict_class_map=strict_class_map)
-        had_obj_list = bool(checkpoint.settings.get("obj_list"))
-        return cls(
-            checkpoint.spec, index, map_classes(checkpoint.spec, index.splits["val"], index.classes, had_obj_list)
-        )
 
     def calibration_batches(self, image_size: tuple[int, int]) -> Iterator[torch.Tensor]:
         """Yield random training images or tiles, letterboxed to `image_size`, each as a (1, H, W, 3) uint8 tensor."""
@@ -68,7 +49,7 @@ class ExportDataset:
                     yield torch.from_numpy(resizer.letterbox(tile))[None]
                 progress.advance()
 
-    def measure(self, backend: Backend, num_bytes: int, agnostic_nms: bool) -> Measurement:
+    def measure(self, backend: Backend, num_bytes: int, agnostic_nms: bool) -> dict[str, float]:
         """Score and time `backend`, whose model has `num_bytes`. `agnostic_nms` is on if the export has it built in."""
         batch_size = backend.batch_size or 1
         pipeline = Pipeline(backend, batch_size=batch_size, agnostic_nms=agnostic_nms)
@@ -77,4 +58,34 @@ class ExportDataset:
         metrics = evaluate(split, self.mapping.classes, results, pipeline.max_detections(split.sizes)).metrics
         image = split.read(0, self.spec.levels)[: self.spec.tile, : self.spec.tile]
         latency = measure_latency(backend, image, _LATENCY_STEPS, batch_size)
-        return Measurement(metrics["AP"] or 0.0, metrics["AP50"] or 0.0, num_bytes / 1e6, latency.total_ms)
+        return {
+            "AP": metrics["AP"] or 0.0,
+            "AP50": metrics["AP50"] or 0.0,
+            "megabytes": num_bytes / 1e6,
+            "milliseconds": latency.total_ms,  # per image or tile on the CPU, from pixels to boxes
+        }
+
+
+def load_export_dataset(
+    values: dict[str, Any], checkpoint: Checkpoint, weights: Path, precision: str
+) -> ExportDataset | None:
+    """Load the dataset that the settings `values` name, or else the one that trained `checkpoint` at `weights`.
+
+    The `precision` fp32 needs none. fp16 can do without one, unless the user has named it.
+    """
+    if precision == "fp32":
+        return None
+    settings = Settings(**with_stored_dataset(values, checkpoint.settings, weights, names_dataset(values)))
+    had_obj_list = bool(checkpoint.settings.get("obj_list"))
+    try:
+        # The checkpoint's class_map may name classes that other data lacks.
+        index = load_dataset(settings, strict_class_map="class_map" in values)
+        mapping = map_classes(checkpoint.spec, index.splits["val"], index.classes, had_obj_list)
+    except InputError as error:
+        if values.keys() & {"data", "data_path"}:
+            raise
+        if precision == "int8":
+            raise InputError(f"int8 needs a dataset for calibration, so give --data. {error}") from error
+        log.warning("The export is not scored, because there is no dataset. Give --data for that. %s", error)
+        return None
+    return ExportDataset(checkpoint.spec, index, mapping)

@@ -37,7 +37,7 @@ def export(network: EfficientDet, path: Path, options: ExportOptions, dataset: E
 
     Returns:
         How the export compares with the model, as keys of `export --json`: the fields of `ExportDifference` for fp32,
-        and otherwise a `Measurement` of "checkpoint" and of "export", if there is a dataset.
+        and otherwise the measurements of "checkpoint" and of "export", if there is a dataset.
     """
     make_folder(path.parent)
     remove_leftovers([path, metadata_path(path)])
@@ -66,7 +66,7 @@ def export(network: EfficientDet, path: Path, options: ExportOptions, dataset: E
         agnostic_nms = options.graph_nms == "agnostic"
         num_bytes = sum(tensor.nbytes for tensor in network.state_dict().values())
         models = {"checkpoint": (TorchBackend(network), num_bytes), "export": (backend, len(content))}
-        comparison = {name: dataset.measure(*model, agnostic_nms)._asdict() for name, model in models.items()}
+        comparison = {name: dataset.measure(*model, agnostic_nms) for name, model in models.items()}
         _warn_of_loss(comparison["checkpoint"]["AP"] - comparison["export"]["AP"], options.precision)
     with report_write_errors(path), atomic_write(path) as file:
         file.write(content)

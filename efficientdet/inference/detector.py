@@ -11,6 +11,7 @@ import torch
 
 from efficientdet.common.console import format_list
 from efficientdet.config import parsers
+from efficientdet.config.parsers import parse_value
 from efficientdet.config.project import load_settings
 from efficientdet.config.settings import DEFAULTS, OPTIONS
 from efficientdet.errors import InputError
@@ -141,7 +142,7 @@ class Detector:
             batch: An alias of `batch_size`.
         """
         pipeline = self._pipeline(threshold, tile, batch_size, conf, batch)
-        parsed: Any = _parse("source", source, parse_source) if isinstance(source, str) else source
+        parsed: Any = parse_value("source", source, parse_source) if isinstance(source, str) else source
         is_live = isinstance(parsed, LiveSource)
         if is_live or pipeline.batch_size == 1:  # A frame must not wait for later ones, which have not arrived yet.
             pipeline = replace(pipeline, batch_size=1, num_workers=0)
@@ -157,9 +158,9 @@ class Detector:
         batch_size = _resolve_alias("batch_size", batch_size, "batch", batch, OPTIONS["batch_size"].parse)
         return Pipeline(
             self._backend,
-            _parse("threshold", self.threshold if threshold is None else threshold, parsers.number(0, 1)),
-            None if tile is None else _parse("tile", tile, parsers.tile),
-            _parse("batch_size", batch_size, OPTIONS["batch_size"].parse),
+            parse_value("threshold", self.threshold if threshold is None else threshold, parsers.number(0, 1)),
+            None if tile is None else parse_value("tile", tile, parsers.tile),
+            parse_value("batch_size", batch_size, OPTIONS["batch_size"].parse),
             agnostic_nms=self._backend.spec.agnostic_nms,
         )
 
@@ -200,7 +201,7 @@ def load(
     """
     if not isinstance(weights, str | os.PathLike):
         raise InputError(f"weights cannot be a {type(weights).__name__}: give a checkpoint's path, such as run.best.")
-    half_precision = None if half is None else "fp16" if _parse("half", half, parsers.boolean) else "fp32"
+    half_precision = None if half is None else "fp16" if parse_value("half", half, parsers.boolean) else "fp32"
     flags = {
         "device": device,
         "precision": _resolve_alias("precision", precision, "half", half_precision, OPTIONS["precision"].parse),
@@ -211,9 +212,9 @@ def load(
         "compound_coef": compound_coef,
     }
     if agnostic_nms is not None:
-        agnostic_nms = _parse("agnostic_nms", agnostic_nms, parsers.boolean)
+        agnostic_nms = parse_value("agnostic_nms", agnostic_nms, parsers.boolean)
     loader = ModelLoader.create(load_settings(project, flags), flags, agnostic_nms)
-    path = resolve_model_path(_parse("weights", os.fspath(weights), parsers.path))
+    path = resolve_model_path(parse_value("weights", os.fspath(weights), parsers.path))
     return Detector(loader.build_backend(path, loader.load_checkpoint(path)))
 
 
@@ -254,14 +255,7 @@ def _resolve_alias(name: str, value: Any, alias: str, alias_value: Any, parser: 
     """Return the value of an argument that has two names. If both are given, they must agree."""
     if alias_value is None:
         return value
-    parsed = _parse(alias, alias_value, parser)
-    if not isinstance(value, _DefaultInt | _DefaultStr | None) and _parse(name, value, parser) != parsed:
+    parsed = parse_value(alias, alias_value, parser)
+    if not isinstance(value, _DefaultInt | _DefaultStr | None) and parse_value(name, value, parser) != parsed:
         raise InputError(f"{alias} sets {name} to {alias_value!r}, but {name}={value!r} is given too. Give only one.")
     return parsed
-
-
-def _parse(name: str, value: object, parser: parsers.Parser) -> Any:
-    try:
-        return parser(value)
-    except ValueError as error:
-        raise InputError(f"{name} cannot be {value!r:.80}: {error}.") from None

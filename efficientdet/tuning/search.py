@@ -79,7 +79,6 @@ def search(request: TrainRequest, options: SearchOptions) -> dict[str, Any]:
         TrainingError: Every trial failed, or the search's files could not be written.
         Interrupted: A signal stopped the search. It was saved first.
     """
-    check_resources(options, request.settings)
     with ExitStack() as stack:
         state = open_search(request, options.trials, stack, options.gpus_per_trial)
         resume_command = format_command("tune", "--resume", state.folder, *options.resume_flags())

@@ -128,10 +128,7 @@ def _parse_range(key: str, raw: dict[str, Any], location: str) -> Range:
     low, high = _parse_value(key, raw["low"], location), _parse_value(key, raw["high"], location)
     if not is_number(low):
         raise InputError(f"{location}: {key} is not one number, so it has no range. List its choices in [brackets].")
-    try:
-        log = parsers.boolean(raw.get("log", False))
-    except ValueError as error:
-        raise InputError(f"{location}: {key}: log cannot be {repr(raw['log'])[:80]}: {error}.") from None
+    log = parsers.parse_value(f"{location}: {key}: log", raw.get("log", False), parsers.boolean)
     if low >= high:
         raise InputError(f"{location}: {key} goes from {low:g} to {high:g}. Make low less than high.")
     if log and low <= 0:
