@@ -178,10 +178,19 @@ def _find_caption_box(
     lefts = np.clip([box[0], box[2] - width], 0, max(0, image.width - width))
     tops = [top for top in (box[1] - height, box[1], box[3]) if 0 <= top <= image.height - height]
     candidates = np.array([(left, top, left + width, top + height) for left in lefts for top in tops]).reshape(-1, 4)
-    objects = objects[(objects[:, 3] > box[1] - height) & (objects[:, 1] < box[3] + height)]
+    # Captions never overlap, so their number is limited. Checking them first keeps a crowded image from taking long.
+    occupied = _in_rows(occupied, box[1] - height, box[3] + height)
+    candidates = candidates[~_intersections(candidates, occupied).any(axis=1)]
+    if not len(candidates):
+        return None
+    objects = _in_rows(objects, box[1] - height, box[3] + height)
     max_hidden = _MAX_HIDDEN_FRACTION * (objects[:, 2:] - objects[:, :2]).clip(0).prod(axis=1)
-    hides = _intersections(candidates, occupied).any(axis=1) | (_intersections(candidates, objects) > max_hidden).any(1)
+    hides = (_intersections(candidates, objects) > max_hidden).any(axis=1)
     return None if hides.all() else candidates[hides.argmin()]
+
+
+def _in_rows(boxes: np.ndarray, top: float, bottom: float) -> np.ndarray:
+    return boxes[(boxes[:, 3] > top) & (boxes[:, 1] < bottom)]
 
 
 def _intersections(first: np.ndarray, second: np.ndarray) -> np.ndarray:

@@ -1,15 +1,15 @@
 """Tiled inference: splitting a large image into overlapping tiles, and merging their detections."""
 
 import math
-from collections.abc import Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-import torch
-from torchvision.ops import batched_nms
 
 from efficientdet.inference.backends import ImageDetections
+from efficientdet.model.nms import sorted_nms
 
 # These three are fractions of the tile size.
 MIN_OVERLAP = 0.25  # Any smaller object is entirely inside at least one tile.
@@ -67,13 +67,41 @@ def merge_tiles(windows: np.ndarray, detections: Sequence[ImageDetections], nms_
     too_small = (window_idx == 0) & ((boxes[:, 2:] - boxes[:, :2]).max(axis=1) < MIN_FULL_IMAGE_BOX * tile)
     keep = ~too_small & ~_covered_by_neighbor(boxes, truncated, windows, box_windows, BORDER_MARGIN * tile)
 
-    merger = _FragmentMerger(boxes, scores, labels, box_windows, truncated, keep)
+    grid = _TileGrid(windows, np.split(np.arange(len(boxes)), np.searchsorted(window_idx, range(1, len(windows)))))
+    merger = _FragmentMerger(boxes, scores, labels, box_windows, truncated, keep, grid)
     for fragment in sorted(np.flatnonzero(keep & truncated.any(axis=1)).tolist(), key=lambda index: -scores[index]):
         merger.merge(fragment)
-    merged = ImageDetections(boxes.astype(np.float32), scores, labels).select(keep)
-    # torchvision separates the classes by offsetting their boxes, which needs float64 on a large image.
-    nms_inputs = map(torch.from_numpy, (boxes[keep], scores[keep].astype(float), labels[keep]))
-    return merged.select(batched_nms(*nms_inputs, nms_threshold).numpy())
+    order = np.flatnonzero(keep)[np.argsort(-scores[keep], kind="stable")]
+    order = order[sorted_nms(boxes[order], labels[order], nms_threshold)]  # in float64, which a large image needs
+    return ImageDetections(boxes.astype(np.float32), scores, labels).select(order)
+
+
+class _TileGrid:
+    """Lists the boxes of each tile, so that a fragment is compared only with those around it.
+
+    Args:
+        windows: (N, 4) from `tile_windows`.
+        members: The indices of the boxes that each window has detected.
+    """
+
+    def __init__(self, windows: np.ndarray, members: list[np.ndarray]) -> None:
+        self._lefts, self._tops, self._rights, self._bottoms = (np.unique(side).tolist() for side in windows[1:].T)
+        self._of_full_image, *self._of_tile = members
+
+    def around(self, box: np.ndarray) -> np.ndarray:
+        """Return the boxes of the windows that the (4,) xyxy `box` reaches into. A joined box may be repeated."""
+        return np.concatenate([self._of_full_image, *(self._of_tile[tile] for tile in self._tiles_under(box))])
+
+    def add(self, index: int, box: np.ndarray) -> None:
+        """List the box `index` in every tile under `box`, to which it has grown."""
+        for tile in self._tiles_under(box):
+            self._of_tile[tile] = np.append(self._of_tile[tile], index)
+
+    def _tiles_under(self, box: np.ndarray) -> Iterator[int]:
+        left, top, right, bottom = box.tolist()
+        rows = range(bisect_left(self._bottoms, top), bisect_right(self._tops, bottom))
+        columns = range(bisect_left(self._rights, left), bisect_right(self._lefts, right))
+        return (row * len(self._lefts) + column for row in rows for column in columns)
 
 
 @dataclass
@@ -86,9 +114,11 @@ class _FragmentMerger:
     windows: np.ndarray  # (K, 4) xyxy: the region in which each box was detected
     truncated: np.ndarray  # (K, 4) bool: the sides that lie on an inner tile border
     keep: np.ndarray  # (K,) bool
+    grid: _TileGrid
 
     def merge(self, fragment: int) -> None:
         """Extend a truncated box with its continuations, or drop it for a complete box of the same object."""
+        has_grown = False
         while self.keep[fragment] and (other := self._find_continuation(fragment)) is not None:
             self.scores[[fragment, other]] = self.scores[[fragment, other]].max()
             if self.truncated[other].any():
@@ -96,8 +126,11 @@ class _FragmentMerger:
                 for array in (self.boxes, self.windows, self.truncated):
                     array[fragment, sides] = array[other, sides]
                 self.keep[other] = False
+                has_grown = True
             else:
                 self.keep[fragment] = False
+        if has_grown and self.keep[fragment]:
+            self.grid.add(fragment, self.boxes[fragment])
 
     def _extendable_sides(self, fragment: int, others: int | np.ndarray) -> np.ndarray:
         """The truncated sides of `fragment` where the windows of `others` reach further."""
@@ -106,9 +139,10 @@ class _FragmentMerger:
     def _find_continuation(self, fragment: int) -> int | None:
         """The best box that can extend `fragment`, and that matches it in the region that both windows cover."""
         box = self.boxes[fragment]
-        left, top, right, bottom = self.boxes.T
-        intersects = (left < box[2]) & (right > box[0]) & (top < box[3]) & (bottom > box[1])
-        others = np.flatnonzero(intersects & self.keep & (self.labels == self.labels[fragment]))
+        others = self.grid.around(box)
+        others = others[self.keep[others] & (self.labels[others] == self.labels[fragment])]
+        left, top, right, bottom = self.boxes[others].T
+        others = np.sort(others[(left < box[2]) & (right > box[0]) & (top < box[3]) & (bottom > box[1])])
         others = others[self._extendable_sides(fragment, others).any(axis=1)]
         clipped = _intersection(box, self.windows[others])
         clipped_others = _intersection(self.boxes[others], self.windows[fragment])

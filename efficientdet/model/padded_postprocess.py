@@ -1,5 +1,6 @@
 """NMS and box voting with fixed output shapes, in operations that can be exported. See also postprocess.py."""
 
+import math
 from typing import Any
 
 import torch
@@ -8,12 +9,15 @@ from torch import Tensor
 from torchvision.ops import nms
 
 from efficientdet.model.matcher import batched_gather
-from efficientdet.model.postprocess import MIN_SCORE, box_voting, fp16_safe_scale
+from efficientdet.model.postprocess import MIN_SCORE, box_voting, fp16_safe_scale, max_voters
 from efficientdet.model.spec import ModelSpec
 
 EXPORT_OUTPUTS = ("boxes", "scores", "labels", "count")
 RAW_EXPORT_OUTPUTS = ("boxes", "scores")  # of an export without NMS
 MAX_TOPK = 3839  # TensorRT refuses a TopK with a larger K.
+MAX_GRAPH_DETECTIONS = 10_000  # A graph has fixed shapes, so its box voting takes quadratic time.
+_VOTES_PER_PART = 2**21  # pairs of a detection and a voter
+_MAX_PARTS = 32
 
 
 def padded_detections(
@@ -34,7 +38,7 @@ def padded_detections(
         and the (N,) int64 number of detections.
     """
     kept_boxes, kept_scores, kept_labels = _suppress(boxes, scores, labels, len(spec.classes), spec, for_onnx)
-    kept_boxes = box_voting(kept_boxes, kept_labels, boxes, scores, labels, spec)
+    kept_boxes = _vote_in_parts(kept_boxes, kept_labels, boxes, scores, labels, spec)
     if agnostic_nms:
         kept_boxes, kept_scores, kept_labels = _suppress(kept_boxes, kept_scores, kept_labels, 1, spec, for_onnx)
     valid = kept_scores >= MIN_SCORE
@@ -55,6 +59,18 @@ def portable_topk(x: Tensor, k: int, sorted: bool = True) -> tuple[Tensor, Tenso
         rounds.append(x.topk(min(k - done, MAX_TOPK)))
     values, indices = zip(*rounds, strict=True)
     return torch.cat(values, 1), torch.cat(indices, 1)
+
+
+def _vote_in_parts(
+    kept_boxes: Tensor, kept_labels: Tensor, boxes: Tensor, scores: Tensor, labels: Tensor, spec: ModelSpec
+) -> Tensor:
+    """`box_voting` for a part of the (N, D) detections at a time, so that a runtime never holds all their IoUs."""
+    num_votes = kept_boxes.shape[1] * min(max_voters(spec), scores.shape[1])
+    num_parts = min(math.ceil(num_votes / _VOTES_PER_PART), _MAX_PARTS)
+    if num_parts == 1 or not spec.box_voting:
+        return box_voting(kept_boxes, kept_labels, boxes, scores, labels, spec)
+    parts = zip(kept_boxes.chunk(num_parts, 1), kept_labels.chunk(num_parts, 1), strict=True)
+    return torch.cat([box_voting(*part, boxes, scores, labels, spec) for part in parts], 1)
 
 
 def _suppress(

@@ -3,19 +3,23 @@
 import math
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from torchvision.ops import batched_nms, nms
+from torchvision.ops import nms
 
+from efficientdet.common.box_index import BoxIndex, box_areas, paired_intersections
 from efficientdet.model.anchors import decode_boxes
 from efficientdet.model.heads import HeadOutputs
 from efficientdet.model.matcher import batched_gather
+from efficientdet.model.nms import sorted_nms
 from efficientdet.model.spec import ModelSpec
 
 MIN_SCORE = 0.001
 VOTING_IOU = 0.6  # A candidate needs a higher IoU with a detection to vote on its box.
 _MAX_DETECTIONS_ON_GPU = 500  # The memory of NMS and of voting on a whole batch grows with the square of this.
+_MAX_DENSE_VOTES = 200_000  # With more pairs of a detection and a voter, the CPU looks up those that overlap.
 _VOTE_SCALE = 64  # keeps small weights from underflowing in fp16
 _OWN_VOTE = 1e-5 * _VOTE_SCALE  # A detection without voters keeps its box.
 
@@ -98,10 +102,8 @@ def box_voting(
     """
     if not spec.box_voting:
         return kept_boxes
-    num_voters = min(1000 + 2 * spec.max_detections, scores.shape[-1])
-    boxes, scores, labels = boxes[..., :num_voters, :], scores[..., :num_voters], labels[..., :num_voters]
-    vote_weight = (scores - scores[..., -1:] - MIN_SCORE).clamp(min=0)
-    vote_weight = vote_weight * _VOTE_SCALE * vote_weight
+    vote_weight = _vote_weights(scores, spec)
+    boxes, labels = boxes[..., : vote_weight.shape[-1], :], labels[..., : vote_weight.shape[-1]]
     scale = fp16_safe_scale(spec)
     left, top, right, bottom = (kept_boxes * scale)[..., None].unbind(-2)
     x1, y1, x2, y2 = (boxes * scale)[..., None, :, :].unbind(-1)
@@ -113,12 +115,46 @@ def box_voting(
     return (weights / total) @ boxes + (_OWN_VOTE / total) * kept_boxes
 
 
+def sparse_box_voting(
+    kept_boxes: Tensor, kept_labels: Tensor, boxes: Tensor, scores: Tensor, labels: Tensor, spec: ModelSpec
+) -> Tensor:
+    """Like `box_voting` for one image on the CPU. Its time and memory grow with the overlaps, not with D times T."""
+    if not spec.box_voting:
+        return kept_boxes
+    vote_weight = _vote_weights(scores, spec).numpy()
+    num_voters = np.count_nonzero(vote_weight)
+    kept, voters = kept_boxes.numpy(), boxes[:num_voters].numpy()
+    index = BoxIndex(voters, labels[:num_voters].numpy())
+    totals = np.full(len(kept), _OWN_VOTE)
+    sums = _OWN_VOTE * kept.T.astype(float)
+    for rows, voter_idx in index.candidates(kept, kept_labels.numpy(), VOTING_IOU):
+        first, second = kept.take(rows, 0), voters.take(voter_idx, 0)
+        inter = paired_intersections(first, second)
+        iou = inter / (box_areas(first) + box_areas(second) - inter).clip(1)
+        weights = (iou - VOTING_IOU).clip(0) * vote_weight[voter_idx].astype(float)
+        totals += np.bincount(rows, weights, len(kept))
+        sums += [np.bincount(rows, weights * coordinate, len(kept)) for coordinate in second.T]
+    return torch.from_numpy(np.ascontiguousarray((sums / totals).T, np.float32))
+
+
+def max_voters(spec: ModelSpec) -> int:
+    """Return how many of the best candidates of an image take part in box voting for `spec`."""
+    return 1000 + 2 * spec.max_detections
+
+
 def fp16_safe_scale(spec: ModelSpec) -> float:
     """Return a factor for the coordinates of `spec`'s input, after which the sum of two areas is finite in fp16.
 
     Some runtimes compute a whole export in fp16. The factor is a power of 2, so it causes no rounding.
     """
     return 2.0 ** math.floor(math.log2(128 / max(spec.image_size)))
+
+
+def _vote_weights(scores: Tensor, spec: ModelSpec) -> Tensor:
+    """The (..., V) weights of the voters, which are the first V of the candidates with these `scores`."""
+    scores = scores[..., : min(max_voters(spec), scores.shape[-1])]
+    margin = (scores - scores[..., -1:] - MIN_SCORE).clamp(min=0)
+    return margin * _VOTE_SCALE * margin
 
 
 def _image_detections(
@@ -128,8 +164,9 @@ def _image_detections(
     finite = boxes.isfinite().all(1) & scores.isfinite()
     boxes, scores, labels = boxes[finite], scores[finite], labels[finite]
     num_above = int((scores >= threshold).sum())
-    keep = _incremental_nms(boxes[:num_above], scores[:num_above], labels[:num_above], spec)
-    voted_boxes = box_voting(boxes[keep], labels[keep], boxes, scores, labels, spec)
+    keep = _incremental_nms(boxes[:num_above], labels[:num_above], spec)
+    vote = box_voting if len(keep) * max_voters(spec) <= _MAX_DENSE_VOTES else sparse_box_voting
+    voted_boxes = vote(boxes[keep], labels[keep], boxes, scores, labels, spec)
     return {"boxes": voted_boxes, "scores": scores[keep], "labels": labels[keep]}
 
 
@@ -150,14 +187,14 @@ def _batch_detections(
     return [{key: values[image, : len(keep)] for key, values in padded.items()} for image, keep in enumerate(kept)]
 
 
-def _incremental_nms(boxes: Tensor, scores: Tensor, labels: Tensor, spec: ModelSpec) -> Tensor:
+def _incremental_nms(boxes: Tensor, labels: Tensor, spec: ModelSpec) -> Tensor:
     """Return the (D,) indices that per-class NMS keeps, of one image's candidates in descending order of score.
 
-    NMS takes quadratic time, and a box never suppresses one with a higher score. So the best few are tried first.
+    A box never suppresses one with a higher score, so the best few are tried first.
     """
     count = 5 * spec.max_detections
     while True:
-        keep = batched_nms(boxes[:count], scores[:count], labels[:count], spec.nms_threshold)
+        keep = sorted_nms(boxes[:count].numpy(), labels[:count].numpy(), spec.nms_threshold, spec.max_detections)
         if len(keep) >= spec.max_detections or count >= len(boxes):
-            return keep.sort().values[: spec.max_detections]
+            return torch.from_numpy(keep)
         count *= 3

@@ -1,8 +1,11 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
 from efficientdet.inference.backends import ImageDetections
 from efficientdet.inference.tiling import MIN_OVERLAP, merge_tiles, tile_windows
+from efficientdet.model import nms
 
 
 def ideal_detections(windows, boxes, labels, rng, with_full_image=True):
@@ -70,3 +73,81 @@ def test_fragments_of_different_classes_are_not_joined():
     same = right._replace(labels=np.array([0]))
     assert merge_tiles(windows, [nothing, left, same], 0.5).boxes.tolist() == [[100, 50, 250, 90]]
     assert len(merge_tiles(windows, [nothing] * 3, 0.5).boxes) == 0
+
+
+def area(box):
+    return max(box[2] - box[0], 0) * max(box[3] - box[1], 0)
+
+
+def common(first, second):
+    return [*map(max, first[:2], second[:2]), *map(min, first[2:], second[2:])]
+
+
+def iou(first, second):
+    shared = area(common(first, second))
+    return shared and shared / (area(first) + area(second) - shared)
+
+
+def plain_merge(windows, detections, tile, nms_threshold):
+    """The rules of merging, in loops over all pairs. It returns the (box, score, label) of each result."""
+    whole, *tiles = windows.tolist()
+    margin = 0.02 * tile
+    found = []
+    for window, part in zip([whole, *tiles], detections, strict=True):
+        for box, score, label in zip(*(column.tolist() for column in part), strict=True):
+            box = [box[side] + window[side % 2] for side in range(4)]
+            cut = [abs(box[side] - window[side]) <= margin and window[side] != whole[side] for side in range(4)]
+            keep = window is not whole or max(box[2] - box[0], box[3] - box[1]) >= tile / 2
+            for axis in (0, 1):  # A neighbor that sees more of a cut box replaces it.
+                if cut[axis + 2]:
+                    keep &= box[axis] <= min(each[axis] for each in tiles if each[axis] > window[axis]) + 2 * margin
+                if cut[axis]:
+                    end = max(each[axis + 2] for each in tiles if each[axis] < window[axis])
+                    keep &= box[axis + 2] >= end - 2 * margin
+            if keep:
+                found.append(SimpleNamespace(box=box, score=score, label=label, window=[*window], cut=cut, keep=True))
+
+    def open_sides(fragment, other):
+        further = [(other.window[side] - fragment.window[side]) * (1 if side > 1 else -1) > 0 for side in range(4)]
+        return [side for side in range(4) if fragment.cut[side] and further[side]]
+
+    def continues(fragment, other):
+        if not (other.keep and other.label == fragment.label and area(common(fragment.box, other.box))):
+            return False
+        in_both = common(fragment.box, other.window), common(other.box, fragment.window)
+        return open_sides(fragment, other) and iou(*in_both) > 0.5
+
+    for fragment in sorted((each for each in found if any(each.cut)), key=lambda each: -each.score):
+        while fragment.keep and (others := [each for each in found if continues(fragment, each)]):
+            other = max(others, key=lambda each: each.score)
+            fragment.score = other.score = max(fragment.score, other.score)
+            if not any(other.cut):
+                fragment.keep = False
+                break
+            for side in open_sides(fragment, other):
+                for name in ("box", "window", "cut"):
+                    getattr(fragment, name)[side] = getattr(other, name)[side]
+            other.keep = False
+    kept = []
+    for each in sorted((each for each in found if each.keep), key=lambda each: -each.score):
+        if not any(other.label == each.label and iou(other.box, each.box) > nms_threshold for other in kept):
+            kept.append(each)
+    return [(np.float32(each.box).tolist(), each.score, each.label) for each in kept]
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_merging_equals_the_plain_rules_on_cluttered_scenes(seed, monkeypatch):
+    """Objects overlap and span many tiles, some windows miss them, and scores have ties."""
+    monkeypatch.setattr(nms, "MAX_UNINDEXED", (0, 10**6)[seed % 2])
+    monkeypatch.setattr(nms, "BLOCK_SIZE", 20)
+    rng = np.random.default_rng(seed)
+    size = rng.integers((210, 120), 1100)
+    sizes = np.exp(rng.uniform(2.3, 6.5, (70, 2)))
+    corners = rng.uniform(-sizes / 2, size - sizes / 2)
+    windows = tile_windows(*size, 200)
+    ideal = ideal_detections(windows, np.hstack([corners, corners + sizes]), rng.integers(0, 2, 70), rng)
+    detections = [
+        each._replace(scores=each.scores.round(2)).select(rng.random(len(each.scores)) < 0.85) for each in ideal
+    ]
+    merged = merge_tiles(windows, detections, 0.6)
+    assert list(zip(*(column.tolist() for column in merged), strict=True)) == plain_merge(windows, detections, 200, 0.6)

@@ -6,9 +6,9 @@ from torchvision.ops import nms
 
 from efficientdet.model.anchors import decode_boxes, encode_boxes
 from efficientdet.model.heads import HeadOutputs
-from efficientdet.model.postprocess import box_voting, postprocess
+from efficientdet.model.postprocess import box_voting, postprocess, sparse_box_voting, topk_candidates
 from efficientdet.model.spec import ModelSpec
-from tests.model.samples import STANDARD, grid_anchors, random_boxes
+from tests.model.samples import STANDARD, LargestTensor, grid_anchors, random_boxes
 
 SIZE = (64, 64)
 GRID_SIZES = ((8, 8), (4, 4), (2, 2), (1, 1), (1, 1))
@@ -103,3 +103,20 @@ def test_voting_changes_only_boxes_and_does_not_depend_on_the_threshold():
     (confident,) = postprocess(outputs, spec, 0.9)
     assert torch.equal(plain["scores"], voted["scores"]) and not torch.equal(plain["boxes"], voted["boxes"])
     torch.testing.assert_close(confident["boxes"], voted["boxes"][: len(confident["boxes"])])
+
+
+@pytest.mark.parametrize("scale", [1, 0.02])  # Boxes of less than a pixel have their own rule.
+def test_sparse_voting_equals_dense_voting(scale):
+    spec = replace(SPEC, box_voting=True, max_detections=400)
+    boxes, scores, labels = (each[0] for each in topk_candidates(random_outputs(1), spec))
+    arguments = scale * boxes[::5], labels[::5], scale * boxes, scores, labels, spec
+    dense = box_voting(*arguments)
+    assert not torch.allclose(dense, arguments[0], atol=0.01 * scale)
+    torch.testing.assert_close(sparse_box_voting(*arguments), dense, rtol=0, atol=1e-3 * scale)
+
+
+def test_a_high_limit_needs_no_matrix_of_all_detections_and_voters():
+    spec = replace(SPEC, box_voting=True, max_detections=4500, nms_threshold=0.9)
+    with LargestTensor() as largest:
+        (detections,) = postprocess(random_outputs(0), spec)
+    assert len(detections["scores"]) > 1500 and largest.numel < 100_000
