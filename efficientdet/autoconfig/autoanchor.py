@@ -15,6 +15,7 @@ GOOD_COVERAGE = 0.9
 _MIN_SCALE = 1.0  # Anchors that are narrower than their stride leave gaps between them.
 _FINEST_STRIDE = 8
 _MIN_GAIN_FOR_NEW_RATIOS = 0.1  # in coverage
+_MIN_RATIO_STEP = 1.5  # between aspect ratios. Equal anchors would learn the same, and cropping changes a box's shape.
 _MAX_SAMPLES = 4000
 
 
@@ -44,7 +45,8 @@ def fit_anchors(sizes: np.ndarray, spec: ModelSpec) -> AnchorSpec:
     small_side, median_side = np.quantile(np.sqrt(sizes.prod(1)), [0.3, 0.5])
     scale = math.floor(min(2 * small_side, 1.25 * median_side) / _FINEST_STRIDE * 10) / 10
     scaled = replace(spec.anchors, scale=min(max(scale, _MIN_SCALE), spec.anchors.scale))
-    width_factors = np.sqrt(np.quantile(sizes[:, 0] / sizes[:, 1], [0.5, 0.9, 0.1]))
+    median, wide, tall = np.quantile(sizes[:, 0] / sizes[:, 1], [0.5, 0.9, 0.1])
+    width_factors = np.sqrt([median, max(wide, median * _MIN_RATIO_STEP), min(tall, median / _MIN_RATIO_STEP)])
     reshaped = replace(scaled, ratios=tuple((round(float(w), 3), round(float(1 / w), 3)) for w in width_factors))
     scaled_coverage, reshaped_coverage = (coverage(sizes, replace(spec, anchors=each)) for each in (scaled, reshaped))
     if reshaped_coverage > scaled_coverage + _MIN_GAIN_FOR_NEW_RATIOS:

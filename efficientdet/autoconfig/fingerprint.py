@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from efficientdet.autoconfig.mirrored_classes import cached_mirrored_pairs
+from efficientdet.autoconfig.mirrored_classes import FlipEffects, cached_flip_effects
 from efficientdet.data.images.levels import Levels
 from efficientdet.data.index.dataset_index import DatasetIndex, Split
 
@@ -17,7 +17,7 @@ _MAX_OVERLAP_BOXES = 200  # of an image are compared with all its other boxes
 
 @dataclass(frozen=True, eq=False)
 class Fingerprint:
-    """Measures the boxes and the images of `split`. Only `mirrored_pairs` opens images."""
+    """Measures the boxes and the images of `split`. Only `flip_effects` opens images."""
 
     split: Split
     classes: tuple[str, ...] = ()
@@ -69,9 +69,9 @@ class Fingerprint:
         return float((num_shared / num_boxes.clip(1)).max())
 
     @cached_property
-    def mirrored_pairs(self) -> dict[str, list[list[int]]]:
-        """The pairs of labels that a `horizontal` and a `vertical` flip swap. It is cached on disk too."""
-        return cached_mirrored_pairs(self.split, self.levels, self.cache_dir)
+    def flip_effects(self) -> dict[str, FlipEffects]:
+        """What a `horizontal` and a `vertical` flip do to the classes. It is cached on disk too."""
+        return cached_flip_effects(self.split, self.levels, self.cache_dir)
 
 
 def max_boxes_per_window(split: Split, tile: int | None) -> int:

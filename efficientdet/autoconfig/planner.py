@@ -9,22 +9,22 @@ from typing import Any, NamedTuple
 
 from efficientdet.autoconfig.autoanchor import coverage, fit_anchors
 from efficientdet.autoconfig.fingerprint import Fingerprint
-from efficientdet.autoconfig.input_size import SMALL_SIDE, View, choose_tile, closer_view, without_padding
+from efficientdet.autoconfig.input_plan import GIVEN, choose_input
+from efficientdet.autoconfig.input_size import SMALL_SIDE, WARNING_SIDE, View, choose_view, closer_view, without_padding
 from efficientdet.autoconfig.mirrored_classes import FLIP_DIRECTIONS, left_right_classes
 from efficientdet.common.console import format_list, log, printable
 from efficientdet.config.parsers import AUTO
 from efficientdet.config.recipes import RECIPES, augmentation_params
 from efficientdet.config.settings import Settings
 from efficientdet.data.index.build import MAX_RECORDS_LOGGED
-from efficientdet.data.index.problems import Problem, ProblemList
+from efficientdet.data.index.problems import Problem, ProblemList, Severity
 from efficientdet.model.spec import ModelSpec
 
 NMS_THRESHOLD_WITH_VOTING = 0.6
 MAX_SECOND_LABELS = 0.02  # of any one class's boxes, so that a rare class that is a second label still counts
 MIN_ANCHOR_COVERAGE = 0.8
-_MIN_ZOOM_TO_WARN = 3  # Objects that need less are only named in the reason for the input size.
 _MIN_PADDING_TO_REPORT = 0.3  # more than 4:3 images have
-_GIVEN = "it was given"
+_MIN_ONE_WAY_CLASSES = 3  # and most of the classes. Two can face one way by chance, such as in a few video clips.
 
 
 class Decision(NamedTuple):
@@ -78,47 +78,46 @@ def follow_plan(fingerprint: Fingerprint, settings: Settings, spec: ModelSpec) -
     for line in filter(None, [*notable, plan.padding_advice]):
         log.info("%s", line)
     for problem in plan.problems:
-        log.warning("%s", problem.describe(MAX_RECORDS_LOGGED))
+        (log.info if problem.severity == "note" else log.warning)("%s", problem.describe(MAX_RECORDS_LOGGED))
     return plan.spec
+
+
+def with_planned_flip(fingerprint: Fingerprint, settings: Settings) -> Settings:
+    """Return `settings` without the preset's flip, if it falsifies classes of `fingerprint`. A given flip stays."""
+    is_open = settings.flip is None and RECIPES[settings.recipe].autoconfig and augmentation_params(settings)["flip"]
+    return replace(settings, flip=0.0) if is_open and describe_flip_harm(fingerprint, "flip") else settings
 
 
 def swapped_classes(fingerprint: Fingerprint, key: str) -> list[str]:
     """Return the names of the classes of `fingerprint` that swap in the flip of the setting `key`."""
-    pairs = [
-        [fingerprint.classes[label] for label in pair] for pair in fingerprint.mirrored_pairs[FLIP_DIRECTIONS[key]]
-    ]
+    swapped = fingerprint.flip_effects[FLIP_DIRECTIONS[key]].swapped
+    pairs = [[fingerprint.classes[label] for label in pair] for pair in swapped]
     named = left_right_classes(fingerprint.classes) if key == "flip" else []
     return [*map(" and ".join, pairs), *(name for name in named if not any(name in pair for pair in pairs))]
 
 
+def describe_flip_harm(fingerprint: Fingerprint, key: str) -> str | None:
+    """Say which classes of `fingerprint` the flip of the setting `key` falsifies. Return None if there are none."""
+    names = swapped_classes(fingerprint, key)
+    if names:
+        return f"some classes are mirror images of each other ({format_list(names)})"
+    _, one_way, num_measured = fingerprint.flip_effects[FLIP_DIRECTIONS[key]]
+    if len(one_way) >= max(_MIN_ONE_WAY_CLASSES, num_measured / 2):
+        names = [fingerprint.classes[label] for label in one_way]
+        return f"most classes differ by the way that they face, as text does ({format_list(names)})"
+    return None
+
+
 def _plan_input(plan: Plan) -> None:
-    settings = plan.settings
-    size, tile = plan.view
-    tile_reason = "the model's own" if settings.tile is None else _GIVEN
-    if settings.tile == AUTO:
-        tile = choose_tile(plan.fingerprint, max(size) if settings.image_size == AUTO else min(size))
-        tile_reason = "tiles would not show the objects much larger than whole images do"
-        if tile is not None:
-            tile_reason = "the largest in which the objects are not too small"
-    size_reason = "the model's own" if settings.image_size is None else _GIVEN
-    if settings.image_size == AUTO and _has_fixed_input_size(plan.spec):
-        size_reason = f"the backbone {plan.spec.backbone} has a fixed input size"
-    elif settings.image_size == AUTO:
-        size = without_padding(plan.fingerprint, View((max(size), max(size)), tile)).size
-        size_reason = "the model's resolution, in the shape of the images"
+    start = plan.view
+    (size, tile), size_reason, tile_reason = choose_input(plan.fingerprint, plan.settings, plan.spec)
     plan.spec = replace(plan.spec, image_size=size, tile=tile)
     side = plan.fingerprint.small_side(size, tile)
-    size_reason += f"; the small objects have {side:.3g} pixels"
-    if side < SMALL_SIDE:
-        size_reason += f", and {SMALL_SIDE} would be enough"
-    plan.decisions["image_size"] = Decision(list(size), "{}x{}".format(*size), size_reason, settings.image_size == AUTO)
-    plan.decisions["tile"] = Decision(tile, str(tile or "off"), tile_reason, settings.tile == AUTO)
-
-
-def _has_fixed_input_size(spec: ModelSpec) -> bool:
-    from efficientdet.model.backbone import pretrained_config  # It imports torch.
-
-    return getattr(pretrained_config(spec.backbone), "fixed_input_size", False)
+    if round(side) < SMALL_SIDE:
+        size_reason += f". The small objects have {side:.2g} pixels, and under {SMALL_SIDE} is too small to detect well"
+    plan.decisions["image_size"] = Decision(list(size), "{}x{}".format(*size), size_reason, size != start.size)
+    is_notable = tile != start.tile or plan.settings.tile == AUTO
+    plan.decisions["tile"] = Decision(tile, str(tile or "off"), tile_reason, is_notable)
 
 
 def _check_input(plan: Plan) -> None:
@@ -126,7 +125,7 @@ def _check_input(plan: Plan) -> None:
     side = plan.fingerprint.small_side(*view)
     tight_size = without_padding(plan.fingerprint, view).size
     padding = 1 - math.prod(tight_size) / math.prod(view.size)
-    if side * _MIN_ZOOM_TO_WARN < SMALL_SIDE:
+    if side < WARNING_SIDE or choose_view(plan.fingerprint, view) != view:
         message = "the small objects have {:.3g} pixels at the input size {}x{}, which is too small to detect well"
         closer = closer_view(plan.fingerprint, view)
         if closer is None:
@@ -136,7 +135,8 @@ def _check_input(plan: Plan) -> None:
         else:
             fix = "Train with --image_size {}x{}.".format(*closer.size)
         source = plan.fingerprint.split.source
-        plan.problems.append(Problem("small_boxes", "warning", source, message.format(side, *view.size), fix))
+        severity: Severity = "warning" if side < WARNING_SIDE else "note"
+        plan.problems.append(Problem("small_boxes", severity, source, message.format(side, *view.size), fix))
     elif padding >= _MIN_PADDING_TO_REPORT and plan.settings.image_size != AUTO:
         size = "{}x{}".format(*tight_size)
         flag = size if plan.settings.image_size else f"{AUTO} ({size})"  # `auto` would not keep the user's resolution.
@@ -153,7 +153,7 @@ def _plan_anchors(plan: Plan) -> None:
     fitted = fit_anchors(sizes, plan.spec)
     is_given = any([settings.anchor_scale, settings.anchors_scales, settings.anchors_ratios])
     can_improve = fitted != plan.spec.anchors
-    is_fitted = can_improve and RECIPES[settings.recipe].autoanchor and not is_given
+    is_fitted = can_improve and RECIPES[settings.recipe].autoconfig and not is_given
     reason = f"they cover {covered:.1%} of the boxes"
     if is_fitted:
         plan.spec = replace(plan.spec, anchors=fitted)
@@ -168,16 +168,20 @@ def _plan_anchors(plan: Plan) -> None:
 
 
 def _plan_flips(plan: Plan) -> None:
+    requested = augmentation_params(plan.settings)
+    planned = augmentation_params(with_planned_flip(plan.fingerprint, plan.settings))
     problems = ProblemList(plan.fingerprint.split.source)
     for key, direction in FLIP_DIRECTIONS.items():
-        probability = augmentation_params(plan.settings)[key]
-        names = swapped_classes(plan.fingerprint, key) if probability else []
-        reason = "from the augmentation preset" if getattr(plan.settings, key) is None else _GIVEN
-        if probability:
-            reason += f"; it swaps {format_list(names) or 'no classes'}"
-        message = f"some classes are mirror images of each other, so a {direction} flip gives them the wrong label"
-        problems.add("mirrored_classes", message, names, f"Train with --{key} 0.")
-        plan.decisions[key] = Decision(probability, f"{probability:g}", reason)
+        reason = "from the augmentation preset" if getattr(plan.settings, key) is None else GIVEN
+        is_turned_off = planned[key] != requested[key]
+        if is_turned_off:
+            reason = f"{describe_flip_harm(plan.fingerprint, key)}. --{key} {requested[key]:g} overrides this"
+        elif planned[key]:
+            names = swapped_classes(plan.fingerprint, key)
+            reason += f", and it swaps {format_list(names) or 'no classes'}"
+            message = f"some classes are mirror images of each other, so a {direction} flip gives them the wrong label"
+            problems.add("mirrored_classes", message, names, f"Train with --{key} 0.")
+        plan.decisions[key] = Decision(planned[key], f"{planned[key]:g}", reason, is_turned_off)
     plan.problems += problems
 
 

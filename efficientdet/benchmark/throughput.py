@@ -15,13 +15,12 @@ import numpy as np
 import torch
 
 from efficientdet.autoconfig.fingerprint import Fingerprint
-from efficientdet.autoconfig.planner import make_plan
+from efficientdet.autoconfig.input_plan import choose_input
 from efficientdet.common import device as devices
 from efficientdet.common.console import format_table, log
-from efficientdet.config.parsers import AUTO
 from efficientdet.config.recipes import apply_recipe
 from efficientdet.config.resolved_settings import ResolvedSettings
-from efficientdet.config.settings import AUTO_KEYS, Settings
+from efficientdet.config.settings import Settings
 from efficientdet.data.collate import Batch, collate, empty_batch
 from efficientdet.data.dataloader import BatchLoader, BatchRequest
 from efficientdet.data.index.build import load_dataset
@@ -62,11 +61,11 @@ def benchmark(settings: Settings, workload: Workload) -> dict[str, Any] | None:
     The results of the first part are repeated at the top level of the document.
     """
     device = settings.device_name
-    if settings.has_dataset and any(getattr(settings, key) == AUTO for key in AUTO_KEYS):
+    if settings.has_dataset:
         spec = ModelSpec.standard(settings.model_name, ()).with_overrides(settings)
         fingerprint = Fingerprint(load_dataset(settings).splits["train"])
-        spec = make_plan(fingerprint, replace(settings, flip=0, vertical_flip=0), spec).spec
-        settings = replace(settings, **{key: getattr(spec, key) for key in AUTO_KEYS})
+        view = choose_input(fingerprint, settings, spec).view
+        settings = replace(settings, image_size=view.size, tile=view.tile or 0)
     with ExitStack() as stack:
         step_only = workload.parts == ("step",)
         if step_only or not settings.has_dataset:

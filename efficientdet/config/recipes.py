@@ -52,7 +52,7 @@ class Recipe:
     coco_pretrained: bool  # whether `--pretrained auto` tries the COCO weights
     identity_init: bool  # whether a new BiFPN and new heads start close to the identity function
     clamp_fusion_weights: bool
-    autoanchor: bool
+    autoconfig: bool  # whether the planner may change the input, the anchors and the flip
     box_voting: bool
     num_epochs: Callable[[int, Origin], int]  # from the number of training images
     schedule: Callable[[Settings, int, Origin, float], ScheduleValues]  # from the training images and the epochs
@@ -99,7 +99,7 @@ DEFAULT = Recipe(
     coco_pretrained=True,
     identity_init=True,
     clamp_fusion_weights=True,
-    autoanchor=True,
+    autoconfig=True,
     box_voting=True,
     num_epochs=_default_num_epochs,
     schedule=_default_schedule,
@@ -117,7 +117,7 @@ PAPER = Recipe(
     coco_pretrained=False,
     identity_init=False,
     clamp_fusion_weights=False,
-    autoanchor=False,
+    autoconfig=False,
     box_voting=False,
     num_epochs=lambda num_images, origin: 300,
     schedule=_paper_schedule,

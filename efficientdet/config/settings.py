@@ -130,11 +130,11 @@ class Settings:
     image_size: tuple[int, int] | Literal["auto"] | None = _model(
         None, parsers.or_auto(parsers.image_size), "N|WxH|auto", "The input size (resolution) in pixels. Images are "
         "letterboxed: resized to fit, then padded. auto keeps the model's resolution, and takes the aspect ratio of "
-        "the dataset to avoid the padding.", unset="a square, from the model size")
+        "the dataset to avoid the padding.", unset="chosen from the model size and the dataset")
     tile: int | Literal["auto"] | None = _model(
         None, parsers.or_auto(parsers.tile), "N|auto", "Train on windows of N x N pixels of large images, and validate "
         "and predict with tiles of that size. auto chooses N from the box sizes, and 0 turns tiling off.",
-        unset="from the checkpoint, else 0")
+        unset="from the checkpoint; tiles if the objects need them and image_size is not given")
     pretrained: str = _model(
         "auto", ("auto", "coco", "imagenet", "none"), "", "The pretrained weights to start from. auto uses the first "
         "of these that is available, and none trains from scratch.")
@@ -203,7 +203,8 @@ class Settings:
         None, ("none", "light", "strong"), "", "The data augmentation preset. The other augmentation settings "
         "override it.")
     flip: float | None = _augment(
-        None, parsers.number(0, 1), "P", "The probability of a horizontal flip.", unset="from the preset")
+        None, parsers.number(0, 1), "P", "The probability of a horizontal flip.",
+        unset="from the preset, or 0 if a flip would falsify classes")
     vertical_flip: float | None = _augment(
         None, parsers.number(0, 1), "P", "The probability of a vertical flip.", unset="from the preset")
     scale_jitter: tuple[float, float] | None = _augment(

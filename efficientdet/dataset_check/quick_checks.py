@@ -1,18 +1,26 @@
-"""The check of the number of boxes in each class. It opens no image, so training runs it too."""
+"""The checks that open no image, and what a run says about its dataset before the first step."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 
+from efficientdet.common.console import log, printable
 from efficientdet.data.index.build import log_problems
 from efficientdet.data.index.dataset_index import DatasetIndex
 from efficientdet.data.index.problems import Problem, ProblemList
 
 MIN_BOXES_PER_CLASS = 10  # in the training split
+_IMPORTANT_NOTES = ("masked_class", "unmasked_class")  # They change what the model learns, and the user can choose.
 
 
 def log_quick_checks(index: DatasetIndex) -> None:
-    """Log the problems of `index`, with those of `check_class_counts`."""
-    log_problems(replace(index, problems=(*index.problems, *check_class_counts(index))))
+    """Log the problems of `index` and of `check_class_counts`. Routine notes share one line, so the rest stands out."""
+    problems = [*index.problems, *check_class_counts(index)]
+    routine = [each for each in problems if each.severity == "note" and each.kind not in _IMPORTANT_NOTES]
+    if len(routine) > 1:
+        messages = "; ".join(dict.fromkeys(each.message for each in routine))
+        log.info("%s", printable(f"Notes, which `efficientdet check` gives in full: {messages}."))
+        problems = [each for each in problems if each not in routine]
+    log_problems(replace(index, problems=tuple(problems)))
 
 
 def check_class_counts(index: DatasetIndex) -> Iterator[Problem]:

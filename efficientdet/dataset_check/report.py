@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from efficientdet.autoconfig.autoanchor import COVERAGE_IOU, best_ious
+from efficientdet.autoconfig.planner import with_planned_flip
 from efficientdet.common import html
 from efficientdet.common.drawing import class_color, draw_view
 from efficientdet.config.recipes import augmentation_params
@@ -77,6 +78,7 @@ def write_report(path: Path, summary: DatasetSummary, settings: Settings) -> Non
         _samples_section(f"Images of {name}", _original_samples(index, split), index.classes)
         for name, split in index.splits.items()
     ]
+    settings = with_planned_flip(summary.plan.fingerprint, settings)
     params = augmentation_params(settings, index.splits["train"].mosaic_fraction(spec.image_size, spec.tile))
     if augmenter := build_augmenter(params, spec.image_size, spec.mean):
         resizer = Resizer(spec.image_size, spec.mean)

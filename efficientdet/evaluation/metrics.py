@@ -10,6 +10,7 @@ from efficientdet.data.index.dataset_index import Split
 from efficientdet.evaluation import bootstrap
 from efficientdet.evaluation.error_analysis import ERROR_TYPES, ErrorAnalysis
 from efficientdet.evaluation.fast_coco_eval import Matches, accumulate, best_operating_point, match
+from efficientdet.evaluation.masked_classes import count_masked
 from efficientdet.evaluation.results import Results
 
 Metrics = dict[str, Any]  # the content of metrics.json
@@ -82,6 +83,7 @@ def evaluate(split: Split, classes: Sequence[str], results: Results, max_detecti
             }
             for label, name in enumerate(classes)
         },
+        "masked_classes": count_masked(split, classes, results, threshold),
         "errors": {
             error_type: {
                 "AP50_lost": analysis.ap50_lost(error_type),
@@ -117,13 +119,19 @@ def class_table(metrics: Metrics) -> list[list[str]]:
     # For each class: the true positives, the detections and the ground-truth boxes.
     counts = np.stack([matrix.diagonal(), matrix.sum(axis=0), matrix.sum(axis=1)], axis=1)[:-1]
     rows = [["Class", "Boxes", "Precision", "Recall", "mAP50", "mAP50-95"]]
+    classes = [(class_title(metrics, name), values) for name, values in metrics["per_class"].items()]
     for (name, values), (num_tp, num_detections, num_gt) in zip(
-        [("all", metrics), *metrics["per_class"].items()], [counts.sum(axis=0), *counts], strict=True
+        [("all", metrics), *classes], [counts.sum(axis=0), *counts], strict=True
     ):
         precision = num_tp / num_detections if num_detections else None
         recall = num_tp / num_gt if num_gt else None
         rows.append([name, f"{num_gt:,}", *map(format_metric, (precision, recall, values["AP50"], values["AP"]))])
     return rows
+
+
+def class_title(metrics: Metrics, name: str) -> str:
+    """Return the class `name` for a table. It is marked if its scores in `metrics` come from only some images."""
+    return f"{name} (masked)" if name in metrics["masked_classes"] else name
 
 
 def format_metric(value: float | None) -> str:

@@ -76,9 +76,10 @@ class ModelLoader:
         if checkpoint is not None:
             if precision == "auto":
                 precision = devices.fastest_precision(device, device.type == "cpu" and kernels.available())
-            if self.tta and checkpoint.settings.get("flip") == 0:
-                log.warning("This model was trained without flips, so --tta may make it worse.")
-            return (FlipTTABackend if self.tta else TorchBackend)(self.build_network(checkpoint), device, precision)
+            tta = self.tta and checkpoint.settings.get("flip") != 0
+            if self.tta and not tta:
+                log.warning("--tta is ignored: this model was trained without flips, which may change its classes.")
+            return (FlipTTABackend if tta else TorchBackend)(self.build_network(checkpoint), device, precision)
         if self.tta:
             raise InputError(f"{path}: --tta needs a checkpoint, and this is an exported model.")
         try:

@@ -161,6 +161,7 @@ def require_cache_for_tiles(caches: Sequence[ImageCache], modes: Sequence[str], 
         fix = "Leave out --cache none."
         if settings.cache != "none":
             fix = f"{settings.cache_dir} has too little space. Free some, or choose another disk with --cache_dir."
+            fix += " --tile 0 trains on whole images."
         raise InputError(f"--tile needs a cache of {size}, so that a large image is not decoded for each window. {fix}")
 
 

@@ -33,3 +33,12 @@ def test_bad_anchors_are_fitted_and_stay_nine(sizes):
     assert coverage(sizes, SPEC) < 0.7 < 0.9 < coverage(sizes, replace(SPEC, anchors=fitted))
     assert fitted.per_cell == 9 and fitted == fit_anchors(sizes[::-1], SPEC)
     assert fit_anchors(sizes, replace(SPEC, anchors=fitted)) == fitted
+
+
+@pytest.mark.parametrize("size", [(200, 10), (10, 200)])
+def test_boxes_of_one_shape_get_that_ratio_and_two_others(size):
+    sizes = boxes(*size, spread=0)
+    fitted = fit_anchors(sizes, SPEC)
+    narrow, middle, wide = sorted(width / height for width, height in fitted.ratios)
+    assert middle == pytest.approx(size[0] / size[1], rel=0.01) and min(wide / middle, middle / narrow) > 1.4
+    assert coverage(sizes, replace(SPEC, anchors=fitted)) == 1

@@ -30,9 +30,11 @@ def split_of(few_shapes):
     return make
 
 
-def plan_for(split, **flags):
+def plan_for(split, checkpoint=None, **flags):
+    """`checkpoint` has the input size and the tile size of the model that the run starts from."""
     settings = Settings(**parse_settings({"flip": 0, **flags}))  # The split has no images to look for mirrors in.
-    return make_plan(Fingerprint(split), settings, ModelSpec.standard(settings.model, "abc").with_overrides(settings))
+    spec = replace(ModelSpec.standard(settings.model, "abc"), **checkpoint or {})
+    return make_plan(Fingerprint(split), settings, spec.with_overrides(settings))
 
 
 def fit(split, **flags):
@@ -52,22 +54,25 @@ def fit(split, **flags):
         ([(2000, 1)], "d0", (512, 32)),
     ],
 )
-def test_auto_drops_the_padding_and_keeps_the_resolution(split_of, sizes, model, expected):
-    spec, problems = fit(split_of(sizes), model=model, image_size="Auto")
-    assert (spec.image_size, problems) == (expected, [])
+def test_the_plan_drops_the_padding_and_keeps_the_resolution(split_of, sizes, model, expected):
+    for flags in ({}, {"image_size": "Auto"}):
+        spec, problems = fit(split_of(sizes), model=model, **flags)
+        assert (spec.image_size, spec.tile, problems) == (expected, None, [])
 
 
-def test_the_default_stays_square_and_padding_is_reported_with_a_flag_that_keeps_the_resolution(split_of):
+def test_the_padding_of_a_fixed_size_is_reported_with_a_flag_that_keeps_the_resolution(split_of):
     wide = split_of([(1920, 1080)])
 
     def advice(split, **flags):
         return plan_for(split, **flags).padding_advice
 
-    spec, problems = fit(wide)
+    spec, problems = fit(wide, recipe="paper", anchor_scale=2)
     assert (spec.image_size, problems) == ((512, 512), [])
-    assert advice(wide).startswith("44% of the input is padding. A new run with --image_size auto (512x288) ")
+    assert advice(wide, recipe="paper").startswith(
+        "44% of the input is padding. A new run with --image_size auto (512x288) "
+    )
     assert "--image_size 1024x576 " in advice(wide, image_size=1024)
-    assert advice(wide, image_size="1024x576") is advice(split_of([(640, 480)])) is None
+    assert advice(wide, image_size="1024x576") is advice(wide) is advice(split_of([(640, 480)]), image_size=512) is None
 
 
 def test_the_size_for_small_boxes_has_no_padding_and_solves_the_problem(split_of):
@@ -113,13 +118,71 @@ def test_a_rare_class_counts_for_the_tile_but_a_single_box_does_not(split_of):
     assert (tile_with(10), tile_with(1)) == (640, 3200)
 
 
-@pytest.mark.parametrize(("side", "flags"), [(16, {}), (16, {"tile": 7000}), (70, {})])
+@pytest.mark.parametrize(("side", "flags"), [(16, {"image_size": 512}), (16, {"tile": 7000}), (70, {"tile": 0})])
 def test_tiles_are_recommended_for_huge_images(split_of, side, flags):
     split = split_of([(8000, 6000)], [side])
     (problem,) = fit(split, **flags)[1]
-    spec, problems = fit(split, tile="auto")
+    spec, problems = fit(split, tile="auto", image_size="{}x{}".format(*fit(split, **flags)[0].image_size))
     assert (problem.kind, problem.fix, problems) == (
         "small_boxes",
         f"Train with --tile auto, which is --tile {spec.tile} here.",
         [],
     )
+
+
+SHEETS = ((2560, 1920), 43)
+
+
+@pytest.mark.parametrize(
+    ("data", "flags", "expected"),
+    [
+        (SHEETS, {}, ((512, 512), 1376)),
+        (SHEETS, {"model": "lite0"}, ((320, 320), 864)),
+        (((640, 512), 20), {"model": "lite0"}, ((512, 416), None)),
+        (((640, 480), 4), {"model": "lite0"}, ((640, 480), None)),  # The images are not enlarged.
+        (((640, 480), 4), {}, ((512, 384), None)),  # Shrinking is not the cause.
+        (((2560, 1920), 60), {}, ((512, 384), None)),  # The gain would be small.
+        (SHEETS, {"image_size": 512}, ((512, 512), None)),
+        (SHEETS, {"image_size": "auto"}, ((512, 384), None)),
+        (SHEETS, {"tile": 0}, ((512, 384), None)),
+        (SHEETS, {"tile": 2000}, ((512, 512), 2000)),
+        (SHEETS, {"cache": "none"}, ((512, 384), None)),
+        (SHEETS, {"recipe": "paper"}, ((512, 512), None)),
+    ],
+)
+def test_objects_that_shrinking_would_destroy_get_a_larger_input_or_tiles_unless_a_flag_decides(
+    split_of, data, flags, expected
+):
+    size, side = data
+    assert plan_for(split_of([size], [side]), **flags).view == expected
+
+
+@pytest.mark.parametrize(
+    ("data", "size", "tile", "expected"),
+    [
+        (((640, 480), 100), (512, 512), None, ((512, 384), None)),
+        (((640, 480), 100), (512, 288), None, ((512, 288), None)),
+        (((480, 640), 100), (512, 288), None, ((384, 512), None)),
+        (((640, 480), 20), (256, 256), None, ((256, 256), None)),
+        (((640, 480), 10), (256, 256), None, ((640, 480), None)),
+        (SHEETS, (512, 384), None, ((512, 512), 1376)),
+        (SHEETS, (512, 512), 2000, ((512, 512), 2000)),
+    ],
+)
+def test_fine_tuning_keeps_a_chosen_input_while_the_new_images_suit_it(split_of, data, size, tile, expected):
+    assert plan_for(split_of([data[0]], [data[1]]), {"image_size": size, "tile": tile}).view == expected
+
+
+@pytest.mark.parametrize(
+    ("size", "side", "key", "cost", "flag"),
+    [
+        ((1920, 1080), 100, "image_size", "0.56", {"image_size": "512x512"}),
+        ((768, 768), 10, "image_size", "2.2", {"image_size": "512x512"}),
+        ((2048, 2048), 16, "tile", "16.0", {"tile": 0}),
+    ],
+)
+def test_the_plan_states_its_cost_and_a_flag_that_undoes_it(split_of, size, side, key, cost, flag):
+    split = split_of([size], [side])
+    decision = plan_for(split).decisions[key]
+    assert decision.is_notable and f"about {cost} times as long, and --{key} {flag[key]} overrides" in decision.reason
+    assert plan_for(split, **flag).view == ((512, 512), None)

@@ -87,10 +87,10 @@ def test_inference_flags_without_weights_get_a_warning(tmp_path):
     assert "in tiles of 128 pixels" in outcome.stdout and "need -w" not in outcome.stderr
 
 
-def test_auto_is_recommended_for_wide_images_and_then_followed(tmp_path):
+def test_wide_images_get_no_padding_unless_the_size_is_given(tmp_path):
     x.yaed(tmp_path, squares(40), classes=["cat"])
-    assert "--image_size auto (512x256)" in cli("check", "--data", tmp_path).stdout
-    document = check(tmp_path, "--image_size", "auto")
+    assert "--image_size 512x256 has the same" in check(tmp_path, "--image_size", 512)["padding_advice"]
+    document = check(tmp_path)
     assert (document["image_size"], document["padding_advice"]) == ([512, 256], None)
 
 

@@ -100,7 +100,7 @@ def test_a_run_with_bad_labels_is_sent_to_check(trained_run, shapes, tmp_path):
 def test_a_run_that_flipped_mirror_image_classes_is_told_to_turn_the_flip_off(tmp_path):
     (data := tmp_path / "arrows").mkdir()
     write_glyphs(data, ["<", ">"], count=80, val_count=20)
-    settings = FROM_SCRATCH | {"image_size": "128x64", "num_epochs": 8, "val_interval": 8}
+    settings = FROM_SCRATCH | {"image_size": "128x64", "flip": 0.5, "num_epochs": 8, "val_interval": 8}
     run = efficientdet.train(data=data, output=tmp_path / "run", **settings)
     causes, command = diagnose("-w", run.best)
     assert (causes, command) == (["mirrored"], ["train", "--data", str(data), "-w", str(run.best), "--flip", "0"])

@@ -78,7 +78,9 @@ def test_a_run_keeps_its_sources_and_its_class_map(tmp_path, sources):
     assert (metrics["images"], list(metrics["per_class"])) == (8, ["cat", "owl"])
     detections = json.loads((tmp_path / "report/detections.json").read_text())
     assert {(each["image_id"].split(":")[0], each["category_id"]) for each in detections} <= {("day", 1), ("night", 2)}
-    assert evaluate("-p", run / "config.yaml", "--results", tmp_path / "report/detections.json") == metrics
+    unknown = {"detections": None, "images_with_detections": None}  # The file has no masked detections.
+    from_file = metrics | {"masked_classes": {name: each | unknown for name, each in metrics["masked_classes"].items()}}
+    assert evaluate("-p", run / "config.yaml", "--results", tmp_path / "report/detections.json") == from_file
     assert list(evaluate("-w", run, "--data", sources[0])["per_class"]) == ["cat"]
     assert list(evaluate("-w", run, "--data", sources[1])["per_class"]) == ["owl"]  # It has no kittens.
     assert list(evaluate("-w", run, "--data", sources[0], "--class_map", "none")["per_class"]) == ["cat", "kitten"]

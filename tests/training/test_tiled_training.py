@@ -9,6 +9,7 @@ from torchvision.ops import box_iou
 
 import efficientdet
 from efficientdet.data.images import image_cache
+from tests.data import exports as x
 from tests.examples import blocks, deployment_example
 from tests.support import ROOT, cli
 from tests.training.runs import assert_same_weights, metrics, stored, train
@@ -96,7 +97,17 @@ def test_check_describes_the_tiles(sheets, tmp_path):
     tiled = json.loads(cli("check", *flags, "--tile", 144, "--output", tmp_path).stdout)
     assert (whole["tile"], tiled["tile"]) == (None, 144) and (tmp_path / "report.html").exists()
     assert tiled["box_sizes"]["smallest"] == pytest.approx(2 * whole["box_sizes"]["smallest"])
-    assert "--tile auto" in "".join(problem["mend"] for problem in whole["problems"])
+    assert "--image_size 256x224" in "".join(problem["mend"] for problem in whole["problems"])
+
+
+def test_without_a_flag_a_run_takes_tiles_and_says_what_they_cost(tmp_path):
+    objects = [("cat", left, 40, left + 16, 56) for left in range(0, 900, 100)]
+    images = [x.LabeledImage(f"{n}.png", (1280, 96), objects, n) for n in range(2)]
+    data = x.yaed(tmp_path / "data", {"train": images[:1], "val": images[1:]}, classes=["cat"])
+    done = train(data, tmp_path / "run", model="lite0", image_size=None, max_time=0.001)
+    assert "An image takes about 1.2 times as long, and --tile 0 overrides this" in done.stdout
+    spec = stored(tmp_path / "run")["spec"]
+    assert (spec["image_size"], spec["tile"]) == ((320, 96), 320)
 
 
 def test_a_tiled_run_resumes_exactly_with_other_workers_and_another_cache(sheets, fine_tuning, tiled_run, tmp_path):

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from efficientdet.data.index.dataset_index import Split
+from efficientdet.evaluation.masked_classes import describe_masked
 from efficientdet.evaluation.metrics import Evaluation, Metrics
 from efficientdet.evaluation.report.diagnosis import MIN_AP50_LOSS, ModelFacts, diagnose
 
@@ -35,13 +36,13 @@ def advise(evaluation: Evaluation, facts: ModelFacts | None) -> list[str]:
     limit_advice = detection_limit_advice(evaluation.split, metrics["max_detections"])
     # A limit that cuts off most objects lowers mAP as any of the causes would.
     is_limited = limit_advice and evaluation.split.boxes_per_image().mean() > metrics["max_detections"]
-    cause = diagnose(evaluation, facts) if facts and not is_limited else None
+    causes = diagnose(evaluation, facts) if facts and not is_limited else []
     if not metrics["detections"]:
-        return ["There are no detections at all, so mAP is 0.", *filter(None, [cause])]
-    advice = [_overview(metrics), *filter(None, [limit_advice])]
+        return ["There are no detections at all, so mAP is 0.", *causes]
+    advice = [_overview(metrics), *describe_masked(metrics["masked_classes"]), *filter(None, [limit_advice])]
     # A known cause explains the symptoms, so their general remedies would only mislead.
     findings = [*_find_costly_errors(evaluation), *_find_weak_classes_and_sizes(metrics)]
-    advice += [cause, *(symptom for symptom, _ in findings)] if cause else map(" ".join, findings)
+    advice += [*causes, *(symptom for symptom, _ in findings)] if causes else map(" ".join, findings)
     counts = [values["boxes"] for values in metrics["per_class"].values() if values["boxes"]]
     if num_rare := sum(count < MIN_BOXES_PER_CLASS for count in counts):
         advice.append(

@@ -14,15 +14,15 @@ from efficientdet.autoconfig.planner import swapped_classes
 from efficientdet.common.console import format_command, format_list
 from efficientdet.config.settings import DEFAULTS, Settings
 from efficientdet.data.index.dataset_index import Split
-from efficientdet.evaluation.error_analysis import max_per_key
-from efficientdet.evaluation.fast_coco_eval import find_overlaps
 from efficientdet.evaluation.metrics import Evaluation
+from efficientdet.evaluation.report.contradicted_labels import contradicted_fraction
 from efficientdet.evaluation.stored_dataset import DATASET_OPTIONS
 
 MAX_EXPORT_LOSS = 0.02  # in mAP50-95
 MIN_AP50_LOSS = 0.01  # An error type that costs less is not mentioned.
 LARGE_GAP = 0.15  # in mAP50-95, between two splits or two datasets
 MIN_CONTRADICTED = 0.05  # the fraction of the most confident detections that must contradict the labels
+WEAK_AP50 = 0.7
 HIGH_AP50 = 0.95  # mAP rises at the end of any run, as the learning rate decays. Here little is left to gain.
 _MIN_BOXES = 5  # Fewer are no evidence.
 
@@ -64,10 +64,11 @@ class ModelFacts:
         return np.sqrt(split.box_sizes_at(self.input_size, self.tile).prod(axis=1))
 
 
-def diagnose(evaluation: Evaluation, facts: ModelFacts) -> str | None:
+def diagnose(evaluation: Evaluation, facts: ModelFacts) -> list[str]:
     """Return the main cause of the errors in `evaluation` with the next command, if the `facts` point to one.
 
-    Only one is named, because each cause can produce the symptoms of those that are tested after it.
+    Only one is named, because each cause can produce the symptoms of those that are tested after it. But if the model
+    is weak and its objects are too small, that is named too: no other remedy makes up for it.
     """
     tests = (
         _export_loss,
@@ -79,7 +80,12 @@ def diagnose(evaluation: Evaluation, facts: ModelFacts) -> str | None:
         _overfitting,
         _undertraining,
     )
-    return next(filter(None, (test(evaluation, facts) for test in tests)), None)
+    cause = next(filter(None, (test(evaluation, facts) for test in tests)), None)
+    size_advice = None
+    if evaluation.metrics["AP50"] < WEAK_AP50 and not _small_objects(evaluation, facts):
+        fraction = (facts.input_sides(evaluation.split) < SMALL_SIDE).mean()
+        size_advice = _size_advice(evaluation, facts, f"{fraction:.0%} of them are under {SMALL_SIDE} pixels")
+    return list(filter(None, [cause, size_advice]))
 
 
 def _export_loss(evaluation: Evaluation, facts: ModelFacts) -> str | None:
@@ -134,10 +140,7 @@ def _mirrored_classes(evaluation: Evaluation, facts: ModelFacts) -> str | None:
 
 
 def _small_objects(evaluation: Evaluation, facts: ModelFacts) -> str | None:
-    """The planner finds the objects too small, and most are tiny or the model finds the larger ones more often."""
-    closer = closer_view(Fingerprint(evaluation.split), View(facts.input_size, facts.tile))
-    if closer is None:
-        return None
+    """Either most objects are tiny, or the model finds the larger ones much more often than the small ones."""
     sides = facts.input_sides(evaluation.split)
     found = evaluation.found()
     is_small = sides < SMALL_SIDE
@@ -152,6 +155,14 @@ def _small_objects(evaluation: Evaluation, facts: ModelFacts) -> str | None:
             f"compared with {large_recall:.2f} for the others"
         )
     else:
+        return None
+    return _size_advice(evaluation, facts, evidence)
+
+
+def _size_advice(evaluation: Evaluation, facts: ModelFacts, evidence: str) -> str | None:
+    """The planner's remedy, if it finds the objects too small."""
+    closer = closer_view(Fingerprint(evaluation.split), View(facts.input_size, facts.tile))
+    if closer is None:
         return None
     cause = "The objects are too small at the input size {}x{}: {}.".format(*facts.input_size, evidence)
     if closer.tile != facts.tile:
@@ -172,7 +183,7 @@ def _other_domain(evaluation: Evaluation, facts: ModelFacts) -> str | None:
 
 def _label_errors(evaluation: Evaluation, facts: ModelFacts) -> str | None:
     for each in filter(None, (facts.run.train_sample if facts.run else None, evaluation)):
-        if (fraction := _contradicted_fraction(each)) >= MIN_CONTRADICTED:
+        if (fraction := contradicted_fraction(each, facts.tile)) >= MIN_CONTRADICTED:
             flags = [*_dataset_flags(facts), *_tile_flags(facts)]
             command = format_command("check", "-w", facts.path, *flags, "--output", "check")
             return (
@@ -181,37 +192,6 @@ def _label_errors(evaluation: Evaluation, facts: ModelFacts) -> str | None:
                 f"that it suspects: {command}"
             )
     return None
-
-
-def _contradicted_fraction(evaluation: Evaluation) -> float:
-    """A weak model errs where it is unsure, but a wrong label is as likely under a high score as under a lower one.
-
-    So this returns the error rate among the most confident detections only if the model is sure of those errors, and
-    makes them almost as often as further down the ranking. Most of these detections must also be on labeled objects,
-    because a model can be sure and wrong everywhere on unfamiliar images.
-    """
-    results = evaluation.matches.results
-    num_gt = evaluation.matches.num_gt[0].sum()
-    is_tp, is_fp, _ = evaluation.analysis.outcomes(-np.inf)
-    is_fp[evaluation.analysis.errors("duplicate", -np.inf)[0]] = False
-    # Confidence is the lead over the next class on the same object, so that guessing between two classes has none.
-    top = np.flatnonzero(is_tp | is_fp)
-    top = top[np.argsort(-results.scores[top], kind="stable")[: 2 * num_gt]]
-    pairs = find_overlaps(results.boxes, results.image_indices, results.boxes[top], results.image_indices[top], 0.5)
-    pairs = pairs[results.labels[pairs.gt_idx] != results.labels[top[pairs.det_idx]]]
-    leads = results.scores[top] - max_per_key(pairs.det_idx, results.scores[pairs.gt_idx], len(top))
-    order, next_order = np.split(np.argsort(-leads, kind="stable")[:num_gt], [num_gt // 2])
-    errors = is_fp[top[order]]
-    on_object = ~errors | np.isin(top[order], evaluation.analysis.errors("class", -np.inf)[0])
-    if errors.sum() < _MIN_BOXES or on_object.mean() < 0.5:
-        return 0.0
-    is_sure = np.median(results.scores[top[order]][errors]) >= 0.5 and np.median(leads[order][errors]) >= 0.1
-    upper, lower = np.array_split(errors, 2)
-    is_even = upper.mean() >= lower.mean() / 2
-    # A few errors can miss the upper half by chance. If the next detections are mostly right, they are a larger sample.
-    if len(next_order) and (next_rate := is_fp[top[next_order]].mean()) < 0.5:
-        is_even |= errors.mean() >= next_rate / 2
-    return float(errors.mean()) if is_sure and is_even else 0.0
 
 
 def _overfitting(evaluation: Evaluation, facts: ModelFacts) -> str | None:
@@ -237,7 +217,7 @@ def _undertraining(evaluation: Evaluation, facts: ModelFacts) -> str | None:
         return None
     on_train = evaluation if run.is_own_dataset and evaluation.split.name == "train" else run.train_sample
     evidence = []
-    if on_train is not None and (ap50 := _ap50_of_known_classes(on_train, facts)) < 0.7:
+    if on_train is not None and (ap50 := _ap50_of_known_classes(on_train, facts)) < WEAK_AP50:
         evidence.append(f"mAP50 is only {ap50:.3f} even on its training images")
     if earlier := [line for line in run.history if line["step"] <= 0.7 * run.history[-1]["step"]]:
         before, last = max(earlier, key=lambda line: line["AP"]), run.history[-1]

@@ -10,7 +10,7 @@ import numpy as np
 from efficientdet.common.html import Html, bar, bullets, gallery, paragraph, plot, section, table, tag, write_page
 from efficientdet.evaluation.error_analysis import ERROR_TYPES
 from efficientdet.evaluation.fast_coco_eval import RECALL_POINTS, operating_points
-from efficientdet.evaluation.metrics import Evaluation, Metrics, class_table, describe_map, format_metric
+from efficientdet.evaluation.metrics import Evaluation, Metrics, class_table, class_title, describe_map, format_metric
 from efficientdet.evaluation.report.crops import ImageReader
 from efficientdet.evaluation.report.diagnosis import ModelFacts
 from efficientdet.evaluation.report.figures import error_examples, worst_images_section
@@ -54,6 +54,7 @@ def write_report(
         paragraph(f"{subject}: {metrics['images']:,} images, {num_gt:,} ground-truth boxes. {describe_map(metrics)}"),
         section("What to improve first", bullets(metrics["advice"])),
         _metrics_section(metrics),
+        _masked_section(metrics) if metrics["masked_classes"] else "",
         _input_sizes_section(evaluation, facts) if facts else "",
         _errors_section(evaluation, read_image),
         _classes_section(metrics),
@@ -82,6 +83,24 @@ def _metrics_section(metrics: Metrics) -> Html:
             ["Object size in the image", "mAP50-95", "AR"],
             ([size, *(_metric_bar(metrics[key]) for key in keys)] for size, keys in _KEYS_BY_OBJECT_SIZE.items()),
         ),
+    )
+
+
+def _masked_section(metrics: Metrics) -> Html:
+    keys = ("scored_images", "masked_images", "detections", "images_with_detections")
+    rows = (
+        [name, *("-" if counts[key] is None else f"{counts[key]:,}" for key in keys)]
+        for name, counts in list(metrics["masked_classes"].items())[:MAX_CLASS_ROWS]
+    )
+    return section(
+        "Masked classes",
+        paragraph(
+            "Some sources do not label these classes, so their scores come only from the other images. A detection in "
+            f"a masked image is neither right nor wrong. They are counted at score threshold "
+            f"{metrics['confusion']['threshold']:.2f}.",
+            _shown_classes(MAX_CLASS_ROWS, len(metrics["masked_classes"]), "first"),
+        ),
+        table(["Class", "Scored images", "Masked images", "Detections in them", "Images with detections"], rows),
     )
 
 
@@ -129,7 +148,7 @@ def _errors_section(evaluation: Evaluation, read_image: ImageReader) -> Html:
 def _classes_section(metrics: Metrics) -> Html:
     rows = (
         [
-            name,
+            class_title(metrics, name),
             f"{values['boxes']:,}",
             _metric_bar(values["AP"]),
             *(format_metric(values[key]) for key in ("AP50", "APs", "APm", "APl")),

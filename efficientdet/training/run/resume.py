@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from efficientdet.autoconfig.fingerprint import Fingerprint
-from efficientdet.autoconfig.planner import follow_plan
+from efficientdet.autoconfig.planner import follow_plan, with_planned_flip
 from efficientdet.common.console import log
 from efficientdet.config.parsers import AUTO, format_duration
 from efficientdet.config.project import TrainRequest
@@ -138,9 +138,10 @@ def prepare_start(plan: ResumePlan, index: DatasetIndex) -> RunStart:
     """Build or restore the network and the state for `plan`, and apply the recipe for the dataset `index`."""
     settings = plan.settings
     train_split = index.splits["train"]
+    fingerprint = Fingerprint.of(index, settings.cache_dir)
     if plan.checkpoint is None:
         torch.manual_seed(settings.seed)
-        fit_spec = partial(follow_plan, Fingerprint.of(index, settings.cache_dir), settings)
+        fit_spec = partial(follow_plan, fingerprint, settings)
         network, origin = build_network(settings, index.classes, index.category_ids, fit_spec)
         state = TrainState(step=plan.start_step, epoch=plan.start_epoch, stage_start=plan.start_epoch)
         state.hints_given += _weights_fallbacks(settings, network.spec, origin)
@@ -165,6 +166,7 @@ def prepare_start(plan: ResumePlan, index: DatasetIndex) -> RunStart:
             log.info("The time budget has %s left.", format_duration(seconds_left))
     mosaic_fraction = train_split.mosaic_fraction(network.spec.image_size, network.spec.tile)
     num_images = epoch_size(train_split, network.spec.tile)
+    settings = with_planned_flip(fingerprint, settings)
     settings = apply_recipe(settings, num_images, origin, state.stage_start, mosaic_fraction)
     settings = replace(settings, **network.spec.to_settings())
     return RunStart(network, settings, origin, state, dataset_fingerprints(index))
@@ -234,6 +236,8 @@ def _plan_resumed_run(request: TrainRequest, folder: Path, file: Path, checkpoin
     if stage_changes := [text for key, text in changes.items() if OPTIONS[key].change == "stage"]:
         # The recipe chooses again every value that the user has left open.
         values = {key: value for key, value in values.items() if OPTIONS[key].change != "stage"} | user_values
+        if "augment" not in changes:  # The flip was chosen for the classes, which have not changed.
+            values.setdefault("flip", stored.get("flip"))
         if "num_epochs" not in overrides and saved["epochs_done"] >= stored.get("num_epochs", math.inf):
             values.pop("num_epochs", None)
             user_values.pop("num_epochs", None)
