@@ -20,14 +20,14 @@ from efficientdet.weights.state_dict import transfer_weights
 
 FitSpec = Callable[[ModelSpec], ModelSpec]
 
-AUTO_CONNECT_TIMEOUT = 6.0  # seconds that `--pretrained auto` waits for a response before it falls back
+AUTO_CONNECT_TIMEOUT = 6.0  # seconds that `--pretrained auto` waits for the COCO weights before it falls back
 
 _IMAGENET_FALLBACK_WARNING = (
     "Falling back to ImageNet weights. Only the backbone is pretrained, so expect a lower mAP and train more epochs."
 )
-_RANDOM_FALLBACK_WARNING = (
-    "Falling back to random weights. Training from scratch needs many times more epochs, and reaches a much lower mAP "
-    "on a few hundred images. If you want to train from scratch, set --pretrained none."
+_FROM_SCRATCH_ADVICE = (
+    "To train from random weights instead, give --pretrained none. That needs many times more epochs, and reaches a "
+    "much lower mAP on a few hundred images."
 )
 
 
@@ -44,6 +44,9 @@ def build_network(
         classes: The name of each label.
         category_ids: The dataset's id of each label.
         fit_spec: Adapts the spec to the dataset, just before the network is built.
+
+    Raises:
+        DownloadError: No pretrained weights are available. Only `pretrained="none"` starts from random ones.
     """
     spec = ModelSpec.standard(settings.model_name, classes, category_ids).with_overrides(settings)
     if settings.load_weights is not None:
@@ -57,7 +60,7 @@ def build_network(
             path = download_coco_weights(spec.model, settings.cache_dir, connect_timeout)
         except DownloadError as error:
             if not may_fall_back:
-                raise
+                raise DownloadError(f"{error}\nOr give --pretrained imagenet. {_FROM_SCRATCH_ADVICE}") from error
             failures.append(str(error))
         else:
             return _build_from_checkpoint(path, spec, replace(settings, obj_list=COCO_CLASSES), fit_spec), "detector"
@@ -71,12 +74,9 @@ def build_network(
         log.info("Starting from random weights.")
         return network, "none"
     try:
-        load_imagenet_weights(network, connect_timeout)
+        load_imagenet_weights(network, READ_TIMEOUT)
     except DownloadError as error:
-        if not may_fall_back:
-            raise
-        log.warning("%s", "\n  ".join([_RANDOM_FALLBACK_WARNING, *failures, str(error)]))
-        return network, "none"
+        raise DownloadError("\n".join([*failures, str(error), _FROM_SCRATCH_ADVICE])) from error
     if failures:
         log.warning("%s", "\n  ".join([_IMAGENET_FALLBACK_WARNING, *failures]))
     log.info("Starting from ImageNet weights. Loaded: the backbone, %s. New: the BiFPN and the heads.", spec.backbone)

@@ -210,7 +210,7 @@ def test_going_back_one_save_also_takes_back_its_best_weights(few_shapes, tmp_pa
 
 @pytest.mark.parametrize(
     ("settings", "origin"),
-    [({}, "random"), ({"backbone": None}, "ImageNet"), ({"pretrained": "none"}, None)],
+    [({"pretrained": "none"}, "random"), ({"backbone": None}, "ImageNet"), ({"pretrained": "none"}, None)],
     ids=["random", "ImageNet", "as asked"],
 )
 def test_every_summary_repeats_a_fallback_from_the_pretrained_weights(
@@ -220,7 +220,13 @@ def test_every_summary_repeats_a_fallback_from_the_pretrained_weights(
         raise DownloadError("There is no network.")
 
     monkeypatch.setattr(pretrained, "download_coco_weights", refuse)
-    monkeypatch.setattr(pretrained, "load_imagenet_weights", refuse if origin == "random" else lambda *_, **__: None)
+    monkeypatch.setattr(pretrained, "load_imagenet_weights", lambda *_, **__: None)
     settings = {"pretrained": "auto", "batch_size": 14, "num_epochs": 1, "max_time": ONE_STEP} | settings
-    for done in (train(few_shapes, tmp_path, **settings), resume(tmp_path), resume(tmp_path)):
+    summaries = [train(few_shapes, tmp_path, **settings)]
+    if origin == "random":  # Release 0.1.0 fell back to random weights, and its runs remember that.
+        contents = stored(tmp_path)
+        contents["training"]["state"]["hints_given"].append("random_fallback")
+        torch.save(contents, tmp_path / "last.pth")
+        summaries.clear()
+    for done in (*summaries, resume(tmp_path), resume(tmp_path)):
         assert re.findall(r"This run started from (\w+) weights", done.stderr) == ([origin] if origin else [])

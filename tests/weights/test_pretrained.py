@@ -22,7 +22,7 @@ from efficientdet.model.spec import AnchorSpec, ModelSpec
 from efficientdet.weights import model_zoo, pretrained
 from efficientdet.weights.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
 from efficientdet.weights.safe_load import safe_load
-from tests.support import TINY_BACKBONE
+from tests.support import TINY_BACKBONE, cli
 from tests.weights.other_projects import effdet_network, random_weights, shapes_of, yaed_weights
 from tests.weights.server import SLOW_SECONDS
 
@@ -246,12 +246,13 @@ def test_cached_imagenet_weights_need_no_request_and_give_the_same_network(serve
     )
 
 
-def test_with_no_network_auto_starts_from_scratch_and_says_how_to_supply_the_files(no_network, tmp_path, logs, waits):
-    assert (build(cache_dir=tmp_path).origin, waits) == ("none", [])
-    (warning,) = warnings_in(logs)
-    assert all(
-        part in warning for part in ("from scratch", f"{no_network}/{model_zoo.COCO_FILES['d0']}", "hf_hub_download")
+def test_with_no_network_training_stops_and_says_how_to_continue(no_network, few_shapes, tmp_path, waits):
+    result = cli(
+        "train", "--data", few_shapes, "--image_size", 64, "--cache_dir", tmp_path, "--output", tmp_path / "run"
     )
+    assert (result.returncode, waits) == (2, []) and not (tmp_path / "run").exists()
+    for part in ("--pretrained none", f"{no_network}/{model_zoo.COCO_FILES['d0']}", "hf_hub_download"):
+        assert part in result.stderr.partition("Error: ")[2]
 
 
 def test_the_advice_for_supplying_imagenet_weights_works(server, tmp_path, monkeypatch):
@@ -263,14 +264,14 @@ def test_the_advice_for_supplying_imagenet_weights_works(server, tmp_path, monke
     (tmp_path / "other machine").mkdir()
     monkeypatch.chdir(tmp_path / "other machine")
     exec(re.search(r'`python -c "(.+)"`', str(error.value))[1])
-    shutil.copytree("hub", str(error.value).rpartition(" to ")[2].rstrip("."), dirs_exist_ok=True)
+    shutil.copytree("hub", str(error.value).splitlines()[0].rpartition(" to ")[2].rstrip("."), dirs_exist_ok=True)
     server.requests.clear()
     assert (build(backbone=TINY_BACKBONE).origin, server.requests) == ("imagenet", [])
 
 
 @pytest.mark.parametrize("faults", [[503, 429], [None, 503], ["slow redirect"] * 4], ids=["check", "download", "slow"])
 def test_auto_keeps_the_imagenet_weights_if_the_hub_is_busy(server, monkeypatch, faults):
-    monkeypatch.setattr(pretrained, "AUTO_CONNECT_TIMEOUT", 3.5 * SLOW_SECONDS)
+    monkeypatch.setattr(pretrained, "READ_TIMEOUT", 3.5 * SLOW_SECONDS)
     publish_imagenet(server, TINY_BACKBONE)
     server.faults = list(faults)
     assert build(backbone=TINY_BACKBONE).origin == "imagenet"
@@ -278,8 +279,10 @@ def test_auto_keeps_the_imagenet_weights_if_the_hub_is_busy(server, monkeypatch,
 
 def test_an_unresponsive_server_gets_one_request_per_source(server, monkeypatch, tmp_path):
     monkeypatch.setattr(pretrained, "AUTO_CONNECT_TIMEOUT", 0.3)
+    monkeypatch.setattr(pretrained, "READ_TIMEOUT", 0.3)
     server.faults = ["silent"] * 20
-    assert build(cache_dir=tmp_path).origin == "none"
+    with pytest.raises(InputError, match="--pretrained none"):
+        build(cache_dir=tmp_path)
     assert len(server.requests) <= 2
 
 
@@ -290,6 +293,8 @@ def test_an_unresponsive_server_gets_one_request_per_source(server, monkeypatch,
         ({"pretrained": "coco", "backbone": TINY_BACKBONE}, "for its default backbone"),
         ({"pretrained": "imagenet", "backbone": TINY_BACKBONE}, "ImageNet weights of test_efficientnet could not"),
         ({"pretrained": "imagenet", "backbone": "mobilenetv2_035"}, "no ImageNet weights"),
+        ({"backbone": "mobilenetv2_035"}, "(?s)no ImageNet weights.*--pretrained none"),
+        ({"pretrained": "coco"}, "--pretrained none"),
         ({"backbone": "resnet19"}, "not a timm model"),
     ],
 )
