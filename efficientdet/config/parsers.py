@@ -5,6 +5,7 @@ that says what was expected.
 """
 
 import ast
+import json
 import math
 import operator
 import os
@@ -250,8 +251,12 @@ def anchor_ratios(value: Any) -> tuple[tuple[float, ...], ...]:
 
 
 def names(value: Any) -> tuple[str, ...]:
-    """Parse `value`, a list or comma-separated text, as class names. A name may be empty, but not all of them."""
-    items = [name.strip() for name in value.split(",")] if isinstance(value, str) else value
+    """Parse `value`, a list, its JSON or comma-separated text, as class names. A name may be empty, but not all."""
+    items = value
+    if isinstance(value, str):
+        items, rest = _split_json(value, "[")
+        if rest or not (items and all(isinstance(name, str) for name in items)):
+            items = [name.strip() for name in value.split(",")]
     if not isinstance(items, list | tuple) or any(isinstance(name, list | tuple | dict) for name in items):
         raise ValueError("expected a list of class names")
     result = tuple("" if name is None else str(name) for name in items)
@@ -261,14 +266,15 @@ def names(value: Any) -> tuple[str, ...]:
 
 
 def class_map(value: Any) -> dict[str, str | None]:
-    """Parse `value`, a mapping or text such as `old=new,dropped=`. A dropped class gets None, and `none` is no map."""
+    """Parse `value`, a mapping or text such as `old=new,dropped=`. A dropped class gets None, and `none` is no map.
+
+    The text may also hold JSON objects, for names with `,` or `=`.
+    """
     pairs: list[Any]
     if isinstance(value, dict):
         pairs = list(value.items())
     elif isinstance(value, str):
-        pairs = (
-            [] if value.strip().lower() == "none" else [item.split("=") for item in value.split(",") if item.strip()]
-        )
+        pairs = [] if value.strip().lower() == "none" else _split_pairs(value)
     else:
         raise ValueError("expected a block of `old: new` lines, or OLD=NEW,...")
     result: dict[str, str | None] = {}
@@ -287,6 +293,32 @@ def mapping(value: Any) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise ValueError("expected a block of keys and values")
     return value
+
+
+def _split_pairs(text: str) -> list[Any]:
+    """Split `text` at the commas between its items. Each is `old=new`, or a JSON object."""
+    pairs: list[Any] = []
+    while text.strip():
+        block, rest = _split_json(text, "{")
+        if block is None:
+            item, _, rest = text.partition(",")
+            pairs += [item.split("=")] if item.strip() else []
+        else:
+            pairs += block.items()
+        text = rest
+    return pairs
+
+
+def _split_json(text: str, bracket: str) -> tuple[Any, str]:
+    """Return the JSON value that opens `text` with `bracket`, or None if there is none, and the rest of `text`."""
+    text = text.strip()
+    if not text.startswith(bracket):
+        return None, text
+    try:
+        value, end = json.JSONDecoder().raw_decode(text)
+    except (ValueError, RecursionError):  # A plain name may start with a bracket too.
+        return None, text
+    return value, text[end:]
 
 
 def _to_float(value: Any) -> float:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from efficientdet.config.settings import Settings, parse_settings
+from efficientdet.config.settings import DEFAULTS, Settings, parse_settings
 
 # The settings of a checkpoint that describe its dataset: where it is, and how it is read.
 DATASET_LOCATION = ("data", "project_name", "data_path")
@@ -18,6 +18,13 @@ DATASET_OPTIONS = (
 def names_dataset(values: Mapping[str, Any]) -> bool:
     """Return whether the settings `values` name a dataset."""
     return bool(values.keys() & {"data", "project_name"})
+
+
+def dataset_flags(settings: Settings) -> dict[str, Any]:
+    """Return the flags that make another command read the same dataset as `settings` do, for `format_command`."""
+    flags = {key: getattr(settings, key) for key in (*DATASET_OPTIONS, "cache_dir")}
+    changed = {key: value for key, value in flags.items() if value != getattr(DEFAULTS, key)}
+    return {"data": settings.resolved_data if settings.has_dataset else None, **changed}
 
 
 def with_stored_dataset(

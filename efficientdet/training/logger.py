@@ -14,8 +14,9 @@ from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.proto.summary_pb2 import Summary
 
-from efficientdet.common.console import format_command, format_count, log
+from efficientdet.common.console import format_count, log
 from efficientdet.common.files import make_folder
+from efficientdet.config.command_line import format_command, tensorboard_command
 from efficientdet.config.resolved_settings import ResolvedSettings
 from efficientdet.data.collate import Batch
 from efficientdet.data.dataset import CocoDataset
@@ -223,7 +224,7 @@ def log_summary(stop_reason: int, folder: Path, events_folder: Path | None, stat
     if state.skipped_steps:
         log.info("%d of %d steps were skipped for a non-finite loss or gradient.", state.skipped_steps, state.step)
     if stop_reason:
-        advice = f"Saved at step {state.step}. To resume: {format_command('train', '--resume', folder)}"
+        advice = f"Saved at step {state.step}. To resume: {format_command('train', resume=folder)}"
         if stop_reason != OUT_OF_TIME:
             raise Interrupted(stop_reason, advice)
         log.info("--max_time was reached. %s", advice)
@@ -234,8 +235,8 @@ def log_summary(stop_reason: int, folder: Path, events_folder: Path | None, stat
             log.info("Stopped early: mAP has not improved in %s.", format_count(patience, "validation"))
         log.info("Best mAP50-95 %.3f, at epoch %s. Best weights: %s", state.best_ap, state.best_epoch, folder / BEST)
         if events_folder:
-            log.info("Curves and images: %s", format_command("--logdir", events_folder, program="tensorboard"))
-        log.info("Next: %s", format_command("eval", "-w", folder / BEST, "--output", folder / "eval"))
+            log.info("Curves and images: %s", tensorboard_command(events_folder))
+        log.info("Next: %s", format_command("eval", weights=folder / BEST, output=folder / "eval"))
     return Run(folder, not stop_reason, state.step, state.best_ap, state.history)
 
 

@@ -16,8 +16,9 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.plugins.hparams import api_pb2, metadata, plugin_data_pb2, summary_v2
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from efficientdet.common.console import format_command, format_table, log, printable
+from efficientdet.common.console import format_table, log, printable
 from efficientdet.common.files import atomic_write, make_folder
+from efficientdet.config.command_line import format_command, tensorboard_command
 from efficientdet.config.project import write_project
 from efficientdet.config.settings import Settings, override_settings, parse_settings
 from efficientdet.training.run.run_folder import events_folder
@@ -77,8 +78,8 @@ def log_summary(state: SearchState) -> dict[str, Any]:
         "To train with the best settings: %s",
         _compare_with_default(best, state.trials[0]),
         *paths.values(),
-        format_command("--logdir", state.asked.get("log_path", folder), program="tensorboard"),
-        format_command("train", "-p", paths["best_yaml"]),
+        tensorboard_command(Path(state.asked.get("log_path", folder))),
+        format_command("train", project=paths["best_yaml"]),
     )
     return document | {"best_trial": best.name, "best_ap": best.ap} | {key: str(path) for key, path in paths.items()}
 

@@ -24,11 +24,6 @@ class SearchOptions:
     gpus_per_trial: float | None = None
     max_concurrent: int | None = None
 
-    def resume_flags(self) -> list[str]:
-        """Return the flags that must be given again when the search is resumed."""
-        given = {key: value for key, value in vars(self).items() if value is not None and key != "trials"}
-        return [word for key, value in given.items() for word in (f"--{key}", str(value))]
-
 
 @dataclass(frozen=True)
 class TrialResources:

@@ -10,8 +10,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from efficientdet.common.console import format_command, log
+from efficientdet.common.console import log
 from efficientdet.common.files import cache_folder
+from efficientdet.config.command_line import format_command
 from efficientdet.config.parsers import AUTO
 from efficientdet.config.project import TrainRequest
 from efficientdet.config.recipes import AUGMENTATION_PRESETS, NO_AUGMENTATION
@@ -81,7 +82,7 @@ def search(request: TrainRequest, options: SearchOptions) -> dict[str, Any]:
     """
     with ExitStack() as stack:
         state = open_search(request, options.trials, stack, options.gpus_per_trial)
-        resume_command = format_command("tune", "--resume", state.folder, *options.resume_flags())
+        resume_command = format_command("tune", resume=state.folder, **vars(replace(options, trials=None)))
         try:
             if not state.is_finished:
                 _run_on_ray(state, options, request.start_time + (request.settings.max_time or math.inf))

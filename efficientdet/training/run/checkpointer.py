@@ -7,8 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from efficientdet.common.console import format_command, log
+from efficientdet.common.console import log
 from efficientdet.common.files import FileInUseError, keep_old_version, replace_file, write_text
+from efficientdet.config.command_line import format_command
 from efficientdet.config.project import write_project
 from efficientdet.config.settings import serialize_settings
 from efficientdet.errors import TrainingError
@@ -79,7 +80,7 @@ class Checkpointer:
             raise TrainingError(
                 f"The run folder was deleted or moved to another disk during the run. {self.folder} was created, "
                 f"without the earlier {BEST} and curves, and the run was saved there at step {self._state.step}. "
-                f"To resume: {format_command('train', '--resume', self.folder)}"
+                f"To resume: {format_command('train', resume=self.folder)}"
             )
 
     def save_validation(self, ema_network: EfficientDet, is_best: bool) -> None:

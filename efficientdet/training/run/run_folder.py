@@ -13,8 +13,8 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from efficientdet.common.console import format_command
 from efficientdet.common.files import advice_for_write_error, make_folder, remove_partial_files
+from efficientdet.config.command_line import format_command
 from efficientdet.config.settings import Settings
 from efficientdet.errors import InputError, TrainingError
 from efficientdet.weights.paths import BEST, LAST
@@ -94,7 +94,7 @@ def contains_run(folder: Path) -> bool:
 def check_no_run_in(folder: Path) -> None:
     """Raise InputError if a new run in `folder` would overwrite an old one."""
     if contains_run(folder):
-        command = format_command("train", "--resume", folder)
+        command = format_command("train", resume=folder)
         fix = f"Resume it with `{command}`" if can_resume(folder) else f"Move its {BEST}"
         raise InputError(f"{folder} already holds a run. {fix}, or choose another --output.")
 

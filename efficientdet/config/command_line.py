@@ -1,0 +1,84 @@
+"""Building the commands that the program prints. Each one must run when it is pasted into a shell."""
+
+import json
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from efficientdet.config import parsers
+from efficientdet.config.settings import parse_settings
+from efficientdet.errors import InputError
+
+_SHORT_FLAGS = {"weights": "-w", "project": "-p"}
+_RESERVED_PATHS = ("true", "false", "last", "null")  # As values of flags, these words are no paths.
+
+
+def format_command(command: str, *paths: Path, **flags: Any) -> str:
+    """Return `efficientdet command` with the positional `paths` and the `flags`, quoted for this system's shell.
+
+    A flag's value is as its parser returns it, and None leaves the flag out.
+    """
+    words = [word for name, value in flags.items() if value is not None for word in _flag_words(name, value)]
+    return _join("efficientdet", command, *map(_path_text, paths), *words)
+
+
+def tensorboard_command(folder: Path) -> str:
+    """Return the command that shows the events in `folder`."""
+    return _join("tensorboard", "--logdir", _path_text(folder))
+
+
+def _flag_words(name: str, value: Any) -> Iterator[str]:
+    flag = _SHORT_FLAGS.get(name, f"--{name}")
+    for each in value if name == "data" and isinstance(value, tuple) else [value]:
+        text = _value_text(name, each)
+        yield from [f"{flag}={text}"] if text.startswith("-") else [flag, text]  # A class may be called "-1".
+
+
+def _value_text(name: str, value: Any) -> str:
+    if isinstance(value, Path):
+        return _path_text(value)
+    if name == "class_map":
+        return _names_text(name, value, ",".join(f"{old}={new or ''}" for old, new in value.items()) or "none")
+    if name == "obj_list":
+        return _names_text(name, value, ",".join(value))
+    if name == "image_size" and isinstance(value, tuple):
+        return "{}x{}".format(*value)
+    if name in ("time_budget", "save_time") and value:
+        return parsers.format_duration(value)
+    if isinstance(value, tuple):
+        return json.dumps(value, separators=(",", ":"))
+    return str(value).removesuffix(".0") if isinstance(value, float) else str(value)
+
+
+def _names_text(name: str, value: Any, short_form: str) -> str:
+    """The `short_form` cannot hold every name, such as one with a comma. JSON can."""
+    with suppress(InputError):
+        if short_form.isprintable() and parse_settings({name: short_form}).get(name) == value:
+            return short_form
+    text = json.dumps(value, ensure_ascii=False)
+    return text if text.isprintable() else json.dumps(value)
+
+
+def _path_text(path: Path) -> str:
+    text = str(path)
+    is_ambiguous = text.startswith(("-", "~")) or text.strip().lower() in _RESERVED_PATHS
+    return str(path.absolute()) if is_ambiguous else text
+
+
+def _join(program: str, *words: str) -> str:
+    """The command works even if the virtual environment is not active."""
+    python = Path(sys.executable)
+    executable = shutil.which(program, path=python.parent)
+    prefix = [executable] if executable else [str(python), "-m", program]
+    if executable and executable == shutil.which(program):
+        prefix = [program]
+    elif Path(prefix[0]).parent.parent.is_relative_to(Path.cwd()):
+        prefix[0] = str(Path(prefix[0]).relative_to(Path.cwd()))
+    argv = [*prefix, *words]
+    return subprocess.list2cmdline(argv) if os.name == "nt" else shlex.join(argv)
