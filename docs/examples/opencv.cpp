@@ -5,10 +5,11 @@
 #include <opencv2/imgproc.hpp>
 
 int main() {
-  // image_size, canvas_color, score_threshold and nms_threshold from raw.onnx.json
+  // image_size, canvas_color, score_threshold, nms_threshold and agnostic_nms from raw.onnx.json
   const int width = 512, height = 512;
   const cv::Scalar padding(124, 116, 104);
   const float score_threshold = 0.3f, nms_threshold = 0.6f;
+  const bool agnostic_nms = true;
 
   cv::Mat image = cv::imread("slide.jpg"), input(height, width, CV_8UC3, padding);
   const double scale = std::min(double(width) / image.cols, double(height) / image.rows);
@@ -33,6 +34,11 @@ int main() {
       labels.push_back(label);
     }
   }
-  cv::dnn::NMSBoxesBatched(boxes, scores, labels, 0, nms_threshold, keep);
-  for (int i : keep) std::cout << labels[i] << ' ' << scores[i] << ' ' << boxes[i] << '\n';
+  const std::vector<int> groups = agnostic_nms ? std::vector<int>(labels.size()) : labels;
+  cv::dnn::NMSBoxesBatched(boxes, scores, groups, 0, nms_threshold, keep);
+  for (int i : keep) {
+    const cv::Rect2d box = boxes[i] & cv::Rect2d(0, 0, image.cols / scale, image.rows / scale);
+    if (box.area() <= boxes[i].area() / 2) continue;  // It lies mostly on the padding.
+    std::cout << labels[i] << ' ' << scores[i] << ' ' << box << '\n';
+  }
 }

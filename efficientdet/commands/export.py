@@ -1,7 +1,7 @@
 """`efficientdet.export`, the function of the command `export`."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -59,8 +59,8 @@ FLAGS = [
     flags.switch(
         "agnostic_nms",
         "Output",
-        "Give each object only its best label. A graph with NMS gets class-agnostic NMS too. For --raw and TFLite, "
-        "this only sets the metadata. (default: False)",
+        "Class-agnostic NMS: give each object only its best label. For --raw and TFLite, this only sets the metadata. "
+        "(default: the checkpoint's)",
     ),
     flags.THIRD_PARTY_PROJECT_FLAG,
     flags.setting("data", help="The labeled dataset for int8 and fp16. (default: the one that trained the checkpoint)"),
@@ -114,7 +114,7 @@ def export(
         raise InputError(f"{source}: this model is already exported. Give the checkpoint that it came from.")
     path = _output_path(source, args.output, args.format, args.export_precision)
     format = export_format(path)
-    options = ExportOptions(format, args.export_precision, args.raw, args.export_batch_size, bool(args.agnostic_nms))
+    options = ExportOptions(format, args.export_precision, args.raw, args.export_batch_size)
     if options.precision == "fp32" and "data" in args.flags:
         log.warning("--data is not used, because only int8 and fp16 exports are calibrated or scored.")
     elif options.precision != "fp32" and "data" in args.values:
@@ -129,6 +129,7 @@ def export(
     loader = ModelLoader.create(args.values, args.flags, args.agnostic_nms)
     checkpoint = load_checkpoint(source, loader.settings)
     network = loader.build_network(checkpoint)
+    options = replace(options, agnostic_nms=network.spec.agnostic_nms)
     dataset = load_export_dataset(args.values, checkpoint, source, options.precision)
     log.info("Exporting. This may take a minute or two.")
     comparison = exporter.export(network, path, options, dataset)

@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from efficientdet.common.box_index import box_areas
 from efficientdet.data.index.dataset_index import Split
 from efficientdet.evaluation.error_analysis import argmax_per_key, max_per_key
-from efficientdet.evaluation.fast_coco_eval import Overlaps, box_areas, find_overlaps
+from efficientdet.evaluation.fast_coco_eval import Overlaps, find_overlaps
 from efficientdet.evaluation.results import Results
 
 SAME_OBJECT_IOU = 0.5

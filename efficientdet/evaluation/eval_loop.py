@@ -10,6 +10,7 @@ from efficientdet.data.index.dataset_index import Split
 from efficientdet.data.index.ids import EXCLUDED
 from efficientdet.errors import InputError
 from efficientdet.evaluation.results import Results
+from efficientdet.inference.backends import ImageDetections
 from efficientdet.inference.pipeline import Pipeline
 from efficientdet.model.spec import ModelSpec
 
@@ -38,9 +39,17 @@ def detect_images(pipeline: Pipeline, mapping: ClassMapping) -> Generator[dict[s
     )
     with Progress("Detecting", len(split)) as progress:
         for _, _, detections in pipeline.detect(images):
-            detections = detections._replace(labels=mapping.labels[detections.labels])
+            columns = scored_columns(detections, pipeline.backend.spec)
+            columns["labels"] = mapping.labels[detections.labels]
             progress.advance()
-            yield detections.select(detections.labels >= 0)._asdict()
+            yield {key: column[columns["labels"] >= 0] for key, column in columns.items()}
+
+
+def scored_columns(detections: ImageDetections, spec: ModelSpec) -> dict[str, np.ndarray]:
+    """Return the per-class `detections` of the model `spec` for `Results.from_images`, with what `predict` drops."""
+    if not spec.agnostic_nms:
+        return detections._asdict()
+    return {**detections._asdict(), "suppressed": detections.suppressed(spec.nms_threshold)}
 
 
 def map_classes(

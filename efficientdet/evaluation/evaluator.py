@@ -188,7 +188,7 @@ class Evaluator:
             if model.has_agnostic_graph:
                 log.warning(
                     "This export has class-agnostic NMS in its graph. mAP is scored per class, so it is usually lower "
-                    "than the checkpoint's. To measure only the conversion, export it without --agnostic_nms."
+                    "than the checkpoint's. To measure only the conversion, export it again."
                 )
             results = inference_on_dataset(model.pipeline, mapping)
         max_detections = max(self.values.get("max_detections") or 0, model.pipeline.max_detections(split.sizes))

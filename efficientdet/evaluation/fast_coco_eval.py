@@ -9,14 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from efficientdet.common.box_index import BoxIndex, box_areas, paired_intersections
 from efficientdet.data.index.dataset_index import Split
 from efficientdet.evaluation.results import Results
 
 IOU_THRESHOLDS = np.linspace(0.5, 0.95, 10)
 RECALL_POINTS = np.linspace(0, 1, 101)
 AREA_RANGES = np.array([(0, 1e10), (0, 32**2), (32**2, 96**2), (96**2, 1e10)])  # all, small, medium, large
-PAIRS_PER_CHUNK = 500_000  # limits the memory for computing IoUs
-_MAX_COLUMNS = 2**20
 _AREA_INDEX = {"s": 1, "m": 2, "l": 3}
 
 
@@ -109,7 +108,7 @@ def compute_coco_scores(split: Split, classes: Sequence[str], results: Results, 
     for label, name in enumerate(classes):
         ap = curves.average_precisions(label)
         per_class[name] = {"AP": ap["AP"], "AP50": ap["AP50"], "boxes": int(matches.num_gt[0, label])}
-    best = best_operating_point(matches)
+    best = best_operating_point(match_reported(split, matches, max_detections))
     at_best_f1 = (best.threshold, best.precision, best.recall) if best else (None, 0.0, 0.0)
     return CocoScores(curves.summary(), per_class, *at_best_f1)
 
@@ -144,6 +143,17 @@ def match(split: Split, num_classes: int, results: Results, max_detections: int)
     gt_idx[det_idx] = matched_gt[0, 0]
     num_gt = np.array([np.bincount(split.labels[~mask], minlength=num_classes) for mask in gt_ignored])
     return Matches(results, ranks, tp, ignored, gt_idx, num_gt)
+
+
+def match_reported(split: Split, matches: Matches, max_detections: int) -> Matches:
+    """Match only what `predict` reports, which a score threshold, precision and recall are about.
+
+    `matches` has all detections after per-class NMS, as mAP needs. `split` and `max_detections` are as for `match`.
+    """
+    suppressed = matches.results.suppressed_mask()
+    if not suppressed.any():
+        return matches
+    return match(split, matches.num_gt.shape[1], matches.results[~suppressed], max_detections)
 
 
 def accumulate(matches: Matches) -> Curves:
@@ -231,32 +241,21 @@ def find_overlaps(
         crowd: (G,) bool. For a crowd box, the IoU is the fraction of the detection that lies inside it.
     """
     crowd = np.zeros(len(gt_boxes), bool) if crowd is None else crowd
-    # A sweep from left to right limits each detection to the boxes in its own columns of the image.
-    left_keys, right_keys = (_sweep_keys(gt_groups, gt_boxes[:, side]) for side in (0, 2))
-    gt_order = np.argsort(left_keys, kind="stable")
-    starts = np.searchsorted(np.maximum.accumulate(right_keys[gt_order]), _sweep_keys(groups, boxes[:, 0]))
-    counts = (np.searchsorted(left_keys[gt_order], _sweep_keys(groups, boxes[:, 2]), side="right") - starts).clip(0)
-    chunk_starts = np.flatnonzero(np.diff(np.cumsum(counts) // PAIRS_PER_CHUNK)) + 1
-    parts = []
-    for chunk in np.split(np.arange(len(boxes)), chunk_starts):
-        det_idx = np.repeat(chunk, counts[chunk])
-        gt_idx = gt_order[starts[det_idx] + _index_in_run(det_idx)]
-        same_rows = (boxes[det_idx, 1] < gt_boxes[gt_idx, 3]) & (boxes[det_idx, 3] > gt_boxes[gt_idx, 1])
-        det_idx, gt_idx = det_idx[same_rows], gt_idx[same_rows]
-        ious = _paired_ious(boxes[det_idx], gt_boxes[gt_idx], crowd[gt_idx])
-        parts.append([column[ious >= min_iou] for column in (det_idx, gt_idx, ious)])
-    return Overlaps(*map(np.concatenate, zip(*parts, strict=True)))
+    objects, crowds = np.flatnonzero(~crowd), np.flatnonzero(crowd)
+    overlaps = BoxIndex(gt_boxes[objects], gt_groups[objects]).overlaps(boxes, groups, min_iou)
+    parts = [(det_idx, objects[gt_idx], ious) for det_idx, gt_idx, ious in overlaps]
+    for det_idx, gt_idx in BoxIndex(gt_boxes[crowds], gt_groups[crowds]).candidates(boxes, groups, 0):
+        inside = paired_intersections(boxes[det_idx], gt_boxes[crowds[gt_idx]])
+        ious = np.divide(inside, box_areas(boxes[det_idx]), out=np.zeros(len(inside)), where=inside > 0)
+        parts.append((det_idx[ious >= min_iou], crowds[gt_idx[ious >= min_iou]], ious[ious >= min_iou]))
+    pairs = Overlaps(*map(np.concatenate, zip(*parts, strict=True)))
+    return pairs[np.argsort(pairs.det_idx * len(gt_boxes) + pairs.gt_idx, kind="stable")]
 
 
 def image_ranks(split: Split) -> np.ndarray:
     """Return the rank of each image of `split` by id. pycocotools breaks ties between equal scores in this order."""
     ids = [split.image_id(index) for index in range(len(split))]
     return np.argsort(sorted(range(len(ids)), key=lambda index: (isinstance(ids[index], str), ids[index])))
-
-
-def box_areas(boxes: np.ndarray) -> np.ndarray:
-    """Return the (N,) areas of (N, 4) xyxy `boxes`."""
-    return (boxes[:, 2] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 1])
 
 
 def index_in_group(groups: np.ndarray) -> np.ndarray:
@@ -293,11 +292,6 @@ def _greedy_match(
     return det_idx, matched_gt
 
 
-def _sweep_keys(groups: np.ndarray, x: np.ndarray) -> np.ndarray:
-    """Integers that sort by group, and then by the pixel column of `x`."""
-    return groups.astype(np.int64) * _MAX_COLUMNS + x.clip(0, _MAX_COLUMNS - 1).astype(np.int64)
-
-
 def _index_in_run(keys: np.ndarray) -> np.ndarray:
     """Count 0, 1, 2, ... within each run of equal keys."""
     indices = np.arange(len(keys))
@@ -306,14 +300,6 @@ def _index_in_run(keys: np.ndarray) -> np.ndarray:
 
 def _outside_area_ranges(areas: np.ndarray) -> np.ndarray:
     return (areas < AREA_RANGES[:, :1]) | (areas > AREA_RANGES[:, 1:])
-
-
-def _paired_ious(boxes: np.ndarray, gt_boxes: np.ndarray, crowd: np.ndarray) -> np.ndarray:
-    sides = (np.minimum(boxes[:, 2:], gt_boxes[:, 2:]) - np.maximum(boxes[:, :2], gt_boxes[:, :2])).clip(0)
-    intersection = sides[:, 0] * sides[:, 1]
-    areas = box_areas(boxes)
-    union = np.where(crowd, areas, areas + box_areas(gt_boxes) - intersection)
-    return np.divide(intersection, union, out=np.zeros(len(boxes)), where=intersection > 0)
 
 
 def _nanmean(values: np.ndarray) -> float | None:

@@ -1,7 +1,7 @@
 """The content of metrics.json: the COCO metrics, precision and recall, and the error analysis."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from efficientdet.data.index.dataset_index import Split
 from efficientdet.evaluation import bootstrap
 from efficientdet.evaluation.error_analysis import ERROR_TYPES, ErrorAnalysis
-from efficientdet.evaluation.fast_coco_eval import Matches, accumulate, best_operating_point, match
+from efficientdet.evaluation.fast_coco_eval import Matches, accumulate, best_operating_point, match, match_reported
 from efficientdet.evaluation.masked_classes import count_masked
 from efficientdet.evaluation.results import Results
 
@@ -23,8 +23,10 @@ class Evaluation:
     """The metrics of a split, and what the advice and the report need besides."""
 
     split: Split
-    matches: Matches
+    matches: Matches  # of the detections that `predict` reports, which everything at a score threshold is about
     analysis: ErrorAnalysis
+    per_class_matches: Matches  # of all detections, for mAP. They are the same without class-agnostic NMS.
+    per_class_analysis: ErrorAnalysis
     confusion: np.ndarray  # (C + 1, C + 1) int64: metrics["confusion"]["matrix"]
     worst_indices: list[int]  # the index in the split of each of metrics["worst_images"]
     metrics: Metrics
@@ -33,6 +35,10 @@ class Evaluation:
     def threshold(self) -> float:
         """The score threshold with the best F1, at which errors are counted."""
         return self.metrics["confusion"]["threshold"]
+
+    def with_every_label(self) -> "Evaluation":
+        """Return a copy whose `matches` and `analysis` include the labels that class-agnostic NMS has dropped."""
+        return replace(self, matches=self.per_class_matches, analysis=self.per_class_analysis)
 
     def confused_pairs(self, count: int) -> list[tuple[str, str, int]]:
         """Return (true class, predicted class, count) for the `count` most frequent confusions."""
@@ -56,10 +62,12 @@ def evaluate(split: Split, classes: Sequence[str], results: Results, max_detecti
         results: The detections.
         max_detections: The most detections that count for one class in one image.
     """
-    matches = match(split, len(classes), results, max_detections)
-    curves = accumulate(matches)
+    per_class_matches = match(split, len(classes), results, max_detections)
+    per_class_analysis = ErrorAnalysis(split, per_class_matches)
+    curves = accumulate(per_class_matches)
     summary = curves.summary()
-    analysis = ErrorAnalysis(split, matches)
+    matches = match_reported(split, per_class_matches, max_detections)
+    analysis = per_class_analysis if matches is per_class_matches else ErrorAnalysis(split, matches)
     best = _best_f1(matches, None)
     threshold = best["threshold"] if best else 0.0
     confusion = analysis.confusion_matrix(threshold)
@@ -70,7 +78,7 @@ def evaluate(split: Split, classes: Sequence[str], results: Results, max_detecti
     worst = [index for index in np.argsort(-num_errors, kind="stable")[:NUM_WORST_IMAGES].tolist() if num_errors[index]]
     metrics: Metrics = {
         **summary,
-        "AP_interval": _ap_interval(split, matches, summary["AP"]),
+        "AP_interval": _ap_interval(split, per_class_matches, summary["AP"]),
         "max_detections": max_detections,
         "images": len(split),
         "detections": len(results.labeled_in(split)),
@@ -83,10 +91,10 @@ def evaluate(split: Split, classes: Sequence[str], results: Results, max_detecti
             }
             for label, name in enumerate(classes)
         },
-        "masked_classes": count_masked(split, classes, results, threshold),
+        "masked_classes": count_masked(split, classes, results[~results.suppressed_mask()], threshold),
         "errors": {
             error_type: {
-                "AP50_lost": analysis.ap50_lost(error_type),
+                "AP50_lost": per_class_analysis.ap50_lost(error_type),
                 "count": len(analysis.errors(error_type, threshold)[0]),
             }
             for error_type in ERROR_TYPES
@@ -106,7 +114,7 @@ def evaluate(split: Split, classes: Sequence[str], results: Results, max_detecti
             if matches.num_gt[0, label]
         },
     }
-    return Evaluation(split, matches, analysis, confusion, worst, metrics)
+    return Evaluation(split, matches, analysis, per_class_matches, per_class_analysis, confusion, worst, metrics)
 
 
 def class_table(metrics: Metrics) -> list[list[str]]:

@@ -11,13 +11,14 @@ from typing import Any
 import numpy as np
 
 from efficientdet.common.console import log
-from efficientdet.common.files import read_text, write_text
+from efficientdet.common.files import atomic_write, read_text
 from efficientdet.data.formats.raw_annotations import parse_number
 from efficientdet.data.index.cache import pause_garbage_collection
 from efficientdet.data.index.dataset_index import Split
 from efficientdet.data.index.ids import UNKNOWN
 from efficientdet.errors import InputError
 
+_ROWS_PER_WRITE = 20_000  # As text, a detection takes ten times the memory.
 _KEYS = ("image_id", "category_id", "bbox", "score")
 _FORMAT = 'a list of {"image_id", "category_id", "bbox": [x, y, width, height], "score"}'
 
@@ -30,6 +31,8 @@ class Results:
     boxes: np.ndarray  # (D, 4) float64 xyxy in original pixels
     scores: np.ndarray  # (D,) float64
     labels: np.ndarray  # (D,) int64, from 0
+    # (D,) bool: class-agnostic NMS drops it in `predict`, so it counts only for mAP. None means that none is.
+    suppressed: np.ndarray | None = None
 
     @classmethod
     def from_images(cls, indices: Sequence[int], detections: Sequence[Mapping[str, Any]]) -> "Results":
@@ -39,13 +42,17 @@ class Results:
 
         Args:
             indices: The index of each image in the split.
-            detections: For each image, `boxes` (K, 4) xyxy in original pixels, `scores` (K,) and `labels` (K,).
+            detections: For each image, `boxes` (K, 4) xyxy in original pixels, `scores` (K,), `labels` (K,) and
+                optionally `suppressed` (K,).
         """
         results = cls.concatenate(
             [
                 cls(
                     np.full(len(image["scores"]), int(index)),
-                    *(np.asarray(image[key]) for key in ("boxes", "scores", "labels")),
+                    np.asarray(image["boxes"]),
+                    np.asarray(image["scores"]),
+                    np.asarray(image["labels"]),
+                    image.get("suppressed"),
                 )
                 for index, image in zip(indices, detections, strict=True)
             ]
@@ -60,8 +67,13 @@ class Results:
             np.concatenate([np.empty((0, 4)), *(part.boxes.reshape(-1, 4) for part in parts)]),
             np.concatenate([np.empty(0), *(part.scores for part in parts)]),
             np.concatenate([np.empty(0), *(part.labels for part in parts)]).astype(np.int64),
+            np.concatenate([np.empty(0, bool), *(part.suppressed_mask() for part in parts)]),
         )
         return results[np.argsort(results.image_indices, kind="stable")]
+
+    def suppressed_mask(self) -> np.ndarray:
+        """Return `suppressed`, also if it is None."""
+        return np.zeros(len(self), bool) if self.suppressed is None else self.suppressed
 
     def labeled_in(self, split: Split) -> "Results":
         """Drop the detections of classes that their image in `split` is not labeled for. They cannot be judged."""
@@ -71,7 +83,8 @@ class Results:
         return len(self.scores)
 
     def __getitem__(self, index: np.ndarray | slice) -> "Results":
-        return Results(self.image_indices[index], self.boxes[index], self.scores[index], self.labels[index])
+        suppressed = None if self.suppressed is None else self.suppressed[index]
+        return Results(self.image_indices[index], self.boxes[index], self.scores[index], self.labels[index], suppressed)
 
 
 def write_results(path: Path, split: Split, results: Results) -> None:
@@ -82,13 +95,20 @@ def write_results(path: Path, split: Split, results: Results) -> None:
     results = results.labeled_in(split)
     image_ids = [json.dumps(split.image_id(index)) for index in range(len(split))]
     category_ids = [json.dumps(each) for each in split.category_ids]
-    columns = (results.image_indices, results.labels, *to_xywh(results.boxes).T, results.scores)
-    lines = (
-        f'{{"image_id": {image_ids[index]}, "category_id": {category_ids[label]}, '
-        f'"bbox": [{x!r}, {y!r}, {width!r}, {height!r}], "score": {score!r}}}'
-        for index, label, x, y, width, height, score in zip(*(column.tolist() for column in columns), strict=True)
-    )
-    write_text(path, "[\n" + ",\n".join(lines) + "\n]\n")
+    with atomic_write(path) as file:
+        file.write(b"[\n")
+        for start in range(0, len(results), _ROWS_PER_WRITE):
+            part = results[start : start + _ROWS_PER_WRITE]
+            marks = np.where(part.suppressed_mask(), ', "suppressed": true', "")
+            columns = (part.image_indices, part.labels, *to_xywh(part.boxes).T, part.scores, marks)
+            rows = zip(*(column.tolist() for column in columns), strict=True)
+            lines = (
+                f'{{"image_id": {image_ids[index]}, "category_id": {category_ids[label]}, '
+                f'"bbox": [{x!r}, {y!r}, {width!r}, {height!r}], "score": {score!r}{mark}}}'
+                for index, label, x, y, width, height, score, mark in rows
+            )
+            file.write(((",\n" if start else "") + ",\n".join(lines)).encode())
+        file.write(b"\n]\n")
 
 
 def read_results(path: Path, split: Split) -> Results:
@@ -142,7 +162,8 @@ def parse_results(text: str, path: Path, split: Split) -> tuple[Results, bool]:
     invalid = keep & ~(np.isfinite(boxes).all(axis=1) & (boxes[:, 2:] >= boxes[:, :2]).all(axis=1))
     if invalid.any():
         log.warning("%s have a negative size or are not numbers, and are skipped.", describe(invalid, "bbox"))
-    results = Results.concatenate([Results(image_indices, boxes, scores, labels)[keep & ~invalid]])
+    suppressed = np.array([entry.get("suppressed") is True for entry in entries], bool)
+    results = Results.concatenate([Results(image_indices, boxes, scores, labels, suppressed)[keep & ~invalid]])
     own_image_ids = np.array([split.image_id(index) for index in range(len(split))], object)
     is_exact = (
         are_numbers

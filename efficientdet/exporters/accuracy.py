@@ -49,10 +49,10 @@ class ExportDataset:
                     yield torch.from_numpy(resizer.letterbox(tile))[None]
                 progress.advance()
 
-    def measure(self, backend: Backend, num_bytes: int, agnostic_nms: bool) -> dict[str, float]:
-        """Score and time `backend`, whose model has `num_bytes`. `agnostic_nms` is on if the export has it built in."""
+    def measure(self, backend: Backend, num_bytes: int) -> dict[str, float]:
+        """Score and time `backend`, whose model has `num_bytes`."""
         batch_size = backend.batch_size or 1
-        pipeline = Pipeline(backend, batch_size=batch_size, agnostic_nms=agnostic_nms)
+        pipeline = Pipeline(backend, batch_size=batch_size)
         split = self.mapping.split
         results = inference_on_dataset(pipeline, self.mapping)
         metrics = evaluate(split, self.mapping.classes, results, pipeline.max_detections(split.sizes)).metrics

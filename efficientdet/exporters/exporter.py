@@ -16,6 +16,7 @@ from efficientdet.common.console import log
 from efficientdet.common.files import atomic_write, make_folder, report_write_errors, write_text
 from efficientdet.common.leftovers import remove_leftovers
 from efficientdet.config.export_formats import EXPORT_FORMATS
+from efficientdet.errors import InputError
 from efficientdet.evaluation.report.diagnosis import MAX_EXPORT_LOSS
 from efficientdet.exporters.accuracy import ExportDataset
 from efficientdet.exporters.options import ExportOptions
@@ -23,6 +24,7 @@ from efficientdet.exporters.verify import require_finite_outputs, verify_export
 from efficientdet.inference.backends import TorchBackend
 from efficientdet.inference.export_metadata import export_metadata
 from efficientdet.model.efficientdet import EfficientDet
+from efficientdet.model.padded_postprocess import MAX_GRAPH_DETECTIONS
 from efficientdet.model.spec import ModelSpec
 
 
@@ -39,6 +41,11 @@ def export(network: EfficientDet, path: Path, options: ExportOptions, dataset: E
         How the export compares with the model, as keys of `export --json`: the fields of `ExportDifference` for fp32,
         and otherwise the measurements of "checkpoint" and of "export", if there is a dataset.
     """
+    if options.graph_nms and network.spec.box_voting and network.spec.max_detections > MAX_GRAPH_DETECTIONS:
+        raise InputError(
+            f"A graph with NMS holds at most {MAX_GRAPH_DETECTIONS:,} detections, and this model has "
+            f"{network.spec.max_detections:,}. Add --raw, for which predict applies NMS, or lower --max_detections."
+        )
     make_folder(path.parent)
     remove_leftovers([path, metadata_path(path)])
     # Report a bad path before the slow part. No file stays open during it, so even SIGKILL leaves nothing there.
@@ -63,10 +70,9 @@ def export(network: EfficientDet, path: Path, options: ExportOptions, dataset: E
             "Neither the export nor the checkpoint detects anything in the test images, so no box was compared."
         )
     if options.precision != "fp32" and dataset is not None:
-        agnostic_nms = options.graph_nms == "agnostic"
         num_bytes = sum(tensor.nbytes for tensor in network.state_dict().values())
         models = {"checkpoint": (TorchBackend(network), num_bytes), "export": (backend, len(content))}
-        comparison = {name: dataset.measure(*model, agnostic_nms) for name, model in models.items()}
+        comparison = {name: dataset.measure(*model) for name, model in models.items()}
         _warn_of_loss(comparison["checkpoint"]["AP"] - comparison["export"]["AP"], options.precision)
     with report_write_errors(path), atomic_write(path) as file:
         file.write(content)
@@ -83,11 +89,8 @@ def metadata_path(path: Path) -> Path:
 def usage_notes(spec: ModelSpec, options: ExportOptions) -> list[str]:
     """Return what a user must know to run the export of the model `spec` with `options` in another runtime."""
     notes = {
-        "Its NMS is per class. For one label per object in other runtimes too, add --agnostic_nms.": (
-            spec.agnostic_nms and options.graph_nms == "per_class"
-        ),
-        "It contains no NMS. Its metadata asks for class-agnostic NMS, which predict applies.": (
-            options.agnostic_nms and options.graph_nms is None
+        "It contains no NMS. Its threshold is meant for class-agnostic NMS, which predict applies.": (
+            spec.agnostic_nms and options.graph_nms is None
         ),
         f"It takes one tile of {spec.tile} x {spec.tile} pixels at a time. In other runtimes, split large images "
         "yourself.": spec.tile,

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import onnx
 import torch
 
@@ -12,7 +13,7 @@ from efficientdet.exporters.onnx_qdq import network_graph
 from efficientdet.exporters.options import ExportOptions
 from efficientdet.exporters.quantize import calibrate
 from efficientdet.exporters.trace import trace
-from efficientdet.inference.export_metadata import to_onnx_properties
+from efficientdet.inference.export_metadata import AGNOSTIC_IOU_TENSOR, to_onnx_properties
 from efficientdet.model.efficientdet import EfficientDet
 from efficientdet.model.padded_postprocess import EXPORT_OUTPUTS, RAW_EXPORT_OUTPUTS
 from efficientdet.model.spec import ModelSpec
@@ -28,8 +29,19 @@ def convert(
         model = _int8_model(network, options, images)
     else:
         model = _to_onnx(export_detector(network, options), ["images"], network.spec, options)
+    if options.graph_nms == "agnostic":
+        _name_agnostic_threshold(model, network.spec.nms_threshold)
+        metadata = metadata | {"agnostic_iou_tensor": AGNOSTIC_IOU_TENSOR}
     onnx.helper.set_model_props(model, to_onnx_properties(metadata))
     return model.SerializeToString(), metadata
+
+
+def _name_agnostic_threshold(model: onnx.ModelProto, iou_threshold: float) -> None:
+    """Give the second NMS a constant of its own, which `OnnxBackend` overrides to get the per-class detections."""
+    _, agnostic = (node for node in model.graph.node if node.op_type == "NonMaxSuppression")
+    agnostic.input[3] = AGNOSTIC_IOU_TENSOR
+    tensor = onnx.numpy_helper.from_array(np.array([iou_threshold], np.float32), AGNOSTIC_IOU_TENSOR)
+    model.graph.initializer.append(tensor)
 
 
 def _int8_model(network: EfficientDet, options: ExportOptions, images: Iterable[torch.Tensor]) -> onnx.ModelProto:

@@ -11,17 +11,18 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from PIL import Image, ImageDraw
-from torchvision.ops import box_iou
 
+from efficientdet.common.box_index import BoxIndex
 from efficientdet.data.transforms import Normalizer
 from efficientdet.errors import EfficientDetError
+from efficientdet.evaluation.error_analysis import argmax_per_key
 from efficientdet.exporters.graph import Graph, graph_outputs
 from efficientdet.exporters.options import ExportOptions
 from efficientdet.inference.backends import ImageDetections
 from efficientdet.inference.export_backends import Candidates, ExportBackend, raw_candidates, unpad_detections
 from efficientdet.model.efficientdet import EfficientDet
 from efficientdet.model.fuse import fuse_for_inference
-from efficientdet.model.postprocess import MIN_SCORE, box_voting, pre_nms_topk
+from efficientdet.model.postprocess import MIN_SCORE, pre_nms_topk, sparse_box_voting
 from efficientdet.model.spec import ModelSpec
 
 SCORE_TOLERANCE = 1e-3
@@ -29,7 +30,9 @@ BOX_TOLERANCE = 1e-3  # a fraction of the longer side of the input
 IOU_TOLERANCE = 0.01
 _ORDER_TOLERANCE = 1e-6  # A runtime's sigmoid may be off by a rounding error, and so need not keep the order.
 _RAW = ExportOptions(raw=True)
-_NUM_NEAREST = 50  # how many anchors are tried as the origin of a detection
+_MIN_ORIGIN_IOU = 0.45  # of a detection with its anchor's box. Its voters all have a higher one.
+_SAME_BOX_IOU = 0.9
+_MARGIN = np.array([-1, -1, 1, 1], np.float32)  # in pixels, so that a box without area has an IoU too
 
 
 class ExportDifference(NamedTuple):
@@ -63,7 +66,9 @@ def verify_export(network: EfficientDet, backend: ExportBackend) -> ExportDiffer
     expected = unpad_detections((boxes, scores), replace(spec, box_voting=False))
     candidates = list(zip(*raw_candidates((boxes, scores), spec), strict=True))
     parts = []
-    for batch_size in (len(images), 1):
+    # The check of per-class NMS is the stricter one, so it gets the larger batch where a graph can do both.
+    runs = [(backend, len(images)), (backend.as_exported(), 1)]
+    for backend, batch_size in runs:
         outputs = backend.forward(images[:batch_size])
         if hasattr(backend, "head_outputs"):  # The graph does not decode its boxes.
             outputs = [output.numpy() for output in graph_outputs(backend.head_outputs(outputs), spec, _RAW)]
@@ -72,11 +77,12 @@ def verify_export(network: EfficientDet, backend: ExportBackend) -> ExportDiffer
             parts.append(np.stack([np.abs(actual - wanted).max(axis=2).ravel() for actual, wanted in pairs], axis=1))
             continue
         for index, actual in enumerate(unpad_detections(outputs, spec)):
+            _require(np.isfinite(actual.boxes).all() and np.isfinite(actual.scores).all(), "its outputs are not finite")
             errors, unvoted = _nearest_errors(actual, boxes[index], scores[index], candidates[index], spec, tolerances)
             parts.append(errors)
             is_agnostic = backend.graph_nms == "agnostic"
             is_valid = _nms_is_valid(unvoted, expected[index], scores[index], spec, is_agnostic)
-            is_separated = not is_agnostic or _are_separated(_ious(actual, actual), spec)
+            is_separated = not is_agnostic or _are_separated(actual.boxes, np.zeros_like(actual.labels), spec)
             _require(is_valid and is_separated, "NMS keeps different boxes")
     errors = np.concatenate(parts)
     largest = errors.max(axis=0, initial=0)
@@ -98,21 +104,31 @@ def _nearest_errors(
     tolerances: np.ndarray,
 ) -> tuple[np.ndarray, ImageDetections]:
     """Return each detection's (box, score) error from the nearest anchor, and the detections before box voting."""
+    rows, anchor_idx = _possible_origins(actual, boxes, scores)
+    labels = actual.labels[rows]
+    _, first, inverse = np.unique(anchor_idx * scores.shape[1] + labels, return_index=True, return_inverse=True)
+    origins = torch.from_numpy(boxes[anchor_idx[first]]), torch.from_numpy(labels[first])
+    voted = sparse_box_voting(*origins, *candidates, spec).numpy()[inverse]
+    box_errors = np.abs(voted - actual.boxes[rows]).max(axis=1)
+    pair_errors = np.stack([box_errors, np.abs(scores[anchor_idx, labels] - actual.scores[rows])], axis=1)
+    best = argmax_per_key(rows, -(pair_errors / tolerances).max(axis=1))
     errors = np.full((len(actual.scores), 2), np.inf)
+    errors[rows[best]] = pair_errors[best]
     unvoted = actual.boxes.copy()
-    for row, (box, score, label) in enumerate(zip(*actual, strict=True)):
-        score_errors = np.abs(scores[:, label] - score)
-        anchor_idx = np.flatnonzero(score_errors <= max(SCORE_TOLERANCE, np.nanmin(score_errors, initial=np.inf)))
-        nearest_boxes = np.abs(boxes[anchor_idx] - box).max(axis=1).argsort()[:_NUM_NEAREST]
-        # Search by score too, because box voting can move a box with a low score far from its anchor's.
-        anchor_idx = anchor_idx[np.union1d(nearest_boxes, score_errors[anchor_idx].argsort()[:_NUM_NEAREST])]
-        if len(anchor_idx):
-            voted = box_voting(torch.from_numpy(boxes[anchor_idx]), torch.tensor([label]), *candidates, spec).numpy()
-            anchor_errors = np.stack([np.abs(voted - box).max(axis=1), score_errors[anchor_idx]], axis=1)
-            best = (anchor_errors / tolerances).max(axis=1).argmin()
-            errors[row] = anchor_errors[best]
-            unvoted[row] = boxes[anchor_idx[best]] if spec.box_voting else box
+    if spec.box_voting:
+        unvoted[rows[best]] = boxes[anchor_idx[best]]
     return errors, actual._replace(boxes=unvoted)
+
+
+def _possible_origins(actual: ImageDetections, boxes: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Pairs of a detection and a nearby anchor with its score. One with its box is included, to report the error."""
+    index = BoxIndex(boxes + _MARGIN, np.zeros(len(boxes), int))
+    parts = []
+    for rows, anchor_idx, ious in index.overlaps(actual.boxes + _MARGIN, np.zeros_like(actual.labels), _MIN_ORIGIN_IOU):
+        has_score = np.abs(scores[anchor_idx, actual.labels[rows]] - actual.scores[rows]) <= SCORE_TOLERANCE
+        parts.append(np.stack([rows, anchor_idx])[:, has_score | (ious >= _SAME_BOX_IOU)])
+    rows, anchor_idx = np.concatenate(parts, axis=1)
+    return rows, anchor_idx
 
 
 def _nms_is_valid(
@@ -125,24 +141,21 @@ def _nms_is_valid(
     min_score = max(MIN_SCORE, pre_nms_score, limited.scores[-1] if len(limited.scores) == spec.max_detections else 0)
     has_area = (expected.boxes[:, 2:] - expected.boxes[:, :2] >= 1).all(axis=1)
     required = expected.select(has_area & (expected.scores > min_score + SCORE_TOLERANCE))
-    overlaps = _same_class_ious(required, actual) >= spec.nms_threshold - IOU_TOLERANCE
-    if is_agnostic:  # It compares boxes after voting, and the box that it suppressed may be a neighbor of this one.
-        overlaps |= _ious(required, actual) > 0
-    covered = (overlaps & (actual.scores >= required.scores[:, None] - SCORE_TOLERANCE)).any(axis=1)
+    # Class-agnostic NMS compares boxes after voting, and the box that it suppressed may be a neighbor of this one.
+    min_iou = 0 if is_agnostic else max(spec.nms_threshold - IOU_TOLERANCE, 0)
+    groups, required_groups = (
+        np.zeros_like(each.labels) if is_agnostic else each.labels for each in (actual, required)
+    )
+    covered = np.zeros(len(required.scores), bool)
+    for rows, others, _ in BoxIndex(actual.boxes, groups).overlaps(required.boxes, required_groups, min_iou):
+        covered[rows[actual.scores[others] >= required.scores[rows] - SCORE_TOLERANCE]] = True
     is_sorted = (np.diff(actual.scores) <= _ORDER_TOLERANCE).all()
-    return bool(covered.all() and is_sorted and _are_separated(_same_class_ious(actual, actual), spec))
+    return bool(covered.all() and is_sorted and _are_separated(actual.boxes, actual.labels, spec))
 
 
-def _are_separated(ious: np.ndarray, spec: ModelSpec) -> bool:
-    return bool((np.triu(ious, 1) <= spec.nms_threshold + IOU_TOLERANCE).all())
-
-
-def _ious(first: ImageDetections, second: ImageDetections) -> np.ndarray:
-    return box_iou(torch.from_numpy(first.boxes), torch.from_numpy(second.boxes)).nan_to_num().numpy()
-
-
-def _same_class_ious(first: ImageDetections, second: ImageDetections) -> np.ndarray:
-    return np.where(first.labels[:, None] == second.labels, _ious(first, second), -1)
+def _are_separated(boxes: np.ndarray, groups: np.ndarray, spec: ModelSpec) -> bool:
+    overlaps = BoxIndex(boxes, groups).overlaps(boxes, groups, spec.nms_threshold + IOU_TOLERANCE)
+    return all((rows == others).all() for rows, others, _ in overlaps)
 
 
 def synthetic_images(size: tuple[int, int]) -> np.ndarray:

@@ -1,13 +1,12 @@
 """The interface of the backends that run a model on a batch, and the backend for checkpoints."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torchvision.ops import nms
 
 from efficientdet import kernels
 from efficientdet.common import device as devices
@@ -16,6 +15,7 @@ from efficientdet.errors import EfficientDetError
 from efficientdet.model.efficientdet import EfficientDet
 from efficientdet.model.fuse import fuse_for_inference
 from efficientdet.model.heads import HeadOutputs
+from efficientdet.model.nms import sorted_nms
 from efficientdet.model.postprocess import postprocess
 from efficientdet.model.spec import ModelSpec
 
@@ -31,10 +31,16 @@ class ImageDetections(NamedTuple):
         """Return the detections at `index`, which is a mask, an array of indices or a slice."""
         return ImageDetections(self.boxes[index], self.scores[index], self.labels[index])
 
-    def agnostic_nms(self, iou_threshold: float) -> "ImageDetections":
-        """Drop each detection that overlaps a better one of any class by more than `iou_threshold`."""
-        ranks = torch.arange(len(self.scores), 0, -1, dtype=torch.float32)  # Unlike int8 scores, these have no ties.
-        return self.select(nms(torch.from_numpy(self.boxes), ranks, iou_threshold).numpy())
+    @classmethod
+    def from_tensors(cls, tensors: Mapping[str, torch.Tensor]) -> "ImageDetections":
+        """Convert the `tensors` that `postprocess` returns for one image."""
+        return cls(*(tensors[key].numpy() for key in cls._fields))
+
+    def suppressed(self, iou_threshold: float) -> np.ndarray:
+        """Return the (K,) mask of the detections that class-agnostic NMS at `iou_threshold` drops."""
+        mask = np.ones(len(self.scores), bool)
+        mask[sorted_nms(self.boxes, np.zeros_like(self.labels), iou_threshold)] = False
+        return mask
 
 
 class Backend(ABC):
@@ -88,8 +94,7 @@ class TorchBackend(Backend):
 @torch.inference_mode()
 def detections_from_heads(outputs: HeadOutputs, spec: ModelSpec, threshold: float) -> list[ImageDetections]:
     """Return the result of `postprocess(outputs, spec, threshold)` as arrays."""
-    detections = postprocess(outputs, spec, threshold)
-    return [ImageDetections(*(each[key].numpy() for key in ImageDetections._fields)) for each in detections]
+    return list(map(ImageDetections.from_tensors, postprocess(outputs, spec, threshold)))
 
 
 @contextmanager

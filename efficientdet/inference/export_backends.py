@@ -1,5 +1,6 @@
 """The backends that run an exported model: ONNX Runtime, LiteRT (TFLite) and torch.export."""
 
+import copy
 import io
 import json
 import os
@@ -18,6 +19,7 @@ from efficientdet.common.console import log
 from efficientdet.errors import InputError, require_extra
 from efficientdet.inference.backends import Backend, ImageDetections, detections_from_heads
 from efficientdet.inference.export_metadata import (
+    AGNOSTIC_IOU_TENSOR,
     METADATA_FILE,
     from_onnx_properties,
     missing_metadata_error,
@@ -25,11 +27,13 @@ from efficientdet.inference.export_metadata import (
 )
 from efficientdet.model.heads import HeadOutputs
 from efficientdet.model.matcher import batched_gather
-from efficientdet.model.padded_postprocess import RAW_EXPORT_OUTPUTS, padded_detections
-from efficientdet.model.postprocess import pre_nms_topk
+from efficientdet.model.padded_postprocess import RAW_EXPORT_OUTPUTS
+from efficientdet.model.postprocess import MIN_SCORE, pre_nms_topk, select_detections
 from efficientdet.model.spec import ModelSpec
 
 Candidates = tuple[torch.Tensor, torch.Tensor, torch.Tensor]  # the boxes, scores and labels before NMS
+
+_MAX_BATCHED_DETECTIONS = 500  # With a higher limit, the box voting in a graph needs too much memory for a batch.
 
 
 class ExportBackend(Backend):
@@ -43,6 +47,7 @@ class ExportBackend(Backend):
     """
 
     def __init__(self, metadata: Mapping[str, Any], name: object, has_nms: bool, batch_size: object) -> None:
+        self.metadata = metadata
         self.spec = spec_from_metadata(metadata, name)
         self.graph_nms: str | None = metadata.get("graph_nms", "per_class") if has_nms else None
         self.export_precision: str = metadata.get("precision", "fp32")
@@ -63,20 +68,28 @@ class ExportBackend(Backend):
                 "For another nms_threshold or a higher max_detections, export it again with those settings."
             )
         if self.graph_nms == "agnostic" and not spec.agnostic_nms:
-            raise InputError("This export has class-agnostic NMS in its graph. Export it again without --agnostic_nms.")
+            raise InputError(
+                "The class-agnostic NMS in the graph of this export cannot be turned off. Export it again."
+            )
         self.spec = spec
 
+    def as_exported(self) -> "ExportBackend":
+        """Return a backend that runs the graph as other programs do, with all of its NMS."""
+        return self
+
     def forward(self, images: np.ndarray) -> list[np.ndarray]:
-        """Return the graph's outputs for any number of `images` (N, H, W, 3) uint8. export/ describes them."""
-        if self.batch_size in (None, len(images)):
+        """Return the graph's outputs for any number of `images` (N, H, W, 3) uint8. exporters/ describes them."""
+        is_heavy = self.graph_nms and self.spec.max_detections > _MAX_BATCHED_DETECTIONS
+        batch_size = self.batch_size or (1 if is_heavy else len(images))
+        if batch_size == len(images):
             return self._run(images)
-        padded = np.concatenate([images, images[-1:].repeat(-len(images) % self.batch_size, 0)])
-        parts = map(self._run, np.split(padded, len(padded) // self.batch_size))
+        padded = np.concatenate([images, images[-1:].repeat(-len(images) % batch_size, 0)])
+        parts = map(self._run, np.split(padded, len(padded) // batch_size))
         return [np.concatenate(outputs)[: len(images)] for outputs in zip(*parts, strict=True)]
 
     def postprocess(self, outputs: Sequence[np.ndarray], threshold: float) -> list[ImageDetections]:
         """See `Backend`."""
-        return unpad_detections(outputs, self.spec)
+        return unpad_detections(outputs, self.spec, threshold)
 
     @abstractmethod
     def _run(self, images: np.ndarray) -> list[np.ndarray]:
@@ -85,6 +98,8 @@ class ExportBackend(Backend):
 
 class OnnxBackend(ExportBackend):
     """Runs an .onnx file with ONNX Runtime.
+
+    The graph's class-agnostic NMS is turned off. mAP needs the boxes that it drops, and `Pipeline` applies its own.
 
     Args:
         content: The file's bytes. With a path, the model could make the runtime read other files.
@@ -98,22 +113,46 @@ class OnnxBackend(ExportBackend):
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
         import onnxruntime
 
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = torch.get_num_threads()
-        options.log_severity_level = 4  # fatal errors only
         if f"{device.type.upper()}ExecutionProvider" not in onnxruntime.get_available_providers():
             log.info("This build of ONNX Runtime cannot use %s, so the model runs on the CPU.", device)
             device = devices.CPU
-        provider = (f"{device.type.upper()}ExecutionProvider", {"device_id": device.index} if device.index else {})
-        try:
-            self._session = onnxruntime.InferenceSession(content, options, [provider])
-        except Exception as error:  # The errors of ONNX Runtime have no narrower base class.
-            raise InputError(f"{name}: ONNX Runtime cannot load it ({error!s:.200}). Export it again.") from error
         self.device = device
+        self._content = content
+        self._name = name
+        # No IoU is above 1. The session reads this memory, and ignores it if the graph has no such tensor.
+        self._overrides = {AGNOSTIC_IOU_TENSOR: onnxruntime.OrtValue.ortvalue_from_numpy(np.ones(1, np.float32))}
+        self._session = self._open_session(self._overrides)
         metadata = from_onnx_properties(self._session.get_modelmeta().custom_metadata_map, name)
         shapes = [each.shape for each in self._session.get_inputs()]
         has_nms = len(self._session.get_outputs()) != len(RAW_EXPORT_OUTPUTS)
         super().__init__(metadata, name, has_nms, shapes[0][0] if shapes and shapes[0] else None)
+        self._is_bypassed = metadata.get("agnostic_iou_tensor") == AGNOSTIC_IOU_TENSOR
+        if self._is_bypassed:
+            self.graph_nms = "per_class"
+
+    def as_exported(self) -> ExportBackend:
+        """See `ExportBackend`."""
+        if not self._is_bypassed:
+            return self
+        backend = copy.copy(self)
+        backend.graph_nms = "agnostic"
+        backend._session = self._open_session({})
+        return backend
+
+    def _open_session(self, overrides: Mapping[str, Any]) -> Any:
+        import onnxruntime
+
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = torch.get_num_threads()
+        options.log_severity_level = 4  # fatal errors only
+        for tensor, value in overrides.items():
+            options.add_initializer(tensor, value)
+        device = self.device
+        provider = (f"{device.type.upper()}ExecutionProvider", {"device_id": device.index} if device.index else {})
+        try:
+            return onnxruntime.InferenceSession(self._content, options, [provider])
+        except Exception as error:  # The errors of ONNX Runtime have no narrower base class.
+            raise InputError(f"{self._name}: ONNX Runtime cannot load it ({error!s:.200}). Export it again.") from error
 
     def _run(self, images: np.ndarray) -> list[np.ndarray]:
         return self._session.run(None, {"images": images})
@@ -196,10 +235,16 @@ def raw_candidates(outputs: Sequence[np.ndarray], spec: ModelSpec) -> Candidates
     return batched_gather(boxes, flat_idx // scores.shape[2]), top_scores, flat_idx % scores.shape[2]
 
 
-def unpad_detections(outputs: Sequence[np.ndarray], spec: ModelSpec) -> list[ImageDetections]:
-    """Split the `outputs` of an exported graph by image. If the graph has no NMS, apply it as `spec` says."""
+def unpad_detections(
+    outputs: Sequence[np.ndarray], spec: ModelSpec, threshold: float = MIN_SCORE
+) -> list[ImageDetections]:
+    """Split the `outputs` of an exported graph by image.
+
+    If the graph has no NMS, apply it as `spec` says, to the candidates that reach the score `threshold`.
+    """
     if len(outputs) == len(RAW_EXPORT_OUTPUTS):
-        outputs = [output.numpy() for output in padded_detections(*raw_candidates(outputs, spec), spec)]
+        per_image = select_detections(*raw_candidates(outputs, spec), spec, threshold)
+        return list(map(ImageDetections.from_tensors, per_image))
     return [
         ImageDetections(*columns).select(slice(min(count, spec.max_detections)))
         for *columns, count in zip(*outputs, strict=True)

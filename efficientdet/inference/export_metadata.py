@@ -11,6 +11,7 @@ from efficientdet.errors import InputError
 from efficientdet.model.spec import STORED_KEYS, ModelSpec
 
 EXPORT_VERSION = 2  # 2 added dark_level, agnostic_nms, tile, graph_nms, precision and TFLite
+AGNOSTIC_IOU_TENSOR = "agnostic_iou_threshold"  # the constant in an ONNX graph that its class-agnostic NMS reads
 METADATA_FILE = "efficientdet.json"  # inside a .pt2 or a .tflite file
 
 
@@ -42,7 +43,7 @@ def to_onnx_properties(metadata: Mapping[str, Any]) -> dict[str, str]:
 
 def from_onnx_properties(properties: Mapping[str, str], name: object) -> dict[str, Any]:
     """Parse our keys in the `properties` of the file `name`. Other tools add their own, which need not be JSON."""
-    keys = ["efficientdet_export_version", "graph_nms", "precision", *STORED_KEYS]
+    keys = ["efficientdet_export_version", "graph_nms", "agnostic_iou_tensor", "precision", *STORED_KEYS]
     try:
         return {key: json.loads(properties[key]) for key in keys if key in properties}
     except ValueError as error:

@@ -10,10 +10,11 @@ from typing import TypeVar
 
 import numpy as np
 
+from efficientdet.common.box_index import box_areas
 from efficientdet.common.console import Progress
 from efficientdet.config.settings import DEFAULTS
 from efficientdet.data.dataloader import default_num_workers
-from efficientdet.data.transforms import Resizer
+from efficientdet.data.transforms import Resizer, fitted_size
 from efficientdet.inference.backends import Backend, ImageDetections
 from efficientdet.inference.tiling import Crops, crop_windows, merge_tiles, tile_windows
 from efficientdet.model.postprocess import MIN_SCORE
@@ -22,6 +23,7 @@ Key = TypeVar("Key")
 Result = TypeVar("Result")
 
 DEFAULT_THRESHOLD = 0.3  # for a model without a score threshold from validation
+MIN_INSIDE_FRACTION = 0.5  # of a box's area. The rest may lie on the letterbox padding.
 MAX_BUFFERED_BYTES = 2**28  # of full-size images: once for those being decoded, and once for those awaiting the model
 
 
@@ -158,13 +160,15 @@ class Pipeline:
         parts = [undo_letterbox(part, resizer, size) for part, size in zip(per_window, sizes, strict=True)]
         merged = merge_tiles(windows, parts, nms_threshold)
         merged = merged.select(merged.scores.astype(float) >= self.threshold)
-        return merged.agnostic_nms(nms_threshold) if self.agnostic_nms else merged
+        return merged.select(~merged.suppressed(nms_threshold)) if self.agnostic_nms else merged
 
 
 def undo_letterbox(detections: ImageDetections, resizer: Resizer, size: np.ndarray) -> ImageDetections:
-    """Map `detections` from `resizer`'s output to an image of `size`, and drop those that lie on the padding."""
+    """Map `detections` from `resizer`'s output to an image of `size`. Drop those that lie mostly on the padding."""
+    on_image = detections.boxes.clip(0, np.array(fitted_size(size.tolist(), resizer.size) * 2, np.float32))
+    is_inside = box_areas(on_image) > MIN_INSIDE_FRACTION * box_areas(detections.boxes)
     boxes = resizer.to_original(detections.boxes, size.tolist())
-    return detections._replace(boxes=boxes).select((boxes[:, 2:] - boxes[:, :2]).min(axis=1) > 0)
+    return detections._replace(boxes=boxes).select(is_inside & ((boxes[:, 2:] - boxes[:, :2]).min(axis=1) > 0))
 
 
 def _take_tiles(per_window: Iterator[ImageDetections], count: int) -> Iterator[ImageDetections]:

@@ -21,6 +21,7 @@ from efficientdet.common.drawing import draw_gt_and_predictions
 from efficientdet.config.resolved_settings import ResolvedSettings
 from efficientdet.data.collate import Batch, collate
 from efficientdet.data.transforms import Normalizer, Resizer, Sample
+from efficientdet.evaluation.eval_loop import scored_columns
 from efficientdet.evaluation.fast_coco_eval import CocoScores, compute_coco_scores
 from efficientdet.evaluation.results import Results
 from efficientdet.inference.backends import Backend, ImageDetections
@@ -117,7 +118,7 @@ class Validator:
         per_image = []
         with suppress(_StopRequested), Progress("Validating", len(indices)) as progress:
             for _, _, detections in pipeline.detect_crops(images):
-                per_image.append(detections._asdict())
+                per_image.append(scored_columns(detections, pipeline.backend.spec))
                 progress.advance()
         return Results.from_images(indices, per_image) if len(per_image) == len(indices) else None
 
@@ -168,7 +169,7 @@ class _LossBackend(Backend):
         detections = postprocess(head_outputs, self.spec, threshold)
         if len(self.first_batches) * len(batch) < NUM_LOGGED_IMAGES:
             self.first_batches.append((batch, detections))
-        return [ImageDetections(*(each[key].numpy() for key in ImageDetections._fields)) for each in detections]
+        return list(map(ImageDetections.from_tensors, detections))
 
 
 def choose_validation_mode(

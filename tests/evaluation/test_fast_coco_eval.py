@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from efficientdet.common import box_index
 from efficientdet.data.index.build import load_coco_annotations
 from efficientdet.evaluation import fast_coco_eval
 from efficientdet.evaluation.fast_coco_eval import accumulate, compute_coco_scores
@@ -58,7 +59,8 @@ def load_files(annotations, results):
 )
 def test_scores_equal_pycocotools(tmp_path, monkeypatch, seed, crowded, limit):
     if seed % 3 == 0:
-        monkeypatch.setattr(fast_coco_eval, "PAIRS_PER_CHUNK", 50)
+        monkeypatch.setattr(box_index, "PAIRS_PER_CHUNK", 50)
+        monkeypatch.setattr(box_index, "MAX_UNINDEXED", 1)
     files = random_files(tmp_path, seed, crowded)
     summary, ap_per_class = pycocotools_metrics(*files, limit)
     scores = compute_coco_scores(*load_files(*files), limit)

@@ -6,7 +6,7 @@ import onnx
 import onnxruntime
 import pytest
 import torch
-from PIL import Image, ImageOps
+from PIL import Image
 
 import efficientdet
 from efficientdet import errors
@@ -25,7 +25,7 @@ def letterboxed(shapes):
 
 @pytest.fixture(scope="module")
 def per_class(trained_run):
-    """The detector with the NMS of a default export's graph."""
+    """The detector without class-agnostic NMS, as mAP is scored."""
     return efficientdet.load(trained_run.best, device="cpu", agnostic_nms=False)
 
 
@@ -40,11 +40,11 @@ def assert_padded(outputs, expected):
         assert (np.diff(scores[row]) <= 0).all() and not scores[row, count[row] :].any()
 
 
-def test_the_graph_takes_any_batch_size_with_one_nms(exported_onnx, per_class, letterboxed):
+def test_the_graph_takes_any_batch_size_and_gives_what_predict_does(exported_onnx, detector, letterboxed):
     model = onnx.load(exported_onnx)
     onnx.checker.check_model(model, full_check=True)
     operations = [node.op_type for node in model.graph.node]
-    assert operations.count("NonMaxSuppression") == 1 and "Loop" not in operations
+    assert operations.count("NonMaxSuppression") == 2 and "Loop" not in operations
     assert {node.domain for node in model.graph.node} == {""}
     assert str(ROOT).encode() not in exported_onnx.read_bytes()
     session = onnxruntime.InferenceSession(exported_onnx)
@@ -55,7 +55,7 @@ def test_the_graph_takes_any_batch_size_with_one_nms(exported_onnx, per_class, l
     assert json.loads(session.get_modelmeta().custom_metadata_map["classes"]) == ["circle", "square", "triangle"]
     for count in (1, 3):
         assert_padded(
-            session.run(None, {"images": letterboxed[:count]}), per_class.predict(letterboxed[:count], threshold=0.1)
+            session.run(None, {"images": letterboxed[:count]}), detector.predict(letterboxed[:count], threshold=0.1)
         )
 
 
@@ -71,8 +71,7 @@ def documented_boxes(exported_onnx, image):
     }.items():
         example = example.replace(old, new)
     exec(example, namespace := {})
-    boxes = namespace["boxes"].clip(0, ImageOps.exif_transpose(Image.open(image)).size * 2)
-    return boxes[(boxes[:, 2:] > boxes[:, :2]).all(axis=1)]
+    return namespace["boxes"]
 
 
 def test_every_interface_agrees_on_wide_tall_and_rotated_images(
@@ -104,7 +103,7 @@ def test_every_interface_agrees_on_wide_tall_and_rotated_images(
             loaded = efficientdet.load(weights).predict(tmp_path / "in" / name, threshold=0.1)
             np.testing.assert_allclose(loaded.boxes, expected.boxes, atol=0.01)
             np.testing.assert_allclose(
-                documented_boxes(exported_onnx, tmp_path / "in" / name), per_class_boxes, atol=0.01
+                documented_boxes(exported_onnx, tmp_path / "in" / name), expected.boxes, atol=0.01
             )
 
 
@@ -113,6 +112,8 @@ def test_onnx_has_the_map_of_its_checkpoint(exported_onnx, trained_run, detector
         metrics_of(cli("eval", "-w", w, "--data", shapes, "--json")) for w in (trained_run.best, exported_onnx)
     )
     assert theirs["AP"] == pytest.approx(ours["AP"], abs=0.002)
+    assert theirs["detections"] == pytest.approx(ours["detections"], rel=0.01)
+    assert theirs["best_f1"] == pytest.approx(ours["best_f1"], abs=1e-3)
     assert efficientdet.load(exported_onnx).threshold == detector.threshold
     for fixed in ({"nms_threshold": 0.9}, {"max_detections": 101}, {"image_size": 128}):
         with pytest.raises(efficientdet.InputError, match=next(iter(fixed))):
@@ -154,7 +155,8 @@ def test_raw_has_no_nms_and_still_predicts(trained_run, detector, letterboxed, t
 
 @pytest.mark.slow
 def test_a_torch_program(trained_run, per_class, letterboxed, tmp_path):
-    outcome = cli("export", "-w", trained_run.folder, "--format", "pt2", "--output", tmp_path, "--json")
+    flags = "--format", "pt2", "--agnostic_nms", False
+    outcome = cli("export", "-w", trained_run.folder, *flags, "--output", tmp_path, "--json")
     assert json.loads(outcome.stdout)["file"] == str(tmp_path / "best.pt2")
     extra = {"efficientdet.json": ""}
     module = torch.export.load(tmp_path / "best.pt2", extra_files=extra).module()
@@ -198,6 +200,7 @@ def test_bad_requests_get_one_message(trained_run, exported_onnx, tmp_path, monk
     for flags, message in (
         ([*best, "--output", trained_run.best], "must end in"),
         ([*best, "--format", "pt2", "--output", tmp_path / "m.onnx"], "must end in .pt2"),
+        ([*best, "--max_detections", 10_001, "--output", tmp_path / "m.pt2"], "Add --raw"),
         ([*best, "--format", "coreml"], "onnx, tflite, pt2"),
         ([*best, "--format", "tflite"], ".[tflite]"),
         ([*best, "--format", "tflite", "--half"], "takes --precision fp32 or int8"),

@@ -44,9 +44,22 @@ def test_a_fixed_batch_size_has_constant_shapes(name, trained_run, detector, sha
             *(each.predict(files, threshold=0.1) for each in (exported, checkpoint)), strict=True
         ):
             np.testing.assert_allclose(actual.boxes, expected.boxes, atol=0.01)
-        with pytest.raises(efficientdet.InputError, match="class-agnostic NMS in its graph"):
-            efficientdet.load(path, agnostic_nms=False)
-        assert "class-agnostic NMS in its graph" in cli("eval", "-w", path, "--data", shapes).stderr
+
+
+def test_an_older_graph_with_agnostic_nms_is_run_as_it_is(exported_onnx, detector, shapes, tmp_path):
+    """Release 0.1.0 did not name the threshold of that NMS, so it cannot be turned off."""
+    model = onnx.load(exported_onnx)
+    (tensor,) = (each for each in model.graph.initializer if each.name == "agnostic_iou_threshold")
+    (node,) = (each for each in model.graph.node if tensor.name in each.input)
+    node.input[3] = tensor.name = "val_0_1_0"
+    properties = {each.key: each.value for each in model.metadata_props if each.key != "agnostic_iou_tensor"}
+    onnx.helper.set_model_props(model, properties)
+    onnx.save(model, path := tmp_path / "old.onnx")
+    image = shape_images(shapes, 1)[0].resize((96, 96))
+    np.testing.assert_allclose(efficientdet.load(path).predict(image).boxes, detector.predict(image).boxes, atol=0.01)
+    with pytest.raises(efficientdet.InputError, match="class-agnostic NMS in the graph"):
+        efficientdet.load(path, agnostic_nms=False)
+    assert "class-agnostic NMS in its graph" in cli("eval", "-w", path, "--data", shapes).stderr
 
 
 def test_the_metadata_is_also_beside_the_model_and_foreign_keys_are_ignored(exported_onnx, detector, tmp_path):

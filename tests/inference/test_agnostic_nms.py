@@ -4,10 +4,11 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from torchvision.ops import box_iou
+from torchvision.ops import box_convert, box_iou
 
 import efficientdet
-from efficientdet.weights.checkpoint import load_checkpoint
+from efficientdet.weights.checkpoint import load_checkpoint, save_checkpoint
+from tests.evaluation.coco_files import pycocotools_metrics
 from tests.inference.media import assert_same, predictions_in
 from tests.support import cli
 
@@ -35,6 +36,49 @@ def test_eval_scores_every_label(trained_run, shapes, tmp_path):
     per_class = efficientdet.load(trained_run.best, agnostic_nms=False)
     expected = per_class.predict(sorted((shapes / "val").iterdir()), threshold=0)
     assert len(json.loads((tmp_path / "detections.json").read_text())) == sum(map(len, expected))
+
+
+def precision_and_recall(results, annotations):
+    """Match each detection in turn to the free object of its class with the highest IoU, from 0.5."""
+    free = {each["id"]: each for each in annotations}
+    for image_id, detections in enumerate(results, 1):
+        for box, _, _, _, category_id in detections:
+            ious = {
+                key: float(box_iou(torch.tensor([box]), box_convert(torch.tensor([each["bbox"]]), "xywh", "xyxy")))
+                for key, each in free.items()
+                if (each["image_id"], each["category_id"]) == (image_id, category_id)
+            }
+            if max(ious.values(), default=0) >= 0.5:
+                del free[max(ious, key=ious.get)]
+    hits = len(annotations) - len(free)
+    return hits / sum(map(len, results)), hits / len(annotations)
+
+
+def test_the_printed_precision_and_recall_are_those_of_predict(trained_run, shapes, tmp_path):
+    """This model gives many objects two labels: its second class has nearly the weights of its first."""
+    checkpoint = load_checkpoint(trained_run.best)
+    for name in ("class_head.predict.weight", "class_head.predict.bias"):
+        checkpoint.model[name][1::3] = checkpoint.model[name][0::3]
+    checkpoint.model["class_head.predict.bias"][1::3] -= 0.1
+    save_checkpoint(tmp_path / "unsure.pth", checkpoint)
+    settings = {"image_size": 96, "num_epochs": 1, "lr": 1e-9, "batch_size": 80, "freeze_bn": True, "head_only": True}
+    run = efficientdet.train(data=shapes, load_weights=tmp_path / "unsure.pth", output=tmp_path / "run", **settings)
+    annotations = json.loads((shapes / "annotations/instances_val.json").read_text())["annotations"]
+    files = sorted((shapes / "val").iterdir())
+    precision, recall = precision_and_recall(efficientdet.load(run.best).predict(files), annotations)
+    per_class = efficientdet.load(run.best, agnostic_nms=False).predict(files)
+    assert precision_and_recall(per_class, annotations)[0] < precision - 0.1
+
+    line = json.loads((run.folder / "metrics.jsonl").read_text())
+    metrics = efficientdet.evaluate(run.best, output=tmp_path / "report").to_dict()
+    for printed in (line, metrics["best_f1"]):
+        assert (printed["precision"], printed["recall"]) == pytest.approx((precision, recall))
+    matrix = np.array(metrics["confusion"]["matrix"])
+    assert matrix.trace() / matrix[:, :-1].sum() == pytest.approx(precision)
+    file = tmp_path / "report/detections.json"
+    assert efficientdet.evaluate(results=file, data=shapes).to_dict()["best_f1"] == metrics["best_f1"]
+    standard = pycocotools_metrics(shapes / "annotations/instances_val.json", file, 100)[0]["AP"]
+    assert [line["AP"], metrics["AP"]] == pytest.approx([standard, standard], abs=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 import threading
 import weakref
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,6 +9,9 @@ from PIL import Image
 from efficientdet.common import console
 from efficientdet.data.images import image_io
 from efficientdet.inference import pipeline
+from efficientdet.inference.backends import Backend, ImageDetections
+from efficientdet.model.spec import ModelSpec
+from tests.examples import deployment_example
 from tests.inference.media import assert_same, predictions_in, shape_images
 from tests.support import cli
 
@@ -66,3 +70,34 @@ def test_progress_counts_the_tiles_of_one_image(trained_run, shapes, tmp_path, m
     Image.fromarray(np.hstack(shape_images(shapes, 4))).save(tmp_path / "wide.png")
     result = cli("predict", "-w", trained_run.best, tmp_path / "wide.png", "--tile", 96, "--output", tmp_path / "out")
     assert "Tiles: 1/5" in result.stdout and "Tiles: 5/5" in result.stdout
+
+
+class FixedBackend(Backend):
+    """Gives the same `boxes` for every input of 100 x 100 pixels."""
+
+    spec = replace(ModelSpec.standard(0, "a"), image_size=(100, 100))
+
+    def __init__(self, boxes):
+        self.detections = ImageDetections(boxes, np.full(len(boxes), 0.9, np.float32), np.zeros(len(boxes), int))
+
+    def forward(self, images):
+        return images
+
+    def postprocess(self, outputs, threshold):
+        return [self.detections] * len(outputs)
+
+
+@pytest.mark.parametrize("axes", [[0, 1, 2, 3], [1, 0, 3, 2]], ids=["wide", "tall"])
+def test_boxes_that_lie_mostly_on_the_padding_are_dropped(axes):
+    """The image fills 60 of the 100 rows or columns. The manual's examples follow the same rule."""
+    boxes = np.float32([[0, 10, 9, 60], [10, 49, 19, 69], [20, 51, 29, 71], [30, 59, 39, 99], [40, 70, 49, 90]])
+    backend = FixedBackend(boxes[:, axes])
+    image = Image.new("RGB", np.array([200, 120])[axes[:2]].tolist())
+    expected = np.array([[0, 20, 18, 120], [20, 98, 38, 120]])[:, axes]
+    ((_, _, detections),) = pipeline.Pipeline(backend).detect([(None, np.asarray(image))])
+    np.testing.assert_array_equal(detections.boxes, expected)
+
+    exec(deployment_example("onnxruntime").partition("import onnxruntime")[0], names := {})
+    meta = {"image_size": [100, 100], "canvas_color": [0, 0, 0], "score_threshold": None}
+    _, to_original = names["letterbox"](image, meta)
+    np.testing.assert_array_equal(to_original(*backend.detections)[0], expected)

@@ -42,7 +42,7 @@ def run_example(checkpoint, shapes, monkeypatch):
             boxes, scores, labels = boxes[keep], scores[keep], labels[keep]
         expected = efficientdet.load(checkpoint, device="cpu", **options).predict("slide.jpg")
         assert len(expected) >= 2
-        return (boxes.clip(0, IMAGE_SIZE * 2), scores, labels), expected
+        return (boxes, scores, labels), expected
 
     return run
 

@@ -19,6 +19,7 @@ def contradicted_fraction(evaluation: Evaluation, tile: int | None) -> float:
     Most of these detections must also be on labeled objects, because a model can be sure and wrong everywhere on
     unfamiliar images. `tile` is the tile size that the detections were made with.
     """
+    evaluation = evaluation.with_every_label()
     results = evaluation.matches.results
     num_gt = evaluation.matches.num_gt[0].sum()
     is_tp, is_fp, _ = evaluation.analysis.outcomes(-np.inf)

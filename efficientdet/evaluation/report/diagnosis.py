@@ -107,7 +107,7 @@ def _export_loss(evaluation: Evaluation, facts: ModelFacts) -> str | None:
         return (
             f"The export has lost accuracy, if the data and the settings are unchanged: its mAP50-95 is {ap:.3f}, "
             f"and its checkpoint reached {run.val_ap:.3f} in validation. If so, export it again in a higher "
-            f"--precision, and without --agnostic_nms. To confirm the loss: {command}"
+            f"--precision. To confirm the loss: {command}"
         )
     return None
 

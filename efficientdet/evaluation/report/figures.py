@@ -5,10 +5,11 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from PIL import Image
 
+from efficientdet.common.box_index import box_areas
 from efficientdet.common.drawing import draw_view, format_captions
 from efficientdet.common.html import Html, gallery, image_figure, legend, paragraph, section, table, tag
 from efficientdet.evaluation.error_analysis import ERROR_TYPES
-from efficientdet.evaluation.fast_coco_eval import box_areas, index_in_group
+from efficientdet.evaluation.fast_coco_eval import index_in_group
 from efficientdet.evaluation.metrics import Evaluation
 from efficientdet.evaluation.report.crops import (
     CONTEXT_COLOR,
