@@ -16,6 +16,8 @@ MAX_VALUES = 50_000  # after expanding aliases
 
 _HARMLESS_TAG = re.compile(r"!|tag:yaml.org,2002:(str|int|float|bool|null|seq|map|python/tuple)")
 _TAB = re.compile(r"(^ *\t[ \t]*)(?=[^\s#])|\t", re.MULTILINE)  # The group is an indentation.
+# It looks like the space that separates tokens, but YAML makes it part of an unquoted value.
+_NO_BREAK_SEPARATOR = re.compile(r"(?:^-?|:)\xa0")
 _QUOTED_WINDOWS_PATH = re.compile(r'(?:[:,-] +|\[)"(?:[A-Za-z]:|\.\.?)\\(?!\\)[^"\r\n]*"')
 
 
@@ -33,7 +35,7 @@ def parse_yaml(text: str, path: Path) -> dict[str, Any]:
     except InputError as error:
         raise InputError(f"{path}, {error}") from None
     except (yaml.YAMLError, ValueError, OverflowError) as error:  # The last two come from an invalid \U escape.
-        cause = str(error).replace('in "<unicode string>", ', "")
+        cause = str(error).replace('in "<unicode string>", ', "").replace("\xa0", "<no-break space>")
         raise InputError(
             f"{path}: not valid YAML. Indent with spaces, put a space after each colon, and put a Windows path in "
             f"single quotes.\n{cause}"
@@ -67,6 +69,11 @@ class _LimitedLoader(yaml.BaseLoader):
         self._depth -= 1
         return node
 
+    def construct_scalar(self, node: Any) -> Any:
+        if node.style is None and _NO_BREAK_SEPARATOR.search(node.value):
+            _fail(node, "a no-break space, as in text from a web page. Replace it with a space")
+        return super().construct_scalar(node)
+
     def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:
         explicit: dict[str, Any] = {}
         merged: dict[str, Any] = {}
@@ -74,8 +81,6 @@ class _LimitedLoader(yaml.BaseLoader):
             key, value = self.construct_object(key_node), self.construct_object(value_node)
             if not isinstance(key, str):
                 _fail(key_node, "a key must be a plain name")
-            if "\xa0" in key[:1] or ":\xa0" in key:  # It looks like a space, but it would change the structure.
-                _fail(key_node, "a no-break space, as in text from a web page. Replace it with a space")
             if key == "<<":
                 for block in value if isinstance(value, list) else [value]:
                     if not isinstance(block, dict):
