@@ -8,7 +8,7 @@ import threading
 import urllib.request
 from collections.abc import Callable
 from concurrent.futures import Future, wait
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -54,7 +54,8 @@ def download(url: str, path: Path, hash_prefix: str, connect_timeout: float) -> 
             return
         client = _client_for(url, connect_timeout)
         # This comes before the lock, so that the processes of a machine with no network time out together.
-        call_with_timeout(connect_timeout, lambda: client.request("HEAD", url, retries=False, redirect=False))
+        with suppress(urllib3.exceptions.ProtocolError):  # A server that hangs up was reached, so it is tried again.
+            call_with_timeout(connect_timeout, lambda: client.request("HEAD", url, retries=False, redirect=False))
         with _acquire_lock(path):
             if not has_hash(path, hash_prefix):
                 _download_with_retries(client, url, path, hash_prefix)
@@ -131,7 +132,7 @@ def _save(response: urllib3.BaseHTTPResponse, path: Path, hash_prefix: str) -> N
     digest = hashlib.sha256()
     with atomic_write(path) as file, Progress(path.name, response.length_remaining, "bytes") as progress:
         for chunk in response.stream():
-            if file.tell() + len(chunk) > MAX_BYTES:
+            if file.tell() + len(chunk) + (response.length_remaining or 0) > MAX_BYTES:
                 raise DownloadError(f"the file has more than {MAX_BYTES:,} bytes, so it is not the published file")
             file.write(chunk)
             digest.update(chunk)

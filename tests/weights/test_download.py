@@ -78,6 +78,18 @@ def test_a_bad_download_leaves_nothing_and_the_next_one_works(server, cached, mo
     assert fetch(cached).read_bytes() == BODY
 
 
+def test_a_server_that_hangs_up_on_the_first_request_is_tried_again(server, cached):
+    server.faults = ["close"]
+    assert fetch(cached).read_bytes() == BODY
+
+
+def test_a_file_that_declares_too_many_bytes_is_refused_before_they_arrive(server, cached, monkeypatch):
+    server.faults = [PROBE, *["cut"] * 4]
+    monkeypatch.setattr(download, "MAX_BYTES", len(BODY) - 1)
+    with pytest.raises(DownloadError, match="not the published file"):
+        fetch(cached)
+
+
 def test_a_server_that_never_responds_times_out(server, cached):
     server.faults = ["silent"]
     with pytest.raises(DownloadError, match=r"no response in 0\.2 seconds"):
