@@ -57,6 +57,8 @@ def single_image(image: object, levels: Levels | None) -> ImageSource:
         path = Path(image)
         if os.path.isdir(path) or is_pattern(path) or _is_video(path):  # noqa: PTH112  (is_dir raises on a long name)
             raise InputError(f"{path}: predict takes images. For a folder, a pattern or a video, use predict_stream.")
+        if not os.path.exists(path):  # noqa: PTH110
+            raise InputError(f"{printable(str(path)):.300}: there is no such file. Check the path.")
         return ImageSource(path.absolute(), levels, str(path))
     if isinstance(image, bytes | bytearray | memoryview):
         return ImageSource(bytes(image), levels)

@@ -63,6 +63,10 @@ class Detections:
     def __getitem__(self, index: Any) -> "Detection | Detections":
         if isinstance(index, bool):  # `names` is a list, so comparing it with a name gives one bool.
             raise TypeError("A mask needs one bool per detection, as in [name == 'cat' for name in detections.names].")
+        if not isinstance(index, slice | tuple):
+            index = np.asarray(index)  # NumPy would take a tensor with one bool for an integer.
+            if not index.size:  # A mask that was built from no detections has the type float.
+                index = index.astype(int)
         rows = np.arange(len(self))[index]
         if rows.ndim == 0:
             box = tuple(self.boxes[rows].tolist())

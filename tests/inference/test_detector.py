@@ -117,6 +117,19 @@ def test_detections_can_be_indexed_masked_and_iterated(detector, shapes):
             found[index]
 
 
+@pytest.mark.parametrize("convert", [list, np.array, torch.tensor])
+def test_a_mask_works_for_any_number_of_detections(detector, shapes, convert):
+    found = detector.predict(shapes / "val/0001.png", threshold=0.01)
+    for mask in ([], [True], [False], [False, True]):
+        some = found[: len(mask)]
+        assert list(some[convert(mask)]) == [row for row, keep in zip(some, mask, strict=True) if keep]
+
+
+def test_a_mistyped_path_is_called_one(detector):
+    with pytest.raises(efficientdet.InputError, match=r"^typo\.png: there is no such file\. Check the path"):
+        detector.predict("typo.png")
+
+
 def test_results_and_the_detector_describe_themselves(detector, shapes):
     path = shapes / "val/0001.png"
     best = detector.predict(path)[:1]
