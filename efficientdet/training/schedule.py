@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from efficientdet.common.console import format_count, log
 from efficientdet.config.parsers import format_duration
-from efficientdet.config.recipes import Origin, schedule_values
+from efficientdet.config.recipes import CLOSE_MOSAIC_AT, Origin, schedule_values
 from efficientdet.config.resolved_settings import ResolvedSettings
 from efficientdet.config.settings import Settings
 from efficientdet.training import duration
@@ -183,13 +183,17 @@ class TimeSchedule(Schedule):
 
     The schedule follows the clock: each step takes its share of the progress that remains, by the number of steps that
     still fit. So the learning rate reaches 0 on time, even if the speed changes. Only the clock of rank 0 counts.
+
+    A stage pays for starting up only once. Otherwise a resumed command could use up the rest before its first step.
     """
 
     _forecast: _Forecast | None = None  # None until enough steps have been timed
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self._start_time = self._settings.start_time - self._state.budget.seconds_used
+        budget = self._state.budget
+        self._start_time = self._settings.start_time - budget.seconds_used
+        self._is_paused = budget.seconds_used > 0  # until this command's first step is done
 
     @property
     def planned_epochs(self) -> float:
@@ -215,10 +219,16 @@ class TimeSchedule(Schedule):
         """Advance by a step that took `seconds`, and choose the `values` again if the plan was far off."""
         budget = self._state.budget
         self._timer.add(seconds)
+        if self._is_paused:  # That step has also started the workers or compiled, so it counts as an average one.
+            average = (self._state.seconds - seconds) / max(self._state.step - 1, 1)
+            self._start_time = time.time() - budget.seconds_used - average
+            self._is_paused = False
         self._forecast = self._world.broadcast_from_main(self._make_forecast)
         if self._forecast is None:
             return False
         steps_left = self._forecast.steps_left
+        if not steps_left and budget.planned_epochs is not None:
+            self._warn_if_cut_short()
         budget.progress = 1 - (1 - budget.progress) * steps_left / (steps_left + 1)
 
         epochs_done = self._state.epochs_done(self.num_images) - self._state.stage_start
@@ -255,7 +265,8 @@ class TimeSchedule(Schedule):
     def record_time(self, validation_seconds: float | None = None) -> None:
         """Put the time that has been used, and the `validation_seconds` of a new validation, into the state."""
         budget = self._state.budget
-        budget.seconds_used = time.time() - self._start_time
+        if not self._is_paused:
+            budget.seconds_used = time.time() - self._start_time
         budget.validation_seconds = validation_seconds or budget.validation_seconds
 
     def _seconds_left(self) -> float:
@@ -281,6 +292,16 @@ class TimeSchedule(Schedule):
         else:
             step_seconds += val_seconds / (interval * self._steps_per_epoch)
         return _Forecast(min(round(available / step_seconds), steps_to_limit), interval)
+
+    def _warn_if_cut_short(self) -> None:
+        budget = self._state.budget
+        steps_missed = (1 - budget.progress) * self.planned_epochs * self._steps_per_epoch
+        if budget.progress < CLOSE_MOSAIC_AT and steps_missed > _MIN_TIMED_STEPS:
+            log.warning(
+                "The time budget ran out at %.0f%% of the schedule, because the run was paused or slowed down. The "
+                "learning rate was still high, so expect a lower mAP. Resume with another --time_budget to train on.",
+                100 * budget.progress,
+            )
 
     def _log_plan(self, epochs: float) -> None:
         steps = round(epochs * self._steps_per_epoch)

@@ -107,6 +107,21 @@ def test_a_budget_resumes_with_the_time_left_and_another_one_trains_further(few_
     assert clock.now == pytest.approx(120, abs=10) and len(learning_rates(tmp_path)) >= len(first) + 10
 
 
+def test_starting_up_again_does_not_use_the_rest_of_a_budget(few_shapes, tmp_path, clock, monkeypatch):
+    train_for(few_shapes, tmp_path, time_budget=130, max_time=45)
+    first_steps = iter([500])  # as when the model is compiled
+    clock.step = lambda: next(first_steps, 10)
+    monkeypatch.setattr(trainer, "check_gradients", lambda *_: setattr(clock, "now", clock.now + 1000))
+    done = train_for(few_shapes, tmp_path, resume=True)
+    rates = learning_rates(tmp_path)
+    assert len(rates) == pytest.approx(12, abs=1) and rates[-1] < max(rates) / 2 and "ran out" not in done.stderr
+
+
+def test_a_budget_that_is_lost_to_a_pause_says_so(few_shapes, tmp_path, clock):
+    clock.step = lambda: 1000 if clock.now == 30 else 10
+    assert re.search(r"ran out at \d+% of the schedule", train_for(few_shapes, tmp_path, time_budget=400).stderr)
+
+
 def test_a_budget_can_be_added_to_a_run_and_removed_again(few_shapes, tmp_path, clock):
     train_for(few_shapes, tmp_path, max_time=5)
     assert "new stage" not in train_for(few_shapes, tmp_path, resume=True, max_time=5, time_budget=0).stdout
