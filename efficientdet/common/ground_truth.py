@@ -21,10 +21,14 @@ class GroundTruth(Generic[Array]):
     boxes: Array  # (M, 4) float32 xyxy in the pixels of the image
     labels: Array  # (M,) int64 from 0
     class_mask: Array | None = None  # (K,) bool: the classes that the image is labeled for; None means all
+    # Crowd regions and ignored difficult objects, which are neither objects to learn nor background.
+    ignore_boxes: Array | None = None  # (R, 4), like `boxes`
+    ignore_labels: Array | None = None  # (R,), like `labels`
 
     def map_boxes(self: Self, function: Callable[[Array], Array]) -> Self:
-        """Return a copy with `function` applied to the boxes, as when the image is resized or cropped."""
-        return replace(self, boxes=function(self.boxes))
+        """Return a copy with `function` applied to all boxes, as when the image is resized or cropped."""
+        ignore_boxes = None if self.ignore_boxes is None else function(self.ignore_boxes)
+        return replace(self, boxes=function(self.boxes), ignore_boxes=ignore_boxes)
 
     def select(self: Self, keep: Array) -> Self:
         """Return a copy with only the objects of one image that the (M,) bool `keep` selects."""

@@ -41,10 +41,13 @@ class Batch(GroundTruth[Tensor]):
 
 def collate(samples: Sequence[Sample]) -> Batch:
     """Stack `samples`, whose images have the same size, and pad their boxes and labels."""
+    has_regions = any(len(sample.ignore_labels) for sample in samples)  # Otherwise the loss need not look for them.
     return Batch(
         boxes=_pad([sample.boxes.reshape(-1, 4) for sample in samples], 0, np.float32),
         labels=_pad([sample.labels for sample in samples], -1, np.int64),
         class_mask=_stack_class_masks(samples),
+        ignore_boxes=_pad([sample.ignore_boxes for sample in samples], 0, np.float32) if has_regions else None,
+        ignore_labels=_pad([sample.ignore_labels for sample in samples], -1, np.int64) if has_regions else None,
         images=torch.from_numpy(np.stack([sample.image for sample in samples])),
         indices=[sample.index for sample in samples],
     )

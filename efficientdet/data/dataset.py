@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,12 +11,19 @@ import torch.utils.data
 from efficientdet.config.settings import Settings, parse_settings
 from efficientdet.data.collate import collate
 from efficientdet.data.images.image_cache import ImageCache
+from efficientdet.data.images.levels import Levels
 from efficientdet.data.index.build import load_dataset
 from efficientdet.data.index.dataset_index import DatasetIndex, Split
 from efficientdet.data.transforms import Augmenter, Resizer, Sample
 from efficientdet.errors import InputError
 
 _AUGMENTATION_STREAM = 1  # keeps these random numbers independent of the sampler's
+
+
+class ClassNames(tuple[str, ...]):
+    """A dataset's class names. They bring its `levels` to `create_model`, so that both scale pixels alike."""
+
+    levels: Levels | None = None
 
 
 class CocoDataset(torch.utils.data.Dataset[Sample]):
@@ -45,10 +53,11 @@ class CocoDataset(torch.utils.data.Dataset[Sample]):
             index = data
         else:
             paths = [Path(each) for each in ([data] if isinstance(data, str | os.PathLike) else data)]
-            index = load_dataset(Settings(**parse_settings({"data": paths})), required=(split,))
+            index = _load_split(Settings(**parse_settings({"data": paths})), split)
         if split not in index.splits:
             raise InputError(f"The dataset has no {split!r} split. It has: {', '.join(index.splits)}.")
-        self.classes = index.classes
+        self.classes = ClassNames(index.classes)
+        self.levels = self.classes.levels = index.levels  # the 16-bit values that become 0 and 255
         self.category_ids = index.category_ids
         self.augmenter = augmenter
         self.resizer = resizer
@@ -94,7 +103,24 @@ def annotate(split: Split, index: int, image: np.ndarray) -> Sample:
     """Return `image` with the ground truth of image `index` of `split`, which is in original pixels."""
     masks = split.class_masks()
     class_mask = None if masks is None or split.source_indices is None else masks[split.source_indices[index]]
-    return Sample(*split.ground_truth(index), class_mask, image=image, index=index)
+    start, stop = split.offsets[index : index + 2]
+    crowd = start + np.flatnonzero(split.crowd[start:stop])
+    return Sample(
+        *split.ground_truth(index),
+        class_mask,
+        ignore_boxes=split.boxes[crowd].astype(np.float32),
+        ignore_labels=split.labels[crowd].astype(np.int64),
+        image=image,
+        index=index,
+    )
+
+
+def _load_split(settings: Settings, split: str) -> DatasetIndex:
+    """A model knows only the 16-bit levels of its training split, so the other splits get those too."""
+    index = load_dataset(settings, required=(split,))
+    if index.levels and split != "train" and "train" in load_dataset(settings, (split,), optional=("train",)).splits:
+        return replace(index, levels=load_dataset(settings, required=("train",)).levels)
+    return index
 
 
 def _partner_cdfs(split: Split, masks: np.ndarray) -> list[np.ndarray]:

@@ -1,7 +1,7 @@
 """The transforms between a decoded image and the network's input: augmentation, letterboxing and normalization."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -18,6 +18,7 @@ from efficientdet.config.sizes import IMAGENET_MEAN, IMAGENET_STD
 Boxes = TypeVar("Boxes", np.ndarray, Tensor)
 
 MIN_VISIBILITY = 0.2  # A cropped box is dropped unless more than this fraction of its area is visible.
+_ROW_FIELDS = ("boxes", "labels", "ignore_boxes", "ignore_labels")  # Those of a mosaic's images are concatenated.
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -26,6 +27,8 @@ class Sample(GroundTruth[np.ndarray]):
 
     image: np.ndarray  # (H, W, 3) uint8 RGB
     index: int = 0  # of the image in the dataset
+    ignore_boxes: np.ndarray = field(default_factory=lambda: np.zeros((0, 4), np.float32))
+    ignore_labels: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
 
     @property
     def size(self) -> tuple[int, int]:
@@ -41,8 +44,11 @@ class Sample(GroundTruth[np.ndarray]):
         return self.map_boxes(lambda boxes: boxes.clip(0, np.tile(size, 2).astype(boxes.dtype)))
 
     def select_visible(self, size: Sequence[int]) -> "Sample":
-        """Keep the objects of which an image of `size` (width, height) shows enough. They are not clipped."""
-        return self.select(box_areas(self.clip(size).boxes) > MIN_VISIBILITY * box_areas(self.boxes))
+        """Keep the objects that an image of `size` shows enough of, and the regions that it touches, unclipped."""
+        clipped = self.clip(size)
+        touched = box_areas(clipped.ignore_boxes) > 0
+        visible = self.select(box_areas(clipped.boxes) > MIN_VISIBILITY * box_areas(self.boxes))
+        return replace(visible, ignore_boxes=self.ignore_boxes[touched], ignore_labels=self.ignore_labels[touched])
 
 
 class Resizer:
@@ -124,8 +130,8 @@ class Augmenter:
             parts = list(zip([sample, another(), another(), another()], regions, strict=True))
         output = _solid_image(self.size, self.mean)
         pasted = [self._paste(output, part, region, rng) for part, region in parts]
-        boxes = np.concatenate([part.boxes for part in pasted])
-        return replace(sample, image=output, boxes=boxes, labels=np.concatenate([part.labels for part in pasted]))
+        joined: dict[str, Any] = {name: np.concatenate([vars(part)[name] for part in pasted]) for name in _ROW_FIELDS}
+        return replace(sample, image=output, **joined)
 
     def _paste(
         self, output: np.ndarray, sample: Sample, region: tuple[int, int, int, int], rng: np.random.Generator

@@ -16,7 +16,6 @@ from efficientdet.model.memory_format import memory_format_for
 from efficientdet.model.postprocess import postprocess
 from efficientdet.model.spec import ModelSpec
 
-_MASKED_LOGIT = -1e4  # Its loss as background is exactly 0, and it is finite in fp16.
 _INIT_NOISE = 0.1  # relative to the norm of an identity filter
 _INIT_OTHER_INPUT_WEIGHT = 0.25  # A fusion node starts with weight 1 for its first input, and this for the others.
 
@@ -98,15 +97,15 @@ def compute_losses(criterion: Criterion, outputs: HeadOutputs, ground_truth: Gro
     Args:
         criterion: The loss, which also chooses the matcher.
         outputs: The network's outputs for N images.
-        ground_truth: That of the same images, in input pixels. M may be 0. Masked classes get no loss and no gradient.
+        ground_truth: That of the same images, in input pixels. M may be 0.
     """
-    gt_boxes, gt_labels, class_mask = ground_truth.boxes, ground_truth.labels, ground_truth.class_mask
+    gt_boxes, gt_labels = ground_truth.boxes, ground_truth.labels
     if gt_labels.shape[1] == 0:  # The matchers need M >= 1.
         gt_boxes = F.pad(gt_boxes, (0, 0, 0, 1))
         gt_labels = F.pad(gt_labels, (0, 1), value=-1)
     with torch.no_grad():
         targets = criterion.assign(outputs, gt_boxes.float(), gt_labels)
-    logits = outputs.logits if class_mask is None else outputs.logits.where(class_mask[:, None], _MASKED_LOGIT)
+    logits = criterion.ignore_rules.apply(outputs, ground_truth, targets, criterion.assign)
     return criterion(logits, outputs.deltas, targets)
 
 

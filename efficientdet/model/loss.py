@@ -16,6 +16,7 @@ from efficientdet import kernels
 from efficientdet.kernels.focal_loss import background_loss_and_gather
 from efficientdet.model.anchors import decode_boxes, encode_boxes
 from efficientdet.model.heads import HeadOutputs
+from efficientdet.model.ignore import IgnoreRules
 from efficientdet.model.matcher import Targets, batched_gather, match_by_threshold, match_topk
 
 
@@ -55,6 +56,7 @@ class Criterion(nn.Module, ABC):
 
     gamma: float  # the exponent of the focal loss
     background_weight: float
+    ignore_rules = IgnoreRules()
 
     def __init__(self, class_counts: Sequence[int] = ()) -> None:
         super().__init__()
@@ -102,6 +104,7 @@ class FocalLoss(Criterion):
     background_weight = 1 - alpha
     box_weight = 50.0
     huber_delta = 0.1
+    ignore_rules = IgnoreRules(regions=False)  # The paper's code drops crowd regions, so they are background.
 
     def assign(self, outputs: HeadOutputs, gt_boxes: Tensor, gt_labels: Tensor) -> Targets:
         """Match by an IoU threshold."""

@@ -13,6 +13,7 @@ from efficientdet.common.console import log, setup_logging
 from efficientdet.config.project import TrainRequest
 from efficientdet.config.recipes import RECIPES
 from efficientdet.config.settings import Settings, parse_settings
+from efficientdet.data.dataset import ClassNames
 from efficientdet.data.index.build import load_dataset
 from efficientdet.dataset_check.quick_checks import log_quick_checks
 from efficientdet.errors import InputError
@@ -113,7 +114,11 @@ def _with_batch_size(plan: ResumePlan, world: World) -> ResumePlan:
 
 
 def create_model(
-    classes: Sequence[str], category_ids: Sequence[int | str] | None = None, **settings: Any
+    classes: Sequence[str],
+    category_ids: Sequence[int | str] | None = None,
+    *,
+    levels: tuple[float, float] | None = None,
+    **settings: Any,
 ) -> ModelWithLoss:
     """Build a network with its loss, for your own training loop.
 
@@ -124,6 +129,8 @@ def create_model(
     Args:
         classes: The name of each label.
         category_ids: The dataset's id of each label. The default counts from 1.
+        levels: The 16-bit values that training scales to 0 and 255, which `save` stores for prediction. If `classes`
+            is a `CocoDataset`'s own, the default is that dataset's `levels`.
         **settings: The model settings of `train`, and `recipe`, which chooses the loss.
     """
     parsed = Settings(**parse_settings(settings))
@@ -132,7 +139,11 @@ def create_model(
         raise InputError(f"classes must be a list of names, not {classes!r:.80}.")
     if len(ids) != len(classes):
         raise InputError(f"There are {len(classes)} classes but {len(ids)} category_ids. Give one for each.")
-    network, _ = build_network(parsed, tuple(classes), ids)
+    if levels is None and isinstance(classes, ClassNames):
+        levels = classes.levels
+    if levels is not None and not (len(levels) == 2 and levels[0] < levels[1]):
+        raise InputError(f"levels must be a dark level and a higher white level, not {levels!r:.80}.")
+    network, _ = build_network(parsed, tuple(classes), ids, lambda spec: spec.with_levels(levels) if levels else spec)
     return ModelWithLoss(network, CRITERIA[RECIPES[parsed.recipe].loss]([1] * len(classes)))
 
 

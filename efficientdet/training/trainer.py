@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, nullcontext
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any, cast
 
 import torch
@@ -25,6 +25,7 @@ from efficientdet.data.transforms import Normalizer, Resizer, build_augmenter
 from efficientdet.inference.crop_cache import CropCache
 from efficientdet.model.batch_norm import batch_norms, running_stats
 from efficientdet.model.efficientdet import ModelWithLoss
+from efficientdet.model.ignore import IgnoreRules
 from efficientdet.model.loss import CRITERIA
 from efficientdet.training import logger, model_setup
 from efficientdet.training.diagnostics import (
@@ -50,6 +51,7 @@ Callback = Callable[[dict[str, Any]], object]
 MicroBatch = tuple[Shard, Batch]  # this rank's part of one forward and backward pass
 
 _STOP_REASONS = (*STOP_SIGNALS, OUT_OF_TIME)
+_IGNORE_RULES_OF_0_1 = {"regions": False, "whole_classes": True}  # That release did not store them.
 
 
 class Trainer:
@@ -106,6 +108,8 @@ class Trainer:
         if not plan.checkpoint:
             model_setup.calibrate_frozen_batch_norms(self.network, self.train_set, self.normalizer, settings)
         criterion = CRITERIA[settings.recipe.loss](self.train_set.split.class_counts().tolist())
+        if plan.checkpoint:  # A run keeps its loss.
+            criterion.ignore_rules = IgnoreRules(**plan.saved.get("ignore_rules", _IGNORE_RULES_OF_0_1))
         with_loss = ModelWithLoss(self.network, criterion).to(device)
         check_gradients(with_loss, device, settings.precision, world)
         self.model = CustomDataParallel(with_loss, device, sync_bn=settings.sync_bn, seed=settings.seed)
@@ -241,6 +245,7 @@ class Trainer:
         return {
             "state": self.state.state_dict(),
             "stepper": self.train_step.state_dict(),
+            "ignore_rules": asdict(self.model.criterion.ignore_rules),
             "board": self.writer.state_dict() if self.writer else None,
         }
 

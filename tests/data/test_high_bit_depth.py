@@ -73,3 +73,21 @@ def test_the_checkpoint_keeps_the_levels_of_narrow_data(tmp_path):
     with Image.open(image) as opened:
         for given in (image, np.array(opened)):
             assert np.ptp(np.asarray(detector.predict(given, threshold=1).draw())) > 100
+
+
+def test_a_custom_loop_predicts_and_validates_on_the_pixels_that_it_trained_on(tmp_path):
+    images = [x.LabeledImage("a.tif", (40, 40), [("cat", 10, 10, 20, 20)])]
+    x.yaed(tmp_path, {"train": images, "val": images})
+    Image.fromarray(thermal()).save(tmp_path / "train/a.tif")
+    Image.fromarray(thermal(step=100)).save(tmp_path / "val/a.tif")
+    train, val = (efficientdet.CocoDataset(tmp_path, split) for split in ("train", "val"))
+    settings = {"backbone": TINY_BACKBONE, "pretrained": "none", "image_size": 64}
+    efficientdet.save(efficientdet.create_model(train.classes, train.category_ids, **settings), tmp_path / "mine.pth")
+    detector = efficientdet.load(tmp_path / "mine.pth")
+    for dataset in (train, val):
+        pixels = np.asarray(detector.predict(dataset.split.path(0), threshold=1).draw())
+        assert np.array_equal(pixels, dataset[0].image) and np.ptp(pixels) > 100
+    renamed = efficientdet.create_model(["animal"], levels=train.levels, **settings).network.spec
+    assert renamed.levels == train.levels
+    with pytest.raises(efficientdet.InputError, match="levels"):
+        efficientdet.create_model(["cat"], levels=(9, 9), **settings)

@@ -15,6 +15,7 @@ import efficientdet
 from efficientdet.common.ground_truth import GroundTruth
 from efficientdet.config.project import TrainRequest
 from efficientdet.model.efficientdet import compute_losses
+from efficientdet.model.ignore import IgnoreRules
 from efficientdet.model.loss import CRITERIA
 from efficientdet.tuning.search import open_search
 from tests.data import exports as x
@@ -40,12 +41,13 @@ def evaluate(*words):
 @pytest.mark.parametrize("loss", CRITERIA)
 @pytest.mark.parametrize("kernels", ["0", "1"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-def test_a_masked_loss_is_that_of_a_model_without_the_class(loss, kernels, dtype):
+def test_the_first_releases_masked_loss_is_that_of_a_model_without_the_class(loss, kernels, dtype):
     outputs = random_network()(random_images(2, (96, 64)))
     logits = (outputs.logits.detach() + 3 * torch.randn(outputs.logits.shape)).to(dtype).requires_grad_()
     boxes, labels = random_boxes([3, 2], (96, 64), classes=2)
     labels[1, :2] += 1  # The second image lacks class 0, which its padding refers to.
     criterion = CRITERIA[loss]([1, 1, 1])
+    criterion.ignore_rules = IgnoreRules(whole_classes=True)
     mask = torch.tensor([[True, True, False], [False, True, True]])
     with mock.patch.dict(os.environ, {"EFFICIENTDET_KERNELS": kernels}):
         ground_truth = GroundTruth(boxes, labels, mask)
@@ -123,3 +125,18 @@ def test_a_search_takes_several_sources(tmp_path, sources):
             state = open_search(replace(request, values=values), 2, stack)
             state.save()
         assert (state.settings["data"], state.settings["class_map"]) == (list(map(str, sources)), {"kitten": "cat"})
+
+
+def test_a_run_of_the_first_release_resumes_with_whole_classes_masked(tmp_path, sources):
+    def rules_after_one_step(*words):
+        assert cli("train", *words, "--max_time", "0.001s").returncode == 0
+        return runs.stored(run)["training"]["ignore_rules"]
+
+    run = tmp_path / "run"
+    words = "--data", sources[0], "--data", sources[1], *runs.words(None, run)
+    assert rules_after_one_step(*words) == {"regions": True, "whole_classes": False}
+    checkpoint = runs.stored(run)
+    del checkpoint["training"]["ignore_rules"]
+    torch.save(checkpoint, run / "last.pth")
+    for _ in range(2):
+        assert rules_after_one_step("--resume", run) == {"regions": False, "whole_classes": True}
