@@ -1,5 +1,6 @@
 """Saving and loading checkpoints. Our format is a dict that `torch.load(weights_only=True)` can open."""
 
+import zlib
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, BinaryIO, cast
@@ -11,6 +12,7 @@ from efficientdet.common.console import log
 from efficientdet.common.files import atomic_write
 from efficientdet.config.settings import DEFAULTS, Settings
 from efficientdet.data.index.build import load_dataset
+from efficientdet.data.index.history import NO_HISTORY, SplitHistory
 from efficientdet.errors import InputError
 from efficientdet.model.efficientdet import EfficientDet
 from efficientdet.model.spec import ModelSpec
@@ -41,6 +43,7 @@ class Checkpoint:
     step: int = 0
     settings: dict[str, Any] = field(default_factory=dict)  # the run's, in the form that `parse_settings` reads
     training: dict[str, Any] | None = None  # the state for resuming, which only last.pth has
+    splits: SplitHistory = NO_HISTORY  # the images that the weights were trained and validated on
 
     def network(self) -> EfficientDet:
         """Build the network on the CPU, and load the weights into it."""
@@ -52,6 +55,7 @@ class Checkpoint:
 def save_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
     """Write `checkpoint` to `path` atomically, with fsync. A failed write raises OSError and keeps the old file."""
     contents = {"format_version": FORMAT_VERSION, **vars(checkpoint), "spec": checkpoint.spec.to_dict()}
+    contents["splits"] = checkpoint.splits.to_dict()
     with atomic_write(path) as file:
         writer = _ErrorRecordingWriter(file)
         try:
@@ -121,7 +125,18 @@ def _parse_checkpoint(path: Path, contents: dict[str, Any], settings: Settings) 
         path, model, expected, "the network that it describes", "Was it edited, or saved with another timm version?"
     )
     require_architecture(path, spec, settings)
-    return Checkpoint(spec, model, contents["step"], contents["settings"], contents["training"])
+    splits = _parse_splits(path, contents)
+    return Checkpoint(spec, model, contents["step"], contents["settings"], contents["training"], splits)
+
+
+def _parse_splits(path: Path, contents: dict[str, Any]) -> SplitHistory:
+    if "splits" not in contents:  # Release 0.1 wrote it.
+        was_trained = bool(contents["settings"].get("data"))
+        return SplitHistory(keeps_old_rules=True, saved_at=path.stat().st_mtime) if was_trained else NO_HISTORY
+    try:
+        return SplitHistory.from_dict(contents["splits"])
+    except (KeyError, TypeError, ValueError, zlib.error) as error:
+        raise damaged_error(path, "it has no usable 'splits'") from error
 
 
 def _complete_third_party(path: Path, converted: ThirdPartyCheckpoint, settings: Settings) -> Checkpoint:

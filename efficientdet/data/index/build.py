@@ -17,7 +17,8 @@ from efficientdet.data.index.class_map import ClassMap, apply_class_map, check_c
 from efficientdet.data.index.classes import choose_classes, relabel_split, report_unshared_classes
 from efficientdet.data.index.dataset_index import DatasetIndex
 from efficientdet.data.index.file_listing import FileListing, list_files_near
-from efficientdet.data.index.merge import merge_sources, report_masked_classes
+from efficientdet.data.index.history import NO_HISTORY, SplitHistory
+from efficientdet.data.index.merge import merge_sources, report_masked_classes, source_names
 from efficientdet.data.index.problems import ProblemList
 from efficientdet.data.index.source import DataSource
 from efficientdet.data.index.splits import split_sources
@@ -35,6 +36,7 @@ def load_dataset(
     optional: Sequence[str] = (),
     with_images: bool = True,
     strict_class_map: bool = True,
+    history: SplitHistory = NO_HISTORY,
 ) -> DatasetIndex:
     """Index a dataset of one or several sources, each in any supported format.
 
@@ -44,10 +46,11 @@ def load_dataset(
         optional: Further splits, which are loaded if they exist.
         with_images: If False, the images are not opened, and their declared sizes are trusted.
         strict_class_map: If False, `class_map` was written for other data, and may name classes that these lack.
+        history: That of the model which is trained further or scored. A hold-out keeps to it.
     """
-    sources = [DataSource(path, settings) for path in require_data(settings)]
+    sources = [DataSource(path, settings, history.keeps_old_rules) for path in require_data(settings)]
     class_map = settings.class_map or {}
-    per_source = split_sources(sources, required, optional, with_images)
+    per_source = split_sources(sources, required, optional, with_images, history)
     if strict_class_map:
         _check_class_map(class_map, sources, per_source)
     problems = ProblemList(" + ".join(str(source.path) for source in sources))
@@ -60,7 +63,8 @@ def load_dataset(
         problems.add("same_picture", message, shared, "Keep each image in one split.")
     layout = " + ".join(dict.fromkeys(source.layout for source in sources))
     index = _build_index(layout, indexed, required, settings, problems)
-    return replace(index, problems=(*index.problems, *report_masked_classes(index, required)))
+    held_out = {fingerprint: mask for source in sources for fingerprint, mask in source.held_out.items()}
+    return replace(index, problems=(*index.problems, *report_masked_classes(index, required)), held_out=held_out)
 
 
 def load_coco_annotations(
@@ -97,6 +101,17 @@ def load_coco_annotations(
     problems = ProblemList(str(file))
     indexed = apply_class_map({"val": val}, class_map or {}, problems)
     return _build_index(source.layout, indexed, ["val"], Settings(obj_list=obj_list, cache_dir=cache_dir), problems)
+
+
+def list_test_images(settings: Settings) -> list[str]:
+    """Return the file names of the test split of the dataset in `settings`, as `Split.file_name` gives them."""
+    paths = require_data(settings)
+    prefixes = [f"{name}/" for name in source_names(paths)] if len(paths) > 1 else [""]
+    names = []
+    for path, prefix in zip(paths, prefixes, strict=True):
+        for test in DataSource(path, settings).index_if_usable(["test"], with_images=True).values():
+            names += [prefix + test.split.file_name(index) for index in range(len(test.split))]
+    return names
 
 
 def log_problems(index: DatasetIndex) -> None:

@@ -10,13 +10,14 @@ from pathlib import Path
 import numpy as np
 
 from efficientdet.data.formats.raw_annotations import AnnotationSource
-from efficientdet.data.images.levels import ValueRange
+from efficientdet.data.images.levels import ValueRange, choose_levels
 from efficientdet.data.index.array_store import StoreContents, digest, load_or_create
 from efficientdet.data.index.dataset_index import Split
 from efficientdet.data.index.file_listing import FileListing
 from efficientdet.data.index.ids import pack_ids, pack_texts
 from efficientdet.data.index.problems import Problem, ProblemList
 from efficientdet.data.index.sanitize import sanitize_boxes, scan_declared_sizes, scan_images
+from efficientdet.data.index.similarity import read_appearance
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ def index_source(
     with_images = with_images or source.needs_images
     root = listing.root.resolve()
     key = digest(
-        _code_fingerprint(), root, listing.fingerprint(), source.file, source.name, source.layout, with_images, options
+        code_fingerprint(), root, listing.fingerprint(), source.file, source.name, source.layout, with_images, options
     )
     store = load_or_create(folder, key, lambda: _build(listing, source, with_images, options))
     if unlisted := store.metadata["unlisted_images"]:  # The listing's fingerprint does not cover these.
@@ -137,7 +138,8 @@ def _build(listing: FileListing, source: AnnotationSource, with_images: bool, op
         fields = [("names", names.dtype), ("has_boxes", bool), ("usable", bool)]
         listed = np.rec.fromarrays([names, has_boxes, scan.usable], fields)
         del raw  # Otherwise the garbage collector would visit its millions of objects when it resumes.
-    return split.arrays() | {"listed": listed}, metadata
+    appearance = read_appearance(split, choose_levels(scan.value_range)) if with_images else {}
+    return split.arrays() | appearance | {"listed": listed}, metadata
 
 
 @contextmanager
@@ -161,6 +163,6 @@ def _size_and_mtime(path: Path) -> tuple[int, int] | None:
 
 
 @cache
-def _code_fingerprint() -> str:
+def code_fingerprint() -> str:
     """Hash this package's source, so that an index made by another version is not used."""
     return digest(*(file.read_bytes() for file in sorted(Path(__file__).parents[1].rglob("*.py"))))

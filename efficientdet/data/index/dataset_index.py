@@ -55,6 +55,10 @@ class Split:
 
     store: ArrayStore | None = field(default=None, repr=False)  # where the arrays are memory-mapped from
 
+    # Only if the images were opened.
+    file_hashes: np.ndarray | None = None  # (N,) uint64, of each file's bytes
+    thumbnails: np.ndarray | None = None  # (N, S, S, 3) uint8, for comparing images
+
     # Only in a dataset of several sources.
     sources: tuple[SourceInfo, ...] = ()
     source_indices: np.ndarray | None = None  # (N,) int32: the position of each image's source in `sources`
@@ -214,6 +218,8 @@ class Split:
             excluded_ids=np.concatenate([self.excluded_ids, self.ids[~mask]]),
             fixed_box_info=info,
             fixed_boxes=self.fixed_boxes[fixed_rows],
+            file_hashes=None if self.file_hashes is None else self.file_hashes[mask],
+            thumbnails=None if self.thumbnails is None else self.thumbnails[mask],
             source_indices=None if self.source_indices is None else self.source_indices[mask],
         )
 
@@ -271,6 +277,8 @@ class DatasetIndex:
     splits: dict[str, Split]
     levels: Levels | None  # the 16-bit values that become 0 and 255; None if all images have 8 bits
     problems: tuple[Problem, ...] = ()
+    # For each set that images were held out of, by its fingerprint: the (N,) bool mask of those images.
+    held_out: dict[str, np.ndarray] = field(default_factory=dict)
 
 
 def counts_to_offsets(counts: np.ndarray) -> np.ndarray:

@@ -25,6 +25,8 @@ from efficientdet.data.index.splits import Splits
 
 Categories = dict[str, Id]  # the category id of each class name, in label order
 
+_EXPLAINED = ("train_only", "predicted_labels", "left_out_copy")  # problems that say why a source adds no images
+
 
 def merge_sources(
     sources: Sequence[DataSource],
@@ -104,13 +106,12 @@ def report_masked_classes(index: DatasetIndex, required: Sequence[str]) -> Itera
             message = "partial_labels is off, so classes that this source does not list are background in its images"
             problems.add("unmasked_class", message, classes, severity="note")
         elif len(classes) == len(index.classes):
-            message = "this source lists none of the classes, so all are masked and its images have no effect"
+            message = "this source lists none of the classes, so all are masked and its images teach only background"
             fix = "Match its names with --class_map. To use its images as background, set --partial_labels False."
             problems.add("masked_class", message, classes, fix)
         else:
             message = "classes that this source does not list are masked for its images, in the loss and in scoring"
-            fix = "If its images never show them, set --partial_labels False."
-            problems.add("masked_class", message, classes, fix, "note")
+            problems.add("masked_class", message, classes, severity="note")
         yield from problems
 
 
@@ -157,7 +158,10 @@ def _concatenate(
             )
         )
         num_images += len(split)
-    arrays = {name: np.concatenate([getattr(split, name) for split in splits]) for name in splits[0].arrays()}
+    shared = [name for name in splits[0].arrays() if all(name in split.arrays() for split in splits)]
+    arrays = dict.fromkeys(splits[0].arrays()) | {
+        name: np.concatenate([getattr(split, name) for split in splits]) for name in shared
+    }
     arrays["offsets"] = counts_to_offsets(np.concatenate([np.diff(split.offsets) for split in splits]))
     description = " + ".join(split.source for split in splits)
     return IndexedSplit(
@@ -181,7 +185,8 @@ def _report_source(
     source: DataSource, defining: Splits, loaded: Splits, required: Sequence[str], class_map: ClassMap
 ) -> None:
     """Report what is particular to one source. `defining` are its train and val splits, before holding any out."""
-    if not loaded.keys() & set(required):
+    is_explained = source.is_train_only or any(each.kind in _EXPLAINED for each in source.problems)
+    if not loaded.keys() & set(required) and not is_explained:
         message = f"this source has no {' or '.join(required)} split, so it adds no images"
         source.problems.append(Problem("unused_source", "warning", str(source.path), message, ""))
     if "train" not in required:

@@ -11,6 +11,7 @@ PREDICTIONS = "predictions.json"
 COCO_ANNOTATIONS = "annotations.coco.json"
 DATASET = "dataset"  # the subfolder with the clean images and their labels
 DATASET_MARKER = ".predicted"  # a file in that subfolder, with a hash of the other files as `predict` wrote them
+PREDICTED_LABELS = ".predicted.json"  # beside it: its detections, as in PREDICTIONS, to tell which were corrected
 
 
 def is_predicted_dataset(folder: Path) -> bool:

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from efficientdet.common.files import cache_folder
 from efficientdet.config.settings import Settings
 from efficientdet.data.formats import open_path
@@ -30,11 +32,14 @@ class DataSource:
     Args:
         path: A folder, a .zip file, a data.yaml or an annotation file.
         settings: They name the sets to use and the cache folder.
+        keeps_old_rules: Whether to find the splits that release 0.1 found, for a run that it began.
     """
 
-    def __init__(self, path: Path, settings: Settings) -> None:
+    def __init__(self, path: Path, settings: Settings, keeps_old_rules: bool = False) -> None:
         self.path = path
         self.problems = ProblemList(str(path))
+        self.is_train_only = False
+        self.held_out: dict[str, np.ndarray] = {}  # as in DatasetIndex
         if path.suffix.lower() == ".zip" and os.path.isfile(path):  # noqa: PTH113  (Path.is_file raises on a long name)
             path = unpack_zip(path, cache_folder(settings.cache_dir, "archives"), self.problems)
         if path.name == COCO_ANNOTATIONS and os.path.isfile(path.with_name(PREDICTIONS)):  # noqa: PTH113
@@ -54,7 +59,7 @@ class DataSource:
         )
         self.set_names = {"train": settings.train_set, "val": settings.val_set, "test": settings.test_set}
         self.is_test_file = is_one_file and self.sets[0].split == "test" and not any(self.set_names.values())
-        self._cache = cache_folder(settings.cache_dir, "index")
+        self.cache = cache_folder(settings.cache_dir, "index")
         self._options = ReadOptions(settings.exif, settings.ignore_difficult)
         self._indexed: dict[str, IndexedSplit] = {}
         self._used: list[AnnotationSource] = []
@@ -78,7 +83,7 @@ class DataSource:
         """Index the split `name`, which is train, val, test or the dataset's own name for a set."""
         if with_images or name not in self._indexed:
             self._used.append(self.choose_set(name))
-            self._indexed[name] = index_source(self.listing, self._used[-1], self._cache, with_images, self._options)
+            self._indexed[name] = index_source(self.listing, self._used[-1], self.cache, with_images, self._options)
         return self._indexed[name]
 
     def index_if_usable(self, names: Iterable[str], with_images: bool) -> dict[str, IndexedSplit]:

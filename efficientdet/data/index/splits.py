@@ -1,36 +1,42 @@
 """Deciding which images of each source train, validate and test. A source without a validation split holds some out."""
 
-import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from efficientdet.data.index.array_store import digest
+from efficientdet.data.index.array_store import digest, load_or_create
 from efficientdet.data.index.cache import IndexedSplit
-from efficientdet.data.index.file_listing import normalize_path, stem_key
-from efficientdet.data.index.ids import unpack_text
+from efficientdet.data.index.dataset_index import Split
+from efficientdet.data.index.groups import Groups, find_groups
+from efficientdet.data.index.history import SplitHistory
+from efficientdet.data.index.hold_out import hold_out_by_name, hold_out_scenes
+from efficientdet.data.index.leaks import SAME_SPLIT_SHARE, find_exact_copies
+from efficientdet.data.index.predicted_labels import find_predicted
 from efficientdet.data.index.source import DataSource
 from efficientdet.errors import InputError
-
-VAL_FRACTION = 0.2  # of the images, held out if the dataset has no validation split
-MAX_VAL_IMAGES = 5000
 
 Splits = dict[str, IndexedSplit]
 
 
 def split_sources(
-    sources: Sequence[DataSource], required: Sequence[str], optional: Sequence[str], with_images: bool
+    sources: Sequence[DataSource],
+    required: Sequence[str],
+    optional: Sequence[str],
+    with_images: bool,
+    history: SplitHistory,
 ) -> list[Splits]:
     """Return the splits that each of `sources` supplies. At least one of them supplies each `required` split.
 
     The arguments are as for `load_dataset`. What is decided is added to the problems of each source.
     """
     _keep_known_set_names(sources)
-    per_source = [_split_source(source, required, with_images) for source in sources]
+    per_source = [_split_source(source, required, with_images, history) for source in sources]
+    if "train" in required and with_images and not history.keeps_old_rules:
+        _leave_out_copies(sources, per_source)
     if "val" in required and not any("val" in splits for splits in per_source):
-        for source, splits in zip(sources, per_source, strict=True):
-            splits.update(_stand_in_for_validation(source, splits, with_images))
+        _stand_in_for_validation(sources, per_source, with_images, history)
+    per_source = [{name: splits[name] for name in required if name in splits} for splits in per_source]
     for name in required:
         if not any(name in splits for splits in per_source):
             _refuse_missing_split(name, sources)
@@ -51,47 +57,131 @@ def _keep_known_set_names(sources: Sequence[DataSource]) -> None:
             source.problems.add("unknown_set", message, [str(name)], severity="note")
 
 
-def _split_source(source: DataSource, required: Sequence[str], with_images: bool) -> Splits:
+def _split_source(source: DataSource, required: Sequence[str], with_images: bool, history: SplitHistory) -> Splits:
     """The `required` splits that `source` has or can hold out. They do not depend on the other sources."""
     splits = {name: source.index(name, with_images) for name in required if source.has_split(name)}
-    if source.has_split("val") or not source.has_split("train") or {"train", "val"}.isdisjoint(required):
+    if {"train", "val"}.isdisjoint(required):
         return splits
-    full = splits.get("train") or source.index("train", with_images)
+    if "val" not in required:  # It decides what is left to train on.
+        splits |= source.index_if_usable(["val"], with_images)
+    if source.is_train_only:
+        val = splits.pop("val", None)
+        if val is not None and source.has_split("train"):
+            message = "this source is train-only, so its validation split is not used"
+            source.problems.add("train_only", message, [val.split.source], severity="note")
+        elif val is not None:
+            splits["train"] = val
+        return splits
+    if "val" in splits and not history.keeps_old_rules:
+        is_predicted = _find_predicted(source, splits["val"])
+        splits["val"] = _subset(splits["val"], ~is_predicted)
+        if is_predicted.any() and not splits["val"].split.class_counts().any():
+            del splits["val"]
+    if "val" in splits or not source.has_split("train"):
+        return splits
+
     empty = (each.file for each in source.sets if each.split == "val" and each.is_empty())
     source.problems.add("empty_split", "validation sets with no images are ignored", empty)
-    is_held_out = _hold_out_by_name(full)
-    train, val = full.split.subset(~is_held_out), full.split.subset(is_held_out)
-    if not (train.class_counts().any() and val.class_counts().any()):
-        message = "too few images have boxes to hold any out, so this source is only trained on"
-        source.problems.add("train_only", message, [full.split.source], severity="note")
+    # Which images belong together depends on their pixels, so they are opened wherever they exist.
+    full = source.index("train", with_images or bool(source.listing.images))
+    is_held_out = _choose_held_out(source, full, history)
+    train, val = _subset(full, ~is_held_out), _subset(full, is_held_out)
+    if not (train.split.class_counts().any() and val.split.class_counts().any()):
+        if all(each.kind != "predicted_labels" for each in source.problems):
+            message = "too few new images have boxes to hold any out, so this source is only trained on"
+            source.problems.add("train_only", message, [full.split.source], severity="note")
         return splits
+    source.held_out[full.split.fingerprint()] = is_held_out
     whole = source.choose_set("train")
     fix = f"If the model was not trained on these images, score all with --split {whole.file or whole.name!r}."
     source.problems.add(
         "held_out",
-        f"there is no validation split, so {len(val):,} of the {len(full.split):,} images are held out, "
+        f"there is no validation split, so {len(val.split):,} of the {len(full.split):,} images are held out, "
         "the same ones every time",
-        map(val.file_name, range(len(val))),
+        _file_names(full.split, is_held_out),
         "" if "train" in required else fix,
         "note",
     )
-    parts = {"train": train, "val": val}
-    return splits | {name: replace(full, split=part) for name, part in parts.items() if name in required}
+    return splits | {"train": train, "val": val}
 
 
-def _stand_in_for_validation(source: DataSource, splits: Splits, with_images: bool) -> Splits:
-    """When no source has validation images: the test file that the user has named, or else the training images."""
-    if not source.has_split("train"):
-        return {"val": source.index("test", with_images)} if source.is_test_file else {}
-    train = splits.get("train") or source.index("train", with_images)
-    source.problems[:] = [each for each in source.problems if each.kind != "train_only"]
-    source.problems.add(
-        "no_validation",
-        "too few images have boxes to hold any out, so validation uses the training images",
-        [train.split.source],
-        "This mAP does not predict the accuracy on new images. Label more images.",
-    )
-    return {"val": train}
+def _choose_held_out(source: DataSource, full: IndexedSplit, history: SplitHistory) -> np.ndarray:
+    if history.saved_at is not None:
+        return hold_out_by_name(full, history.saved_at)
+    stored = history.held_out.get(full.split.fingerprint())
+    if stored is not None and history.keeps_old_rules:
+        return stored
+    is_predicted = _find_predicted(source, full)
+    if stored is not None:
+        return stored & ~is_predicted
+    was_trained, has_validated = history.find_images(full.split)
+    barred = is_predicted | was_trained
+    if barred.all() or (history.is_final and has_validated.any()):
+        return has_validated & ~barred
+
+    def find() -> tuple[dict[str, np.ndarray], None]:
+        return find_groups(full.split)._asdict(), None
+
+    def choose() -> tuple[dict[str, np.ndarray], None]:
+        groups = Groups(**load_or_create(source.cache, digest(_cache_key(full), "groups"), find).arrays)
+        return {"held_out": hold_out_scenes(full, groups, barred, has_validated)}, None
+
+    return load_or_create(source.cache, digest(_cache_key(full), barred, has_validated), choose).arrays["held_out"]
+
+
+def _find_predicted(source: DataSource, indexed: IndexedSplit) -> np.ndarray:
+    is_predicted = find_predicted(indexed)
+    message = "images whose labels are still as `predict` wrote them do not validate"
+    source.problems.add("predicted_labels", message, _file_names(indexed.split, is_predicted), severity="note")
+    return is_predicted
+
+
+def _leave_out_copies(sources: Sequence[DataSource], per_source: Sequence[Splits]) -> None:
+    """Remove the exact copies of validation images from training, unless two splits are the same on purpose."""
+    copies = {}
+    for number, splits in enumerate(per_source):
+        if "train" in splits:
+            train, cache = splits["train"].split, sources[number].cache
+            others = [each["val"].split for each in per_source if "val" in each and each is not splits]
+            in_own = find_exact_copies(train, [splits["val"].split] if "val" in splits else [], cache)
+            copies[number] = find_exact_copies(train, others, cache)
+            if in_own.mean() < SAME_SPLIT_SHARE:
+                copies[number] = copies[number] | in_own
+    if not any(per_source[number]["train"].split.boxes_per_image()[~mask].any() for number, mask in copies.items()):
+        return  # Nothing would be left to learn from.
+    for number, is_copy in copies.items():
+        full = per_source[number].pop("train")
+        message = "exact copies of validation images are left out of training"
+        sources[number].problems.add("left_out_copy", message, _file_names(full.split, is_copy), severity="note")
+        if not is_copy.all():
+            per_source[number]["train"] = _subset(full, ~is_copy)
+
+
+def _stand_in_for_validation(
+    sources: Sequence[DataSource], per_source: Sequence[Splits], with_images: bool, history: SplitHistory
+) -> None:
+    """When no source has validation images: use the test file that the user has named, or else the training images."""
+    labeled, others = {}, {}  # the training images that could validate, and those that should not
+    for number, source in enumerate(sources):
+        if source.is_test_file:
+            per_source[number]["val"] = source.index("test", with_images)
+        elif source.has_split("train"):
+            train = source.index("train", with_images)
+            others[number] = train
+            own = train if history.keeps_old_rules else _subset(train, ~find_predicted(train))
+            if not source.is_train_only and own.split.class_counts().any():
+                labeled[number] = own
+    cause = "too few new images have boxes to hold any out" if labeled else "no source has labels that may validate"
+    for number, train in (labeled or others).items():
+        per_source[number]["val"] = train
+        problems = sources[number].problems
+        problems[:] = [each for each in problems if each.kind != "train_only"]
+        problems.add(
+            "no_validation",
+            f"{cause}, so validation uses the training images",
+            [train.split.source],
+            "This mAP does not predict the accuracy on new images. Label more images.",
+        )
 
 
 def _refuse_missing_split(name: str, sources: Sequence[DataSource]) -> None:
@@ -102,18 +192,15 @@ def _refuse_missing_split(name: str, sources: Sequence[DataSource]) -> None:
     raise InputError(f"There is no {name} split in {paths}. Choose one with {flag} NAME.")
 
 
-def _hold_out_by_name(full: IndexedSplit) -> np.ndarray:
-    """Choose validation images by a hash of their names, so that no seed, order, path or missing image changes them."""
-    names = list(map(unpack_text, full.listed["names"].tolist()))
-    # Roboflow's augmented copies of one image differ only after ".rf.", and must stay in the same split.
-    keys = [re.sub(r"\.rf\.\w+$", "", stem_key(name)) or str(i) for i, name in enumerate(names)]
-    if len(set(keys)) < len(keys) / 2 and not any(".rf." in name for name in names):
-        keys = [normalize_path(name.replace("\\", "/")) or str(i) for i, name in enumerate(names)]
-    labeled = {keys[i] for i in np.flatnonzero(full.listed["has_boxes"]).tolist()}
-    background = set(keys) - labeled
-    fraction = min(VAL_FRACTION, MAX_VAL_IMAGES / len(keys))
-    held_out = {
-        *sorted(labeled, key=digest)[: max(len(labeled) > 1, round(fraction * len(labeled)))],
-        *sorted(background, key=digest)[: round(fraction * len(background))],
-    }
-    return np.array([key in held_out for key in keys], bool)[full.listed["usable"]]
+def _subset(indexed: IndexedSplit, mask: np.ndarray) -> IndexedSplit:
+    return indexed if mask.all() else replace(indexed, split=indexed.split.subset(mask))
+
+
+def _file_names(split: Split, mask: np.ndarray) -> Iterator[str]:
+    return map(split.file_name, np.flatnonzero(mask).tolist())
+
+
+def _cache_key(indexed: IndexedSplit) -> str:
+    """That of the index itself, which changes with any file of the source."""
+    assert indexed.split.store is not None
+    return indexed.split.store.path.stem

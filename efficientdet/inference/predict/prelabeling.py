@@ -21,10 +21,10 @@ from efficientdet.common.console import log, printable
 from efficientdet.common.files import partial_path, write_text
 from efficientdet.common.leftovers import remove_leftovers
 from efficientdet.data.images.image_io import read_header
-from efficientdet.data.index.prediction_folder import DATASET, DATASET_MARKER, is_predicted_dataset
+from efficientdet.data.index.prediction_folder import DATASET, DATASET_MARKER, PREDICTED_LABELS, is_predicted_dataset
 from efficientdet.inference.backends import ImageDetections
 from efficientdet.inference.predict.sources import Source, make_unique
-from efficientdet.inference.predict.writers import CocoWriter, open_coco
+from efficientdet.inference.predict.writers import CocoWriter, JsonListWriter, open_coco, rounded_rows
 from efficientdet.model.spec import ModelSpec
 
 COCO_FILE = "annotations/instances_default.json"
@@ -61,9 +61,16 @@ def choose_dataset_folder(output: Path, sources: Sequence[Source], draw: bool) -
 
 
 class DatasetWriter:
-    """Adds images to the dataset in `folder`. They get COCO labels with a `coco_writer`, and YOLO labels if `yolo`."""
+    """Adds images to the dataset in `folder`. They get COCO labels with a `coco_writer`, and YOLO labels if `yolo`.
 
-    def __init__(self, folder: Path, spec: ModelSpec, coco_writer: CocoWriter | None, yolo: bool) -> None:
+    The detections also go to `record`, by which training tells the labels that nobody has corrected.
+    """
+
+    def __init__(
+        self, folder: Path, spec: ModelSpec, record: JsonListWriter, coco_writer: CocoWriter | None, yolo: bool
+    ) -> None:
+        self._classes = spec.classes
+        self._record = record
         self._folder = folder
         self._coco_writer = coco_writer
         self._yolo = yolo
@@ -86,6 +93,8 @@ class DatasetWriter:
         stem = make_unique(PurePosixPath(f"{_flat_stem(source.name)}.txt"), self._label_names).stem
         file_name = _write_image(source.path, image, self._folder / "images", stem)
         detections = detections.select(np.isin(detections.labels, list(self._class_numbers)))
+        for box, _, label in rounded_rows(detections):
+            self._record.add({"file": file_name, "label": self._classes[label], "box": box})
         if self._coco_writer is not None:
             self._coco_writer.add(file_name, image, detections)
         if self._yolo:
@@ -117,7 +126,9 @@ def open_dataset(folder: Path, spec: ModelSpec, *, coco: bool, yolo: bool) -> It
             if coco:
                 (new / COCO_FILE).parent.mkdir()
                 coco_writer = stack.enter_context(open_coco(new / COCO_FILE, spec.classes, _category_ids(spec)))
-            yield DatasetWriter(new, spec, coco_writer, yolo)
+            record = JsonListWriter(stack.enter_context((new / PREDICTED_LABELS).open("wb")))
+            yield DatasetWriter(new, spec, record, coco_writer, yolo)
+            record.finish()
         write_text(new / DATASET_MARKER, _fingerprint(new))
         if os.path.lexists(folder):
             if not _is_unchanged(folder):

@@ -1,0 +1,107 @@
+"""Which images a model has trained and validated on. Its checkpoint stores that, and later splits keep to it."""
+
+import base64
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from efficientdet.data.index.dataset_index import DatasetIndex, Split
+from efficientdet.data.index.image_names import original_stem
+from efficientdet.data.index.similarity import perceptual_hashes
+
+# An image is known by its bytes, wherever it is. After a tool has re-encoded it, it is known by its name and its look.
+_IMAGE_KEY = np.dtype([("file", "<u8"), ("name", "<u4"), ("look", "<u8")])
+_NO_IMAGES = np.empty(0, _IMAGE_KEY)
+_MAX_BYTES = 1 << 28  # of a stored array: the keys of 13 million images
+_MAX_DIFFERENT_BITS = 10  # of the 64 in the perceptual hashes of one image
+
+
+@dataclass(frozen=True, eq=False)
+class SplitHistory:
+    """The splits of a run, and of the runs that its weights came from. It holds hashes, and no names or pixels."""
+
+    trained: np.ndarray = field(default_factory=_NO_IMAGES.copy)  # the keys of the images that any of them trained on
+    validated: np.ndarray = field(default_factory=_NO_IMAGES.copy)  # and of those that any of them validated on
+    held_out: Mapping[str, np.ndarray] = field(default_factory=dict)  # as in DatasetIndex
+    keeps_old_rules: bool = (
+        False  # The run began in release 0.1, which left copies and predicted labels where they are.
+    )
+    saved_at: float | None = None  # set if that release wrote the checkpoint, so that only its rule is known
+    is_final: bool = False  # The model is only scored, so images that are new to a source do not join its hold-out.
+
+    @classmethod
+    def from_dict(cls, stored: Mapping[str, Any]) -> "SplitHistory":
+        """Rebuild the history from `stored`, the result of `to_dict`."""
+        trained, validated = (_decode(stored[key], _IMAGE_KEY) for key in ("trained", "validated"))
+        held_out = {fingerprint: _decode(mask, np.dtype(bool)) for fingerprint, mask in stored["held_out"]}
+        return cls(trained, validated, held_out, bool(stored["keeps_old_rules"]), stored["saved_at"])
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the history as plain values, for a checkpoint."""
+        return {
+            "trained": _encode(self.trained),
+            "validated": _encode(self.validated),
+            "held_out": [[fingerprint, _encode(mask)] for fingerprint, mask in self.held_out.items()],
+            "keeps_old_rules": self.keeps_old_rules,
+            "saved_at": self.saved_at,
+        }
+
+    def after_training_on(self, index: DatasetIndex) -> "SplitHistory":
+        """Return the history of a model that has this one, and is then trained on `index`."""
+        trained = _distinct([self.trained, _image_keys(index.splits["train"])])
+        validated = _distinct([self.validated, _image_keys(index.splits["val"])])
+        return SplitHistory(trained, validated, index.held_out, self.keeps_old_rules)
+
+    def find_images(self, split: Split) -> tuple[np.ndarray, np.ndarray]:
+        """Return two (N,) bool masks of the images of `split`: those that were trained on, and those that validated."""
+        if split.thumbnails is None or not (len(self.trained) or len(self.validated)):
+            return np.zeros(len(split), bool), np.zeros(len(split), bool)
+        keys = _image_keys(split)
+        trained, validated = (np.isin(keys["file"], known["file"]) for known in (self.trained, self.validated))
+        changed = ~trained & ~validated
+        trained[changed] = _is_reencoded(keys[changed], self.trained)
+        validated[changed] = _is_reencoded(keys[changed], self.validated)
+        return trained, validated
+
+
+NO_HISTORY = SplitHistory()
+
+
+def _image_keys(split: Split) -> np.ndarray:
+    assert split.thumbnails is not None
+    keys = np.empty(len(split), _IMAGE_KEY)
+    keys["file"] = split.file_hashes
+    stems = (original_stem(split.file_name(index)) for index in range(len(split)))
+    keys["name"] = [zlib.crc32(stem.encode("utf-8", "surrogatepass")) for stem in stems]
+    keys["look"] = perceptual_hashes(split.thumbnails)
+    return keys
+
+
+def _distinct(parts: Sequence[np.ndarray]) -> np.ndarray:
+    keys = np.concatenate(parts)
+    return keys[np.unique(keys["file"], return_index=True)[1]]
+
+
+def _is_reencoded(keys: np.ndarray, known: np.ndarray) -> np.ndarray:
+    known = known[np.argsort(known["name"])]
+    starts, ends = (np.searchsorted(known["name"], keys["name"], side) for side in ("left", "right"))
+    found = np.zeros(len(keys), bool)
+    for index in np.flatnonzero(ends > starts).tolist():
+        differences = known["look"][starts[index] : ends[index]] ^ keys["look"][index]
+        found[index] = np.unpackbits(differences.view(np.uint8)).reshape(-1, 64).sum(1).min() <= _MAX_DIFFERENT_BITS
+    return found
+
+
+def _encode(array: np.ndarray) -> str:
+    return base64.b64encode(zlib.compress(array.tobytes())).decode()
+
+
+def _decode(text: str, dtype: np.dtype) -> np.ndarray:
+    decompressor = zlib.decompressobj()
+    data = decompressor.decompress(base64.b64decode(text), _MAX_BYTES)
+    if not decompressor.eof:
+        raise zlib.error("the data is cut short or too long")
+    return np.frombuffer(data, dtype)
