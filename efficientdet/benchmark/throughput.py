@@ -171,7 +171,9 @@ def _time(
 ) -> dict[str, float]:
     """The results of the slowest rank. `jitter` is the standard deviation of the step time, divided by its average."""
     times = []
-    for _ in range(WARMUP_STEPS + steps):
+    for number in range(WARMUP_STEPS + steps):
+        if number == WARMUP_STEPS:
+            devices.reset_peak_memory(step.model.device)
         start = time.perf_counter()
         work()
         devices.synchronize(step.model.device)

@@ -1,8 +1,9 @@
 """Everything that depends on the device type. No other module calls `torch.cuda`."""
 
 import sys
+import threading
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from typing import Any, Protocol, TypeVar
 
@@ -15,6 +16,8 @@ from efficientdet.errors import InputError
 
 AUTOCAST_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 CPU = torch.device("cpu")
+# torch skips each of cuDNN's algorithms that runs out of memory, and at the end says only that none is left.
+_NO_ALGORITHM_PHRASES = ("unable to find an engine", "unable to find a valid cudnn algorithm")
 
 
 class Movable(Protocol):
@@ -143,6 +146,48 @@ def autocast(device: torch.device, precision: str) -> AbstractContextManager[Any
     return nullcontext() if precision == "fp32" else torch.autocast(device.type, AUTOCAST_DTYPES[precision])
 
 
+class _Tf32Switch:
+    """TF32 is one setting for the whole process. So the first thread turns it off, and the last one restores it."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._num_users = 0
+        self._saved: list[tuple[Any, str]] = []
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._num_users:
+                # The older `allow_tf32` cannot be read once a program has used `fp32_precision`.
+                backends: Any = torch.backends
+                operators = backends.cudnn.conv, backends.cuda.matmul
+                self._saved = [(operator, operator.fp32_precision) for operator in operators]
+                for operator in operators:
+                    operator.fp32_precision = "ieee"
+            self._num_users += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._num_users -= 1
+            if not self._num_users:
+                for operator, precision in self._saved:
+                    operator.fp32_precision = precision
+
+
+_NO_TF32 = _Tf32Switch()
+
+
+def true_fp32(device: torch.device) -> AbstractContextManager[None]:
+    """Return a context in which fp32 on `device` is exact. Since Ampere, CUDA's default is TF32, with 10 bits."""
+    return _NO_TF32 if device.type == "cuda" else nullcontext()
+
+
+@contextmanager
+def inference_precision(device: torch.device, precision: str) -> Iterator[None]:
+    """Like `autocast` of `device` and `precision`, but without TF32, which only training may use."""
+    with true_fp32(device), autocast(device, precision):
+        yield
+
+
 def distributed_backend(device: torch.device) -> str:
     """Return the `torch.distributed` backend for `device`."""
     return "cpu:gloo,cuda:nccl" if device.type == "cuda" and torch.distributed.is_nccl_available() else "gloo"
@@ -182,10 +227,24 @@ def is_out_of_memory(error: BaseException) -> bool:
         "not enough memory",
         "failed to allocate memory",
         "_alloc_failed",
+        *_NO_ALGORITHM_PHRASES,
     )
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
         phrase in str(error).lower() for phrase in phrases
     )
+
+
+def out_of_memory_caveat(error: BaseException) -> str:
+    """Return a sentence to append to the advice, if `error` may have another cause than a lack of memory."""
+    if not any(phrase in str(error).lower() for phrase in _NO_ALGORITHM_PHRASES):
+        return ""
+    return " cuDNN said only that it found no algorithm. If the GPU has free memory, reinstall torch instead."
+
+
+def reset_peak_memory(device: torch.device) -> None:
+    """Measure the peak memory of `device` anew. For each new shape, cuDNN tries workspaces as large as what is free."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
 
 
 def peak_memory_mb(device: torch.device) -> float:

@@ -88,7 +88,11 @@ def default_num_workers(device: torch.device, local_world_size: int = 1) -> int:
 
 def is_out_of_shared_memory(error: BaseException) -> bool:
     """Return whether the message of `error` is one that PyTorch gives when shared memory is full."""
-    return any(text in str(error).lower() for text in ("shared memory", "bus error", "/torch_"))
+    message = str(error).lower()
+    # Its segments have names such as </torch_1_2_3>. A GPU has shared memory too, which is another thing.
+    is_about_segment = any(text in message for text in ("</torch_", "shared memory(shm)", "shared file mapping"))
+    is_bus_error = "bus error" in message and "worker" in message
+    return is_bus_error or (is_about_segment and "too many open files" not in message)
 
 
 @dataclass(eq=False)

@@ -83,12 +83,13 @@ class TorchBackend(Backend):
     def forward(self, images: np.ndarray) -> HeadOutputs:
         """See `Backend`."""
         inputs = self._normalizer(torch.from_numpy(images).to(self.device))
-        with devices.autocast(self.device, self._precision):
+        with devices.inference_precision(self.device, self._precision):
             return self._network(inputs)
 
     def postprocess(self, outputs: HeadOutputs, threshold: float) -> list[ImageDetections]:
         """See `Backend`."""
-        return detections_from_heads(outputs, self.spec, threshold)
+        with devices.true_fp32(self.device):  # Box voting is a matrix product of coordinates.
+            return detections_from_heads(outputs, self.spec, threshold)
 
 
 @torch.inference_mode()
@@ -112,4 +113,5 @@ def explain_out_of_memory(device: torch.device, batch_size: int = 0) -> Iterator
             "use --device cpu": device.type != "cpu",
         }
         advice = ", or ".join(fix for fix, applies in fixes.items() if applies)
-        raise EfficientDetError(f"The device {device} ran out of memory. To continue, {advice}.") from error
+        caveat = devices.out_of_memory_caveat(error)
+        raise EfficientDetError(f"The device {device} ran out of memory. To continue, {advice}.{caveat}") from error

@@ -148,7 +148,10 @@ class OnnxBackend(ExportBackend):
         for tensor, value in overrides.items():
             options.add_initializer(tensor, value)
         device = self.device
-        provider = (f"{device.type.upper()}ExecutionProvider", {"device_id": device.index} if device.index else {})
+        provider_options = {"device_id": device.index} if device.index else {}
+        if device.type == "cuda":
+            provider_options["use_tf32"] = 0  # as in `devices.true_fp32`
+        provider = (f"{device.type.upper()}ExecutionProvider", provider_options)
         try:
             return onnxruntime.InferenceSession(self._content, options, [provider])
         except Exception as error:  # The errors of ONNX Runtime have no narrower base class.

@@ -75,6 +75,7 @@ class Diagnostics:
                     "The GPU is often idle: it finishes its operations faster than the CPU can launch them. For more "
                     f"images per second, {', or '.join(fixes)}.",
                 )
+            devices.reset_peak_memory(torch.device(settings.device))
         self._skipped_images = self._skipped_images + indices if result.skipped else []
         if state.skipped_in_a_row == 1:
             log.warning("Step %d was skipped: its loss or gradient is not finite.", state.step)
@@ -178,6 +179,10 @@ def explain_out_of_memory(settings: ResolvedSettings) -> Iterator[None]:
                 "A data loader worker died, probably because it ran out of memory or shared memory. "
                 "Lower --num_workers, or raise --shm-size in Docker, and add --resume."
             ) from error
+        if settings.compile and "out of resource" in str(error):  # Triton's kernel is too large for this GPU.
+            raise TrainingError(
+                f"A compiled kernel does not fit the GPU. Give --compile False. {error!s:.300}"
+            ) from error
         if not devices.is_out_of_memory(error):
             raise
         helps = {
@@ -186,4 +191,4 @@ def explain_out_of_memory(settings: ResolvedSettings) -> Iterator[None]:
         }
         flags = [flag for flag, applies in helps.items() if applies]
         fix = f"Add {' or '.join(flags)}, with --resume; or lower --image_size." if flags else "Lower --image_size."
-        raise TrainingError(f"The device ran out of memory. {fix}") from error
+        raise TrainingError(f"The device ran out of memory. {fix}{devices.out_of_memory_caveat(error)}") from error

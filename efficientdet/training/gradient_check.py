@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from timm.layers import DropPath
+from timm.layers import DropPath, Sigmoid
 from torch import Tensor, nn
 
 from efficientdet import kernels
@@ -28,6 +28,9 @@ SKIP_VARIABLE = "EFFICIENTDET_GRADIENT_CHECK"
 MAX_RELATIVE_ERROR = 0.4
 _MIN_MISMATCHES = 3  # A faulty operation is used by many layers, while an unlucky sum that nearly cancels is alone.
 _MIN_ELEMENTS = 16
+# A sigmoid's derivative s * (1 - s) comes from its rounded output, so in a saturated gate it is 0 and wholly wrong.
+# That error is under one epsilon of the gradient that reaches the gate, so this many are added to the denominator.
+_GATE_EPSILONS = 8
 _NUM_IMAGES = 4
 _IMAGE_SIZE = (128, 128)
 _BOXES = ((0.11, 0.07, 0.83, 0.94), (0.52, 0.21, 0.77, 0.58), (0.08, 0.44, 0.49, 0.91))  # as fractions of the image
@@ -73,7 +76,7 @@ def gradient_errors(model: ModelWithLoss, device: torch.device, precision: str) 
     with kernels.disabled():
         expected.run(model, devices.CPU, "fp32", loss_scale)
 
-    underflow = torch.finfo(devices.AUTOCAST_DTYPES[precision]).tiny
+    limits = torch.finfo(devices.AUTOCAST_DTYPES[precision])
     # A bias before a normalization has a true gradient of 0, and only rounding errors are left of it. So the error
     # of a parameter is relative to the largest gradient of its layer.
     layer_norms: defaultdict[str, float] = defaultdict(float)
@@ -84,8 +87,9 @@ def gradient_errors(model: ModelWithLoss, device: torch.device, precision: str) 
         gradient = actual.gradients.get(name, torch.zeros_like(reference))
         overflowed = precision == "fp16" and not gradient.isfinite().all()  # That is the loss scaler's business.
         if reference.numel() >= _MIN_ELEMENTS and reference.isfinite().all() and not overflowed:
-            size = layer_norms[_layer_of(name)] + max(underflow, 1e-12) * reference.numel() ** 0.5
-            errors[name] = float((gradient - reference).double().norm() / size)
+            underflow = max(limits.tiny, 1e-12) * reference.numel() ** 0.5
+            floor = underflow + _GATE_EPSILONS * limits.eps * expected.gate_norms.get(name, 0.0)
+            errors[name] = float((gradient - reference).double().norm() / (layer_norms[_layer_of(name)] + floor))
     return errors
 
 
@@ -106,7 +110,9 @@ class _Pass:
     leader: "_Pass | None" = None  # the pass whose outputs, gradients and targets this one continues from
     outputs: dict[str, Tensor] = field(default_factory=dict)
     gradients: dict[str, Tensor] = field(default_factory=dict)
+    gate_norms: dict[str, float] = field(default_factory=dict)  # of the gradient of the sigmoid after a layer's output
     targets: Any = None
+    _latest_output: str = ""
     _calls: Counter[str] = field(default_factory=Counter)
 
     @torch.enable_grad()
@@ -117,6 +123,8 @@ class _Pass:
                 module.eval()
             elif isinstance(module, nn.Conv2d | nn.Linear | nn.BatchNorm2d | nn.LayerNorm | nn.GroupNorm):
                 module.register_forward_hook(partial(self._on_output, name))
+            elif isinstance(module, nn.Sigmoid | Sigmoid) and self.leader is not None:
+                module.register_forward_hook(self._on_gate)
         images, boxes, labels = (tensor.to(device) for tensor in _synthetic_batch(model))
         with devices.autocast(device, precision):
             outputs = model.network(images)
@@ -132,6 +140,7 @@ class _Pass:
     def _on_output(self, layer: str, module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
         self._calls[layer] += 1  # The heads call each of their layers once per level.
         name = f"the output of {layer} (call {self._calls[layer]})"
+        self._latest_output = name
         if self.leader is None:
             self.outputs[name] = _snapshot(output)
         elif name in self.leader.outputs:
@@ -141,6 +150,11 @@ class _Pass:
         if output.requires_grad:
             output.register_hook(partial(self._on_gradient, name))
         return output
+
+    def _on_gate(self, module: nn.Module, inputs: Any, output: Tensor) -> None:
+        name = self._latest_output
+        if output.requires_grad:
+            output.register_hook(lambda gradient: self.gate_norms.update({name: float(gradient.double().norm())}))
 
     def _on_gradient(self, name: str, gradient: Tensor) -> Tensor | None:
         self.gradients[name] = _snapshot(gradient)

@@ -158,7 +158,7 @@ class _LossBackend(Backend):
     def forward(self, images: np.ndarray) -> tuple[Batch, HeadOutputs]:
         batch = replace(collate(list(islice(self._targets, len(images)))), images=torch.from_numpy(images))
         on_device = batch.to(self.device)
-        with devices.autocast(self.device, self._precision):
+        with devices.inference_precision(self.device, self._precision):
             outputs = self._network(self._normalizer(on_device.images))
         losses = compute_losses(self._criterion, outputs, on_device)
         self.sums += torch.stack([losses.sum(), losses.positives.float()])
@@ -215,7 +215,7 @@ def network_outputs(network: EfficientDet, images: Tensor, mode: ValidationMode)
     """Run `network` on `images` (N, H, W, 3) uint8 in `mode`, and return everything computed there as CPU float32."""
     spec = network.spec
     fused = _fuse_on(mode.device, network)
-    with devices.autocast(*mode):
+    with devices.inference_precision(*mode):
         outputs = fused(Normalizer(spec.mean, spec.std)(images.to(mode.device)))
     anchors = outputs.anchors.boxes
     anchor_sizes = (anchors[:, 2:] - anchors[:, :2]).repeat(1, 2)

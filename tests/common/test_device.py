@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import threading
 
 import pytest
 import torch
@@ -106,3 +107,23 @@ def test_a_cpu_that_is_restricted_to_avx2_does_not_emulate_bf16(variable, monkey
     monkeypatch.setenv(*variable.split("="))
     code = "from efficientdet.common.device import *; print(fastest_precision(CPU, cpu_kernels=True))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "fp32"
+
+
+def test_tf32_stays_off_until_the_last_thread_has_left():
+    gpu = torch.device("cuda")
+    inside, may_leave = threading.Event(), threading.Event()
+
+    def predict():
+        with devices.true_fp32(gpu):
+            inside.set()
+            may_leave.wait()
+
+    thread = threading.Thread(target=predict, daemon=True)
+    with devices.true_fp32(gpu):
+        thread.start()
+        inside.wait()
+    during = torch.backends.cudnn.conv.fp32_precision, torch.backends.cuda.matmul.fp32_precision
+    may_leave.set()
+    thread.join()
+    assert during == ("ieee", "ieee")
+    assert (torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32) == (True, False)  # torch's defaults

@@ -23,6 +23,16 @@ def random_network(model=0, backbone=TINY_BACKBONE, size=(96, 64), classes="abc"
     return network
 
 
+@torch.no_grad()
+def saturate_gates(network, logit):
+    """Set the input of every squeeze-and-excitation gate to about `logit`. From 6.3 on, the gate is 1 in bf16."""
+    layers = [layer for name, layer in network.named_modules() if name.endswith("se.conv_expand")]
+    for layer in layers:
+        layer.weight.mul_(0.01)
+        layer.bias.fill_(logit)
+    return len(layers)
+
+
 def grid_anchors(size, spec=STANDARD, levels=5):
     grid_sizes = tuple((-(-size[0] // 2**level), -(-size[1] // 2**level)) for level in range(3, 3 + levels))
     return get_anchors(spec, size, grid_sizes, CPU)

@@ -42,6 +42,7 @@ class Activity:
     operations: Counter = field(default_factory=Counter)
     synchronizations: Counter = field(default_factory=Counter)
     fault: Callable | None = None  # gets the name and the result of each operation, and returns the result to use
+    peak_bytes: int = 0
 
     def clear(self):
         self.operations.clear()
@@ -189,7 +190,8 @@ def simulate(capability=AMPERE, fault=None):
             "get_device_capability": lambda device=None: capability,
             "get_device_properties": lambda device=None: SimpleNamespace(total_memory=MEMORY_BYTES),
             "is_bf16_supported": lambda including_emulation=True: including_emulation or capability >= (8, 0),
-            "max_memory_allocated": lambda device=None: MEMORY_BYTES // 8,
+            "max_memory_allocated": lambda device=None: activity.peak_bytes,
+            "reset_peak_memory_stats": lambda device=None: setattr(activity, "peak_bytes", MEMORY_BYTES // 8),
             "get_rng_state": lambda device=None: torch.zeros(16, dtype=torch.uint8),
             "set_rng_state": lambda state, device=None: None,
             "Stream": lambda device=None: stream,
@@ -206,6 +208,7 @@ def simulate(capability=AMPERE, fault=None):
     }
     activity.clear()
     activity.fault = fault
+    activity.peak_bytes = MEMORY_BYTES  # as after cuDNN has tried its algorithms
     with ExitStack() as stack:
         for owner, attributes in replacements.items():
             stack.enter_context(mock.patch.multiple(owner, **attributes))

@@ -17,7 +17,7 @@ from efficientdet.training import gradient_check
 from efficientdet.training.parallel import data_parallel
 from efficientdet.training.parallel.distributed import World
 from efficientdet.training.trainer import TrainStep
-from tests.model.samples import random_network
+from tests.model.samples import random_network, saturate_gates
 from tests.simulated_gpu.device import AMPERE, GPU, activity, simulate
 from tests.support import TINY_BACKBONE, cli
 
@@ -59,6 +59,19 @@ def out_of_memory(name, result):
     if name == "convolution" and len(result) > 1:
         raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
     return result
+
+
+def no_engine(name, result):
+    if name == "convolution" and len(result) > 1:
+        raise RuntimeError("FIND was unable to find an engine to execute this computation")
+    return result
+
+
+def tf32_gives_nan(name, result):
+    """A GPU would only lose 13 bits, which a test could not tell from rounding."""
+    operator = {"convolution": torch.backends.cudnn.conv, "bmm": torch.backends.cuda.matmul}.get(name)
+    uses_tf32 = operator is not None and operator.fp32_precision == "tf32" and result.dtype == torch.float32
+    return result * torch.nan if uses_tf32 and not torch.is_grad_enabled() else result
 
 
 def command(*args, capability=AMPERE, fault=None, check_gradients=True):
@@ -131,10 +144,13 @@ def healthy_gradient_errors(precision, *architecture):
     return errors, all(map(torch.equal, before, after)) and all(p.grad is None for p in model.parameters())
 
 
-def gradient_check_message(precision, fault):
+def gradient_check_message(precision, fault, saturated=False):
     with simulate(fault=fault):
+        model = _model()
+        if saturated:
+            saturate_gates(model.network, 6.3)
         try:
-            gradient_check.check_gradients(_model(), GPU, precision, World())
+            gradient_check.check_gradients(model, GPU, precision, World())
         except TrainingError as error:
             return str(error)
     return None

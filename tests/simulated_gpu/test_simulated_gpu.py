@@ -71,8 +71,17 @@ def test_validation_falls_back_to_the_cpu(run, fine_tune, few_shapes, tmp_path, 
     assert metrics(tmp_path)[-1]["AP"] == pytest.approx(ap_on_cpu(tmp_path / "last.pth", few_shapes), abs=1e-3)
 
 
+def test_validation_and_its_check_do_not_use_tf32(run, fine_tune, few_shapes, tmp_path):
+    flags = "--batch_size", 14, "--precision", "fp32"
+    done, _ = run(*fine_tune, *flags, fault=scenarios.tf32_gives_nan, check_gradients=False)
+    assert "Compared with fp32 on the CPU" not in done.stderr
+    assert metrics(tmp_path)[-1]["AP"] == pytest.approx(ap_on_cpu(tmp_path / "last.pth", few_shapes), abs=1e-3)
+
+
 def test_eval_and_predict_agree_with_the_cpu(run, trained_run, few_shapes, tmp_path):
-    done, operations = run("eval", "-w", trained_run.best, "--data", few_shapes, "--json")
+    done, operations = run(
+        "eval", "-w", trained_run.best, "--data", few_shapes, "--json", fault=scenarios.tf32_gives_nan
+    )
     assert json.loads(done.stdout)["AP"] == pytest.approx(ap_on_cpu(trained_run.best, few_shapes), abs=1e-3)
     assert operations["nms"] == 5
     _, operations = run(
@@ -100,6 +109,12 @@ def test_running_out_of_memory_names_the_flags(run, trained_run, few_shapes, tmp
     args = command, "-w", trained_run.best, *source, "--output", tmp_path, "--batch_size", 4
     done, _ = run(*args, status=1, fault=scenarios.out_of_memory)
     assert "cuda:0 ran out of memory. To continue, use --batch_size 2" in done.stderr and "--device cpu" in done.stderr
+
+
+def test_cudnn_without_an_engine_is_explained(run, fine_tune, trained_run):
+    for args in (fine_tune, ("eval", "-w", trained_run.best)):
+        done, _ = run(*args, status=1, fault=scenarios.no_engine, check_gradients=False)
+        assert "ran out of memory" in done.stderr and "If the GPU has free memory" in done.stderr
 
 
 @pytest.fixture(scope="module")
@@ -132,7 +147,7 @@ def test_a_device_with_wrong_gradients_stops_before_a_run_is_created(run, fine_t
 
 
 def test_the_gradient_check_names_the_layer_and_a_precision_that_works(on_gpu):
-    message = on_gpu(scenarios.gradient_check_message, "bf16", scenarios.no_depthwise_weight_gradient_in_bf16)
+    message = on_gpu(scenarios.gradient_check_message, "bf16", scenarios.no_depthwise_weight_gradient_in_bf16, True)
     assert "conv_dw.weight" in message and "Use --precision fp32" in message
     assert "wrong gradients" in on_gpu(scenarios.gradient_check_message, "fp32", scenarios.nan_silu_gradient)
 

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from efficientdet import CocoDataset
+from efficientdet import CocoDataset, TrainingError
 from efficientdet.training import diagnostics, trainer
 from efficientdet.training.run.train_state import RunningMetrics, StepResult, TrainState
 from tests.training.in_processes import resolved
@@ -75,7 +75,9 @@ def test_waiting_for_data_is_reported_once_and_before_the_epoch_ends(
 def test_an_idle_gpu_gets_the_advice_that_fits(monkeypatch, sync_seconds, memory, num_images, changes, advice):
     messages = []
     monkeypatch.setattr(diagnostics.log, "warning", lambda template, *values: messages.append(template % values))
-    monkeypatch.setattr(diagnostics.devices, "peak_memory_fraction", lambda device: memory)
+    peak = {"fraction": 1.0}  # cuDNN's trials in the first step take all that is free.
+    monkeypatch.setattr(diagnostics.devices, "peak_memory_fraction", lambda device: peak["fraction"])
+    monkeypatch.setattr(diagnostics.devices, "reset_peak_memory", lambda device: peak.update(fraction=memory))
     settings = replace(resolved(precision="fp32"), **{"device": "cuda:0"} | changes)
     watcher = diagnostics.Diagnostics(settings, TrainState(), range(num_images))
     result = StepResult({"class": 1.0}, 1.0, 8, 0, skipped=False, overflowed=False, stop_reason=0)
@@ -95,3 +97,30 @@ def test_a_run_warns_of_many_tiny_boxes_and_of_left_and_right_classes(few_shapes
     assert done.stderr.count("get no anchor") == 1 and "--flip 0" in done.stderr and "too small" in done.stderr
     spec = stored(tmp_path / "run")["spec"]
     assert "Plan: anchors" in done.stdout and spec["anchors"]["scale"] < 4 and spec["max_detections"] == 300
+
+
+@pytest.mark.parametrize(
+    ("message", "advice"),
+    [
+        ("unable to write to file </torch_7_1_0>: No space left on device (28)", "--shm-size"),
+        (
+            "unable to allocate shared memory(shm) for file </torch_7_1_0>: Resource temporarily unavailable",
+            "--shm-size",
+        ),
+        ("DataLoader worker (pid 7) is killed by signal: Bus error.", "--shm-size 8g"),
+        (
+            "OutOfResources: out of resource: shared memory, Required: 131072, Hardware limit: 101376.",
+            "--compile False",
+        ),
+        ("unable to open shared memory object </torch_7_1_0> in read-write mode: Too many open files (24)", None),
+        ("CUDA error: too much shared memory required", None),
+        ("Error building /home/me/.cache/torch_extensions/ops.so", None),
+    ],
+)
+def test_only_the_hosts_shared_memory_gets_the_advice_about_docker(message, advice):
+    with (
+        pytest.raises(TrainingError if advice else RuntimeError, match=advice) as error,
+        diagnostics.explain_out_of_memory(replace(resolved(), compile=True)),
+    ):
+        raise RuntimeError(message)
+    assert ("docker" in str(error.value)) == ("shm" in str(advice))
