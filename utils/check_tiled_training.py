@@ -1,8 +1,9 @@
 """Paste a dataset into sheets of 4 x 4 images, and compare training on them with training on the single images.
 
-    python utils/check_tiled_training.py datasets/bccd [--num_epochs 12] [--runs single tiled untiled]
+    python utils/check_tiled_training.py datasets/bccd [--num_epochs 12] [--runs single tiled untiled planned]
 
 It exits with status 1 if `--tile auto` gets less than 90% of the single images' mAP, or needs over twice their steps.
+The run `planned` gets no size or tile flag, and the status is 1 too if it does not take tiles.
 """
 
 import argparse
@@ -21,7 +22,7 @@ from efficientdet.data.transforms import Sample
 from efficientdet.weights.checkpoint import load_checkpoint
 
 GRID_SIZE = 4
-RUNS = ("single", "tiled", "untiled")
+RUNS = ("single", "tiled", "untiled", "planned")
 
 
 def paste_sheets(dataset: efficientdet.CocoDataset) -> Iterator[Sample]:
@@ -59,13 +60,17 @@ def main() -> int:
             "single": {"data": source},
             "tiled": {"data": sheets, "tile": "auto"},
             "untiled": {"data": sheets, "num_epochs": settings["num_epochs"] * GRID_SIZE**2},  # about as many steps
+            "planned": {"data": sheets, "image_size": None},
         }
         for name in names:
             run = efficientdet.train(val_interval=10_000, saved_path=scratch, **settings | jobs[name])
-            results[name] = last = run.metrics[-1]
+            last = run.metrics[-1]
             tile = load_checkpoint(run.last).spec.tile
+            results[name] = last | {"tile": tile}
             rows.append((name, tile or "-", last["step"], f"{last['AP']:.3f}", f"{last['AP50']:.3f}"))
     print(format_table(rows))
+    if "planned" in results and results["planned"]["tile"] is None:
+        return 1
     if not results.keys() >= {"single", "tiled"}:
         return 0
     single = results["single"]
