@@ -16,6 +16,7 @@ from sample_writer import write_dataset
 import efficientdet
 from efficientdet.common.console import format_table, log
 from efficientdet.common.system import tune_malloc
+from efficientdet.config.sizes import SIZES
 from efficientdet.data.transforms import Sample
 
 
@@ -41,12 +42,14 @@ def main() -> None:
     rows = [("", "seconds per epoch", "CPU seconds in all", "mAP50-95")]
     with tempfile.TemporaryDirectory() as scratch:
         settings["data"] = write_dataset(Path(scratch, "wide"), settings["data"], lambda split: map(crop_wide, split))
-        for size in (None, "auto"):
+        for size in (SIZES[settings["model"]].image_size, "auto"):
             start = time.process_time()
             run = efficientdet.train(image_size=size, val_interval=1000, num_workers=0, saved_path=scratch, **settings)
             last = run.metrics[-1]
             seconds = last["seconds"] / last["epoch"], time.process_time() - start
-            rows.append((size or "square", *(f"{each:.1f}" for each in seconds), f"{last['AP']:.3f}"))
+            rows.append(
+                (size if size == "auto" else "square", *(f"{each:.1f}" for each in seconds), f"{last['AP']:.3f}")
+            )
     print(format_table(rows))
 
 
