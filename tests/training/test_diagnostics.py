@@ -87,14 +87,15 @@ def test_an_idle_gpu_gets_the_advice_that_fits(monkeypatch, sync_seconds, memory
     assert [message.partition("per second, ")[2] for message in messages] == ([advice] if advice else [])
 
 
-def test_a_run_warns_of_many_tiny_boxes_and_of_left_and_right_classes(few_shapes, tmp_path):
+def test_a_run_warns_of_many_tiny_boxes_and_does_not_flip_left_and_right_classes(few_shapes, tmp_path):
     data = shutil.copytree(few_shapes, tmp_path / "data")
     for file in (data / "annotations").iterdir():
         coco = json.loads(file.read_text().replace("circle", "left hand").replace("square", "right hand"))
         tiny = [{"image_id": 1, "category_id": 1, "bbox": [n % 20, n // 20, 1, 1]} for n in range(150)]
         file.write_text(json.dumps(coco | {"annotations": coco["annotations"] + tiny}))
     done = train(data, tmp_path / "run")
-    assert done.stderr.count("get no anchor") == 1 and "--flip 0" in done.stderr and "too small" in done.stderr
+    assert done.stderr.count("get no anchor") == 1 and "too small" in done.stderr
+    assert "Plan: flip 0: some classes are mirror images of each other (left hand, right hand)" in done.stdout
     spec = stored(tmp_path / "run")["spec"]
     assert "Plan: anchors" in done.stdout and spec["anchors"]["scale"] < 4 and spec["max_detections"] == 300
 
