@@ -307,6 +307,33 @@ def cvat_video(root, dataset):
     return per_split(root, as_frames(dataset), "{}/annotations.xml", "{}/images", cvat_video_text)
 
 
+def cvat_video_project(root, videos, folder="images/{subset}", numbered_through=True):
+    """`videos` has (subset, start frame, step, frames) for each task. Returns the frames under their new names."""
+    tasks, tracks = "", ""
+    offsets = {}
+    named = []
+    for task, (subset, start, step, frames) in enumerate(videos):
+        offset = offsets.get(subset, 0)
+        offsets[subset] = offset + start + step * len(frames)
+        tasks += (
+            f"<task><id>{task}</id><name>clip {task}.mp4</name><size>{len(frames)}</size><subset>{subset}</subset>"
+            f"<start_frame>{start}</start_frame><stop_frame>{start + step * (len(frames) - 1)}</stop_frame>"
+            f"<frame_filter>step={step}</frame_filter></task>"
+        )
+        for position, frame in enumerate(frames):
+            number = offset + start + step * position
+            named.append(replace(frame, name=f"frame_{number if numbered_through else number - offset:06}.PNG"))
+            named[-1].save(root / folder.format(subset=subset, task=task))
+            for name, x1, y1, x2, y2 in frame.objects:
+                box = f'xtl="{x1}" ytl="{y1}" xbr="{x2}" ybr="{y2}"/>'
+                tracks += (
+                    f'<track label={quoteattr(name)} task_id="{task}" subset="{subset}"><box frame="{number}" {box}'
+                )
+                tracks += f'<box frame="{number + step}" outside="1" {box}</track>\n'
+    write(root / "annotations.xml", cvat_text(tracks, "project", f"<tasks>{tasks}</tasks>"))
+    return named
+
+
 def label_studio_tasks(examples, minimal=False):
     tasks = []
     for number, example in enumerate(examples, 1):
@@ -415,6 +442,70 @@ def spreadsheet(root, dataset):
     return write(root / "Boxes.csv", text, "utf-8-sig").parent
 
 
+def darknet_data(root, dataset):
+    """As the tutorials leave it: the validation images are in test/, and Darknet's own files are still there."""
+    for folder, examples in renamed(dataset, "obj", "test").items():
+        yolo_bare(root / "data", {folder: examples}, folder, folder)
+        write(root / f"data/{folder} list.txt", "".join(f"data/{folder}/{example.name}\n" for example in examples))
+    (root / "data/classes.txt").rename(root / "data/mine.names")
+    write(root / "data/coco.names", "person\ncat\n")
+    write(root / "data/older.names", "\n".join(CLASSES[:2]))
+    write(root / "cfg/coco.data", "classes= 80\ntrain = /home/them/coco/trainvalno5k.txt\nnames = data/coco.names\n")
+    lists = "train  = data/obj list.txt\r\nvalid  = data/test list.txt\r\n#valid = data/old.txt\r\n"
+    write(root / "cfg/mine.data", f"classes= 4\r\n{lists}names = data/mine.names\r\nbackup = backup/\r\neval=coco")
+    return root
+
+
+def model_maker(root, dataset, row="{set},{name},{label},{x1},{y1},,,{x2},{y2},,", folder="images/"):
+    text = ""
+    for split, examples in dataset.items():
+        save_all(examples, root / "images")
+        for example in examples:
+            image = {"set": {"train": "TRAINING", "val": "VALIDATION"}.get(split, "UNASSIGNED")}
+            image["name"] = folder + example.name
+            for name, *box in example.objects:
+                corners = dict(zip(("x1", "y1", "x2", "y2"), np.divide(box, example.size * 2).tolist(), strict=True))
+                text += row.format(label=name, **image, **corners) + "\n"
+            text += "" if example.objects else row.format(label="", x1="", y1="", x2="", y2="", **image) + "\n"
+    return write(root / "boxes.csv", text).parent
+
+
+def text_labels(root, dataset, images, labels, row, header=""):
+    for split, examples in dataset.items():
+        save_all(examples, root / images.format(split))
+        for example in examples:
+            rows = "".join(row.format(*each) + "\n" for each in example.objects)
+            write(root / labels.format(split) / f"{example.stem}.txt", header + rows)
+    return root
+
+
+KITTI_ROW = "{0} 0.00 1 -1.58 {1} {2} {3} {4} 1.65 1.67 3.64 -0.65 1.71 46.70 -1.59"
+DOTA_ROW = "{1} {2} {3} {2} {3} {4} {1} {4} {0} 0"
+
+
+def kitti(root, dataset):
+    """As KITTI itself: a second camera, calibration files, unlabeled test images of the same names, and lists."""
+    for split, examples in dataset.items():
+        write(root / f"ImageSets/{split}.txt", "".join(f"{example.stem}\n" for example in examples))
+        for folder in ("training/image_3", "testing/image_2"):
+            save_all([replace(example, size=(30, 30)) for example in examples], root / folder)
+        for example in examples:
+            write(root / f"training/calib/{example.stem}.txt", "P0: 7.07e+02 0 6.04e+02 0 0 7.07e+02 1.8e+02 0 0 0 1 0")
+    return text_labels(root, dataset, "training/image_2", "training/label_2", KITTI_ROW)
+
+
+def dota(root, dataset):
+    return text_labels(root, dataset, "{}/images", "{}/labelTxt", DOTA_ROW, "imagesource:GoogleEarth\ngsd:0.146\n")
+
+
+def roboflow_dota(root, dataset):
+    write(
+        root / "data.yaml",
+        yaml.safe_dump({"train": "../train/images", "val": "../valid/images", "names": list(CLASSES)}),
+    )
+    return text_labels(root, renamed(dataset, "train", "valid"), "{}/images", "{}/labelTxt", DOTA_ROW)
+
+
 def with_empty_val(export):
     return lambda root, dataset: export(root, merged(dataset, "train") | {"val": []})
 
@@ -493,6 +584,23 @@ SPLIT_LAYOUTS = {
         r, d, "file,label,x_center,y_center,width,height", "filename,class,cx%,cy%,w%,h%", "{}.tsv", delimiter="\t"
     ),
     "csv, spreadsheet": spreadsheet,
+    "csv, four corners": lambda r, d: csv_table(
+        r, d, "file,label,x1,y1,x2,y2,x3,y3,x4,y4", "filename,class,xmin,ymin,xmax,ymin,xmax,ymax,xmin,ymax"
+    ),
+    "darknet, obj.data": darknet_data,
+    "model maker": model_maker,
+    "automl": lambda r, d: model_maker(r, d, "{set},{name},{label},{x1},{y1},{x2},{y1},{x2},{y2},{x1},{y2}", "gs://a/b/"),
+    "automl, with a header": lambda r, d: csv_table(
+        r, d, "path,label,x_min,y_min,x_max,y_min,x_max,y_max,x_min,y_max", "filename,class,xmin%,ymin%,,,xmax%,ymax%,,"
+    ),
+    "kitti": kitti,
+    "kitti, tao": lambda r, d: text_labels(r, d, "{}/images", "{}/labels", "{0} 0 0 0 {1} {2} {3} {4}" + " 0" * 7),
+    "kitti, cvat": lambda r, d: text_labels(
+        r, renamed(d, "Train", "Val"), "{}/image_2", "{}/label_2", "{0} 0.0 0 -1 {1} {2} {3} {4}" + " -1" * 7 + " 1.0"
+    ),
+    "dota": dota,
+    "dota, roboflow": roboflow_dota,
+    "dota, with commas": lambda r, d: text_labels(r, d, "images/{}", "labels/{}", DOTA_ROW.replace(" ", ", ")),
 }  # fmt: skip
 
 # Each writes all the images as one set.
@@ -522,6 +630,10 @@ UNSPLIT_LAYOUTS = {
     "createml": lambda r, d: createml(r, merged(d)),
     "hugging face": lambda r, d: hugging_face(r, merged(d)),
     "csv": lambda r, d: csv_table(r, merged(d)),
+    "model maker": lambda r, d: model_maker(r, merged(d)),
+    "model maker, no sets": lambda r, d: model_maker(r, merged(d), "{name},{label},{x1},{y1},,,{x2},{y2}"),
+    "kitti": lambda r, d: text_labels(r, merged(d), "data", "labels", KITTI_ROW),
+    "dota": lambda r, d: dota(r, merged(d)),
     "csv, empty val": with_empty_val(csv_table),
     "csv, beside a yaml": lambda r, d: write(csv_table(r, merged(d)) / "data.yaml", "train: default\nnames: [cat]"),
 }

@@ -233,6 +233,7 @@ def test_faulty_boxes_are_fixed_or_skipped_and_reported(faulty):
         "unknown_category": [8],
         "outside_box": [9],
         "large_area": [10],
+        "crowd_region": [11],
     }
 
 

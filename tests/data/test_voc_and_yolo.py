@@ -162,7 +162,7 @@ def test_yolo_images_may_lie_outside_the_yamls_folder(tmp_path):
         ("look like pixels", {"spell": lines_as(lambda c, *box: f"{c} " + " ".join(str(v * 40) for v in box))}),
         ("`names` must be a list", {"names": "cat dog"}),
         ("train names 'night', which does not exist", {"train": ["images/train", "night"]}),
-        (r"(?s)no usable box.*no label file", {"labels": "elsewhere/{}"}),
+        (r"(?s)no usable box.*no label file", {"labels": ".hidden/{}"}),
     ],
 )
 def test_an_unusable_yolo_dataset_is_refused_with_its_cause(tmp_path, cause, options):

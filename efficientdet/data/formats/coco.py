@@ -23,6 +23,7 @@ from efficientdet.data.formats.raw_annotations import (
     normalize_class_name,
     parse_number,
 )
+from efficientdet.data.formats.split_folders import correct_splits
 from efficientdet.data.index.file_listing import (
     SNIFF_BYTES,
     FileListing,
@@ -44,6 +45,8 @@ _COCO_KEY = re.compile(r'"(images|annotations|categories)"\s*:\s*\[')
 _COCO_FIELD = re.compile(r'"(image_id|category_id|coco_url|supercategory|iscrowd|segmentation)"\s*:')
 _IMAGE_FIELDS = tuple(re.compile(rf'"{key}"\s*:') for key in ("file_name", "id", "height"))
 _ANNOTATION_NAME = re.compile(r"(?i)(^|/)_?annotations?[/._]|coco[^/]*$|(^|/)(result|labels)\.json$")
+_UNREAD_KEYS = frozenset({"ignore", "angle", "theta", "rotation"})  # They would change what a box means.
+_MIN_MASKS = 10  # If so many masks are most of a file, they are not crowds.
 _POLYGONS = re.compile(r'"segmentation"\s*:\s*\[[^"{}]*\]')
 
 
@@ -61,7 +64,7 @@ def find(listing: FileListing) -> list[AnnotationSource]:
         if infer_split(file) not in splits
         and (posixpath.basename(file) in names or (posixpath.dirname(file) in folders and is_named_as_split(file)))
     ]
-    return [make_source(listing, file) for file in files]
+    return correct_splits(listing, [make_source(listing, file) for file in files])
 
 
 def find_damaged(listing: FileListing) -> list[AnnotationSource]:
@@ -93,7 +96,7 @@ def make_source(listing: FileListing, file: str) -> AnnotationSource:
         split=infer_split(file),
         file=file,
         image_folders=tuple(guess for guess in dict.fromkeys(guesses) if guess in listing.folders),
-        read=partial(_read, listing.root / file),
+        read=partial(_read, listing, file),
         is_empty=partial(_is_empty, listing.root / file),
     )
 
@@ -131,7 +134,8 @@ def looks_like_coco(path: Path) -> bool:
     return bool({"images", "annotations"} <= keys or (keys and has_fields)) and not text.lstrip().startswith("[")
 
 
-def _read(path: Path, problems: ProblemList) -> RawAnnotations:
+def _read(listing: FileListing, file: str, problems: ProblemList) -> RawAnnotations:
+    path = listing.root / file
     document = _load_json(path, with_polygons=False)
     images, annotations, categories = (
         _get_list(path, document, key) for key in ("images", "annotations", "categories")
@@ -159,6 +163,21 @@ def _read(path: Path, problems: ProblemList) -> RawAnnotations:
         category = "" if labels[row] >= 0 else f", category_id {box_category_ids[row]!r:.60}"
         return f"annotation {f'number {row + 1}' if box_id is None else f'{box_id!s:.60}'} ({image}{category})"
 
+    crowd = np.array([is_true(each.get("iscrowd")) for each in annotations], bool)
+    masks = [] if listing.legacy_splits else _masks_marked_as_crowds(annotations, crowd)
+    crowd[masks] = False
+    message = "masks have `iscrowd`, which CVAT and other tools set for every mask, and are used as single objects"
+    problems.add("mask_as_crowd", message, map(describe_box, masks), "To keep a crowd, remove its mask.", "note")
+    message = "crowd regions are not trained on, and detections inside them are not scored"
+    problems.add("crowd_region", message, map(describe_box, np.flatnonzero(crowd).tolist()), severity="note")
+    with_unread_keys = [row for row, each in enumerate(annotations) if not _UNREAD_KEYS.isdisjoint(each)]
+    for key in sorted(_UNREAD_KEYS):
+        problems.add(
+            "unused_value",
+            f"annotations have `{key}`, which is not part of COCO and is not used",
+            (describe_box(row) for row in with_unread_keys if annotations[row].get(key) not in (None, 0, "0", "")),
+            "Mark a region to ignore with `iscrowd`." if key == "ignore" else "Give a rotated box as a polygon.",
+        )
     return RawAnnotations(
         file_names=file_names,
         image_ids=image_ids,
@@ -171,7 +190,7 @@ def _read(path: Path, problems: ProblemList) -> RawAnnotations:
         box_format="xywh",
         describe_box=describe_box,
         areas=_parse_numbers([each.get("area") for each in annotations]),
-        crowd=np.array([is_true(each.get("iscrowd")) for each in annotations], bool),
+        crowd=crowd,
         exif_rule="upright" if is_label_studio else "guess",
         in_declared_size=np.array([bool(each.get("segmentation")) for each in with_polygons])
         if with_polygons
@@ -181,6 +200,15 @@ def _read(path: Path, problems: ProblemList) -> RawAnnotations:
         extra_categories=extra + [(each, EXCLUDED) for each in _unmatched_ids(box_category_ids, labels)],
         unlisted_image_ids=_unmatched_ids(box_image_ids, image_indices),
     )
+
+
+def _masks_marked_as_crowds(annotations: list[JsonObject], crowd: np.ndarray) -> list[int]:
+    """COCO's rules tie RLE masks to `iscrowd`, so tools set it for single objects. CVAT also writes `occluded`."""
+    masks = [row for row in np.flatnonzero(crowd).tolist() if isinstance(annotations[row].get("segmentation"), dict)]
+    if len(masks) >= max(_MIN_MASKS, len(annotations) / 2):
+        return masks
+    attributes = ((row, as_object(annotations[row].get("attributes"))) for row in masks)
+    return [row for row, each in attributes if "occluded" in each and not is_true(each.get("is_crowd"))]
 
 
 def _is_empty(path: Path) -> bool:
@@ -262,11 +290,13 @@ def _parse_categories(
     """Return the class names in id order, their ids, the (id, label) of repeated names, and the supercategories."""
     names: dict[Id, str] = {}
     parents = set()
-    repeated = []
+    repeated, unnamed = [], []
     for position, entry in enumerate(categories, 1):
         category_id = _require_id(path, entry, "category", position)
         name = normalize_class_name("" if entry.get("name") is None else entry["name"])
-        name = name or normalize_class_name(category_id) or str(category_id)
+        if not name:
+            name = normalize_class_name(category_id) or str(category_id)
+            unnamed.append(name)
         if category_id in names:
             repeated.append(name)
         if names.setdefault(category_id, name) != name:
@@ -276,6 +306,7 @@ def _parse_categories(
             )
         if entry.get("supercategory") is not None and normalize_class_name(entry["supercategory"]) != name:
             parents.add(normalize_class_name(entry["supercategory"]))
+    problems.add("unnamed_category", "categories without a name are named by their ids", unnamed, severity="note")
     ids = sorted(names, key=lambda each: np.nan_to_num(parse_number(each), nan=np.inf))
     used = set(lookup_ids(((each, i) for i, each in enumerate(ids)), box_category_ids).tolist())
     # Roboflow's supercategory may have the name of a class, so an id that has boxes is preferred.
@@ -309,6 +340,10 @@ def _parse_boxes(path: Path, annotations: list[JsonObject]) -> np.ndarray:
         boxes = np.array(values, np.float64).reshape(len(values), 4)
     except (ValueError, TypeError, OverflowError):
         boxes = np.array([_parse_box(value) for value in values], np.float64)
+    if annotations and "bbox_mode" in annotations[0]:  # Detectron2's BoxMode.XYXY_ABS is 0.
+        are_corners = np.array([each.get("bbox_mode") in (0, "BoxMode.XYXY_ABS") for each in annotations])
+        with np.errstate(invalid="ignore", over="ignore"):
+            boxes[are_corners, 2:] -= boxes[are_corners, :2]
     without_box = np.flatnonzero(np.isnan(boxes).all(1) | ~boxes.any(1)).tolist()
     if segmented := [row for row in without_box if annotations[row].get("segmentation")]:
         with_polygons = _get_list(path, _load_json(path, with_polygons=True), "annotations")

@@ -14,7 +14,7 @@ from efficientdet.data.index.file_listing import suffix_of
 
 MAX_TITLE_ROWS = 20  # above the header
 
-BoxColumns = Literal["corners", "corner and size", "center and size", "one cell"]
+BoxColumns = Literal["corners", "corner and size", "center and size", "one cell", "four corners"]
 
 # The names are as `column_key` spells them, the most specific one first.
 _IMAGE = (
@@ -27,6 +27,7 @@ _CLASS = (
 )
 _SIZES = ("w h", "width height")
 _BOXES: list[tuple[BoxColumns, str]] = [
+    *(("four corners", each) for each in ("x1 y1 x2 y2 x3 y3 x4 y4", "x0 y0 x1 y1 x2 y2 x3 y3")),
     *(("corners", each) for each in ("xmin ymin xmax ymax", "minx miny maxx maxy", "x1 y1 x2 y2", "x0 y0 x1 y1")),
     *(("corners", each) for each in ("left top right bottom", "xtl ytl xbr ybr")),
     ("corners", "upperleftcornerx upperleftcornery lowerrightcornerx lowerrightcornery"),
@@ -71,6 +72,7 @@ class Columns(NamedTuple):
     box: list[int]
     others: dict[str, int]  # by the keys of _OTHERS
     in_percent: bool  # The header gives % as the unit of the box.
+    unused: list[str]  # the names of the other columns
 
 
 def read_rows(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
@@ -124,11 +126,18 @@ def _match_header(cells: list[str], delimiter: str, first_row: int) -> Columns |
         keys = [next((each for each in options if each in free), "") for options in spellings]
         if all(keys):
             box = [free.pop(key) for key in keys]
+            # AutoML's header names each coordinate twice, once for each corner that has it. pandas adds .1 to a name.
+            corners = [index for index, key in enumerate(header) if key.removesuffix("1") in keys]
+            if keys[0] == "xmin" and "".join(header[index][0] for index in corners) == "xyxyxyxy":
+                box_kind, box = "four corners", corners
             if (image := take(_IMAGE)) is None:
                 return None
             others = {role: index for role, each in _OTHERS.items() if (index := take(each)) is not None}
             in_percent = "%" in cells[box[0]]
-            return Columns(delimiter, first_row, header, image, take(_CLASS), box_kind, box, others, in_percent)
+            label = take(_CLASS)
+            used = {image, label, *box, *(index for role, index in others.items() if role != "score")}
+            unused = [cell for index, cell in enumerate(cells) if header[index] and index not in used]
+            return Columns(delimiter, first_row, header, image, label, box_kind, box, others, in_percent, unused)
     return None
 
 

@@ -16,7 +16,7 @@ from efficientdet.data.formats.csv_columns import (
     find_columns,
     read_rows,
 )
-from efficientdet.data.formats.raw_annotations import NAN_BOX, BoxFormat, is_true, parse_number
+from efficientdet.data.formats.raw_annotations import NAN_BOX, BoxFormat, bounding_box, is_true, parse_number
 from efficientdet.data.formats.record_format import RecordFormat
 from efficientdet.data.formats.records import DEFAULT_CLASS, BoxRecord, Document, ImageRecord, label_of
 from efficientdet.data.images.image_io import IMAGE_SUFFIXES
@@ -37,6 +37,7 @@ _TOTALS = ("total", "totals", "grand total")
 _NUMBER = re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?")
 _KEYED_NUMBER = re.compile(rf"""["'](x|y|w|h)(?:idth|eight)?["']\s*:\s*({_NUMBER.pattern})""")
 _KEYED_CORNER = re.compile(rf"""["']([xy])_?(min|max|1|2)["']\s*:\s*({_NUMBER.pattern})""")
+_ANGLE_COLUMN = re.compile(r"(bbox|box)?(angle|rotation|theta|rot)(deg|degrees|rad|radians)?")
 _OPEN_IMAGES_CLASS = re.compile(r'(?m)^"?/[mg]/\w+"?,')
 
 
@@ -63,6 +64,8 @@ def _parse(listing: FileListing, file: str) -> Document:
     class_names = _open_images_classes(listing) if _is_open_images(columns) else {}
     absent: dict[str, None] = {}
     images: dict[tuple[str, str], ImageRecord] = {}
+    unknown_splits: dict[str, None] = {}
+    without_box = []
     for line, row in _data_rows(path, text, columns):
         name = row[columns.image]
         boxes = _boxes(row, columns)
@@ -73,6 +76,10 @@ def _parse(listing: FileListing, file: str) -> Document:
         elif name:
             cells = {role: row[index] for role, index in columns.others.items()}
             subset = infer_split(cells.get("subset", "")) or ""
+            if cells.get("subset") and not subset:
+                unknown_splits[cells["subset"]] = None
+            if not boxes and columns.label is not None and row[columns.label].lower() not in _NO_VALUE:
+                without_box.append(f"line {line} ({row[columns.label]:.60})")
             if (name, subset) not in images:
                 size = parse_number(cells.get("width")), parse_number(cells.get("height"))
                 images[name, subset] = ImageRecord(name, [], size, subset)
@@ -84,6 +91,17 @@ def _parse(listing: FileListing, file: str) -> Document:
     if columns.label is None:
         message = f"there is no class column, so all boxes have the class {DEFAULT_CLASS!r}"
         problems.add("no_categories", message, [file], "To give them classes, add a column named class.")
+    problems.add(
+        "unknown_split",
+        "values in the split column name no split, so their rows are trained on only if no row says train",
+        unknown_splits,
+        "Write train, val or test.",
+    )
+    problems.add("no_box", "rows have a class but no box, and only list their image", without_box, severity="note")
+    angles = [name for name in columns.unused if _ANGLE_COLUMN.fullmatch(column_key(name))]
+    message = "the boxes are not rotated by this column, whose unit and center are unknown"
+    problems.add("unused_angle", message, angles, "Give a rotated box as x1, y1, x2, y2, x3, y3, x4, y4.")
+    problems.add("unused_value", "columns are not used", columns.unused, severity="note")
     records = list(images.values())
     box_format = _convert_boxes(records, columns, problems)
     return Document(records, box_format, list(class_names.values()), position_name="line", problems=problems)
@@ -125,6 +143,8 @@ def _boxes(row: list[str], columns: Columns) -> list[list[float]]:
     cells = [row[index] for index in columns.box]
     if all(cell.lower() in _NO_VALUE for cell in cells):
         return []
+    if columns.box_kind == "four corners":
+        return [list(bounding_box([parse_number(cell) for cell in cells if cell]))]
     if columns.box_kind != "one cell":
         return [[parse_number(cell) for cell in cells]]
     if "{" in cells[0]:
@@ -150,7 +170,9 @@ def _convert_boxes(images: list[ImageRecord], columns: Columns, problems: Proble
         box[:] = (value / 100 for value in box)
     is_normalized = columns.in_percent or sum(max(box) <= 1.01 for box in boxes if any(box)) > sum(map(any, boxes)) / 2
     first_column = columns.header[columns.box[0]]
-    kind = "corners" if first_column == "boxesstring" else columns.box_kind
+    kind: BoxColumns = (
+        "corners" if first_column == "boxesstring" or columns.box_kind == "four corners" else columns.box_kind
+    )
     if is_normalized and (kind == "one cell" or re.fullmatch("(b?box|roi)?x", first_column)):
         kind = _guess_box_kind(boxes, columns, problems)
     elif not is_normalized and kind in ("corner and size", "one cell"):

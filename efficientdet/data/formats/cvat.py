@@ -1,24 +1,22 @@
 """CVAT's XML: "CVAT for images" has the shapes of each `<image>`, and "CVAT for video" those of each `<track>`."""
 
 import bisect
-import posixpath
 import re
-from collections import defaultdict
 from itertools import pairwise
 from xml.etree.ElementTree import Element
 
+from efficientdet.data.formats.cvat_video import FrameFinder, Video, find_videos
 from efficientdet.data.formats.raw_annotations import bounding_box, is_true, parse_number
 from efficientdet.data.formats.record_format import RecordFormat
 from efficientdet.data.formats.records import BoxRecord, Document, ImageRecord, ellipse_box, label_of, merge_parts
 from efficientdet.data.formats.xml_files import read_xml
-from efficientdet.data.index.file_listing import FileListing, stem_of
+from efficientdet.data.index.file_listing import FileListing
 from efficientdet.data.index.problems import ProblemList
 from efficientdet.errors import InputError
 
 MAX_INTERPOLATED_BOXES = 2_000_000  # CVAT's own exports list every frame, and need none.
 _SHAPES = ("box", "polygon", "ellipse", "mask", "cuboid", "polyline", "points", "skeleton")
 _LABEL_TYPES_WITHOUT_AREA = ("tag", "points", "polyline", "skeleton")
-_FRAME_NAME = re.compile(r"frame_([0-9]{6,9})")
 
 
 def _recognizes(head: str) -> bool:
@@ -40,11 +38,14 @@ def _parse(listing: FileListing, file: str) -> Document:
     ]
     images = [_parse_image(element) for element in root.iterfind("image")]
     problems = ProblemList(listing.full_path(file))
-    tracks_of_subset = defaultdict(list)
-    for track in root.iterfind("track"):
-        tracks_of_subset[track.get("subset", "")].append(track)
-    for subset, tracks in tracks_of_subset.items():
-        images += _parse_video(listing, file, root, subset, tracks, problems)
+    videos = find_videos(root, problems.file)
+    finder = FrameFinder(listing, file, videos)
+    for video in videos:
+        images += _parse_video(root, video, finder.find(video, problems), problems)
+    unused = [f"the tag {each.get('label')}" for each in root.iter("tag")]
+    unused += [f"the attribute {each.get('name')}" for each in root.iter("attribute") if each.get("name")]
+    message = "a shape's label is its class, and other values are not used"
+    problems.add("unused_value", message, dict.fromkeys(unused), severity="note")
     return Document(images, classes=classes, problems=problems)
 
 
@@ -83,28 +84,18 @@ def _numbers(element: Element, *keys: str) -> list[float]:
     return [parse_number(element.get(key)) for key in keys]
 
 
-def _parse_video(
-    listing: FileListing, file: str, root: Element, subset: str, tracks: list[Element], problems: ProblemList
-) -> list[ImageRecord]:
-    """Return every frame. One that no track crosses is a background image."""
-    task_ids = {track.get("task_id") for track in tracks}
-    if len(task_ids) > 1:
-        raise InputError(
-            f"{problems.file}: has the tracks of several videos, and does not say which frames are whose. "
-            'Export the project as "CVAT for images".'
-        )
-    tasks = (each for each in root.iterfind("meta/project/tasks/task") if each.findtext("id") in task_ids)
-    meta = next(tasks, next((each for each in root.iterfind("meta/*") if each.tag in ("task", "job")), Element("task")))
+def _parse_video(root: Element, video: Video, names: dict[int, str], problems: ProblemList) -> list[ImageRecord]:
+    """Return every frame, whose images are `names`. One that no track crosses is a background image."""
+    subset = video.subset
     size = [
-        parse_number(meta.findtext(path) or root.findtext(f"meta/{path}"))
+        parse_number(video.meta.findtext(path) or root.findtext(f"meta/{path}"))
         for path in ("original_size/width", "original_size/height")
     ]
-    names = _find_frames(listing, file, subset, meta, problems)
     frames = {number: ImageRecord(name, [], size, subset) for number, name in names.items()}
     numbers = sorted(frames)
     num_interpolated = 0
     unfinished = []
-    for position, track in enumerate(tracks, 1):
+    for position, track in enumerate(video.tracks, 1):
         shapes = {_frame_number(each, problems.file): each for each in track if each.tag in _SHAPES}
         records = {number: _record(shape, track.get("label"), position) for number, shape in shapes.items()}
         visible = {number for number, shape in shapes.items() if not is_true(shape.get("outside"))}
@@ -120,9 +111,15 @@ def _parse_video(
                 for number in between:
                     weight = (number - start) / (end - start)
                     box = [a + (b - a) * weight for a, b in zip(first.box, last.box, strict=True)]
-                    frames[number].boxes.append(first._replace(box=box))
+                    turn = (last.rotation - first.rotation + 180) % 360 - 180  # CVAT turns the shorter way.
+                    frames[number].boxes.append(first._replace(box=box, rotation=first.rotation + turn * weight))
         if visible and numbers and max(shapes) in visible and max(shapes) < numbers[-1]:
             unfinished.append(f"track {position} ({track.get('label')}) ends in frame {max(shapes)}")
+        if not video.is_alone and visible and not (numbers[0] <= min(visible) and max(visible) <= numbers[-1]):
+            raise InputError(
+                f"{problems.file}: a track of the task {video.meta.findtext('name')!r:.100} has frames outside of "
+                f'that task\'s, which are {numbers[0]} to {numbers[-1]}. Export the project as "CVAT for images".'
+            )
         for number in sorted(visible):
             missing = ImageRecord(f"frame_{number:06}", [], size, subset)
             frames.setdefault(number, missing).boxes.append(records[number])
@@ -140,40 +137,6 @@ def _frame_number(shape: Element, file: str) -> int:
     if not (number.is_integer() and 0 <= number < 1e9):
         raise InputError(f"{file}: a track has the frame number {shape.get('frame')!r:.60}. Export it again.")
     return int(number)
-
-
-def _find_frames(listing: FileListing, file: str, subset: str, meta: Element, problems: ProblemList) -> dict[int, str]:
-    """Return the image of each frame number, relative to the folder of `file`. The XML does not name the images."""
-    base = posixpath.dirname(file)
-    images: list[str] = []
-    for folder in (f"images/{subset}", "images", subset, "", "../images", ".."):
-        prefix = f"{posixpath.normpath(posixpath.join(base, folder))}/".removeprefix("./")
-        if images := [image for image in listing.images if image.startswith(prefix)]:
-            break
-    if not images:
-        raise InputError(
-            f'{problems.file}: the frames of its video were not found. Export it again with "Save images" turned on.'
-        )
-    images = [posixpath.relpath(image, base or ".") for image in images]
-    numbered = {int(match[1]): image for image in images if (match := _FRAME_NAME.fullmatch(stem_of(image)))}
-    start, stop, count = (parse_number(meta.findtext(key)) for key in ("start_frame", "stop_frame", "size"))
-    # ffmpeg numbers frames from 1, and CVAT from 0.
-    is_from_one = not start > 0 and len(numbered) == count and sorted(numbered) == list(range(1, len(numbered) + 1))
-    if numbered and not is_from_one:
-        return {number: image for number, image in numbered.items() if not (number < start or number > stop)}
-    if len(images) != count or start > 0 or "step" in meta.findtext("frame_filter", "").replace("step=1", ""):
-        raise InputError(
-            f"{problems.file}: its frames are not named frame_000000 and so on, so the tracks cannot be matched to "
-            'them. Export it as "CVAT for images", or with "Save images" turned on.'
-        )
-    ordered = sorted(images, key=lambda image: re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), image))
-    problems.add(
-        "frame_order",
-        "the images are not named as CVAT names frames, and are matched to the frames in the order of their names",
-        [f"frame 0 is {ordered[0]}"],
-        "Look at the boxes with `check --output DIR`.",
-    )
-    return dict(enumerate(ordered))
 
 
 FORMAT = RecordFormat("CVAT XML", (".xml",), _recognizes, _parse, _has_subsets, exif_rule="declared size")

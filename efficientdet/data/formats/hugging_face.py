@@ -42,6 +42,7 @@ def _parse(listing: FileListing, file: str) -> Document:
     name_of_number = {str(number): name for number, name in enumerate(classes)}
     images = []
     without_class = []
+    unused: dict[str, None] = {}
     for number, line in enumerate(re.split(r"\r\n?|\n", read_text(path)), 1):
         if not line.strip():
             continue
@@ -55,12 +56,17 @@ def _parse(listing: FileListing, file: str) -> Document:
             label = label_of(first_value(each, *_CLASS_KEYS)) if each.keys() & _CLASS_KEYS else DEFAULT_CLASS
             without_class += [] if each.keys() & _CLASS_KEYS else [f"line {number}"]
             label = label if label in classes else name_of_number.get(label, label)
+            unused |= dict.fromkeys([key for key in _CLASS_KEYS if each.get(key) is not None][1:])
             crowd = is_true(each.get("iscrowd"))
             image.boxes.append(BoxRecord(label, box if len(box) == 4 else NAN_BOX, number, crowd=crowd))
         images.append(image)
     problems = ProblemList(str(path))
     message = f"boxes have no `category`, so they get the class {DEFAULT_CLASS!r}"
     problems.add("no_categories", message, without_class, "To give them classes, add `category` to `objects`.")
+    message = "objects have several keys that could be their class, and these are not used"
+    problems.add("unused_value", message, unused, severity="note")
+    undeclared = sorted({box.label for image in images for box in image.boxes} - {*classes, ""}) if classes else []
+    problems.add("undeclared_class", "classes that README.md does not list are used as they are written", undeclared)
     return Document(images, "xywh", list(classes), first_id=0, position_name="line", problems=problems)
 
 

@@ -3,6 +3,7 @@
 import math
 import posixpath
 import re
+from collections import Counter
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -22,13 +23,16 @@ from efficientdet.data.formats.raw_annotations import bounding_box, is_true, par
 from efficientdet.data.formats.record_format import RecordFormat
 from efficientdet.data.formats.records import DEFAULT_CLASS, BoxRecord, Document, ImageRecord, ellipse_box, label_of
 from efficientdet.data.images.image_io import IMAGE_SUFFIXES
-from efficientdet.data.index.file_listing import FileListing, normalize_path, suffix_of
+from efficientdet.data.index.file_listing import FileListing, stem_key, stem_of, suffix_of
+from efficientdet.data.index.name_matching import match_stems
 from efficientdet.data.index.problems import ProblemList
 from efficientdet.errors import InputError
 
 _REGION_KEY = re.compile(r'"(?:(?:rectangle|polygon|ellipse)labels|from_name|was_cancelled|total_annotations)"\s*:')
-_GEOMETRY_KEYS = {"x", "points", "rle"}
-_UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}(?:-|__)")  # Label Studio adds it to the name of each file that it stores.
+_GEOMETRY_KEYS = {"x", "points", "rle", "vertices", "imageDataURL"}
+_SHAPE_KEYS = ("x", "y", "width", "height", "radiusX", "radiusY", "rotation", "points", "rle", "item_index")
+# The keys of a task in JSON-MIN that are not those of a control.
+_TASK_KEYS = {"id", "annotator", "annotation_id", "created_at", "updated_at", "lead_time", "agreement"}
 
 
 def _recognizes(head: str) -> bool:
@@ -40,9 +44,9 @@ def _parse(listing: FileListing, file: str) -> Document:
     path = listing.root / file
     document = parse_json(read_text(path), path)
     tasks = as_objects([document] if isinstance(document, dict) else document, path, "the file")
-    local_names = _local_names(listing)
     images: dict[str, ImageRecord] = {}
-    repeated = []
+    repeated, without_class = [], []
+    unused: dict[str, None] = {}
     for number, task in enumerate(tasks, 1):
         annotations = _annotations(task, path)
         if not annotations:
@@ -50,23 +54,35 @@ def _parse(listing: FileListing, file: str) -> Document:
         regions = annotations[-1]
         if any("sequence" in region for region in regions):
             raise InputError(f"{path}: Label Studio's video tracks are not supported. Label the frames as images.")
-        for item, url in enumerate(_image_urls(task, f"{path}, task {number}")):
+        for url, own in _regions_by_image(task, regions, f"{path}, task {number}").items():
             if len(annotations) > 1 or url in images:
                 repeated.append(url)
-            own = [region for region in regions if (region.get("item_index") or 0) == item]
-            boxes = [BoxRecord(_label(each), _box(each), position) for position, each in enumerate(own, 1)]
-            images[url] = ImageRecord(_file_name(url, local_names), boxes)
+            images[url] = ImageRecord(_file_name(url))
+            for position, region in enumerate(own, 1):
+                label, *others = _classes(region) or [DEFAULT_CLASS]
+                images[url].boxes.append(BoxRecord(label, _box(region), position))
+                unused |= dict.fromkeys(f"{other} on {label}" for other in others)
+                if not _classes(region):
+                    without_class.append(f"task {number}, region {position}{_describe_controls(task)}")
+    _use_local_names(listing, list(images.values()))
     problems = ProblemList(str(path))
     message = "images have several annotations, and the one marked as ground truth or else the last one is used"
     problems.add("several_annotations", message, dict.fromkeys(repeated), severity="note")
+    message = "regions have several labels or choices, and only the first is their class"
+    problems.add("unused_value", message, unused, severity="note")
+    problems.add(
+        "no_categories",
+        f"regions have no label, so they get the class {DEFAULT_CLASS!r}",
+        without_class,
+        "If their classes are choices per region, export as JSON. JSON-MIN does not say which region has which.",
+    )
     return Document(list(images.values()), "normalized xyxy", position_name="region", problems=problems)
 
 
 def _annotations(task: JsonObject, path: Path) -> list[list[JsonObject]]:
     """Return the regions of each submitted annotation, with the preferred annotation last. Predictions are left out."""
     if not isinstance(task.get("data"), dict):  # JSON-MIN has one entry per annotation, with a list for each tool.
-        lists = (value for value in task.values() if isinstance(value, list))
-        regions = [each for value in lists for each in value if as_object(each).keys() & {*_GEOMETRY_KEYS, "sequence"}]
+        regions = _minimal_regions(task)
         return [regions] if regions or task.get("annotation_id") else []
     annotations = as_objects(first_value(task, "annotations", "completions"), path, "`annotations`")
     submitted = [each for each in annotations if not is_true(first_value(each, "was_cancelled", "skipped"))]
@@ -74,45 +90,116 @@ def _annotations(task: JsonObject, path: Path) -> list[list[JsonObject]]:
     return [_regions(as_objects(each.get("result"), path, "`result`")) for each in submitted]
 
 
+def _minimal_regions(task: JsonObject) -> list[JsonObject]:
+    """JSON-MIN has no region ids. Two controls may list a shape and its labels, with equal coordinates."""
+    regions: dict[tuple[str, int], JsonObject] = {}
+    for control in task.values():
+        seen: Counter[str] = Counter()
+        for each in map(as_object, control if isinstance(control, list) else ()):
+            if each.keys() & {*_GEOMETRY_KEYS, "sequence"}:
+                shape = str([each.get(key) for key in _SHAPE_KEYS])
+                seen[shape] += 1
+                _update_region(regions.setdefault((shape, seen[shape]), {}), each)
+    return list(regions.values())
+
+
 def _regions(results: list[JsonObject]) -> list[JsonObject]:
     """A region's shape, its label and its other attributes may be separate results with the same id."""
     regions: dict[object, JsonObject] = {}
     for number, result in enumerate(results):
-        regions.setdefault(str(result.get("id") or "") or number, {}).update(result, **as_object(result.get("value")))
+        region = regions.setdefault(str(result.get("id") or "") or number, {})
+        _update_region(region, result | as_object(result.get("value")))
     return [region for region in regions.values() if region.keys() & {*_GEOMETRY_KEYS, "sequence"}]
 
 
-def _image_urls(task: JsonObject, where: str) -> list[str]:
-    """The labeling configuration chooses the key of the image. It is not in the export."""
+def _update_region(region: JsonObject, values: JsonObject) -> None:
+    """Two controls of one kind write their labels under the same key. Both are kept."""
+    for key, value in values.items():
+        is_second_list = _holds_classes(key, value) and isinstance(region.get(key), list)
+        region[key] = region[key] + value if is_second_list else value
+
+
+def _holds_classes(key: str, value: Any) -> bool:
+    return isinstance(value, list) and (key.endswith("labels") or key in ("choices", "taxonomy"))
+
+
+def _classes(region: JsonObject) -> list[str]:
+    """Return the labels of `region`, and then its choices. A taxonomy's value is a path, which ends in the class."""
+    keys = sorted(
+        (key for key, value in region.items() if _holds_classes(key, value)), key=lambda key: "labels" not in key
+    )
+    values = (each for key in keys for each in region[key])
+    return list(dict.fromkeys(label_of(each[-1] if isinstance(each, list) and each else each) for each in values))
+
+
+def _describe_controls(task: JsonObject) -> str:
+    """Name the other values of a task in JSON-MIN, one of which may hold the classes."""
+    if isinstance(task.get("data"), dict):
+        return ""
+    keys = [key for key in task if key not in _TASK_KEYS and key not in _image_urls(task)]
+    return f" (the task has {', '.join(keys):.200})"
+
+
+def _image_urls(task: JsonObject) -> dict[str, list[str]]:
+    """Return the values of `task` that name images, by their keys. The labeling configuration chooses those."""
     data = as_object(task.get("data")) or task
     lists: dict[str, list[Any]] = {key: value if isinstance(value, list) else [value] for key, value in data.items()}
     texts = {key: urls for key, urls in lists.items() if urls and all(isinstance(url, str) for url in urls)}
-    if "image" in texts:
-        return texts["image"]
-    found = [urls for urls in texts.values() if suffix_of(_file_name(urls[0], frozenset())) in IMAGE_SUFFIXES]
-    if len(found) != 1:
-        raise InputError(f"{where}: its data names {len(found)} images. Name the key of the labeled one `image`.")
-    return found[0]
+    return {
+        key: urls for key, urls in texts.items() if key == "image" or suffix_of(_file_name(urls[0])) in IMAGE_SUFFIXES
+    }
+
+
+def _regions_by_image(task: JsonObject, regions: list[JsonObject], where: str) -> dict[str, list[JsonObject]]:
+    """A task may show several images. A region names the element that it is on, which is often named as its key."""
+    urls = _image_urls(task)
+    targets = [str(region.get("to_name")) for region in regions]
+    if len(urls) > 1 and targets and urls.keys() >= set(targets):
+        keys = targets
+    elif len(urls) == 1 or ("image" in urls and len(set(targets)) < 2):
+        targets = ["image" if "image" in urls else next(iter(urls))]
+        keys = targets * len(regions)
+    else:
+        raise InputError(
+            f"{where}: its data names {len(urls)} images. Name the key of the labeled one `image`, or give each "
+            "<Image> the name of its key."
+        )
+    by_image: dict[str, list[JsonObject]] = {}
+    for key in dict.fromkeys(targets):
+        for item, url in enumerate(urls[key]):
+            own = (region for region, on in zip(regions, keys, strict=True) if on == key)
+            by_image[url] = [region for region in own if (region.get("item_index") or 0) == item]
+    return by_image
+
+
+def _file_name(url: str) -> str:
+    return unquote(url.partition("?d=")[2]) if "?d=" in url else url.partition("?")[0]
+
+
+def _use_local_names(listing: FileListing, images: list[ImageRecord]) -> None:
+    """Name `images` as their files from before the upload, so that their ids do not depend on the upload."""
+    local = _local_stems(listing)
+    if all(stem_key(image.name) in local for image in images):
+        return
+    # A file for each task would make this quadratic, so one task is compared only with the files that end like it.
+    candidates = local.values() if len(images) > 1 else _without_prefix(images[0].name, local)
+    stems = match_stems((image.name for image in images), candidates)
+    for image in images:
+        key = stem_key(image.name)
+        if stems.get(key, key) != key:
+            image.name = posixpath.join(
+                posixpath.dirname(image.name), stem_of(local[stems[key]]) + suffix_of(image.name)
+            )
+
+
+def _without_prefix(name: str, local: dict[str, str]) -> list[str]:
+    keys = {stem_key(name), stem_key(unquote(name))}
+    return [local[key[start:]] for key in keys for start in range(len(key)) if key[start:] in local]
 
 
 @lru_cache(maxsize=1)  # There may be a file for each task.
-def _local_names(listing: FileListing) -> frozenset[str]:
-    return frozenset(normalize_path(posixpath.basename(image)) for image in listing.images)
-
-
-def _file_name(url: str, local_names: frozenset[str]) -> str:
-    """Return the path in `url`. If only the file from before the upload is among `local_names`, return its name."""
-    path = unquote(url.partition("?d=")[2]) if "?d=" in url else url.partition("?")[0]
-    name = posixpath.basename(path)
-    spellings = (name, unquote(name), _UPLOAD_PREFIX.sub("", unquote(name)), _UPLOAD_PREFIX.sub("", name))
-    return posixpath.join(
-        posixpath.dirname(path), next((each for each in spellings if normalize_path(each) in local_names), name)
-    )
-
-
-def _label(region: JsonObject) -> str:
-    lists = [value for key, value in region.items() if key.endswith("labels") and isinstance(value, list)]
-    return label_of(next((value[0] for value in lists if value), None)) if lists else DEFAULT_CLASS
+def _local_stems(listing: FileListing) -> dict[str, str]:
+    return {stem_key(image): image for image in listing.images}
 
 
 def _box(region: JsonObject) -> list[float] | None:

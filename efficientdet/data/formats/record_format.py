@@ -2,12 +2,13 @@
 
 import posixpath
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 
 from efficientdet.data.formats.raw_annotations import MAX_NAME_LENGTH, AnnotationSource, ExifRule, RawAnnotations
 from efficientdet.data.formats.records import Document, ImageRecord, number_classes, to_raw_annotations
+from efficientdet.data.formats.split_folders import correct_splits, find_split_folders, group_by_split
 from efficientdet.data.index.file_listing import (
     FileListing,
     describe_shared_stems,
@@ -19,7 +20,8 @@ from efficientdet.data.index.file_listing import (
     without_suffix,
 )
 from efficientdet.data.index.ids import Id
-from efficientdet.data.index.problems import ProblemList
+from efficientdet.data.index.name_matching import match_stems
+from efficientdet.data.index.problems import ProblemList, join_problems
 from efficientdet.errors import InputError
 
 _MAX_FILES_SNIFFED = 20  # in each folder, among the files that are named like an image
@@ -39,6 +41,8 @@ class RecordFormat:
     is_secondary: Callable[[str], bool] = lambda _: False  # whether such a file is used only if there is no other
     always_per_image: bool = False  # Each image has its own file.
     exif_rule: ExifRule = "guess"
+    # Divides the files into splits, if each image has its own.
+    divide: Callable[[FileListing, Sequence[str]], dict[str, list[str]]] = group_by_split
 
     def find(self, listing: FileListing) -> list[AnnotationSource]:
         """Return a source for each split of this format in `listing`."""
@@ -55,7 +59,7 @@ class RecordFormat:
 
     def _find_files(self, listing: FileListing) -> list[str]:
         candidates = listing.files(*self.suffixes)
-        image_stems = set(map(stem_key, listing.images)) if candidates else set()
+        image_stems = match_stems(candidates, listing.images) if candidates else {}
         per_image = defaultdict(list)
         files = []
         for file in candidates:
@@ -69,8 +73,8 @@ class RecordFormat:
         missing = {"train", "val"} - set(map(infer_split, files))
         files += [file for file in candidates if infer_split(file) in missing and without_split_words(file) in patterns]
         for group in per_image.values():
-            sample = group[:: max(1, len(group) // _MAX_FILES_SNIFFED)]
-            files += group if any(self.recognizes(listing.head(file)) for file in sample) else []
+            heads = listing.sample_heads(group, _MAX_FILES_SNIFFED)
+            files += group if any(map(self.recognizes, heads)) else []
         return sorted(set(files))
 
 
@@ -86,37 +90,48 @@ class _Files:
     @cached_property
     def is_per_image(self) -> bool:
         """Whether each image has its own annotation file."""
-        image_stems = set(map(stem_key, self._listing.images))
-        named_as_image = sum(stem_key(file) in image_stems for file in self._files)
+        named_as_image = sum(stem_key(file) in self._image_stems for file in self._files)
         is_many = len(self._files) > _MAX_SPLIT_FILES
         return self._format.always_per_image or is_many or named_as_image > len(self._files) / 2
+
+    @cached_property
+    def _image_stems(self) -> dict[str, str]:
+        return match_stems(self._files, self._listing.images)
 
     def sources(self) -> list[AnnotationSource]:
         """Return a source for each split."""
         if not self.is_per_image:
-            return [source for file in self._files for source in self._sources_of_file(file)]
-        by_split = defaultdict(list)
-        for file in self._files:
-            by_split[infer_split(posixpath.dirname(file)) or "all"].append(file)
+            sources = [source for file in self._files for source in self._sources_of_file(file)]
+            return correct_splits(self._listing, sources) if len(sources) == len(self._files) else sources
         return [
             self._source(name, posixpath.commonpath(list(map(posixpath.dirname, files))), files)
-            for name, files in by_split.items()
+            for name, files in self._format.divide(self._listing, self._files).items()
         ]
 
     def _sources_of_file(self, file: str) -> list[AnnotationSource]:
         if self._format.has_subsets(self._listing.head(file)) or (not infer_split(file) and self._has_split_folders):
             images = self._document(file).images
             if not any(image.subset for image in images):
-                folders = [infer_split(posixpath.basename(posixpath.dirname(each.name))) for each in images]
-                for image, split in zip(images, folders, strict=True) if "train" in folders else ():
-                    image.subset = split or "train"
+                self._split_by_image_folders(images)
             subsets = list(dict.fromkeys(image.subset for image in images))
-            if len(subsets) > 1:
+            # The one subset of a file matters only beside other files. Alone, it is all that there is to train on.
+            is_named = len(self._files) > 1 and not infer_split(file) and any(map(infer_split, subsets))
+            if len(subsets) > 1 or (is_named and not self._listing.legacy_splits):
                 return [self._source(subset or "default", file, [file], subset) for subset in subsets]
         folder = posixpath.dirname(file)
         is_namesake = sum(stem_of(each) == stem_of(file) for each in self._files) > 1
         by_folder = folder and (is_namesake or (infer_split(folder) and not infer_split(stem_of(file))))
         return [self._source(folder if by_folder else stem_of(file), file, [file])]
+
+    def _split_by_image_folders(self, images: list[ImageRecord]) -> None:
+        folders = [posixpath.dirname(image.name) for image in images]
+        if self._listing.legacy_splits:
+            folders = list(map(posixpath.basename, folders))
+        labels = (box.label for image in images for box in image.boxes)
+        split_of = find_split_folders(self._listing, folders, lambda: set(labels))
+        if "train" in split_of.values():
+            for image, folder in zip(images, folders, strict=True):
+                image.subset = split_of[folder] or "train"
 
     @cached_property
     def _has_split_folders(self) -> bool:
@@ -171,10 +186,14 @@ class _Files:
     def _image_of(self, file: str, declared: str) -> str:
         """Prefer the image next to `file`. People rename an image and its annotations without updating the contents."""
         path = posixpath.normpath(posixpath.join(posixpath.dirname(file), declared))
-        beside = self._images_by_path.get(normalize_path(without_suffix(file)), [])
+        stem = self._image_stems.get(stem_key(file), stem_key(file))
+        beside = self._images_by_path.get(posixpath.join(normalize_path(posixpath.dirname(file)), stem), [])
         if len(beside) == 1:
             return beside[0]
-        return path if declared else without_suffix(file)
+        if not declared:
+            return without_suffix(file)
+        without_extension = self._images_by_path.get(normalize_path(path), [])
+        return without_extension[0] if len(without_extension) == 1 else path
 
     @cached_property
     def _documents(self) -> list[Document]:
@@ -198,13 +217,22 @@ class _Files:
         ]
         if not records:
             raise InputError(f"{problems.file}: lists no labeled images. Label some, and export it again.")
-        problems.extend(problem for document in documents.values() for problem in document.problems)
+        problems.extend(join_problems(problem for document in documents.values() for problem in document.problems))
         if self.is_per_image:
             problems.add(
                 "shared_stem",
                 "images differ only in their extension, so they cannot each have an annotation file",
                 describe_shared_stems(self._listing, [image.name for _, image in records]),
                 "Rename or remove one of them.",
+            )
+            files_of_image = defaultdict(list)
+            for file, image in records:
+                files_of_image[image.name].append(file)
+            problems.add(
+                "several_annotations",
+                "images have several annotation files, and get the boxes of all",
+                (" and ".join(each[:4]) for each in files_of_image.values() if len(set(each)) > 1),
+                "To use one folder of them, give one of its files to --data.",
             )
         if split in ("train", None):  # The splits may share a folder, so one report is enough.
             self._report_unlisted_images(records, problems)
@@ -215,9 +243,18 @@ class _Files:
         return to_raw_annotations(records, example, self._classes, self._format.exif_rule, problems)
 
     def _report_unlisted_images(self, records: list[tuple[str, ImageRecord]], problems: ProblemList) -> None:
-        own = {stem_key(image.name) for _, image in records}
-        listed = own | {stem_key(image.name) for document in self._documents for image in document.images}
-        folders = {posixpath.dirname(image) for image in self._listing.images if stem_key(image) in own}
+        names = [image.name for document in self._documents for image in document.images]
+        stems = match_stems([*names, *(image.name for _, image in records)], self._listing.images)
+        own = {stems.get(stem_key(image.name)) for _, image in records}
+        listed = set(stems.values())
+        if self.is_per_image:  # Other folders may hold masks or a second camera's images of the same names.
+            found = {image.name for _, image in records}.intersection(self._listing.images)
+            own = set() if found else own
+        else:
+            found = set()
+        folders = {
+            posixpath.dirname(image) for image in self._listing.images if image in found or stem_key(image) in own
+        }
         problems.add(
             "unlabelled_image",
             "images that the annotations do not cover are not used",

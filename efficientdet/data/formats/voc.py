@@ -1,5 +1,6 @@
 """Finding and reading Pascal VOC: one XML file per image, split by lists (ImageSets/Main/train.txt) or by folders."""
 
+import math
 import posixpath
 import re
 from collections import defaultdict
@@ -23,6 +24,7 @@ from efficientdet.data.formats.raw_annotations import (
     parse_number,
 )
 from efficientdet.data.formats.records import BoxRecord
+from efficientdet.data.formats.split_folders import group_by_split
 from efficientdet.data.formats.xml_files import read_xml
 from efficientdet.data.index.file_listing import (
     FileListing,
@@ -37,6 +39,7 @@ from efficientdet.data.index.file_listing import (
     without_suffix,
 )
 from efficientdet.data.index.ids import UNKNOWN
+from efficientdet.data.index.name_matching import match_stems
 from efficientdet.data.index.problems import ProblemList
 from efficientdet.errors import InputError
 
@@ -53,6 +56,7 @@ class _VocFile(NamedTuple):
     image_name: str
     size: tuple[float, float]
     objects: list[BoxRecord]
+    has_parts: bool = False
 
 
 _ParsedFiles = dict[str, _VocFile | str]  # each file's contents, or why it cannot be read
@@ -72,14 +76,18 @@ def find(listing: FileListing) -> list[AnnotationSource]:
     if not files:
         return []
     parse_all = cache(partial(_parse_files, listing, files))  # Every split needs the classes of the whole dataset.
-    sets = _read_image_sets(listing, files)
-    if not any(infer_split(name) in ("train", None) for name in sets):
-        listed = {file for _, members in sets.values() for file in members}
-        by_split = defaultdict(list)
-        for file in files:
-            if file not in listed:
-                by_split[infer_split(posixpath.dirname(file)) or ("train" if sets else "all")].append(file)
-        sets = {name: (_common_folder(members), members) for name, members in by_split.items()} | sets
+    by_split = group_by_split(listing, files)
+    sets = _read_image_sets(listing, files, has_split_folders=by_split.keys() != {"all"})
+    listed = {file for _, members in sets.values() for file in members}
+    if any(infer_split(name) in ("train", None) for name in sets):
+        unlisted = (file for file in files if file not in listed)
+        message = "XML files that are in no list of images are not used"
+        listing.problems.add("unlisted_file", message, unlisted, "To train on one, add it to train.txt.", "note")
+    else:
+        rest: dict[str, list[str]] = defaultdict(list)
+        for split, members in by_split.items():
+            rest["train" if sets and split == "all" else split] += [file for file in members if file not in listed]
+        sets = {name: (_common_folder(members), members) for name, members in rest.items() if members} | sets
     return [
         AnnotationSource(
             layout="Pascal VOC",
@@ -97,14 +105,16 @@ def _common_folder(files: list[str]) -> str:
     return posixpath.commonpath([posixpath.dirname(file) for file in files])
 
 
-def _read_image_sets(listing: FileListing, xml_files: list[str]) -> dict[str, tuple[str, list[str]]]:
+def _read_image_sets(
+    listing: FileListing, xml_files: list[str], has_split_folders: bool
+) -> dict[str, tuple[str, list[str]]]:
     """Return {set name: (list file, its XML files)}. An entry without an XML file stays, as the name of its image."""
     base_of_list = {
         file: match[1]
         for file in listing.files(".txt")
         if (match := re.match(r"(?i)(.*?)imagesets/(main/)?[^/]+$", file))
     }
-    lists_anywhere = not base_of_list and not any(map(infer_split, {posixpath.dirname(file) for file in xml_files}))
+    lists_anywhere = not base_of_list and not has_split_folders
     if lists_anywhere:  # A script may have left train.txt and val.txt in any folder.
         base_of_list = dict.fromkeys(filter(is_named_as_split, listing.files(".txt")), "")
     by_stem = defaultdict(list)
@@ -120,7 +130,11 @@ def _read_image_sets(listing: FileListing, xml_files: list[str]) -> dict[str, tu
             # VoTT writes only such lists, one for each class and split. Their union is the split.
             lines = [_CLASS_FLAG.sub("", line) for line in lines]
             name = ending if infer_split(ending := name.rpartition("_")[2]) else "all"
-        members = [member for line in lines for member in _match_list_entry(line, base, by_stem)]
+        lines = [line if stem_key(line) in by_stem else _SECOND_COLUMN.sub("", line).rstrip() for line in lines]
+        stems = match_stems(lines, xml_files) if any(stem_key(line) not in by_stem for line in lines) else {}
+        members = []
+        for line in lines:
+            members += _match_list_entry(line, base, by_stem.get(stems.get(stem_key(line), stem_key(line)), []))
         if members and not (lists_anywhere and set(members).isdisjoint(xml_files)):
             name = name if len(set(base_of_list.values())) == 1 else base + name
             first_file, earlier = sets[name] if is_per_class and name in sets else (file, [])
@@ -128,10 +142,8 @@ def _read_image_sets(listing: FileListing, xml_files: list[str]) -> dict[str, tu
     return sets
 
 
-def _match_list_entry(line: str, base: str, by_stem: dict[str, list[str]]) -> list[str]:
-    if stem_key(line) not in by_stem:
-        line = _SECOND_COLUMN.sub("", line).rstrip()
-    files = [file for file in by_stem.get(stem_key(line), []) if file.startswith(base)]
+def _match_list_entry(line: str, base: str, namesakes: list[str]) -> list[str]:
+    files = [file for file in namesakes if file.startswith(base)]
     ending = "/" + normalize_path(without_suffix(line))
     return [file for file in files if normalize_path(without_suffix(file)).endswith(ending)] or files or [line]
 
@@ -148,7 +160,7 @@ def _read(
     classes = sorted({each.label for voc in readable.values() for each in voc.objects} - {""})
     labels = {name: label for label, name in enumerate(classes)}
     contents = [readable.get(file, _VocFile("", (0, 0), [])) for file in files]
-    image_stems = set(map(stem_key, listing.images))
+    image_stems = match_stems(parsed, listing.images)
     image_folder = cache(partial(_image_folder, listing))
     names = [
         posixpath.join(image_folder(posixpath.dirname(file)), _image_name(file, voc, image_stems))
@@ -169,7 +181,8 @@ def _read(
         "Rename or remove one of them.",
     )
     if split in ("train", None):  # The splits share a folder, so one report is enough.
-        labeled = set(map(stem_key, (*parsed, *names, *(voc.image_name for voc in readable.values()))))
+        declared = [*names, *(voc.image_name for voc in readable.values())]
+        labeled = {*image_stems.values(), *match_stems(declared, listing.images).values()}
         folders = set(map(posixpath.dirname, names))
         problems.add(
             "unlabelled_image",
@@ -178,6 +191,10 @@ def _read(
             "To train on one as background, give it an XML file with no objects.",
             "note",
         )
+    with_parts = (file for file, voc in zip(files, contents, strict=True) if voc.has_parts)
+    problems.add(
+        "unused_value", "the <part> elements of these files are not used as objects", with_parts, severity="note"
+    )
     objects = [each for voc in contents for each in voc.objects]
     images = [image for image, voc in enumerate(contents) for _ in voc.objects]
     return RawAnnotations(
@@ -207,10 +224,13 @@ def _image_folder(listing: FileListing, xml_folder: str) -> str:
     return xml_folder
 
 
-def _image_name(file: str, voc: _VocFile, image_stems: set[str]) -> str:
+def _image_name(file: str, voc: _VocFile, image_stems: dict[str, str]) -> str:
     """Prefer the XML file's own name. People rename an image and its XML file without updating `<filename>`."""
     declared = voc.image_name.replace("\\", "/").rpartition("/")[2]
-    if not declared or (stem_of(declared) != stem_of(file) and stem_key(stem_of(file)) in image_stems):
+    own = image_stems.get(stem_key(file))
+    if not declared or (
+        own and stem_of(declared) != stem_of(file) and (stem_key(declared) != own or own == stem_key(file))
+    ):
         return stem_of(file) + ("" if suffix_of(stem_of(file)) else suffix_of(declared))
     return declared
 
@@ -232,17 +252,31 @@ def _parse_file(path: Path) -> _VocFile:
     return _VocFile(
         image_name=(root.findtext("filename", "").strip() or root.findtext("path", "").strip())[-MAX_NAME_LENGTH:],
         size=(parse_number(root.findtext("size/width")), parse_number(root.findtext("size/height"))),
-        objects=[_parse_object(element, position) for position, element in enumerate(root.iter("object"), 1)],
+        objects=[box for position, each in enumerate(root.iter("object"), 1) for box in _parse_object(each, position)],
+        has_parts=root.find("object/part") is not None,
     )
 
 
-def _parse_object(element: ElementTree.Element, position: int) -> BoxRecord:
-    if (bndbox := element.find("bndbox")) is not None:
-        box = [parse_number(bndbox.findtext(key, bndbox.get(key))) for key in ("xmin", "ymin", "xmax", "ymax")]
-    else:
-        points = element.iterfind("polygon//*")
-        box = bounding_box([parse_number(each.text) for each in points if re.fullmatch(r"[xy]\d*", each.tag)])
+def _parse_object(element: ElementTree.Element, position: int) -> list[BoxRecord]:
+    if is_true(element.findtext("deleted")):  # The LabelMe website keeps the objects that were deleted.
+        return []
     # CVAT writes a rotated box as it was before the rotation, with the angle in its attributes.
     rotation = parse_number(element.findtext("attributes/attribute[name='rotation']/value"))
+    # Some converters put all boxes of a class in one object.
+    boxes = [_numbers(each, "xmin", "ymin", "xmax", "ymax") for each in element.iterfind("bndbox")]
+    rotated = element.find("robndbox")  # from roLabelImg
+    if not boxes and rotated is not None:
+        x, y, width, height, radians = _numbers(rotated, "cx", "cy", "w", "h", "angle")
+        boxes = [[x - width / 2, y - height / 2, x + width / 2, y + height / 2]]
+        rotation = math.degrees(radians)
+    if not boxes:
+        points = element.iterfind("polygon//*")
+        boxes = [bounding_box([parse_number(each.text) for each in points if re.fullmatch(r"[xy]\d*", each.tag)])]
     label = normalize_class_name(element.findtext("name", ""))
-    return BoxRecord(label, box, position, rotation, difficult=is_true(element.findtext("difficult")))
+    return [
+        BoxRecord(label, box, position, rotation, difficult=is_true(element.findtext("difficult"))) for box in boxes
+    ]
+
+
+def _numbers(element: ElementTree.Element, *keys: str) -> list[float]:
+    return [parse_number(element.findtext(key, element.get(key))) for key in keys]

@@ -6,7 +6,7 @@ A split is given by `locations`. Each one is a folder of images, or a text file 
 import posixpath
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,13 +14,25 @@ import numpy as np
 
 from efficientdet.common.files import read_text
 from efficientdet.config.yaml_loader import read_yaml
-from efficientdet.data.formats import unsupported
+from efficientdet.data.formats import darknet, unsupported
 from efficientdet.data.formats.raw_annotations import (
     AnnotationSource,
     RawAnnotations,
     normalize_class_name,
     parse_number,
 )
+from efficientdet.data.formats.split_folders import find_split_folders
+from efficientdet.data.formats.yolo_classes import (
+    ClassNames,
+    check_class_count,
+    compare_with_class_lists,
+    find_class_names,
+    is_class_list,
+    name_classes_by_number,
+    read_class_list,
+    read_yaml_names,
+)
+from efficientdet.data.formats.yolo_labels import find_label_files
 from efficientdet.data.formats.yolo_paths import (
     add_listed_folders,
     find_own_copy,
@@ -28,18 +40,15 @@ from efficientdet.data.formats.yolo_paths import (
     read_image_list,
     resolve_location,
 )
-from efficientdet.data.formats.yolo_rows import detect_keypoints, parse_box, split_fields
-from efficientdet.data.images.image_io import IMAGE_SUFFIXES
+from efficientdet.data.formats.yolo_rows import MAX_LABEL_BYTES, RowKind, detect_row_kind, parse_box, split_fields
 from efficientdet.data.index.file_listing import (
     SNIFF_BYTES,
     FileListing,
+    files_by_folder,
     image_ids_from_paths,
     infer_split,
-    is_named_as_split,
-    normalize_path,
     stem_key,
     stem_of,
-    suffix_of,
     without_split_words,
     without_suffix,
 )
@@ -47,29 +56,30 @@ from efficientdet.data.index.ids import lookup_ids
 from efficientdet.data.index.problems import ProblemList
 from efficientdet.errors import InputError
 
-MAX_LABEL_BYTES = 32 << 20
-MAX_UNNAMED_CLASSES = 10_000
-CLASS_LIST_FILES = ("classes.txt", "labels.txt")
 _MAX_FILES_SAMPLED = 200  # to tell keypoints from polygons
 _ROBOFLOW_VAL = "../valid/images"  # Roboflow writes this even for a dataset that has no validation images.
 _NAMES_KEY = re.compile(r"""(?m)^[\s{]{0,8}["']?names["']?\s?:""")
 
 
 class _LabelFormat(NamedTuple):
-    class_names: dict[int, str]  # empty if the dataset does not name its classes
-    has_keypoints: bool | None = None  # None if the YAML does not say
-    in_any_folder: bool = False  # The label files are neither in labels/ nor next to the images.
+    class_names: ClassNames  # empty if the dataset does not name its classes
+    row_kind: RowKind | None = None  # None if the YAML does not say
 
 
-def find_with_yaml(listing: FileListing) -> list[AnnotationSource]:
-    """Return the splits of the data.yaml in `listing`, or of another YAML file that has `names`."""
-    if not (sources := find_without_labels(listing)) or _labeled_folders_by_split(listing):
-        return sources
+def find_with_yaml(listing: FileListing, class_list: str | None = None) -> list[AnnotationSource]:
+    """Return the splits of the data.yaml in `listing`, or of another YAML file that has `names`.
+
+    `class_list` is a file of class names that the user has chosen. It replaces all others.
+    """
+    sources = find_without_labels(listing, class_list)
+    label_files = find_label_files(listing) if sources else {}
     # The YAML may be next to annotations in another format, which were never converted.
-    return sources if not listing.files(".xml") and _labeled_folders_by_split(listing, in_any_folder=True) else []
+    folders = ((posixpath.dirname(image), posixpath.dirname(file)) for image, file in label_files.items())
+    is_in_place = (labels in (images, labels_folder(images)) for images, labels in folders)
+    return sources if label_files and (not listing.files(".xml") or any(is_in_place)) else []
 
 
-def find_without_labels(listing: FileListing) -> list[AnnotationSource]:
+def find_without_labels(listing: FileListing, class_list: str | None = None) -> list[AnnotationSource]:
     """Return the splits of the data.yaml in `listing` even if there are no label files. Reading them then says so."""
     files = [f for f in listing.files(".yaml", ".yml") if stem_of(f) == "data" or _NAMES_KEY.search(listing.head(f))]
     if not files:
@@ -78,16 +88,19 @@ def find_without_labels(listing: FileListing) -> list[AnnotationSource]:
     file, *others = [file for file in files if stem_of(file) in ("data", "dataset")] or files
     if others:
         raise InputError(f"{listing.root}: both {file} and {others[0]} describe a YOLO dataset. Give one to --data.")
-    return open_yaml(listing, file, owns_folder=True)
+    return open_yaml(listing, file, owns_folder=True, class_list=class_list)
 
 
-def open_yaml(listing: FileListing, file: str, *, owns_folder: bool = False) -> list[AnnotationSource]:
+def open_yaml(
+    listing: FileListing, file: str, *, owns_folder: bool = False, class_list: str | None = None
+) -> list[AnnotationSource]:
     """Return the splits that a YOLO dataset's YAML describes.
 
     Args:
         listing: The files near the YAML. Those that it names elsewhere are added.
         file: The YAML.
         owns_folder: Whether all of `listing` is this dataset, so that any folder may replace a missing split.
+        class_list: As for `find_with_yaml`.
     """
     config = read_yaml(listing.root / file)
     entries = {split: _entries(config, split) for split in ("train", "val", "test")}
@@ -103,10 +116,15 @@ def open_yaml(listing: FileListing, file: str, *, owns_folder: bool = False) -> 
     for location in sorted(used & listing.folders):
         if (copy := find_own_copy(listing, file, listing.root / location)) and copy not in used:
             listing.alternatives[location] = listing.root / copy
-    class_names = _class_names_from_yaml(listing.full_path(file), config) or _class_names_from_list(listing)
-    has_keypoints = True if "kpt_shape" in config else False if config.get("task") in ("segment", "obb") else None
-    label_format = _LabelFormat(class_names, has_keypoints)
-    folders = _labeled_folders_by_split(listing)
+    class_names = read_class_list(listing, class_list) if class_list else read_yaml_names(listing, file, config)
+    label_files = find_label_files(listing)
+    if class_names and owns_folder and label_files and not (class_list or listing.legacy_splits):
+        compare_with_class_lists(listing, file, class_names)
+    class_names = class_names or find_class_names(listing)
+    check_class_count(listing, file, "nc", config.get("nc"), class_names)
+    row_kind: RowKind | None = "polygon" if config.get("task") in ("segment", "obb") else None
+    label_format = _LabelFormat(class_names, "box first" if "kpt_shape" in config else row_kind)
+    folders = _folders_by_split(listing, label_files, class_names)
     siblings = set(map(without_split_words, used))
     sources = []
     for split, locations in resolved.items():
@@ -149,16 +167,41 @@ def _entries(config: dict[str, Any], split: str) -> list[Any]:
     return [each for each in (value if isinstance(value, list) else [value]) if each not in ("", "null", "~", "None")]
 
 
-def find_without_yaml(listing: FileListing) -> list[AnnotationSource]:
-    """Return the splits in `listing` as labelImg, Label Studio, makesense and Darknet write them, with no YAML."""
-    standard_folders = _labeled_folders_by_split(listing)
-    if not (folders := standard_folders or _labeled_folders_by_split(listing, in_any_folder=True)):
+def find_without_yaml(listing: FileListing, class_list: str | None = None) -> list[AnnotationSource]:
+    """Return the splits in `listing` as labelImg, Label Studio, makesense and Darknet write them, with no YAML.
+
+    `class_list` is as for `find_with_yaml`.
+    """
+    label_files = find_label_files(listing)
+    if not label_files:
         return []
-    label_format = _LabelFormat(_class_names_from_list(listing), in_any_folder=not standard_folders)
-    splits = (folders.keys() == {"all"} and _darknet_split_lists(listing)) or folders
+    data_file = None if listing.legacy_splits else darknet.find_data_file(listing)
+    if class_list:
+        class_names = read_class_list(listing, class_list)
+    elif data_file and data_file.class_list:
+        class_names = data_file.class_names
+        compare_with_class_lists(listing, data_file.class_list, class_names)
+    else:
+        class_names = find_class_names(listing)
+    folders = _folders_by_split(listing, label_files, class_names)
+    if data_file and not data_file.image_lists.keys() <= folders.keys():
+        return _make_sources(listing, data_file.image_lists, class_names)
+    lists = darknet.find_image_lists(listing) if folders.keys() == {"all"} else {}
+    return _make_sources(listing, lists or folders, class_names)
+
+
+def open_data_file(listing: FileListing, file: str) -> list[AnnotationSource]:
+    """Return the splits that `file` of `listing`, such as Darknet's obj.data, describes."""
+    data_file = darknet.read_data_file(listing, file)
+    class_names = data_file.class_names or find_class_names(listing)
+    splits = data_file.image_lists or _folders_by_split(listing, find_label_files(listing), class_names)
+    return _make_sources(listing, splits, class_names)
+
+
+def _make_sources(listing: FileListing, splits: dict[str, list[str]], names: ClassNames) -> list[AnnotationSource]:
     for list_file in sorted({each for locations in splits.values() for each in locations} - listing.folders):
         add_listed_folders(listing, list_file)
-    return [_make_source(listing, name, locations, label_format) for name, locations in splits.items()]
+    return [_make_source(listing, name, locations, _LabelFormat(names)) for name, locations in splits.items()]
 
 
 def _make_source(listing: FileListing, name: str, locations: list[str], label_format: _LabelFormat) -> AnnotationSource:
@@ -174,82 +217,38 @@ def _make_source(listing: FileListing, name: str, locations: list[str], label_fo
     )
 
 
-def _darknet_split_lists(listing: FileListing) -> dict[str, list[str]]:
-    """Find Darknet's train.txt and valid.txt, which divide one folder of images."""
-    lists: dict[str, list[str]] = defaultdict(list)
-    for file in filter(is_named_as_split, listing.files(".txt")):
-        first_line = listing.head(file).strip().partition("\n")[0]
-        if suffix_of(first_line.strip()) in IMAGE_SUFFIXES:
-            lists[stem_of(file)].append(file)
-    return dict(lists) if "train" in map(infer_split, lists) else {}
-
-
-def _labeled_folders_by_split(listing: FileListing, in_any_folder: bool = False) -> dict[str, list[str]]:
-    """Return the folders whose images have label files. Those that name no split are under "all"."""
-    find_label_file = _label_file_finder(listing, in_any_folder)
-    by_split: dict[str, list[str]] = defaultdict(list)
-    seen = set()
-    for image in listing.images if listing.files(".txt") else ():
-        if (folder := posixpath.dirname(image)) not in seen and find_label_file(image):
-            seen.add(folder)
-            by_split[infer_split(folder) or "all"].append(folder)
+def _folders_by_split(listing: FileListing, images: Iterable[str], class_names: ClassNames) -> dict[str, list[str]]:
+    """Return the folders of the labeled `images`. Those that are in no split are under "all"."""
+    by_split = defaultdict(list)
+    labeled = set(images)
+    folders = (posixpath.dirname(image) for image in listing.images if image in labeled)
+    for folder, split in find_split_folders(listing, folders, class_names.values).items():
+        by_split[split or "all"].append(folder)
     return dict(by_split)
 
 
-def _class_names_from_yaml(file: str, config: dict[str, Any]) -> dict[int, str]:
-    names = config.get("names") or []
-    if isinstance(names, dict | list):
-        pairs = [(str(key), name) for key, name in (names.items() if isinstance(names, dict) else enumerate(names))]
-        if all(re.fullmatch(r"[0-9]{1,9}", key) and isinstance(name, str) for key, name in pairs):
-            return dict(sorted((int(key), normalize_class_name(name) or key) for key, name in pairs))
-    raise InputError(f"{file}: `names` must be a list of class names, or lines such as `0: cat`.")
-
-
-def _class_names_from_list(listing: FileListing) -> dict[int, str]:
-    files = listing.files(".names", ".labels") or [
-        file for file in listing.files(".txt") if posixpath.basename(file).lower() in CLASS_LIST_FILES
-    ]
-    if not files:
-        return {}
-    lists = {file: read_text(listing.root / file).strip().splitlines() for file in files}
-    longest = max(lists, key=lambda file: len(lists[file]))
-    for file, lines in lists.items():
-        if lines != lists[longest][: len(lines)]:
-            raise InputError(f"{listing.root}: {file} and {longest} list different classes. Keep the correct one.")
-    return {number: normalize_class_name(line) or str(number) for number, line in enumerate(lists[longest])}
-
-
-def _label_file_finder(listing: FileListing, in_any_folder: bool) -> Callable[[str], str | None]:
-    """Return a function that finds an image's label file: in labels/, next to it, or anywhere with `in_any_folder`."""
-    if in_any_folder:
-        by_stem = {stem_key(file): file for file in listing.files(".txt")}
-        counts = Counter(stem_key(file) for file in (*listing.files(".txt"), *listing.images))
-        if any(counts[stem] > 2 for stem in by_stem):
-            by_stem = {}  # Matching the files to the images would be a guess.
-        return lambda image: by_stem.get(stem_key(image))
-    by_path = {normalize_path(without_suffix(file)): file for file in listing.files(".txt")}
-
-    def find(image: str) -> str | None:
-        folder, stem = posixpath.split(without_suffix(image))
-        paths = (normalize_path(posixpath.join(each, stem)) for each in (labels_folder(folder), folder))
-        return next(filter(None, map(by_path.get, paths)), None)
-
-    return find
-
-
 def _is_empty(listing: FileListing, locations: list[str]) -> bool:
-    has_images = any(
-        _list_images(listing, None, each) if each in listing.folders else listing.head(each).strip()
-        for each in locations
-    )
+    images = files_by_folder(listing.images, listing.folders.intersection(locations))
+    has_images = any(images[each] if each in images else listing.head(each).strip() for each in locations)
     return not has_images and not _labels_without_image(listing, locations, set())
 
 
 def _read(
     listing: FileListing, split: str | None, locations: list[str], label_format: _LabelFormat, problems: ProblemList
 ) -> RawAnnotations:
-    names = list(dict.fromkeys(name for location in locations for name in _list_images(listing, split, location)))
-    label_files = list(map(_label_file_finder(listing, label_format.in_any_folder), names))
+    names = _list_images(listing, split, locations)
+    label_file_of = find_label_files(listing, names)
+    label_files = [label_file_of.get(name) for name in names]
+    problems.add(
+        "changed_name",
+        "images are matched to label files with a slightly different name",
+        (
+            f"{name} has {file}"
+            for name, file in zip(names, label_files, strict=True)
+            if file and stem_key(name) != stem_key(file)
+        ),
+        severity="note",
+    )
     problems.add(
         "no_annotation",
         "images have no label file, and count as background",
@@ -265,7 +264,7 @@ def _read(
         (f"{' and '.join(each[:4])} share {file}" for file, each in images_of_file.items() if file and each[1:]),
         "Rename or remove all but one.",
     )
-    without_image = _labels_without_image(listing, locations, set(label_files))
+    without_image = _labels_without_image(listing, locations, set(label_file_of.values()))
     names += without_image.keys()
     label_files += without_image.values()
     if not names:
@@ -274,26 +273,34 @@ def _read(
     existing = list(filter(None, label_files))
     sample = existing[:: max(1, len(existing) // _MAX_FILES_SAMPLED)]
     unsupported.refuse_any(listing, sample[:1])
-    has_keypoints = label_format.has_keypoints
-    if has_keypoints is None:
-        has_keypoints = _has_keypoints(listing, sample, problems)
+    row_kind = label_format.row_kind or _detect_row_kind(listing, sample, problems)
 
     rows: list[tuple[int, int, str, list[float]]] = []  # image index, line number, class and box
+    with_extra_values = []  # the indices of such rows, and their last values
     unreadable = {}
     for image, file in enumerate(label_files):
         try:
             text = read_text(listing.root / file, MAX_LABEL_BYTES) if file else ""
-            rows += [
-                (image, number, fields[0], parse_box(fields[1:], has_keypoints))
-                for number, line in enumerate(text.splitlines(), 1)
-                if (fields := split_fields(line))
-            ]
         except InputError as error:
             unreadable[image] = str(error)
+            continue
+        for number, fields in enumerate(map(split_fields, text.splitlines()), 1):
+            if fields:
+                values = [parse_number(field) for field in fields[1:]]
+                box, has_extra_values = parse_box(values, row_kind)
+                if has_extra_values:
+                    with_extra_values.append((len(rows), values[4] if len(values) == 5 else 0))
+                rows.append((image, number, fields[0], box))
 
+    def describe_box(row: int) -> str:
+        return f"{label_files[rows[row][0]]}, line {rows[row][1]}"
+
+    _report_extra_values(with_extra_values, row_kind, describe_box, problems)
     box_classes = [field for _, _, field, _ in rows]
-    class_names = label_format.class_names or _class_names_from_numbers(box_classes, problems)
-    _check_numbering(listing, box_classes, class_names, label_format, problems.file)
+    class_names = label_format.class_names or name_classes_by_number(box_classes, problems)
+    _check_numbering(listing, box_classes, class_names, label_file_of.values(), problems.file)
+    repeated = (name for name, count in Counter(class_names.values()).items() if count > 1)
+    problems.add("repeated_category", "classes that are listed more than once are merged", repeated, severity="note")
     first_id = {name: category_id for category_id, name in reversed(class_names.items())}
     labels = {name: label for label, name in enumerate(dict.fromkeys(class_names.values()))}
     by_id = [(category_id, labels[name]) for category_id, name in class_names.items()]
@@ -310,7 +317,7 @@ def _read(
         labels=lookup_ids([*by_id, *by_name.items()], box_ids),
         boxes=np.array([box for *_, box in rows], np.float64).reshape(-1, 4),
         box_format="normalized xyxy",
-        describe_box=lambda row: f"{label_files[rows[row][0]]}, line {rows[row][1]}",
+        describe_box=describe_box,
         unreadable=unreadable,
         extra_categories=[(each, label) for each, label in by_id if each != first_id[class_names[each]]],
     )
@@ -323,22 +330,36 @@ def _leading_rows(listing: FileListing, file: str) -> list[list[str]]:
     return list(filter(None, map(split_fields, lines[:-1] if len(head) == SNIFF_BYTES else lines)))
 
 
-def _has_keypoints(listing: FileListing, files: list[str], problems: ProblemList) -> bool:
-    found = detect_keypoints([fields[1:] for file in files for fields in _leading_rows(listing, file)[:20]])
-    if found is None:
+def _detect_row_kind(listing: FileListing, files: list[str], problems: ProblemList) -> RowKind:
+    kind = detect_row_kind([fields[1:] for file in files for fields in _leading_rows(listing, file)[:20]])
+    if kind is None:
         raise InputError(
             f"{problems.file}: the rows could be boxes with keypoints, or polygons. In data.yaml, add "
             "`kpt_shape: [N, 2]` for N keypoints, or `task: segment` for polygons."
         )
-    if found:
+    return kind
+
+
+def _report_extra_values(
+    rows: list[tuple[int, float]], kind: RowKind, describe_box: Callable[[int], str], problems: ProblemList
+) -> None:
+    """`rows` has the index of each row with unused values, and its value after the box if it has just one."""
+    records = (describe_box(row) for row, _ in rows)
+    if kind == "box second":
+        message = "rows have a value between the class and the box, such as a track id or a score, which is not used"
+        problems.add("extra_values", message, records, severity="note")
+    elif any(value < -1 or (value % 1 and not 0 < value < 1) or value in (90, 180, 270) for _, value in rows[:20]):
+        message = "rows have a value after the box that looks like an angle, but the boxes are not rotated"
+        problems.add("extra_values", message, records, "If it is one, write each box as its four corners.")
+    else:
+        message = "rows have further values, such as a score, keypoints or a polygon, and only their boxes are used"
         problems.add(
-            "keypoints", "the rows are boxes with keypoints, and only the boxes are used", files[:1], "", "note"
+            "extra_values", message, records, "If the rows are polygons, add `task: segment` to data.yaml.", "note"
         )
-    return found
 
 
 def _check_numbering(
-    listing: FileListing, box_classes: list[str], class_names: dict[int, str], label_format: _LabelFormat, where: str
+    listing: FileListing, box_classes: list[str], class_names: ClassNames, files: Iterable[str], where: str
 ) -> None:
     """Refuse class numbers that fit the names only when all are shifted by one. Every box would get the wrong class."""
 
@@ -350,7 +371,6 @@ def _check_numbering(
     if not find_shift(set(box_classes))[0]:
         return
     # One split may have a stray number and lack the first class, so the whole dataset decides.
-    files = filter(None, map(_label_file_finder(listing, label_format.in_any_folder), listing.images))
     shift, used = find_shift({*box_classes, *(row[0] for file in files for row in _leading_rows(listing, file))})
     if shift:
         first = min(class_names)
@@ -361,30 +381,20 @@ def _check_numbering(
         )
 
 
-def _list_images(listing: FileListing, split: str | None, location: str) -> list[str]:
-    if location in listing.folders:
-        return [image for image in listing.images if not location or image.startswith(f"{location}/")]
-    return read_image_list(listing, location, split)
+def _list_images(listing: FileListing, split: str | None, locations: list[str]) -> list[str]:
+    listed = {each: read_image_list(listing, each, split) for each in locations if each not in listing.folders}
+    images = files_by_folder(listing.images, locations) | listed
+    return list(dict.fromkeys(name for location in locations for name in images[location]))
 
 
-def _labels_without_image(listing: FileListing, locations: list[str], used: set[str | None]) -> dict[str, str]:
+def _labels_without_image(listing: FileListing, locations: list[str], used: set[str]) -> dict[str, str]:
     """Return the label files that are not `used`, each under the name that its image would have."""
-    return {
-        location + without_suffix(file.removeprefix(folder)): file
-        for location in locations
-        if location in listing.folders and (folder := labels_folder(location)) != location
-        for file in listing.files(".txt")
-        if file.startswith(f"{folder}/") and file not in used and posixpath.basename(file) not in CLASS_LIST_FILES
+    folders = {
+        labels_folder(each): each for each in locations if each in listing.folders and labels_folder(each) != each
     }
-
-
-def _class_names_from_numbers(box_classes: list[str], problems: ProblemList) -> dict[int, str]:
-    numbers = {parse_number(field) for field in set(box_classes)}
-    used = sorted(int(number) for number in numbers if number.is_integer() and 0 <= number < MAX_UNNAMED_CLASSES)
-    problems.add(
-        "no_categories",
-        "the classes have no names, so their numbers are used",
-        map(str, used),
-        "List the names in data.yaml or classes.txt.",
-    )
-    return {number: str(number) for number in used}
+    unused = (file for file in listing.files(".txt") if file not in used and not is_class_list(file))
+    return {
+        folders[folder] + without_suffix(file.removeprefix(folder)): file
+        for folder, files in files_by_folder(unused, folders).items()
+        for file in files
+    }

@@ -12,7 +12,8 @@ from typing import Any
 
 from efficientdet.common.files import read_text
 from efficientdet.data.formats.raw_annotations import MAX_NAME_LENGTH
-from efficientdet.data.index.file_listing import FileListing, find_image_files, infer_split, normalize_path
+from efficientdet.data.index.file_listing import FileListing, infer_split, normalize_path
+from efficientdet.data.index.name_matching import find_image_files
 
 # Path.is_dir and Path.is_file raise on a long name, and Path.absolute keeps "..".
 # ruff: noqa: PTH100, PTH110, PTH112, PTH113

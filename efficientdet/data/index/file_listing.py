@@ -1,4 +1,4 @@
-"""The files of a dataset folder, and matching the image names in annotations to them.
+"""The files of a dataset folder, and what their names say.
 
 The folder is listed once. Format detection, image lookup and the index cache all use that listing.
 """
@@ -7,28 +7,31 @@ import hashlib
 import json
 import marshal
 import os
-import posixpath
 import re
 import stat
 import unicodedata
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from itertools import islice
 from pathlib import Path
-from urllib.parse import unquote
 
 from efficientdet.data.images.image_io import IMAGE_SUFFIXES
 from efficientdet.data.index.prediction_folder import is_prediction_folder
+from efficientdet.data.index.problems import ProblemList
 
 MAX_FOLDER_DEPTH = 12
 SNIFF_BYTES = 1 << 16  # how much of a file is read to detect its format
-_EXACT_MATCH = 1000  # a match score above that of any partial match
+MAX_LEVELS_ABOVE_FILE = 4  # where the images of an annotation file are looked for
+_FEW_IMAGES = 10  # So many may be previews or plots.
+_IMAGE_FOLDER_WORD = re.compile(r"(jpeg)?(image|img|photo|picture|pic|frame)s?")
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+")
 _ANNOTATION_SUFFIXES = frozenset(
     {".json", ".xml", ".txt", ".yaml", ".yml", ".names", ".labels", ".csv", ".tsv", ".jsonl"}
 )
-# A dataset card, and formats that are recognized only to be refused by name.
+# A dataset card, Darknet's settings, and formats that are recognized only to be refused by name.
 _OTHER_SUFFIXES = frozenset(
     [
         ".md",
+        ".data",
         ".ndjson",
         ".manifest",
         ".odgt",
@@ -47,6 +50,7 @@ _SPLIT_WORDS = {
     "val": ("val", "valid", "validation", "validate", "valset", "minival", "eval", "dev"),
     "test": ("test", "testing", "testset"),
 }
+_KINDS_OF_TEST = ("dev", "eval")  # as in COCO's test-dev
 
 
 class FileListing:
@@ -57,6 +61,8 @@ class FileListing:
         self.images: list[str] = []
         self.folders: set[str] = set()
         self.alternatives: dict[str, Path] = {}  # a folder or list that is read: another one that could be meant
+        self.problems = ProblemList(str(root))  # from listing the files and finding the splits
+        self.legacy_splits = False  # whether to read the dataset as version 0.1.0 did, for a run of that version
         self._files_by_suffix: dict[str, list[str]] = {suffix: [] for suffix in _ANNOTATION_SUFFIXES | _OTHER_SUFFIXES}
         self._file_stats: list[str | int] = []
         for folder in folders:
@@ -78,21 +84,32 @@ class FileListing:
         except OSError:
             return ""
 
+    def sample_heads(self, names: Sequence[str], count: int) -> list[str]:
+        """Return the starts of `count` of the files `names` that are not empty, evenly spread if there are enough."""
+        step = max(1, len(names) // count)
+        heads = (self.head(name) for start in range(step) for name in names[start::step])
+        return list(islice(filter(str.strip, heads), count))
+
     def fingerprint(self) -> str:
         """Return a hash that changes when a listed file is added, removed, renamed or written."""
         # After version 2, marshal's output depends on object identity.
-        return hashlib.sha256(marshal.dumps(self._file_stats, 2)).hexdigest()
+        return hashlib.sha256(marshal.dumps((self._file_stats, self.legacy_splits), 2)).hexdigest()
 
     def add_folder(self, folder: str, ancestors: tuple[str, ...] = ()) -> None:
         """List `folder` recursively. It may be outside the root. The real paths in `ancestors` stop symlink loops."""
         real_path = os.path.realpath(self.root / folder)
-        if folder in self.folders or real_path in ancestors or len(ancestors) > MAX_FOLDER_DEPTH:
+        if folder in self.folders or real_path in ancestors:
+            return
+        if len(ancestors) > MAX_FOLDER_DEPTH:
+            self._skip_folder(folder, f"is deeper than the limit of {MAX_FOLDER_DEPTH} levels")
             return
         try:
             with os.scandir(real_path) as scan:
                 entries = {entry.name: entry for entry in scan if entry.name[0] != "." and entry.name != "__MACOSX"}
-        except OSError:
-            return  # An example is lost+found. An image that is needed from here is reported as missing.
+        except OSError as error:
+            if ancestors and not folder.endswith("lost+found"):
+                self._skip_folder(folder, f"cannot be read ({error.strerror})")
+            return
         if ancestors and "config.yaml" in entries and entries.keys() & {"last.pth", "metrics.jsonl", "tensorboard"}:
             return  # This is one of our run folders.
         if ancestors and is_prediction_folder(Path(real_path), entries):
@@ -113,6 +130,9 @@ class FileListing:
         status = (self.root / name).stat()
         self._file_stats += name, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
+    def _skip_folder(self, folder: str, reason: str) -> None:
+        self.problems.add("skipped_folder", "the files in these folders are not used", [f"{folder} {reason}"])
+
     def _add_file(self, name: str, entry: os.DirEntry[str]) -> None:
         suffix = suffix_of(name)
         files = self.images if suffix in IMAGE_SUFFIXES else self._files_by_suffix.get(suffix)
@@ -127,10 +147,51 @@ def list_files_near(file: Path) -> tuple[FileListing, str]:
     levels = 2 if path.parent.parent.name.lower() == "imagesets" else 1
     if len(path.parts) <= levels + 2:  # The parent is the root of the file system.
         return FileListing(file.parent), file.name
-    listing = FileListing(file.parent)
-    if listing.images and (path.parent.name.lower() not in ("annotations", "labels") or listing.images[10:]):
-        return listing, file.name
-    return FileListing(path.parents[levels]), "/".join(path.parts[-levels - 1 :])
+    listing, name = FileListing(file.parent), file.name
+    if not listing.images or (
+        path.parent.name.lower() in ("annotations", "labels") and not listing.images[_FEW_IMAGES:]
+    ):
+        listing, name = FileListing(path.parents[levels]), "/".join(path.parts[-levels - 1 :])
+    if _may_have_images_of(listing, name):
+        return listing, name
+    # Further up there may be other datasets, so only the folders that are named as images are listed.
+    head = listing.head(name)
+    for level in range(levels, min(MAX_LEVELS_ABOVE_FILE, len(path.parents) - 2) + 1):
+        try:
+            folders = [each.name for each in path.parents[level].iterdir() if _is_image_folder(each.name, head)]
+        except OSError:
+            break
+        if folders:
+            wider = FileListing(path.parents[level], sorted({*folders, "/".join(path.parts[-level - 1 : -1])}))
+            wider_name = "/".join(path.parts[-level - 1 :])
+            if _may_have_images_of(wider, wider_name):
+                return wider, wider_name
+    return listing, name
+
+
+def _may_have_images_of(listing: FileListing, file: str) -> bool:
+    if listing.images[_FEW_IMAGES:] or suffix_of(file) not in (".json", ".jsonl", ".csv", ".tsv"):
+        return bool(listing.images)
+    head = listing.head(file)
+    return any(stem_of(image) in head for image in listing.images)
+
+
+def _is_image_folder(name: str, head: str) -> bool:
+    """`head` is the start of an annotation file, whose paths may name the folder."""
+    is_in_paths = any(f"{before}{name}/" in head for before in '",;\t\n')
+    return is_in_paths or is_named_as_split(name) or any(map(_IMAGE_FOLDER_WORD.fullmatch, split_words(name)))
+
+
+def files_by_folder(files: Iterable[str], folders: Iterable[str]) -> dict[str, list[str]]:
+    """Return those of `files` that are in each of `folders`, at any depth."""
+    groups: dict[str, list[str]] = {folder: [] for folder in folders}
+    for file in files if groups else ():
+        folder = file
+        while folder:
+            folder = folder.rpartition("/")[0]
+            if folder in groups:
+                groups[folder].append(file)
+    return groups
 
 
 def describe_shared_stems(listing: FileListing, names: Iterable[str]) -> list[str]:
@@ -139,41 +200,6 @@ def describe_shared_stems(listing: FileListing, names: Iterable[str]) -> list[st
     for image in listing.images:
         groups.get(without_suffix(image), []).append(image)
     return [" and ".join(group[:4]) for group in groups.values() if group[1:]]
-
-
-def find_image_files(
-    listing: FileListing, names: Sequence[str], folders: Sequence[str], split: str | None
-) -> list[list[str]]:
-    """Return the files that each name could mean: one if it is found, none if missing, and several if ambiguous.
-
-    Args:
-        listing: The files of the dataset. The results are relative to its root.
-        names: The image names, as the annotations spell them.
-        folders: The folders to try first, the most likely one first.
-        split: train, val or test, if it is known.
-    """
-    images = set(listing.images)
-    prefixes = [f"{folder}/" if folder else "" for folder in folders]
-    paths = [posixpath.normpath(name.strip().replace("\\", "/")) for name in names]
-    matches = [next(([prefix + path] for prefix in prefixes if prefix + path in images), []) for path in paths]
-    if all(matches):
-        return matches
-    matcher = _FuzzyPathMatcher(listing, split, prefixes)
-    scores = [_EXACT_MATCH] * len(names)
-    for i, path in enumerate(paths):
-        if not matches[i]:
-            scores[i], matches[i] = matcher.best_match(path)
-
-    # If two names match one file, the better match gets it: b/1.jpg is missing, and is not a second a/1.jpg.
-    scores_by_file: dict[str, dict[str, float]] = defaultdict(dict)
-    for path, files, score in zip(paths, matches, scores, strict=True):
-        if len(files) == 1:
-            scores_by_file[files[0]][path] = score
-    for i, (path, files) in enumerate(zip(paths, matches, strict=True)):
-        competitors = scores_by_file[files[0]] if len(files) == 1 and scores[i] < _EXACT_MATCH else {}
-        if any(other != path and score >= scores[i] for other, score in competitors.items()):
-            matches[i] = []
-    return matches
 
 
 def decode_leniently(data: bytes) -> str:
@@ -217,69 +243,25 @@ def image_ids_from_paths(files: Sequence[str]) -> list[int | str]:
 def infer_split(path: str) -> str | None:
     """Return train, val or test if a word in `path` names that split. The last part with such a word decides."""
     for part in reversed(path.split("/")):
-        words = [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+", part)]
-        for split, split_words in _SPLIT_WORDS.items():
-            if any(word in split_words for word in words):
+        words = set(split_words(part))
+        if not words.isdisjoint(_SPLIT_WORDS["test"]):
+            words.difference_update(_KINDS_OF_TEST)
+        for split, own_words in _SPLIT_WORDS.items():
+            if not words.isdisjoint(own_words):
                 return split
     return None
 
 
+def split_words(name: str) -> list[str]:
+    """Return the words of `name` in lower case. Digits, punctuation and a capital letter divide them."""
+    return [word.lower() for word in _WORD.findall(name)]
+
+
 def without_split_words(path: str) -> str:
     """Return `path` with * for each word that names a split, so that the paths of two splits become equal."""
-    return re.sub(r"[A-Z]?[a-z]+|[A-Z]+", lambda word: "*" if infer_split(word[0]) else word[0], path)
+    return _WORD.sub(lambda word: "*" if infer_split(word[0]) else word[0], path)
 
 
 def is_named_as_split(file: str) -> bool:
     """Return True if `file` has a name such as train.txt or val2017.json, and False for train_log.txt."""
     return re.fullmatch(r"(?i)(train|trainval|val|valid|validation|test)\d*", stem_of(file)) is not None
-
-
-class _FuzzyPathMatcher:
-    """Finds images by the last parts of their paths, since annotations often hold the paths of another computer."""
-
-    def __init__(self, listing: FileListing, split: str | None, prefixes: list[str]) -> None:
-        self._listing = listing
-        self._prefixes = prefixes
-        self._tables: dict[tuple[int, bool], dict[str, list[str]]] = {}
-        split_of = {folder: infer_split(folder) for folder in {posixpath.dirname(image) for image in listing.images}}
-        self._own_folders = {folder for folder in split_of if split and split_of[folder] == split}
-        # A split that has its own folder must not use the 0001.jpg of another split.
-        self._other_folders = {
-            each for each in split_of.keys() - self._own_folders if self._own_folders and split_of[each]
-        }
-        self._max_depth = 1 + max((image.count("/") for image in listing.images), default=0)
-
-    def best_match(self, name: str) -> tuple[int, list[str]]:
-        """Return a score and the files whose paths end most like `name`. Other extensions are tried last."""
-        for with_suffix in (True, False):
-            for spelling in dict.fromkeys([name, unquote(name).replace("?d=", "/")]):  # Label Studio writes URLs.
-                parts = _path_parts(spelling, with_suffix)
-                for depth in range(min(len(parts), self._max_depth), 0, -1):
-                    files = self._images_by_ending(depth, with_suffix).get("/".join(parts[-depth:]), [])
-                    if not infer_split("/".join(parts[-depth:-1])):
-                        files = [file for file in files if posixpath.dirname(file) not in self._other_folders]
-                    if files:
-                        return depth + self._max_depth * with_suffix, self._break_tie(files, spelling)
-            for prefix in self._prefixes if with_suffix else ():
-                unlisted = posixpath.normpath(posixpath.join(prefix, name))
-                if os.path.isfile(self._listing.root / unlisted):  # noqa: PTH113  (Path.is_file raises on a long name)
-                    return _EXACT_MATCH, [unlisted]
-        return 0, []
-
-    def _images_by_ending(self, depth: int, with_suffix: bool) -> dict[str, list[str]]:
-        if (depth, with_suffix) not in self._tables:
-            table = self._tables[depth, with_suffix] = defaultdict(list)
-            for image in self._listing.images:
-                table["/".join(_path_parts(image, with_suffix)[-depth:])].append(image)
-        return self._tables[depth, with_suffix]
-
-    def _break_tie(self, files: list[str], name: str) -> list[str]:
-        """Prefer the split's own folders, then the most likely folder, then the exact spelling."""
-        files = [file for file in files if posixpath.dirname(file) in self._own_folders] or files
-        by_prefix = ([file for file in files if file.startswith(prefix)] for prefix in self._prefixes)
-        files = next(filter(None, by_prefix), files)
-        return [file for file in files if posixpath.basename(file) == posixpath.basename(name)] or files
-
-
-def _path_parts(name: str, with_suffix: bool) -> list[str]:
-    return normalize_path(name if with_suffix else without_suffix(name)).split("/")

@@ -1,7 +1,7 @@
 """Problems that were found in a dataset, with what was done about them and how to fix them."""
 
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from itertools import islice
 from typing import Any, Literal
 
@@ -51,3 +51,18 @@ class ProblemList(list[Problem]):
         remaining = iter(records)
         if kept := tuple(islice(remaining, MAX_RECORDS)):
             self.append(Problem(kind, severity, self.file, message, fix, len(kept) + sum(1 for _ in remaining), kept))
+
+
+def join_problems(problems: Iterable[Problem]) -> list[Problem]:
+    """Return `problems`, with those that differ only in their records and files as one."""
+    groups: dict[tuple[str, str], list[Problem]] = {}
+    for problem in dict.fromkeys(problems):
+        groups.setdefault((problem.kind, problem.message), []).append(problem)
+    return [
+        replace(
+            group[0],
+            count=sum(each.count for each in group),
+            records=tuple(islice((record for each in group for record in each.records), MAX_RECORDS)),
+        )
+        for group in groups.values()
+    ]

@@ -1,5 +1,7 @@
 """Checking a split before training: which images are usable, and which boxes must be clipped, rescaled or dropped."""
 
+import unicodedata
+from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -14,7 +16,8 @@ from efficientdet.data.images.image_io import ImageError, ImageInfo, inspect_ima
 from efficientdet.data.images.levels import ValueRange, join_ranges
 from efficientdet.data.index.dataset_index import counts_to_offsets
 from efficientdet.data.index.exif import choose_ignore_exif
-from efficientdet.data.index.file_listing import FileListing, find_image_files
+from efficientdet.data.index.file_listing import FileListing, stem_key
+from efficientdet.data.index.name_matching import find_image_files
 from efficientdet.data.index.problems import ProblemList, Severity
 from efficientdet.errors import InputError
 
@@ -83,6 +86,16 @@ def scan_images(
         "Put the folder in the image's name, or remove the other file.",
     )
     problems.add(
+        "changed_name",
+        "images are matched to files with a slightly different name",
+        (
+            f"{raw.file_names[i]} is {names[i]}"
+            for i in present
+            if not names[i].endswith(raw.file_names[i]) and stem_key(names[i]) != stem_key(raw.file_names[i])
+        ),
+        severity="note",
+    )
+    problems.add(
         "broken_image",
         "images that cannot be used are skipped",
         (f"{names[i]} {error.reason}" for i, error in corrupt.items()),
@@ -127,8 +140,11 @@ def sanitize_boxes(
     images = raw.image_indices.clip(0)
     known = (raw.image_indices >= 0) & scan.usable[images]
     report("unknown_image", raw.image_indices < 0, "boxes of an unlisted image are skipped", "List the image.")
-    report("unknown_category", known & (raw.labels < 0), "boxes of an unknown class are skipped", "List the class.")
+    is_garbled = known & (raw.labels < 0) & np.isnan(raw.boxes).all(1)  # It has no box, and so its class is no issue.
+    unknown_class = known & (raw.labels < 0) & ~is_garbled
+    report("unknown_category", unknown_class, "boxes of an unknown class are skipped", "List the class.")
     known &= raw.labels >= 0
+    _report_similar_classes([raw.classes[label] for label in np.unique(raw.labels[known]).tolist()], problems)
 
     limits = np.tile(np.where(scan.sizes > 0, scan.sizes, np.inf), 2)[images]  # width, height, width, height
     annotated = raw.boxes * limits if raw.box_format == "normalized xyxy" else raw.boxes.copy()
@@ -153,7 +169,7 @@ def sanitize_boxes(
     keep = inside & ~duplicate
 
     relabel = "Draw them again or delete them."
-    report("invalid_box", known & ~finite, "boxes that are not four finite numbers are skipped", relabel)
+    report("invalid_box", (known & ~finite) | is_garbled, "boxes that are not four finite numbers are skipped", relabel)
     report("empty_box", known & finite & ~valid, "boxes of zero or negative size are skipped", relabel)
     report("outside_box", valid & ~inside, "boxes that lie outside their image are skipped", relabel)
     report("duplicate_box", duplicate, "duplicate boxes are skipped", "Delete the copies.")
@@ -165,7 +181,7 @@ def sanitize_boxes(
             "mostly_crowds",
             keep & crowd,
             "most boxes are crowds, which are not trained on",
-            "If they are single objects, such as CVAT's masks, set their `iscrowd` to 0.",
+            "If they are single objects, set their `iscrowd` to 0.",
         )
 
     if ignore_difficult and raw.difficult is not None:
@@ -220,6 +236,19 @@ def _inspect_images(root: Path, names: list[str]) -> list[ImageInfo | ImageError
 def _report_unreadable(raw: RawAnnotations, problems: ProblemList) -> None:
     reasons = (reason.rstrip(".") for reason in raw.unreadable.values())
     problems.add("broken_annotation", "images whose annotation file cannot be read are skipped", reasons)
+
+
+def _report_similar_classes(classes: list[str], problems: ProblemList) -> None:
+    """Where people type the class of each box, they also type it differently. Single letters may be meant to differ."""
+    spellings = defaultdict(list)
+    for name in classes:
+        spellings[unicodedata.normalize("NFKC", name).casefold().rstrip(".,;")].append(name)
+    problems.add(
+        "similar_class",
+        "classes differ only in their spelling, and stay separate",
+        (" and ".join(names[:4]) for key, names in spellings.items() if len(names) > 1 and len(key) > 1),
+        "If they are one class, merge them with --class_map OLD=NEW.",
+    )
 
 
 def _require_enough_images(usable: np.ndarray, problems: ProblemList) -> None:
@@ -311,8 +340,8 @@ def _check_box_format(raw: RawAnnotations, mask: np.ndarray, limits: np.ndarray,
     if raw.box_format == "normalized xyxy":
         if (wh > 2).all(1).mean() > 0.5:
             raise InputError(
-                f"{problems.file}: the boxes look like pixels, {example}. YOLO boxes are normalized: divide the "
-                "center and the size by the image's width and height."
+                f"{problems.file}: the boxes look like pixels, {example}. In this format they are normalized: "
+                "divide them by the image's width and height."
             )
         return
     expected = "[x, y, width, height] in pixels" if raw.box_format == "xywh" else "corners in pixels"
