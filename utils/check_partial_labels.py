@@ -53,9 +53,9 @@ def write_source(index: DatasetIndex, number: int, labels: list[int], folder: Pa
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
-    parser.add_argument("--backbone", default="resnet18.a1_in1k")
+    parser.add_argument("--model", default="lite0")
     parser.add_argument("--pretrained", default="imagenet")
-    parser.add_argument("--image_size", default=256)
+    parser.add_argument("--image_size", default=192)
     parser.add_argument("--batch_size", default=8)
     parser.add_argument("--num_epochs", default=12)
     parser.add_argument("--seed", default=0, help="The seed of training. It does not change the sources.")
