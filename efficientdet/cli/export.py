@@ -5,8 +5,7 @@ from typing import Any
 
 from efficientdet.cli.flags import Parser, as_keywords
 from efficientdet.commands.export import FLAGS, export
-from efficientdet.common.console import format_command, format_table, printable
-from efficientdet.weights.paths import can_run_code
+from efficientdet.common.console import format_table, printable
 
 
 def add_arguments(parser: Parser) -> None:
@@ -28,8 +27,8 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         )
     if "export" in document:
         _print_measurements(document)
-    elif not can_run_code(result.file):
-        print(printable(f"To evaluate it: {format_command('eval', '-w', result.file, '--data', 'DATASET')}"))
+    elif result.eval_command:
+        print(printable(f"To evaluate it: {result.eval_command}"))
     for note in result.notes:
         print(note)
     return document

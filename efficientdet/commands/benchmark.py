@@ -10,12 +10,22 @@ from efficientdet.errors import InputError
 from efficientdet.weights.paths import can_run_code, resolve_model_path
 
 LATENCY_IMAGE_SIZE = (640, 480)
-_LATENCY_SETTINGS = {"compound_coef", "model", "image_size", "batch_size", "device", "precision"}
+_LATENCY_SETTINGS = {
+    "compound_coef",
+    "model",
+    "image_size",
+    "batch_size",
+    "device",
+    "precision",
+    "max_detections",
+    "nms_threshold",
+}
 
 FLAGS = [
     *flags.TRAINING_DATA_FLAGS,
     *map(flags.setting, ("num_workers", "cache", "model", "compound_coef", "backbone", "image_size", "pretrained")),
     *map(flags.setting, ("recipe", "batch_size", "optim", "head_only", "freeze_bn", "seed", "augment", "mosaic")),
+    *map(flags.setting, ("tile", "max_detections", "nms_threshold")),
     *flags.settings_in("Hardware"),
     flags.Flag(
         "only",

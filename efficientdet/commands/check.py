@@ -17,13 +17,14 @@ from efficientdet.weights.paths import resolve_model_path
 FLAGS = [
     *flags.TRAINING_DATA_FLAGS,
     *map(flags.setting, ("model", "compound_coef", "image_size", "anchor_scale", "anchors_scales", "anchors_ratios")),
-    *map(flags.setting, ("recipe", "seed")),
+    *map(flags.setting, ("backbone", "max_detections", "nms_threshold", "recipe", "seed")),
     *flags.settings_in("Augmentation"),
     flags.weights_flag(
         "Rank suspected label errors with this checkpoint, run folder or exported model. It may have been trained on "
         "these labels. If no dataset is named, its own is checked."
     ),
-    *flags.INFERENCE_FLAGS,
+    flags.setting("tile", help="The tile size in pixels, as for train. With -w, the model runs on such tiles too."),
+    *flags.HARDWARE_FLAGS,
     flags.Flag(
         "output",
         "Output",

@@ -9,6 +9,7 @@ from efficientdet.commands import flags
 from efficientdet.commands.arguments import parse_arguments
 from efficientdet.commands.result import Result
 from efficientdet.config.parsers import parse_value
+from efficientdet.config.settings import SIZE_KEYS
 from efficientdet.errors import InputError
 from efficientdet.weights.paths import resolve_model_path
 
@@ -17,6 +18,8 @@ FLAGS = [
     flags.setting(
         "max_detections", help="The most detections per image, or per tile. (default: each model's own, else 100)"
     ),
+    flags.setting("nms_threshold", help="The IoU threshold of NMS for every model. (default: each one's own)"),
+    *(flag for flag in flags.MODEL_FLAGS if flag.name in SIZE_KEYS),
     *flags.GROUND_TRUTH_FLAGS,
     *flags.INFERENCE_FLAGS,
 ]
@@ -59,6 +62,7 @@ def compare(models: Iterable[str | PathLike[str]], *, split: str | None = None, 
     from efficientdet.evaluation.evaluator import Evaluator
 
     evaluator = Evaluator(args.values, args.annotations, args.split or "val")
-    document = comparison.compare(*zip(*comparison.predict_all(evaluator, paths, args.flags), strict=True))
+    predictions = comparison.predict_all(evaluator, paths, args.flags)
+    document = comparison.compare(*zip(*predictions, strict=True))
     entries = document["models"]
     return ComparisonResult(document, [each["AP"] for each in entries], [each["verdict"] for each in entries[1:]])

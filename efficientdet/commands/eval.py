@@ -8,6 +8,7 @@ from typing import Any
 from efficientdet.commands import flags
 from efficientdet.commands.arguments import Arguments, parse_arguments
 from efficientdet.commands.result import Result
+from efficientdet.config import parsers
 from efficientdet.config.settings import Settings
 from efficientdet.errors import InputError
 from efficientdet.training.run.run_folder import newest_run
@@ -76,6 +77,7 @@ def evaluate(
         **keywords: Any other flag of `efficientdet eval`, such as `data`, `project`, `tile`, `tta` or `device`.
             Without a dataset, the model is scored on the one that it was trained on.
     """
+    reuse_detections = parsers.parse_value("reuse_detections", reuse_detections, parsers.boolean)
     args = prepare_arguments({"weights": weights, "results": results, "split": split, "output": output, **keywords})
 
     from efficientdet.evaluation.evaluator import REPORT, Evaluator

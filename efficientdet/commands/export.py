@@ -10,11 +10,13 @@ from efficientdet.commands.arguments import parse_arguments
 from efficientdet.commands.result import Result
 from efficientdet.common.console import log
 from efficientdet.config import parsers
+from efficientdet.config.command_line import format_command
 from efficientdet.config.export_formats import EXPORT_FORMATS
 from efficientdet.config.settings import Settings
 from efficientdet.errors import InputError, require_extra
+from efficientdet.evaluation.stored_dataset import dataset_flags, names_dataset, with_stored_dataset
 from efficientdet.exporters.options import ExportOptions
-from efficientdet.weights.paths import export_format, resolve_model_path
+from efficientdet.weights.paths import can_run_code, export_format, resolve_model_path
 
 MAX_BATCH_SIZE = 256
 _PRECISIONS = dict.fromkeys(precision for format in EXPORT_FORMATS.values() for precision in format.precisions)
@@ -22,6 +24,7 @@ _PRECISIONS = dict.fromkeys(precision for format in EXPORT_FORMATS.values() for 
 FLAGS = [
     flags.weights_flag("A checkpoint or a run folder.", required=True),
     *flags.MODEL_FLAGS,
+    flags.tile_flag("The tile size that its metadata asks for. 0 turns tiling off. (default: as in training)"),
     flags.Flag(
         "format",
         "Output",
@@ -66,6 +69,7 @@ FLAGS = [
     flags.setting("data", help="The labeled dataset for int8 and fp16. (default: the one that trained the checkpoint)"),
     *map(flags.setting, ("obj_list", "class_map")),
     *flags.DATASET_FLAGS,
+    flags.WORKERS_FLAG,
 ]
 
 
@@ -77,11 +81,13 @@ class ExportResult(Result):
         file: The exported model.
         metadata_file: A JSON copy of its metadata.
         notes: What a program that runs it must know.
+        eval_command: The command that scores it, if its dataset is known.
     """
 
     file: Path
     metadata_file: Path
     notes: list[str]
+    eval_command: str | None
 
     def __repr__(self) -> str:
         measurement = self._document.get("export")
@@ -115,10 +121,10 @@ def export(
     path = _output_path(source, args.output, args.format, args.export_precision)
     format = export_format(path)
     options = ExportOptions(format, args.export_precision, args.raw, args.export_batch_size)
+    if "data" in args.flags or (options.precision != "fp32" and "data" in args.values):
+        require_data(Settings(**args.values))
     if options.precision == "fp32" and "data" in args.flags:
         log.warning("--data is not used, because only int8 and fp16 exports are calibrated or scored.")
-    elif options.precision != "fp32" and "data" in args.values:
-        require_data(Settings(**args.values))
     require_extra(format, f"Export to .{format}", *EXPORT_FORMATS[format].modules)
 
     from efficientdet.exporters import exporter
@@ -129,13 +135,22 @@ def export(
     loader = ModelLoader.create(args.values, args.flags, args.agnostic_nms)
     checkpoint = load_checkpoint(source, loader.settings)
     network = loader.build_network(checkpoint)
+    network.spec = network.spec.with_overrides(Settings(tile=args.tile))
     options = replace(options, agnostic_nms=network.spec.agnostic_nms)
-    dataset = load_export_dataset(args.values, checkpoint, source, options.precision)
+    dataset = load_export_dataset(args.values, replace(checkpoint, spec=network.spec), source, options.precision)
     log.info("Exporting. This may take a minute or two.")
-    comparison = exporter.export(network, path, options, dataset)
+    comparison = exporter.export(network, path, options, dataset, checkpoint.settings)
     document = {"file": str(path), "format": format, "raw": options.graph_nms is None, "precision": options.precision}
     notes = exporter.usage_notes(network.spec, options)
-    return ExportResult(document | comparison, path, exporter.metadata_path(path), notes)
+    values = with_stored_dataset(args.values, checkpoint.settings, source, names_dataset(args.values))
+    return ExportResult(document | comparison, path, exporter.metadata_path(path), notes, _eval_command(path, values))
+
+
+def _eval_command(path: Path, values: dict[str, Any]) -> str | None:
+    settings = Settings(**values)
+    if can_run_code(path) or not settings.has_dataset or not all(map(os.path.exists, settings.data_sources)):
+        return None
+    return format_command("eval", weights=path, **dataset_flags(settings))
 
 
 def _output_path(weights: Path, output: Path | None, format: str | None, precision: str) -> Path:

@@ -70,6 +70,11 @@ def weights_flag(help: str, group: str = "Model", required: bool = False) -> Fla
     return Flag("weights", group, path, "FILE", help, short="-w", required=required)
 
 
+def tile_flag(help: str) -> Flag:
+    """Return `--tile` for a trained model, with `help`. Only training can choose the size, so it takes no `auto`."""
+    return Flag("tile", "Model", parsers.tile, "N", help)
+
+
 def path(value: object) -> Path:
     """Parse `value` as a path. Unlike a YAML file, which may name a folder 2024, a program gives no other type."""
     if not isinstance(value, str | os.PathLike):
@@ -86,6 +91,7 @@ def half_precision(value: object) -> str:
 HINTS = {
     "conf": "only `predict` has a confidence threshold, because mAP is computed over all confidence scores, and an "
     "exported model returns the scores for you to filter",
+    "device": "a model is always exported on the CPU, and the file runs on any device",
     "int8": "use `export --precision int8`",
 }
 
@@ -124,19 +130,19 @@ MODEL_FLAGS = [
     setting("max_detections", help="The most detections per image, or per tile. (default: the checkpoint's, else 100)"),
     setting("nms_threshold", help="The IoU threshold of NMS. (default: the checkpoint's, else 0.5)"),
 ]
-INFERENCE_FLAGS = [
-    Flag(
-        "tile",
-        "Model",
-        parsers.tile,
-        "N",
-        "Split large images into overlapping tiles of N pixels, and merge their detections. 0 turns that off. "
-        "(default: as in training)",
-    ),
+WORKERS_FLAG = setting("num_workers", "Hardware", "Threads that decode images. (default: auto)")
+HARDWARE_FLAGS = [
     setting("device"),
     setting("precision", help="bf16 and fp16 use mixed precision. auto is the fastest that is safe. (default: fp32)"),
     setting("batch_size", "Hardware", f"Images per forward pass. (default: {DEFAULTS.batch_size})"),
-    setting("num_workers", "Hardware", "Threads that decode images. (default: auto)"),
+    WORKERS_FLAG,
+]
+INFERENCE_FLAGS = [
+    tile_flag(
+        "Split large images into overlapping tiles of N pixels, and merge their detections. 0 turns that off. "
+        "(default: as in training)"
+    ),
+    *HARDWARE_FLAGS,
 ]
 TTA_FLAG = switch(
     "tta", "Model", "Test-time augmentation: also run a checkpoint on the mirror image, and average. (default: False)"

@@ -1,11 +1,8 @@
-"""Console output: the logger, progress bars, and the formatting of lists, tables and commands."""
+"""Console output: the logger, progress bars, and the formatting of lists and tables."""
 
 import errno
 import logging
 import os
-import shlex
-import shutil
-import subprocess
 import sys
 import threading
 import time
@@ -13,7 +10,6 @@ import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from functools import cache
-from pathlib import Path
 from typing import Any, TextIO, cast
 
 from tqdm import tqdm
@@ -155,19 +151,6 @@ def format_table(rows: Sequence[Sequence[object]]) -> str:
         padded = [" " * (width - _display_width(cell)) + cell for cell, width in zip(rest, widths[1:], strict=True)]
         lines.append("  ".join([first + " " * (widths[0] - _display_width(first)), *padded]).rstrip())
     return "\n".join(lines)
-
-
-def format_command(*args: object, program: str = "efficientdet") -> str:
-    """Format `program` with `args` for pasting into a shell. It works even if the virtual environment is not active."""
-    python = Path(sys.executable)
-    executable = shutil.which(program, path=python.parent)
-    prefix = [executable] if executable else [str(python), "-m", program]
-    if executable and executable == shutil.which(program):
-        prefix = [program]
-    elif Path(prefix[0]).parent.parent.is_relative_to(Path.cwd()):
-        prefix[0] = str(Path(prefix[0]).relative_to(Path.cwd()))
-    argv = [*prefix, *map(str, args)]
-    return subprocess.list2cmdline(argv) if os.name == "nt" else shlex.join(argv)
 
 
 class _ConsoleHandler(logging.Handler):

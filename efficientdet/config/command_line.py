@@ -24,20 +24,25 @@ def format_command(command: str, *paths: Path, **flags: Any) -> str:
 
     A flag's value is as its parser returns it, and None leaves the flag out.
     """
-    words = [word for name, value in flags.items() if value is not None for word in _flag_words(name, value)]
-    return _join("efficientdet", command, *map(_path_text, paths), *words)
+    return _quote([*_program("efficientdet"), command, *map(_path_text, paths), *_flag_words(flags)])
+
+
+def format_flags(**flags: Any) -> str:
+    """Return only the `flags` of a command, as `format_command` writes them."""
+    return _quote(list(_flag_words(flags)))
 
 
 def tensorboard_command(folder: Path) -> str:
     """Return the command that shows the events in `folder`."""
-    return _join("tensorboard", "--logdir", _path_text(folder))
+    return _quote([*_program("tensorboard"), "--logdir", _path_text(folder)])
 
 
-def _flag_words(name: str, value: Any) -> Iterator[str]:
-    flag = _SHORT_FLAGS.get(name, f"--{name}")
-    for each in value if name == "data" and isinstance(value, tuple) else [value]:
-        text = _value_text(name, each)
-        yield from [f"{flag}={text}"] if text.startswith("-") else [flag, text]  # A class may be called "-1".
+def _flag_words(flags: dict[str, Any]) -> Iterator[str]:
+    for name, value in flags.items():
+        flag = _SHORT_FLAGS.get(name, f"--{name}")
+        values = value if name == "data" and isinstance(value, tuple) else [value]
+        for text in (_value_text(name, each) for each in values if each is not None):
+            yield from [f"{flag}={text}"] if text.startswith("-") else [flag, text]  # A class may be called "-1".
 
 
 def _value_text(name: str, value: Any) -> str:
@@ -71,14 +76,17 @@ def _path_text(path: Path) -> str:
     return str(path.absolute()) if is_ambiguous else text
 
 
-def _join(program: str, *words: str) -> str:
-    """The command works even if the virtual environment is not active."""
+def _program(name: str) -> list[str]:
+    """The words that start the program, even if the virtual environment is not active."""
     python = Path(sys.executable)
-    executable = shutil.which(program, path=python.parent)
-    prefix = [executable] if executable else [str(python), "-m", program]
-    if executable and executable == shutil.which(program):
-        prefix = [program]
-    elif Path(prefix[0]).parent.parent.is_relative_to(Path.cwd()):
-        prefix[0] = str(Path(prefix[0]).relative_to(Path.cwd()))
-    argv = [*prefix, *words]
-    return subprocess.list2cmdline(argv) if os.name == "nt" else shlex.join(argv)
+    executable = shutil.which(name, path=python.parent)
+    if executable and executable == shutil.which(name):
+        return [name]
+    path = Path(executable or python)
+    if path.parent.parent.is_relative_to(Path.cwd()):
+        path = path.relative_to(Path.cwd())
+    return [str(path)] if executable else [str(path), "-m", name]
+
+
+def _quote(words: list[str]) -> str:
+    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)

@@ -27,7 +27,7 @@ ALIASES = {
 # What to say about keys that users know from other tools, but that are not settings.
 _KEY_HINTS = {
     "half": "Set precision to fp16 instead.",
-    "conf": "Only prediction has a confidence threshold: use `efficientdet predict --conf`.",
+    "conf": "Only prediction has a confidence threshold: it is the flag --conf of `predict`.",
 }
 
 MAX_PROJECT_NAME_BYTES = 120  # of a name that is joined from those of several sources
@@ -136,8 +136,8 @@ class Settings:
         "and predict with tiles of that size. auto chooses N from the box sizes, and 0 turns tiling off.",
         unset="from the checkpoint; tiles if the objects need them and image_size is not given")
     pretrained: str = _model(
-        "auto", ("auto", "coco", "imagenet", "none"), "", "The pretrained weights to start from. auto uses the first "
-        "of these that is available, and none trains from scratch.")
+        "auto", ("auto", "coco", "imagenet", "none"), "", "The pretrained weights to start from. auto uses coco, or "
+        "imagenet if those cannot be downloaded. Only none trains from scratch.")
     load_weights: Path | None = _model(
         None, parsers.path, "FILE|last", "Fine-tune from this checkpoint of this project, YAED or effdet. `last` "
         "resumes the newest run.", short="-w", unset="none", change="free")

@@ -23,7 +23,7 @@ from efficientdet.data.index.dataset_index import DatasetIndex, Split
 from efficientdet.errors import InputError
 from efficientdet.evaluation.metrics import Evaluation, evaluate
 from efficientdet.evaluation.report.advice import advise
-from efficientdet.evaluation.report.diagnosis import ModelFacts
+from efficientdet.evaluation.report.facts import ModelFacts
 from efficientdet.evaluation.results import Results, parse_results, read_results, write_results
 from efficientdet.evaluation.stored_dataset import names_dataset
 
@@ -134,8 +134,10 @@ class Evaluator:
         predictions = self.run_model(weights, flags, **options)
         assert predictions.model is not None
         is_from_file = predictions.source != weights  # Then the model must not run on the training images either.
-        dataset = None if self.annotations or is_from_file else Settings(**predictions.values)
-        run = _score(predictions, predictions.model.collect_facts(predictions.split, dataset))
+        facts = predictions.model.collect_facts(Settings(**predictions.values), self.annotations)
+        if not is_from_file:
+            facts = predictions.model.with_training_split(facts, predictions.split)
+        run = _score(predictions, facts)
         return replace(run, split_with_images=predictions.split, levels=predictions.model.spec.levels)
 
     def read_file(self, path: Path) -> Predictions:

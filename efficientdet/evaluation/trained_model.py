@@ -5,7 +5,7 @@ import os
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -18,9 +18,10 @@ from efficientdet.data.index.dataset_index import DatasetIndex, Split
 from efficientdet.errors import InputError
 from efficientdet.evaluation.eval_loop import ClassMapping, inference_on_dataset, map_classes
 from efficientdet.evaluation.metrics import Evaluation, evaluate
-from efficientdet.evaluation.report.diagnosis import ModelFacts, RunFacts
+from efficientdet.evaluation.report.facts import ModelFacts, RunFacts
 from efficientdet.evaluation.stored_dataset import DATASET_OPTIONS, with_stored_dataset
 from efficientdet.inference.export_backends import ExportBackend
+from efficientdet.inference.export_metadata import TRAINING_KEYS
 from efficientdet.inference.model_loader import ModelLoader
 from efficientdet.inference.pipeline import Pipeline
 from efficientdet.model.spec import ModelSpec
@@ -30,6 +31,7 @@ from efficientdet.weights.paths import BEST, LAST
 TRAIN_SAMPLE = (40, 200)  # The advice scores as many training images as the evaluated split has, within these limits.
 _HISTORY = "metrics.jsonl"
 _HISTORY_KEYS = ("epoch", "step", "AP")
+_GROUND_TRUTH_OPTIONS = ("val_set", "class_map", "partial_labels", "exif", "ignore_difficult")
 # These say where files go and how fast training runs, and do not change the model.
 _INCIDENTAL_SETTINGS = (
     *(key for key, option in OPTIONS.items() if option.group == "Run"),
@@ -58,12 +60,12 @@ class TrainedModel:
         tta: bool = False,
     ) -> None:
         self.path = path
+        self._flags = flags
         self._loader = ModelLoader.create(values, flags, tta=tta)
         self._checkpoint = self._loader.load_checkpoint(path)
         if self._checkpoint and self._checkpoint.spec.max_detections < min_detections:
             spec = replace(self._checkpoint.spec, max_detections=min_detections)
             self._checkpoint = replace(self._checkpoint, spec=spec)
-        self._train_values = self._checkpoint.settings if self._checkpoint else {}
 
     @cached_property
     def pipeline(self) -> Pipeline:
@@ -82,12 +84,14 @@ class TrainedModel:
         return isinstance(backend, ExportBackend) and backend.graph_nms == "agnostic"
 
     def dataset_values(self, values: dict[str, Any], is_named: bool) -> dict[str, Any]:
-        """Add the checkpoint's class_map to the settings `values`, and its dataset unless the user's `is_named`."""
+        """Add the model's class_map to the settings `values`, and its dataset unless the user's `is_named`."""
+        if not (is_named or self._checkpoint):  # An export stores no dataset.
+            return values
         return with_stored_dataset(values, self._train_values, self.path, is_named)
 
     def has_class_map_of(self, values: dict[str, Any]) -> bool:
-        """Whether the class_map in `values` is the checkpoint's, which may name classes that only its own data has."""
-        return values.get("class_map") == self.dataset_values({}, is_named=True).get("class_map")
+        """Whether the class_map in `values` is the model's, which may name classes that only its own data has."""
+        return "class_map" in values and values["class_map"] == self.dataset_values({}, is_named=True).get("class_map")
 
     def map_classes(self, split: Split, classes: tuple[str, ...], verbose: bool = True) -> ClassMapping:
         """Match the model's classes to the `classes` of `split`. If `verbose`, log those that do not match."""
@@ -109,35 +113,52 @@ class TrainedModel:
         described |= serialize_settings(self.spec.to_settings())
         return {key: value for key, value in described.items() if key not in _INCIDENTAL_SETTINGS}
 
-    def collect_facts(self, split: Split, dataset: Settings | None) -> ModelFacts:
-        """Gather what the advice needs to know. This may run the model on a sample of its training images.
-
-        Args:
-            split: The split that is evaluated.
-            dataset: The settings that it was loaded with, or None if it is a single annotation file.
-        """
-        is_export = self._checkpoint is None
+    def collect_facts(self, settings: Settings, annotations: Path | None) -> ModelFacts:
+        """Gather what the advice needs to know about an evaluation on the dataset of `settings` or on `annotations`."""
         spec = self.spec
-        facts = ModelFacts(self.path, is_export, spec.classes, spec.image_size, self.pipeline.tile, spec.tile, dataset)
-        path, checkpoint = (self.path, self._checkpoint) if self._checkpoint else self._find_origin()
+        is_export = self._checkpoint is None
+        facts = ModelFacts(
+            self.path, is_export, spec.classes, spec.image_size, self.pipeline.tile, settings, self._flags, annotations
+        )
+        path, checkpoint = self._origin
         if checkpoint is None or not checkpoint.settings.get("data"):
             return facts
-        settings = Settings(**parse_settings({key: checkpoint.settings.get(key) for key in OPTIONS}, str(path)))
-        is_own_dataset = dataset is not None and _is_same_dataset(dataset, settings)
+        stored = Settings(**parse_settings({key: checkpoint.settings.get(key) for key in OPTIONS}, str(path)))
+        is_own_dataset = annotations is None and _is_same_dataset(settings, stored)
+        if is_export:  # Its score is compared with the run's, which only the same ground truth allows.
+            is_own_dataset &= all(getattr(settings, key) == getattr(stored, key) for key in _GROUND_TRUTH_OPTIONS)
         folder, history = _read_history(path, checkpoint)
-        run = RunFacts(path, checkpoint.step, settings, folder, history, is_own_dataset)
-        if dataset is not None and is_own_dataset and not is_export:
-            try:
-                index = load_dataset(dataset, required=("train",), strict_class_map=False)
-                run = replace(run, fingerprint=Fingerprint.of(index, dataset.cache_dir))
-                if split.name != "train":
-                    run = replace(run, train_sample=self._score_train_sample(index, len(split)))
-            except InputError as error:
-                log.info("The advice cannot use the training split. %s", str(error).partition("\n")[0])
+        return replace(facts, run=RunFacts(path, checkpoint.step, stored, folder, history, is_own_dataset))
+
+    def with_training_split(self, facts: ModelFacts, split: Split) -> ModelFacts:
+        """Add what the training images show to the `facts` of an evaluation on `split`. This runs the model on some."""
+        run = facts.run
+        if run is None or not run.is_own_dataset or facts.is_export:
+            return facts
+        try:
+            index = load_dataset(facts.settings, required=("train",), strict_class_map=False)
+            run = replace(run, fingerprint=Fingerprint.of(index, facts.settings.cache_dir))
+            if split.name != "train":
+                run = replace(run, train_sample=self._score_train_sample(index, len(split)))
+        except InputError as error:
+            log.info("The advice cannot use the training split. %s", str(error).partition("\n")[0])
         return replace(facts, run=run)
 
-    def _find_origin(self) -> tuple[Path, Checkpoint | None]:
-        """The checkpoint beside this export that it was made from. The score threshold is a model's fingerprint."""
+    @cached_property
+    def _train_values(self) -> dict[str, Any]:
+        """The stored settings of its run. An export has only `TRAINING_KEYS`, and one of release 0.1.0 lacks those."""
+        if self._checkpoint:
+            return self._checkpoint.settings
+        stored = cast(ExportBackend, self.pipeline.backend).metadata
+        if "class_map" not in stored and self._origin[1] is not None:
+            stored = self._origin[1].settings
+        return {key: stored.get(key) for key in TRAINING_KEYS}
+
+    @cached_property
+    def _origin(self) -> tuple[Path, Checkpoint | None]:
+        """The checkpoint, or the one beside this export that it was made from. The score threshold identifies it."""
+        if self._checkpoint:
+            return self.path, self._checkpoint
         stems = (self.path.stem, self.path.stem.rpartition("_")[0])  # last.pth is exported as last_int8.onnx.
         names = dict.fromkeys([*(f"{stem}.pth" for stem in stems), BEST])
         for path in filter(Path.is_file, map(self.path.with_name, names)):

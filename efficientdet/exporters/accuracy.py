@@ -35,6 +35,7 @@ class ExportDataset:
     spec: ModelSpec
     index: DatasetIndex
     mapping: ClassMapping  # from the model's classes to the validation split
+    num_workers: int | None  # threads that decode images
 
     def calibration_batches(self, image_size: tuple[int, int]) -> Iterator[torch.Tensor]:
         """Yield random training images or tiles, letterboxed to `image_size`, each as a (1, H, W, 3) uint8 tensor."""
@@ -52,7 +53,7 @@ class ExportDataset:
     def measure(self, backend: Backend, num_bytes: int) -> dict[str, float]:
         """Score and time `backend`, whose model has `num_bytes`."""
         batch_size = backend.batch_size or 1
-        pipeline = Pipeline(backend, batch_size=batch_size)
+        pipeline = Pipeline(backend, batch_size=batch_size, num_workers=self.num_workers)
         split = self.mapping.split
         results = inference_on_dataset(pipeline, self.mapping)
         metrics = evaluate(split, self.mapping.classes, results, pipeline.max_detections(split.sizes)).metrics
@@ -88,4 +89,4 @@ def load_export_dataset(
             raise InputError(f"int8 needs a dataset for calibration, so give --data. {error}") from error
         log.warning("The export is not scored, because there is no dataset. Give --data for that. %s", error)
         return None
-    return ExportDataset(checkpoint.spec, index, mapping)
+    return ExportDataset(checkpoint.spec, index, mapping, settings.num_workers)

@@ -5,7 +5,7 @@ import json
 import logging
 import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -22,13 +22,19 @@ from efficientdet.exporters.accuracy import ExportDataset
 from efficientdet.exporters.options import ExportOptions
 from efficientdet.exporters.verify import require_finite_outputs, verify_export
 from efficientdet.inference.backends import TorchBackend
-from efficientdet.inference.export_metadata import export_metadata
+from efficientdet.inference.export_metadata import TRAINING_KEYS, export_metadata
 from efficientdet.model.efficientdet import EfficientDet
 from efficientdet.model.padded_postprocess import MAX_GRAPH_DETECTIONS
 from efficientdet.model.spec import ModelSpec
 
 
-def export(network: EfficientDet, path: Path, options: ExportOptions, dataset: ExportDataset | None) -> dict[str, Any]:
+def export(
+    network: EfficientDet,
+    path: Path,
+    options: ExportOptions,
+    dataset: ExportDataset | None,
+    train_values: Mapping[str, Any] | None = None,
+) -> dict[str, Any]:
     """Export a model. An fp32 file is written only if it agrees with the model.
 
     Args:
@@ -36,6 +42,7 @@ def export(network: EfficientDet, path: Path, options: ExportOptions, dataset: E
         path: The file to write. Its metadata is also written to `metadata_path(path)`.
         options: What to export.
         dataset: int8 needs it for calibration. Any reduced precision is scored on it.
+        train_values: The settings in the checkpoint. The metadata keeps those that `eval` needs.
 
     Returns:
         How the export compares with the model, as keys of `export --json`: the fields of `ExportDifference` for fp32,
@@ -56,6 +63,7 @@ def export(network: EfficientDet, path: Path, options: ExportOptions, dataset: E
         pass
     format = EXPORT_FORMATS[options.format]
     metadata = export_metadata(network.spec, options.precision, options.graph_nms)
+    metadata |= {key: (train_values or {}).get(key) for key in TRAINING_KEYS}
     images = () if dataset is None else dataset.calibration_batches(network.spec.image_size)
     with kernels.disabled():  # Compiling them would take longer than these few passes.
         require_finite_outputs(network, torch.float32, "The checkpoint", "Use an earlier one.")

@@ -12,6 +12,8 @@ from efficientdet.model.spec import STORED_KEYS, ModelSpec
 
 EXPORT_VERSION = 2  # 2 added dark_level, agnostic_nms, tile, graph_nms, precision and TFLite
 AGNOSTIC_IOU_TENSOR = "agnostic_iou_threshold"  # the constant in an ONNX graph that its class-agnostic NMS reads
+# The settings of training that say how a dataset's classes become the model's. Exports of release 0.1.0 lack them.
+TRAINING_KEYS = ("class_map", "obj_list")
 METADATA_FILE = "efficientdet.json"  # inside a .pt2 or a .tflite file
 
 
@@ -43,7 +45,8 @@ def to_onnx_properties(metadata: Mapping[str, Any]) -> dict[str, str]:
 
 def from_onnx_properties(properties: Mapping[str, str], name: object) -> dict[str, Any]:
     """Parse our keys in the `properties` of the file `name`. Other tools add their own, which need not be JSON."""
-    keys = ["efficientdet_export_version", "graph_nms", "agnostic_iou_tensor", "precision", *STORED_KEYS]
+    keys = ["efficientdet_export_version", "graph_nms", "agnostic_iou_tensor", "precision"]
+    keys += [*STORED_KEYS, *TRAINING_KEYS]
     try:
         return {key: json.loads(properties[key]) for key in keys if key in properties}
     except ValueError as error:
@@ -64,5 +67,5 @@ def spec_from_metadata(metadata: Mapping[str, Any], name: object) -> ModelSpec:
 def missing_metadata_error(name: object) -> InputError:
     """Return the error for a model file `name` that this project did not write."""
     return InputError(
-        f"{name}: lacks the classes and the preprocessing in its metadata. Export it with `efficientdet export`."
+        f"{name}: lacks the classes and the preprocessing in its metadata. Export it again from its checkpoint."
     )

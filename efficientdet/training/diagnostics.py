@@ -4,17 +4,20 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import torch
 
 from efficientdet.common import device as devices
 from efficientdet.common.console import format_list, log
+from efficientdet.config.command_line import format_command
 from efficientdet.config.resolved_settings import ResolvedSettings
 from efficientdet.data.dataloader import SHARED_MEMORY_ADVICE, is_out_of_shared_memory
 from efficientdet.data.dataset import CocoDataset
 from efficientdet.data.images.image_cache import ImageCache, format_bytes
 from efficientdet.data.tiled_dataset import TiledDataset
 from efficientdet.errors import DivergedError, InputError, TrainingError
+from efficientdet.training.run.run_folder import CONFIG
 from efficientdet.training.run.train_state import StepResult, TrainState
 
 MAX_SKIPPED_IN_A_ROW = 10
@@ -36,6 +39,7 @@ class Diagnostics:
     state: TrainState
     train_set: CocoDataset
     num_devices: int = 1
+    folder: Path = Path()  # of the run
     _data_seconds: float = 0.0
     _step_seconds: float = 0.0
     _skipped_images: list[int] = field(default_factory=list)
@@ -62,8 +66,9 @@ class Diagnostics:
                 "waiting",
                 f"Training waits for data {self._data_seconds / self._step_seconds:.0%} of the time. "
                 f"Raise --num_workers (now {settings.num_workers})"
-                + (", or use --cache auto." if settings.cache == "none" else ". `efficientdet benchmark` measures it.")
-                + (" A mosaic reads four images; --mosaic 0 turns it off." if settings.augmentation["mosaic"] else ""),
+                + (", or use --cache auto." if settings.cache == "none" else ".")
+                + (" A mosaic reads four images; --mosaic 0 turns it off." if settings.augmentation["mosaic"] else "")
+                + f" To measure it: {format_command('benchmark', project=self.folder / CONFIG)}",
             )
         # On MPS, a blocking copy waits for the GPU before the synchronization does, so its time says nothing.
         elif settings.device.startswith("cuda") and "idle" not in state.hints_given:
@@ -87,7 +92,8 @@ class Diagnostics:
             self._warn_once(
                 "unmatched",
                 f"{running.unmatched / running.boxes:.0%} of the boxes get no anchor, so the model cannot learn them: "
-                "they are too small or too close together. Raise --image_size. `efficientdet check` shows their sizes.",
+                "they are too small or too close together. Raise --image_size. "
+                f"To see their sizes: {self._check_command}",
             )
         if num_detections == 0:
             self._warn_once(
@@ -101,9 +107,8 @@ class Diagnostics:
         if progress >= 0.4 and loss_fell and max(line["AP50"] for line in history) < 0.02:
             self._warn_once(
                 "no_ap",
-                "The loss falls, but mAP stays near 0. Run `efficientdet check --output DIR` to see if the boxes are "
-                "on their objects in both splits. If they are, use --pretrained weights, more epochs or a larger "
-                "--image_size.",
+                "The loss falls, but mAP stays near 0. If the boxes are on their objects in both splits, use "
+                f"--pretrained weights, more epochs or a larger --image_size. To see the boxes: {self._check_command}",
             )
         map_fell = all(line["AP"] < 0.92 * best["AP"] and line["epoch"] > best["epoch"] for line in history[-3:])
         if map_fell and history[-1]["train_loss"] < best["train_loss"] and history[-1]["val_loss"] > best["val_loss"]:
@@ -124,9 +129,13 @@ class Diagnostics:
         return DivergedError(
             f"The loss or gradient was not finite for {self.state.skipped_in_a_row} steps in a row, up to step "
             f"{self.state.step}. First images: {names}. Likely causes: a learning rate that is too high (try "
-            f"--lr {lr / 10:.2g}){precision}, or wrong boxes (try `efficientdet check`). "
-            "last.pth is the last good checkpoint."
+            f"--lr {lr / 10:.2g}){precision}, or wrong boxes. last.pth is the last good checkpoint. "
+            f"To see the boxes: {self._check_command}"
         )
+
+    @property
+    def _check_command(self) -> str:
+        return format_command("check", project=self.folder / CONFIG, output=self.folder / "check")
 
     def _idle_gpu_fixes(self) -> list[str]:
         """The changes that mean fewer operations per image, as far as the memory and the dataset allow them."""

@@ -124,12 +124,12 @@ class Trainer:
 
         # Validation and output.
         self.validator = Validator(val_cache, criterion, settings, world)
-        self.diagnostics = Diagnostics(settings, self.state, self.train_set, world.size)
         logger.log_dataset(index.layout, self.train_set, val_cache, cache_modes)
         logger.log_setup(settings, world, self.network, self.schedule)
         if plan.checkpoint:
             self.train_step.load_state_dict(plan.saved["stepper"], plan.checkpoint.model, plan.new_stage)
         self.folder = plan.folder or world.broadcast_from_main(lambda: create_run_folder(plan.settings, stack))
+        self.diagnostics = Diagnostics(settings, self.state, self.train_set, world.size, self.folder)
         if world.is_main:
             self.checkpointer = Checkpointer(self.folder, plan, start, len(self.train_set))
             writer = TensorBoardWriter(self.checkpointer.events_folder, plan.saved.get("board"))

@@ -20,7 +20,7 @@ ALIAS_COMMANDS = {
     ("weights", "load_weights"): ["train", "tune"],
     ("batch", "batch_size"): ["train", "tune", "benchmark", "eval", "predict"],
     ("imgsz", "image_size"): list(COMMANDS),
-    ("iou", "nms_threshold"): ["train", "tune", "eval", "predict", "export"],
+    ("iou", "nms_threshold"): list(COMMANDS),
 }
 
 
@@ -42,6 +42,12 @@ def test_an_alias_is_the_same_flag_and_is_in_the_help(command, alias, key, capsy
     with pytest.raises(SystemExit):
         main([command, "--help"])
     assert re.search(rf"--{key}\b.*, --{alias} ", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_every_command_takes_the_common_flags(command):
+    args, _ = parse(f"{command} -n 0 -c 0 -p shapes --model d0 --tile 64 --max_detections 5 --batch 2 --half --json")
+    assert (args["num_workers"], int(args["tile"]), args["max_detections"]) == ("0", 64, "5")
 
 
 def test_weights_is_still_the_model_to_evaluate():
@@ -109,7 +115,7 @@ def test_equal_values_and_defaults_give_no_warning(command_line):
         ("train --half=maybe", "--half: cannot be 'maybe': expected True or False"),
         ("train --epoch 3", "unknown flag --epoch (did you mean --epochs?)"),
         ("train --jsn", "unknown flag --jsn (did you mean --json?)"),
-        ("check --iou 0.5", "unknown flag --iou. See `efficientdet check --help`"),
+        ("check --lr 0.5", "unknown flag --lr. See `efficientdet check --help`"),
         ("train --cos", "unknown flag --cos. See `efficientdet train --help`"),
     ],
 )

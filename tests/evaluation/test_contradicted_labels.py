@@ -6,7 +6,8 @@ import pytest
 
 from efficientdet.data.index.build import load_coco_annotations
 from efficientdet.evaluation.metrics import evaluate
-from efficientdet.evaluation.report.diagnosis import ModelFacts, diagnose
+from efficientdet.evaluation.report.diagnosis import diagnose
+from efficientdet.evaluation.report.facts import ModelFacts
 from efficientdet.evaluation.results import read_results
 from tests.evaluation.coco_files import detections, ground_truth, write_json
 
@@ -17,7 +18,7 @@ BOX = [100, 100, 300, 300]
 def advice_for(folder, truth, rows, tile=None):
     split = load_coco_annotations(write_json(folder / "truth.json", truth)).splits["val"]
     results = read_results(write_json(folder / "results.json", detections(rows)), split)
-    facts = ModelFacts(Path("best.pth"), False, CLASSES, (512, 512), tile, tile, None)
+    facts = ModelFacts(Path("best.pth"), False, CLASSES, (512, 512), tile)
     return " ".join(diagnose(evaluate(split, CLASSES, results, 100), facts))
 
 

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from efficientdet.data.index.dataset_index import Split
 from efficientdet.evaluation.masked_classes import describe_masked
 from efficientdet.evaluation.metrics import Evaluation, Metrics
-from efficientdet.evaluation.report.diagnosis import MIN_AP50_LOSS, ModelFacts, diagnose
+from efficientdet.evaluation.report.diagnosis import MIN_AP50_LOSS, diagnose
+from efficientdet.evaluation.report.facts import ModelFacts
 
 MIN_BOXES_PER_CLASS = 30  # With fewer ground-truth boxes, the AP of a class is noisy.
 # The symptom of each error type, and what to try if its cause is unknown.

@@ -1,9 +1,6 @@
 """Telling apart the causes of a low mAP, which all look alike in the error types, and choosing the next command."""
 
 import math
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -11,12 +8,16 @@ from efficientdet.autoconfig.fingerprint import Fingerprint
 from efficientdet.autoconfig.input_size import SMALL_SIDE, View, closer_view
 from efficientdet.autoconfig.mirrored_classes import FLIP_DIRECTIONS
 from efficientdet.autoconfig.planner import swapped_classes
-from efficientdet.common.console import format_command, format_list
-from efficientdet.config.settings import DEFAULTS, Settings
-from efficientdet.data.index.dataset_index import Split
+from efficientdet.common.console import format_list
 from efficientdet.evaluation.metrics import Evaluation
 from efficientdet.evaluation.report.contradicted_labels import contradicted_fraction
-from efficientdet.evaluation.stored_dataset import DATASET_OPTIONS
+from efficientdet.evaluation.report.facts import ModelFacts
+from efficientdet.evaluation.report.next_commands import (
+    check_command,
+    compare_command,
+    fine_tune_command,
+    resume_command,
+)
 
 MAX_EXPORT_LOSS = 0.02  # in mAP50-95
 MIN_AP50_LOSS = 0.01  # An error type that costs less is not mentioned.
@@ -25,43 +26,6 @@ MIN_CONTRADICTED = 0.05  # the fraction of the most confident detections that mu
 WEAK_AP50 = 0.7
 HIGH_AP50 = 0.95  # mAP rises at the end of any run, as the learning rate decays. Here little is left to gain.
 _MIN_BOXES = 5  # Fewer are no evidence.
-
-
-@dataclass(frozen=True, eq=False)
-class RunFacts:
-    """What is known about the training of a model."""
-
-    checkpoint: Path  # the model itself, or the checkpoint that it was exported from
-    step: int
-    settings: Settings
-    folder: Path | None  # None if the checkpoint has left its run folder
-    history: list[dict[str, Any]]  # the epoch, step and AP of each validation; empty without `folder`
-    is_own_dataset: bool  # whether the evaluated split belongs to the dataset that it was trained on
-    train_sample: Evaluation | None = None  # on some of its training images
-    fingerprint: Fingerprint | None = None  # of its training split
-
-    @property
-    def val_ap(self) -> float | None:
-        """The checkpoint's mAP in its validation during training."""
-        return next((line["AP"] for line in self.history if line["step"] == self.step), None)
-
-
-@dataclass(frozen=True, eq=False)
-class ModelFacts:
-    """What is known about an evaluated model."""
-
-    path: Path
-    is_export: bool
-    classes: tuple[str, ...]
-    input_size: tuple[int, int]
-    tile: int | None  # in this evaluation
-    stored_tile: int | None
-    dataset: Settings | None  # None if the ground truth is a single annotation file
-    run: RunFacts | None = None
-
-    def input_sides(self, split: Split) -> np.ndarray:
-        """Return the (M,) square root of the area of each non-crowd box of `split`, in input pixels."""
-        return np.sqrt(split.box_sizes_at(self.input_size, self.tile).prod(axis=1))
 
 
 def diagnose(evaluation: Evaluation, facts: ModelFacts) -> list[str]:
@@ -93,12 +57,8 @@ def _export_loss(evaluation: Evaluation, facts: ModelFacts) -> str | None:
         return None
     run = facts.run
     ap = evaluation.metrics["AP"]
-    split_flags = [] if evaluation.split.name == "val" else ["--split", evaluation.split.name]
-    checkpoint = run.checkpoint if run else "CHECKPOINT"
-    command = format_command(
-        "compare", checkpoint, facts.path, *_dataset_flags(facts), *_tile_flags(facts), *split_flags
-    )
-    if run is None or run.val_ap is None or not run.is_own_dataset or split_flags:
+    command = compare_command(facts, evaluation.split.name)
+    if run is None or run.val_ap is None or not run.is_own_dataset or evaluation.split.name != "val":
         return (
             "This is an export, and conversion or quantization may have lowered its mAP. Before you change the data, "
             f"compare it with its checkpoint: {command}"
@@ -120,7 +80,7 @@ def _unfinished_run(evaluation: Evaluation, facts: ModelFacts) -> str | None:
         return None
     return (
         f"The model is undertrained: its run has validated only {epoch:.0f} of {run.settings.num_epochs} epochs. If it "
-        f"has stopped, finish it: {format_command('train', '--resume', run.folder)}"
+        f"has stopped, finish it: {resume_command(facts)}"
     )
 
 
@@ -132,7 +92,7 @@ def _mirrored_classes(evaluation: Evaluation, facts: ModelFacts) -> str | None:
     names = format_list(name for each in swapped.values() for name in each)
     if not names:
         return None
-    command = _fine_tune_command(facts, *(item for key in swapped if swapped[key] for item in (f"--{key}", 0)))
+    command = fine_tune_command(facts, **{key: 0 for key in swapped if swapped[key]})
     return (
         f"Some classes are mirror images of each other ({names}), and flipping the training images taught the model "
         f"to confuse them. Train without that flip: {command}"
@@ -166,30 +126,28 @@ def _size_advice(evaluation: Evaluation, facts: ModelFacts, evidence: str) -> st
         return None
     cause = "The objects are too small at the input size {}x{}: {}.".format(*facts.input_size, evidence)
     if closer.tile != facts.tile:
-        return f"{cause} Train on tiles: {_fine_tune_command(facts, '--tile', closer.tile)}"
-    return f"{cause} Train at a larger size: {_fine_tune_command(facts, '--image_size', '{}x{}'.format(*closer.size))}"
+        return f"{cause} Train on tiles: {fine_tune_command(facts, tile=closer.tile or 0)}"
+    return f"{cause} Train at a larger size: {fine_tune_command(facts, image_size=closer.size)}"
 
 
 def _other_domain(evaluation: Evaluation, facts: ModelFacts) -> str | None:
     run = facts.run
     ap = evaluation.metrics["AP"]
-    if run is None or run.is_own_dataset or facts.dataset is None or run.val_ap is None or run.val_ap - ap < LARGE_GAP:
+    if run is None or run.is_own_dataset or facts.annotations or run.val_ap is None or run.val_ap - ap < LARGE_GAP:
         return None
     return (
         f"This dataset differs from the one in training: mAP50-95 is {ap:.3f} here, and was {run.val_ap:.3f} there. "
-        f"Fine-tune on it: {_fine_tune_command(facts)}"
+        f"Fine-tune on it: {fine_tune_command(facts)}"
     )
 
 
 def _label_errors(evaluation: Evaluation, facts: ModelFacts) -> str | None:
     for each in filter(None, (facts.run.train_sample if facts.run else None, evaluation)):
         if (fraction := contradicted_fraction(each, facts.tile)) >= MIN_CONTRADICTED:
-            flags = [*_dataset_flags(facts), *_tile_flags(facts)]
-            command = format_command("check", "-w", facts.path, *flags, "--output", "check")
             return (
                 f"Some labels look wrong: in {each.split.name}, {fraction:.0%} of the most confident detections "
                 "clearly contradict them, although a model's own errors are rare at such scores. Review the labels "
-                f"that it suspects: {command}"
+                f"that it suspects: {check_command(facts)}"
             )
     return None
 
@@ -208,7 +166,7 @@ def _overfitting(evaluation: Evaluation, facts: ModelFacts) -> str | None:
     )
     if run.settings.augment == "strong":
         return cause
-    return f"{cause} Or try stronger augmentation: {_fine_tune_command(facts, '--augment', 'strong')}"
+    return f"{cause} Or try stronger augmentation: {fine_tune_command(facts, augment='strong')}"
 
 
 def _undertraining(evaluation: Evaluation, facts: ModelFacts) -> str | None:
@@ -228,13 +186,10 @@ def _undertraining(evaluation: Evaluation, facts: ModelFacts) -> str | None:
             )
     if not evidence:
         return None
-    longer: list[object] = ["--num_epochs", 3 * (run.settings.num_epochs or 12)]
-    if budget := run.settings.time_budget:
-        longer = ["--time_budget", f"{math.ceil(3 * budget / 60)}m"]
-    if run.folder is None:
-        command = _fine_tune_command(facts, *longer)
+    if run.settings.time_budget:
+        command = resume_command(facts, time_budget=60 * math.ceil(3 * run.settings.time_budget / 60))
     else:
-        command = format_command("train", "--resume", run.folder, *longer)
+        command = resume_command(facts, num_epochs=3 * (run.settings.num_epochs or 12))
     return f"The model is undertrained: {', and '.join(evidence)}. Train for longer: {command}"
 
 
@@ -242,26 +197,3 @@ def _ap50_of_known_classes(evaluation: Evaluation, facts: ModelFacts) -> float:
     """More epochs cannot teach a class that the dataset has gained since training."""
     aps = {name: each["AP50"] for name, each in evaluation.metrics["per_class"].items() if each["boxes"]}
     return float(np.mean([ap for name, ap in aps.items() if name in facts.classes] or list(aps.values())))
-
-
-def _fine_tune_command(facts: ModelFacts, *flags: object) -> str:
-    weights = facts.run.checkpoint if facts.run else facts.path
-    return format_command("train", *_dataset_flags(facts), "-w", weights, *flags)
-
-
-def _tile_flags(facts: ModelFacts) -> list[object]:
-    return [] if facts.tile == facts.stored_tile else ["--tile", facts.tile or 0]
-
-
-def _dataset_flags(facts: ModelFacts) -> list[object]:
-    """The flags that name the evaluated dataset again."""
-    if (dataset := facts.dataset) is None:
-        return ["--data", "DATASET"]
-    flags: list[object] = [item for path in dataset.data_sources for item in ("--data", path)]
-    for key in DATASET_OPTIONS:
-        value = getattr(dataset, key)
-        if isinstance(value, dict):
-            value = ",".join(f"{old}={new or ''}" for old, new in value.items()) or None
-        if value != getattr(DEFAULTS, key):
-            flags += [f"--{key}", ",".join(value) if isinstance(value, tuple) else value]
-    return flags

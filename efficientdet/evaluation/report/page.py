@@ -12,7 +12,7 @@ from efficientdet.evaluation.error_analysis import ERROR_TYPES
 from efficientdet.evaluation.fast_coco_eval import RECALL_POINTS, operating_points
 from efficientdet.evaluation.metrics import Evaluation, Metrics, class_table, class_title, describe_map, format_metric
 from efficientdet.evaluation.report.crops import ImageReader
-from efficientdet.evaluation.report.diagnosis import ModelFacts
+from efficientdet.evaluation.report.facts import ModelFacts
 from efficientdet.evaluation.report.figures import error_examples, worst_images_section
 
 if TYPE_CHECKING:

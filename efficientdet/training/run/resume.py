@@ -29,7 +29,7 @@ from efficientdet.data.tiled_dataset import epoch_size
 from efficientdet.errors import InputError
 from efficientdet.model.efficientdet import EfficientDet
 from efficientdet.model.spec import ModelSpec
-from efficientdet.training.logger import IMAGENET_FALLBACK, RANDOM_FALLBACK
+from efficientdet.training.logger import IMAGENET_FALLBACK
 from efficientdet.training.run.recovery import load_saved_run
 from efficientdet.training.run.run_folder import check_no_run_in, find_checkpoint, lock_folder
 from efficientdet.training.run.train_state import BudgetState, TrainState
@@ -181,8 +181,6 @@ def _weights_fallbacks(settings: Settings, spec: ModelSpec, origin: Origin) -> l
     """The name of the warning, if `--pretrained auto` has started from weaker weights than it wanted."""
     if settings.pretrained != "auto" or origin == "detector":
         return []
-    if origin == "none":
-        return [RANDOM_FALLBACK]
     wanted_coco = spec.backbone == spec.size.backbone and RECIPES[settings.recipe].coco_pretrained
     return [IMAGENET_FALLBACK] if wanted_coco else []
 

@@ -7,7 +7,7 @@ import time
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +43,11 @@ class Run:
     finished: bool
     step: int
     best_ap: float | None
-    metrics: list[dict[str, Any]]
+    metrics: list[dict[str, Any]] = field(repr=False)
+
+    def __fspath__(self) -> str:
+        """A run can stand for its folder, as in `efficientdet.evaluate(run)`."""
+        return str(self.folder)
 
     @property
     def best(self) -> Path:

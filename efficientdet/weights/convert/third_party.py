@@ -112,7 +112,7 @@ def _detect_project(path: Path, contents: Any) -> tuple[Project, StateDict]:
                 return project, weights
     raise InputError(
         f"{path}: not a checkpoint of a known detector. "
-        f"Only those of `efficientdet train`, {YAED.supported}, and {EFFDET.supported} can be loaded."
+        f"Only those of this project, {YAED.supported}, and {EFFDET.supported} can be loaded."
     )
 
 
