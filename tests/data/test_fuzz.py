@@ -68,6 +68,14 @@ def without_boxes(root, dataset):
     return x.yaed(root, dataset, lambda document, _: [each.pop("bbox") for each in document["annotations"]])
 
 
+def video_project(root, dataset):
+    x.cvat_video_project(root, [("default", 0, 1, dataset["train"]), ("default", 4, 2, dataset["val"])])
+
+
+def two_exports(root, dataset):
+    x.write_coco(root, x.renamed(dataset, "one", "two"), "{}/result.json", "{}/images")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("export", "files", "scrambled"),
@@ -82,6 +90,9 @@ def without_boxes(root, dataset):
         (x.hugging_face, "*.jsonl", scrambled_json_lines), (x.hugging_face, "*.md", scrambled_text),
         (x.cvat_project, "*.xml", scrambled_text), (x.cvat_video, "*.xml", scrambled_text),
         (x.csv_table, "*.csv", scrambled_text), (x.open_images, "*.csv", scrambled_text),
+        (x.model_maker, "*.csv", scrambled_text), (x.kitti, "[!c]*/*.txt", scrambled_text),
+        (x.dota, "*.txt", scrambled_text), (x.darknet_data, "mine.*", scrambled_text),
+        (video_project, "*.xml", scrambled_text), (two_exports, "*.json", scrambled_json),
         (x.spreadsheet, "*.csv", scrambled_text), (x.SPLIT_LAYOUTS["csv, kaggle"], "*.csv", scrambled_text),
     ],
 )  # fmt: skip

@@ -14,6 +14,7 @@ from efficientdet.data.formats import coco
 from efficientdet.data.images.levels import choose_levels, join_ranges
 from efficientdet.data.index.cache import DEFAULT_OPTIONS, IndexedSplit, ReadOptions, index_source, memory_map_split
 from efficientdet.data.index.class_map import ClassMap, apply_class_map, check_class_map
+from efficientdet.data.index.class_shares import report_class_shares
 from efficientdet.data.index.classes import choose_classes, relabel_split, report_unshared_classes
 from efficientdet.data.index.dataset_index import DatasetIndex
 from efficientdet.data.index.file_listing import FileListing, list_files_near
@@ -167,6 +168,7 @@ def _build_index(
             if settings.obj_list and indexed[name].split.class_counts().any():
                 scope = " of the classes in obj_list"
             raise InputError(f"{splits[name].source}: the {name} split has no usable box{scope}. Label some.{causes}")
+    report_class_shares(splits, list(classes.values()), problems)
     cache = cache_folder(settings.cache_dir, "index")
     return DatasetIndex(
         layout=layout,

@@ -10,6 +10,7 @@ import numpy as np
 from efficientdet.common.files import cache_folder
 from efficientdet.config.settings import Settings
 from efficientdet.data.formats import open_path
+from efficientdet.data.formats.joined_sets import join_exports
 from efficientdet.data.formats.raw_annotations import AnnotationSource
 from efficientdet.data.index.archive import unpack_zip
 from efficientdet.data.index.cache import IndexedSplit, ReadOptions, index_source
@@ -20,7 +21,7 @@ from efficientdet.data.index.file_listing import (
     stem_key,
 )
 from efficientdet.data.index.prediction_folder import COCO_ANNOTATIONS, PREDICTIONS, find_clean_dataset
-from efficientdet.data.index.problems import Problem, ProblemList
+from efficientdet.data.index.problems import Problem, ProblemList, join_problems
 from efficientdet.errors import InputError
 
 _SPLIT_OF_NAME = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
@@ -44,7 +45,10 @@ class DataSource:
             path = unpack_zip(path, cache_folder(settings.cache_dir, "archives"), self.problems)
         if path.name == COCO_ANNOTATIONS and os.path.isfile(path.with_name(PREDICTIONS)):  # noqa: PTH113
             path = path.parent  # The file describes the images that `predict` drew on.
-        self.listing, self.sets = open_path(find_clean_dataset(path) if path.is_dir() else path)
+        self.listing, self.sets = open_path(
+            find_clean_dataset(path) if path.is_dir() else path, legacy_splits=keeps_old_rules
+        )
+        self.problems.extend(join_problems(self.listing.problems))
         is_one_file = len(self.sets) == 1 and not path.is_dir()
         if is_one_file and self.sets[0].split is None and (split := _split_of_folder(self.listing.root)):
             self.sets = [replace(self.sets[0], name=split, split=split)]
@@ -100,7 +104,10 @@ class DataSource:
 
     def report_unused_sets(self) -> None:
         """Report the annotations that training leaves out, and a folder such as val/ that it does not leave out."""
-        unused = (each.file for each in self.sets if each not in self._used and each.split is None)
+        used = [*self._used, *self._candidates("train")]
+        unused = (
+            each.file or "the folders that name no split" for each in self.sets if each not in used and not each.split
+        )
         self.problems.add("unused_file", "other annotations are not used", unused, "Choose with --train_set.", "note")
         if _split_of_folder(self.listing.root) and any(each.split is None for each in self._candidates("train")):
             self.problems.add(
@@ -111,10 +118,13 @@ class DataSource:
             )
 
     def choose_set(self, split: str) -> AnnotationSource:
-        """Return the only set of `split`, or raise InputError."""
+        """Return the only set of `split`, or its exports joined into one. Otherwise raise InputError."""
         candidates = self._candidates(split)
         if len(candidates) == 1:
             return candidates[0]
+        joined = join_exports(self.listing, candidates)
+        if joined:
+            return joined
         if candidates:
             cause = f"the {split} split could be {_format_sources(candidates, ' or ')}"
         else:
