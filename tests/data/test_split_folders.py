@@ -106,7 +106,8 @@ def test_exports_side_by_side_are_one_set_and_keep_their_own_images(tmp_path, ex
     assert sorted(found) == [each for each in wanted if each[:2] != ("south", "frame_000001.PNG")]
     assert len({split.image_id(image) for split in index.splits.values() for image in range(len(split))}) == 8
     south = next(each.file for each in open_path(tmp_path)[1] if each.file.startswith("south"))
-    assert x.contents(x.opened(tmp_path, val_set=south), "train") == x.expected(tasks["north"])
+    chosen = x.assert_reads(tmp_path, {"train": tasks["north"], "val": tasks["south"][::2]}, val_set=south)
+    assert x.records(chosen, "missing_image") == ["frame_000001.PNG"]
 
 
 @pytest.mark.parametrize("export", [x.roboflow, x.voc])

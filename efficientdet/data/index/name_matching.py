@@ -11,6 +11,7 @@ from urllib.parse import unquote
 from efficientdet.data.images.image_io import IMAGE_SUFFIXES
 from efficientdet.data.index.file_listing import (
     FileListing,
+    files_by_folder,
     infer_split,
     normalize_path,
     stem_key,
@@ -28,7 +29,7 @@ _UNSAFE_CHARACTER = re.compile(r"[^-\w. ]")
 
 
 def find_image_files(
-    listing: FileListing, names: Sequence[str], folders: Sequence[str], split: str | None
+    listing: FileListing, names: Sequence[str], folders: Sequence[str], split: str | None, file: str = ""
 ) -> list[list[str]]:
     """Return the files that each name could mean: one if it is found, none if missing, and several if ambiguous.
 
@@ -37,6 +38,7 @@ def find_image_files(
         names: The image names, as the annotations spell them.
         folders: The folders to try first, the most likely one first.
         split: train, val or test, if it is known.
+        file: The annotation file, if one holds all the names.
     """
     images = set(listing.images)
     prefixes = [f"{folder}/" if folder else "" for folder in folders]
@@ -44,7 +46,7 @@ def find_image_files(
     matches = [next(([prefix + path] for prefix in prefixes if prefix + path in images), []) for path in paths]
     if all(matches):
         return matches
-    matcher = _FuzzyPathMatcher(listing, split, prefixes)
+    matcher = _FuzzyPathMatcher(listing, split, prefixes, _folders_of_other_exports(listing, file))
     scores = [_EXACT_MATCH] * len(names)
     for i, path in enumerate(paths):
         if not matches[i]:
@@ -110,6 +112,20 @@ def find_changed_stems(names: Iterable[str], files: Iterable[str]) -> dict[str, 
     return found
 
 
+def _folders_of_other_exports(listing: FileListing, file: str) -> set[str]:
+    """Exports that lie side by side have annotation files of one name, and often images of the same names too."""
+    name = posixpath.basename(file)
+    namesakes = [each for each in listing.files(".json", ".jsonl", ".xml", ".csv") if each.endswith(f"/{name}")]
+    if file not in namesakes or len(namesakes) < 2:
+        return set()
+    depth = len(posixpath.commonprefix([each.split("/") for each in namesakes]))
+    export_of = {each: "/".join(each.split("/")[: depth + 1]) for each in namesakes}
+    images = files_by_folder(listing.images, export_of.values())
+    if not images.pop(export_of[file]):
+        return set()
+    return {posixpath.dirname(image) for group in images.values() for image in group}
+
+
 def _decoded_stems(names: Iterable[str]) -> dict[str, str]:
     """A name in a URL may be encoded twice, and a label file may keep its image's extension, as in a.jpg.txt."""
     return {stem_key(name): normalize_path(without_suffix(unquote(unquote(stem_of(name))))) for name in names}
@@ -143,14 +159,14 @@ def _without_unsafe_characters(text: str) -> str:
 class _FuzzyPathMatcher:
     """Finds images by the last parts of their paths, since annotations often hold the paths of another computer."""
 
-    def __init__(self, listing: FileListing, split: str | None, prefixes: list[str]) -> None:
+    def __init__(self, listing: FileListing, split: str | None, prefixes: list[str], other_folders: set[str]) -> None:
         self._listing = listing
         self._prefixes = prefixes
         self._tables: dict[tuple[int, bool], dict[str, list[str]]] = {}
         split_of = {folder: infer_split(folder) for folder in {posixpath.dirname(image) for image in listing.images}}
         self._own_folders = {folder for folder in split_of if split and split_of[folder] == split}
         # A split that has its own folder must not use the 0001.jpg of another split.
-        self._other_folders = {
+        self._other_folders = other_folders | {
             each for each in split_of.keys() - self._own_folders if self._own_folders and split_of[each]
         }
         self._max_depth = 1 + max((image.count("/") for image in listing.images), default=0)

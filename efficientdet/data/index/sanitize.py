@@ -62,7 +62,7 @@ def scan_images(
         exif: The setting of that name.
         problems: Missing, ambiguous and corrupt images are added to it.
     """
-    matches = find_image_files(listing, raw.file_names, source.image_folders, source.split)
+    matches = find_image_files(listing, raw.file_names, source.image_folders, source.split, source.file)
     names = [files[0] if len(files) == 1 else name for name, files in zip(raw.file_names, matches, strict=True)]
     present = [i for i, files in enumerate(matches) if len(files) == 1 and i not in raw.unreadable]
     results = dict(zip(present, _inspect_images(listing.root, [names[i] for i in present]), strict=True))
