@@ -20,6 +20,9 @@ def test_kitti_rows(tmp_path):
     index, objects = read(tmp_path, "a.txt", rows)
     assert objects == [[("Lane 2", 11, 21, 31, 41), ("Van", 10, 20, 30, 40), ("scored", 12, 22, 32, 42)]]
     assert (index.layout, index.classes, index.category_ids) == ("KITTI", ("Lane 2", "Van", "scored"), (1, 2, 3))
+    val = index.splits["val"]
+    assert (val.boxes[val.crowd].tolist(), val.labels[val.crowd].tolist()) == ([[50, 60, 70, 80]] * 3, [0, 1, 2])
+    assert x.warnings_of(index) == {"invalid_box"}
     assert x.records(index, "dont_care") == ["val/a.txt, line 4"]
     assert x.records(index, "invalid_box") == ["val/a.txt, line 5 (val/a.png)"]
 

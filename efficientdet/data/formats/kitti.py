@@ -36,9 +36,12 @@ def _parse_row(fields: list[str], line: int) -> BoxRecord | None:
 def _parse(listing: FileListing, file: str) -> Document:
     image = read_image_record(listing, file, _parse_row)
     problems = ProblemList(listing.full_path(file))
-    regions = [f"{file}, line {each.position}" for each in image.boxes if each.label.lower() == "dontcare"]
-    problems.add("dont_care", "DontCare regions have no class, and count as background", regions, severity="note")
-    image.boxes = [each for each in image.boxes if each.label.lower() != "dontcare"]
+    regions = []
+    for index, each in enumerate(image.boxes):
+        if each.label.lower() == "dontcare":
+            image.boxes[index] = each._replace(label="", crowd=True, of_every_class=True)
+            regions.append(f"{file}, line {each.position}")
+    problems.add("dont_care", "DontCare regions are crowd regions of every class", regions, severity="note")
     return Document([image], position_name="line", problems=problems)
 
 

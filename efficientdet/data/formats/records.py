@@ -33,6 +33,7 @@ class BoxRecord(NamedTuple):
     rotation: float = 0  # in degrees, about the center of the box
     crowd: bool = False
     difficult: bool = False
+    of_every_class: bool = False  # It is a region to ignore, which has no `label`.
 
 
 @dataclass(slots=True)
@@ -115,7 +116,9 @@ def to_raw_annotations(
         images.setdefault(image.name, image)
     index_of = {name: index for index, name in enumerate(images)}
     labels = {name: label for label, name in enumerate(classes)}
-    rows = [(record, each) for record in records for each in record[1].boxes if each.box]
+    rows = [(record, each) for record in records for each in record[1].boxes if each.box and not each.of_every_class]
+    regions = [(record, each) for record in records for each in record[1].boxes if each.of_every_class]
+    rows += [(record, each._replace(label=name)) for record, each in regions for name in classes]
 
     def describe(record: tuple[str, ImageRecord], shape: BoxRecord) -> str:
         return f"{record[0]}, {example.position_name} {shape.position} ({record[1].name})"

@@ -44,5 +44,6 @@ def report_class_shares(splits: Mapping[str, Split], classes: Sequence[str], pro
 
 def _count_images(split: Split, num_classes: int) -> tuple[np.ndarray, int]:
     """Return the number of images with each class, and with any. The boxes of one image are not independent."""
-    pairs = np.unique(split.box_image_indices().astype(np.int64) * num_classes + split.labels)
-    return np.bincount(pairs % num_classes, minlength=num_classes), int((np.diff(split.offsets) > 0).sum())
+    images = split.box_image_indices().astype(np.int64)[~split.crowd]
+    pairs = np.unique(images * num_classes + split.labels[~split.crowd])
+    return np.bincount(pairs % num_classes, minlength=num_classes), len(np.unique(images))

@@ -176,7 +176,9 @@ def sanitize_boxes(
     clipped = (np.abs(boxes - scaled) > SILENT_CLIP_PIXELS).any(1)
     report("clipped_box", keep & clipped, "boxes that cross the image border are clipped")
     report("turned_box", keep & rotated, "rotated boxes are replaced by axis-aligned boxes", severity="note")
-    if (keep & crowd).sum() > keep.sum() / 2:
+    # A region that is a crowd of every class counts once.
+    num_crowds = len(np.unique(np.column_stack([images[keep & crowd], boxes[keep & crowd]]), axis=0))
+    if num_crowds > (keep & ~crowd).sum():
         report(
             "mostly_crowds",
             keep & crowd,
