@@ -29,7 +29,8 @@ def checkpoint(request, shapes, tmp_path_factory):
         output=tmp_path_factory.mktemp(request.param) / "run",
     )
     trained = load_checkpoint(run.best)
-    save_checkpoint(run.best, replace(trained, spec=replace(trained.spec, box_voting=False, agnostic_nms=False)))
+    spec = replace(trained.spec, box_voting=False, agnostic_nms=request.param == "lite0")
+    save_checkpoint(run.best, replace(trained, spec=spec))
     return run.best
 
 

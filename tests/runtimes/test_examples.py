@@ -38,7 +38,8 @@ def run_example(checkpoint, shapes, monkeypatch):
             exec(deployment_example(package), names := {})
             boxes, scores, labels = names["boxes"], names["scores"], names["labels"]
         if package == "ai_edge_litert":  # Its example leaves NMS to the reader.
-            keep = batched_nms(*map(torch.from_numpy, (boxes, scores, labels)), names["meta"]["nms_threshold"]).numpy()
+            groups = np.zeros_like(labels) if names["meta"]["agnostic_nms"] else labels
+            keep = batched_nms(*map(torch.from_numpy, (boxes, scores, groups)), names["meta"]["nms_threshold"]).numpy()
             boxes, scores, labels = boxes[keep], scores[keep], labels[keep]
         expected = efficientdet.load(checkpoint, device="cpu", **options).predict("slide.jpg")
         assert len(expected) >= 2
