@@ -14,7 +14,8 @@ from efficientdet import InputError
 from efficientdet.cli.flags import Parser
 from efficientdet.commands.arguments import parse_arguments
 from efficientdet.common.console import log
-from efficientdet.config.export_formats import EXPORT_FORMATS, ExportFormat
+from efficientdet.config.export_formats import EXPORT_FORMATS
+from tests.commands.toy_format import TOY
 from tests.support import ROOT, cli, environment
 
 
@@ -76,8 +77,7 @@ def test_check_equals_its_command(call, trained_run, few_shapes):
 def test_export_equals_its_command_in_a_format_that_is_one_row_and_one_module(
     call, trained_run, few_shapes, tmp_path, monkeypatch
 ):
-    module = "tests.commands.toy_format"
-    monkeypatch.setitem(EXPORT_FORMATS, "toy", ExportFormat(f"{module}:convert", f"{module}:ToyBackend", has_nms=False))
+    monkeypatch.setitem(EXPORT_FORMATS, "toy", TOY)
     file = tmp_path / "model.toy"
     result = call(efficientdet.export, trained_run.best, output=file, iou=0.45)
     assert result.to_dict() == printed_json("export", "-w", trained_run.best, "--output", file, "--iou", 0.45)
@@ -109,6 +109,7 @@ def test_every_flag_is_a_keyword(command):
         ("evaluate", "a.pth", {"batch": 2, "batch_size": 4}, "given twice with different values, as batch and batch_"),
         ("evaluate", "a.pth", {"half": True, "precision": "bf16"}, "given twice"),
         ("evaluate", "a.pth", {"results": "a.json"}, "cannot be used together"),
+        ("evaluate", "a.pth", {"reuse_detections": "never"}, "expected True or False"),
         ("evaluate", 3, {}, "weights cannot be 3: expected a path"),
         ("export", None, {}, "weights is required"),
         ("export", "a.pth", {"format": "coreml"}, "expected one of onnx, tflite, pt2"),

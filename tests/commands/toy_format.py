@@ -4,10 +4,13 @@ import io
 
 import torch
 
+from efficientdet.config.export_formats import ExportFormat
 from efficientdet.exporters.graph import Graph
 from efficientdet.exporters.options import ExportOptions
 from efficientdet.inference.export_backends import ExportBackend
 from efficientdet.model.efficientdet import EfficientDet
+
+TOY = ExportFormat(f"{__name__}:convert", f"{__name__}:ToyBackend", has_nms=False)  # its row in the registry
 
 
 def convert(network, options, metadata, images):

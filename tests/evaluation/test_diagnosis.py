@@ -85,7 +85,7 @@ def test_a_run_on_small_objects_is_told_a_larger_input_size(few_shapes, tmp_path
     data = edited_copy(few_shapes, tmp_path / "set", enlarge_background)
     run = efficientdet.train(data=data, num_epochs=10, val_interval=5, output=tmp_path / "run", **FROM_SCRATCH)
     causes, command = diagnose("-w", run.best)
-    assert causes == ["small"] and command[-2:] == ["--image_size", "256x256"]
+    assert causes == ["small"] and command[-2:] == ["--image_size", "288x256"]
     assert cli(*command, "--num_epochs", 1, "--output", tmp_path / "next").returncode == 0
     assert "small" not in diagnose("-w", run.best, "--tile", 96)[0]
 
@@ -103,7 +103,11 @@ def test_a_run_that_flipped_mirror_image_classes_is_told_to_turn_the_flip_off(tm
     settings = FROM_SCRATCH | {"image_size": "128x64", "flip": 0.5, "num_epochs": 8, "val_interval": 8}
     run = efficientdet.train(data=data, output=tmp_path / "run", **settings)
     causes, command = diagnose("-w", run.best)
-    assert (causes, command) == (["mirrored"], ["train", "--data", str(data), "-w", str(run.best), "--flip", "0"])
+    kept = ["--image_size", "128x64", "--num_epochs", "8", "--val_interval", "8"]
+    assert (causes, command) == (
+        ["mirrored"],
+        ["train", "--data", str(data), "-w", str(run.best), *kept, "--flip", "0"],
+    )
     assert cli(*command, "--num_epochs", 1, "--output", tmp_path / "next").returncode == 0
     assert "mirrored" not in diagnose("-w", tmp_path / "next")[0]
 
@@ -152,9 +156,10 @@ def test_unfamiliar_images_mean_overfitting_in_the_runs_own_dataset_and_a_new_do
     assert causes == ["overfit"] and command[-2:] == ["--augment", "strong"]
     assert diagnose("-w", trained_run.best, "--data", data)[0] == ["domain"]  # The same name is not enough.
     night = data.rename(tmp_path / "night")
+    kept = ["--image_size", "96x96", "--num_epochs", "10", "--val_interval", "2"]
     assert diagnose("-w", trained_run.best, "--data", night, "--class_map", "circle=circle") == (
         ["domain"],
-        ["train", "--data", str(night), "--class_map", "circle=circle", "-w", str(trained_run.best)],
+        ["train", "--data", str(night), "--class_map", "circle=circle", "-w", str(trained_run.best), *kept],
     )
 
 
@@ -177,5 +182,5 @@ def test_an_export_that_has_lost_accuracy_is_compared_with_its_checkpoint(traine
     other = load_checkpoint(folder / "best.pth")
     save_checkpoint(folder / "best.pth", replace(other, spec=replace(other.spec, score_threshold=0.123)))
     causes, command = diagnose("-w", folder / "bad.onnx", "--data", shapes)
-    assert causes == ["unknown export"] and command[:2] == ["compare", "CHECKPOINT"]
+    assert (causes, command) == (["unknown export"], None)
     assert diagnose("-w", folder / "last_int8.onnx", "--data", shapes)[1][1] == str(folder / "last.pth")
