@@ -163,7 +163,7 @@ def _plan_anchors(plan: Plan) -> None:
         fix = "Change anchor_scale, anchors_scales and anchors_ratios. The default recipe fits them if none is set."
         plan.problems.append(Problem("anchor_coverage", "warning", plan.fingerprint.split.source, message, fix))
     anchors = plan.spec.anchors
-    text = f"of scale {anchors.scale:g} and ratios " + ", ".join("{:g}x{:g}".format(*each) for each in anchors.ratios)
+    text = f"scale {anchors.scale:g}, ratios " + ", ".join("{:g}x{:g}".format(*each) for each in anchors.ratios)
     plan.decisions["anchors"] = Decision(asdict(anchors), text, reason, is_fitted)
 
 
