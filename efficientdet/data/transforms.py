@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor, nn
 
+from efficientdet.common.box_index import box_areas
 from efficientdet.common.ground_truth import GroundTruth
 from efficientdet.config import parsers
 from efficientdet.config.recipes import NO_AUGMENTATION
@@ -212,11 +213,6 @@ def rescale_boxes(boxes: np.ndarray, old_size: Sequence[int], new_size: Sequence
     """Map (M, 4) xyxy `boxes` from an image of `old_size` to one of `new_size` (width, height), as float32."""
     scale_x, scale_y = new_size[0] / old_size[0], new_size[1] / old_size[1]
     return (boxes.reshape(-1, 4) * (scale_x, scale_y, scale_x, scale_y)).astype(np.float32)
-
-
-def box_areas(boxes: np.ndarray) -> np.ndarray:
-    """Return the (M,) areas of (M, 4) xyxy `boxes`."""
-    return (boxes[:, 2:] - boxes[:, :2]).prod(1)
 
 
 def _solid_image(size: tuple[int, int], color: Sequence[float]) -> np.ndarray:

@@ -27,6 +27,8 @@ from efficientdet.model.efficientdet import EfficientDet
 from efficientdet.model.padded_postprocess import MAX_GRAPH_DETECTIONS
 from efficientdet.model.spec import ModelSpec
 
+_MANY_DETECTIONS = 1000
+
 
 def export(
     network: EfficientDet,
@@ -100,6 +102,8 @@ def usage_notes(spec: ModelSpec, options: ExportOptions) -> list[str]:
         "It contains no NMS. Its threshold is meant for class-agnostic NMS, which predict applies.": (
             spec.agnostic_nms and options.graph_nms is None
         ),
+        f"Its NMS is sized for {spec.max_detections:,} detections, which slows down every image. With --raw, the "
+        "time depends on what an image shows.": options.graph_nms and spec.max_detections > _MANY_DETECTIONS,
         f"It takes one tile of {spec.tile} x {spec.tile} pixels at a time. In other runtimes, split large images "
         "yourself.": spec.tile,
     }
