@@ -150,5 +150,6 @@ class _StoreLast(argparse.Action):
 _SPECIAL_FORMS: dict[str, dict[str, Any]] = {
     "resume": {"nargs": "?", "const": True},
     "data": {"action": _Collect},
+    "train_only": {"action": _Collect},
     "class_map": {"action": _Collect},
 }

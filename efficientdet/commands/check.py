@@ -30,7 +30,8 @@ FLAGS = [
         "Output",
         flags.path,
         "DIR",
-        "Write report.html to this folder, with plots, sample images and crops of the suspected label errors.",
+        "Write report.html to this folder, with plots, sample images and crops of the suspected label errors, and "
+        "splits.json with the images of each split.",
     ),
 ]
 # The settings that only say how to run a model, with their flags. --tile also changes the box sizes that are checked.
@@ -81,7 +82,7 @@ def check(
         data: A folder, a .zip file, a data.yaml or an annotation file, or a list of them.
         weights: A checkpoint, a run folder or an exported model that ranks suspected label errors. Without `data` or
             `project`, the dataset that it was trained on is checked.
-        output: A folder for report.html. By default, nothing is written.
+        output: A folder for report.html and splits.json. By default, nothing is written.
         **keywords: Any other flag of `efficientdet check`, such as `project`, `class_map`, `model` or `image_size`.
     """
     from efficientdet.data.index.build import require_data
@@ -108,12 +109,14 @@ def check(
         values = model.dataset_values(args.values, settings.has_dataset)
         own = {key: getattr(model.spec, key) for key in ("model", "image_size", "tile")}
         settings = Settings(**override_settings(own, values))
-        summary = check_dataset(settings, strict_class_map=not model.has_class_map_of(values))
+        summary = check_dataset(settings, not model.has_class_map_of(values), model.split_history(settings))
         summary = replace(summary, suspects=find_suspects(summary.index, model))
     if report is not None:
+        from efficientdet.data.index.run_splits import SPLITS, list_splits, write_splits
         from efficientdet.dataset_check.report import write_report
 
-        remove_leftovers([report])
+        remove_leftovers([report, report.with_name(SPLITS)])
         with report_write_errors(report):
+            write_splits(report.parent, list_splits(summary.index))
             write_report(report, summary, settings)
     return CheckResult(summary.to_json(), summary.to_text(), report)

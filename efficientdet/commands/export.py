@@ -139,7 +139,8 @@ def export(
     options = replace(options, agnostic_nms=network.spec.agnostic_nms)
     dataset = load_export_dataset(args.values, replace(checkpoint, spec=network.spec), source, options.precision)
     log.info("Exporting. This may take a minute or two.")
-    comparison = exporter.export(network, path, options, dataset, checkpoint.settings)
+    train_values = checkpoint.settings | {"splits": checkpoint.splits.for_export()}
+    comparison = exporter.export(network, path, options, dataset, train_values)
     document = {"file": str(path), "format": format, "raw": options.graph_nms is None, "precision": options.precision}
     notes = exporter.usage_notes(network.spec, options)
     values = with_stored_dataset(args.values, checkpoint.settings, source, names_dataset(args.values))

@@ -11,7 +11,7 @@ import yaml
 
 from efficientdet.common.files import write_text
 from efficientdet.config import parsers
-from efficientdet.config.settings import Settings, override_settings, parse_settings, serialize_settings
+from efficientdet.config.settings import Settings, as_paths, override_settings, parse_settings, serialize_settings
 from efficientdet.config.yaml_loader import read_yaml
 from efficientdet.errors import InputError
 
@@ -78,8 +78,10 @@ def _read_project(project: str | Path | None) -> dict[str, Any]:
         return {}
     file = find_project(project)
     values = parse_settings(read_yaml(file), str(file))
+    for key in values.keys() & {"data", "train_only"}:
+        values[key] = parsers.paths([file.parent / path for path in as_paths(values[key])])
     if "data" in values:
-        return values | {"data": parsers.paths([file.parent / path for path in Settings(**values).data_sources])}
+        return values
     return values | {"project_name": values.get("project_name", file.stem)}
 
 

@@ -90,6 +90,9 @@ class Settings:
         None, parsers.paths, "PATH", "The dataset: a folder, a .zip file, a data.yaml or an annotation file. Repeat "
         "the flag, or give a list, to use several sources. In a YAML file, paths are relative to that file.",
         unset="data_path/project_name")
+    train_only: Path | tuple[Path, ...] | None = _data(
+        None, parsers.paths, "PATH", "A source that is trained on and never validates, such as synthetic images. It is "
+        "one of the sources in data, or a further one. Repeat the flag, or give a list, for several.", unset="none")
     project_name: str | None = _data(
         None, parsers.text, "NAME", "The name of the dataset folder in data_path, and of the runs' folder in "
         "saved_path.", unset="the dataset's name")
@@ -282,16 +285,21 @@ class Settings:
     @property
     def data_sources(self) -> tuple[Path, ...]:
         """The folders and files of the dataset, each once. Raises InputError if the settings name no dataset."""
-        if isinstance(self.data, tuple):
-            distinct: dict[str, Path] = {}
-            for path in self.data:
-                distinct.setdefault(os.path.realpath(path), path)
-            return tuple(distinct.values())
         if self.data is not None:
-            return (self.data,)
-        if self.project_name is None:
+            paths = as_paths(self.data)
+        elif self.project_name is not None:
+            paths = (self.data_path / self.project_name,)
+        else:
             raise InputError("No dataset was named. Give --data DIR, or -p with a project's name or YAML file.")
-        return (self.data_path / self.project_name,)
+        distinct: dict[str, Path] = {}
+        for path in (*paths, *self.train_only_sources):
+            distinct.setdefault(os.path.realpath(path), path)
+        return tuple(distinct.values())
+
+    @property
+    def train_only_sources(self) -> tuple[Path, ...]:
+        """The paths of `train_only`."""
+        return as_paths(self.train_only)
 
     @property
     def resolved_data(self) -> Path | tuple[Path, ...]:
@@ -310,6 +318,13 @@ class Settings:
 
 OPTIONS: dict[str, Option] = {setting.name: setting.metadata["option"] for setting in fields(Settings)}
 DEFAULTS = Settings()
+
+
+def as_paths(value: Path | tuple[Path, ...] | None) -> tuple[Path, ...]:
+    """Return the paths in `value`, which is that of a setting such as `data`."""
+    if value is None:
+        return ()
+    return value if isinstance(value, tuple) else (value,)
 
 
 def dataset_name(path: Path) -> str:

@@ -1,26 +1,20 @@
 """Finding training images that are also in the val or test split, or in two sources, under any name or size."""
 
-import hashlib
-from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
 
-from efficientdet.common.console import Progress
-from efficientdet.common.system import usable_cores
 from efficientdet.data.images.levels import Levels
 from efficientdet.data.index.dataset_index import DatasetIndex, Split
+from efficientdet.data.index.leaks import describe_leak, find_copies_by_name, find_near_copies
 from efficientdet.data.index.problems import Problem, ProblemList, Severity
-from efficientdet.errors import InputError
 
-MAX_IMAGES_COMPARED = 20_000  # by their pixels; a larger dataset is only searched for identical files
+MAX_IMAGES_COMPARED = 20_000  # by their pixels; a larger dataset is only searched for identical files, and by names
 DUPLICATE_KINDS = ("same_picture", "similar_picture", "shared_picture")  # the problems whose records are pairs
 _THUMBNAIL_SIZE = 32
 _MAX_PIXEL_DIFFERENCE = 10  # out of 255, at every pixel of two thumbnails of the same image
-_MIN_CORRELATION = 0.95  # of two similar thumbnails; neighboring frames of a video exceed it
-_CHUNK_SIZE = 512
 
 
 class _Match(NamedTuple):
@@ -52,17 +46,12 @@ def find_duplicates(index: DatasetIndex) -> tuple[list[Problem], list[ImagePair]
     train = index.splits["train"]
     problems = ProblemList("")
     all_pairs = []
-    train_thumbnails = None
-    if sum(map(len, index.splits.values())) <= MAX_IMAGES_COMPARED:
-        train_thumbnails = _thumbnails(train, index.levels)
-    else:
+    by_pixels = sum(map(len, index.splits.values())) <= MAX_IMAGES_COMPARED
+    if not by_pixels:
         message = f"with over {MAX_IMAGES_COMPARED:,} images, the splits are only checked for identical files"
         problems.append(Problem("large_dataset", "note", problems.file, message, ""))
     for name, other in index.splits.items():
-        thumbnails = train_thumbnails
-        if other is not train and train_thumbnails is not None:
-            thumbnails = _thumbnails(other, index.levels)
-        shared = list(_pairs_between_sources(other, thumbnails))
+        shared = list(_pairs_between_sources(other, index.levels, by_pixels))
         all_pairs += shared
         problems += _problem_of_pairs(
             "shared_picture",
@@ -73,7 +62,7 @@ def find_duplicates(index: DatasetIndex) -> tuple[list[Problem], list[ImagePair]
         )
         if other is train:
             continue
-        matches = _find_matches(train, other, train_thumbnails, thumbnails)
+        matches = _find_matches(train, other, index.levels, by_pixels)
         already_reported = other.shares_files_with(train) & (name == "val")  # by load_dataset
         leaks = [
             ImagePair("same_picture" if is_same else "similar_picture", (other, train), (other_index, train_index))
@@ -83,7 +72,7 @@ def find_duplicates(index: DatasetIndex) -> tuple[list[Problem], list[ImagePair]
         all_pairs += leaks
         problems += _problem_of_pairs(
             "same_picture",
-            f"the same image is in both {name} and train, which inflates mAP",
+            f"the same image, or a mirrored or turned copy, is in both {name} and train, which inflates mAP",
             leaks,
             "Remove these duplicates from one split.",
             "warning",
@@ -92,8 +81,8 @@ def find_duplicates(index: DatasetIndex) -> tuple[list[Problem], list[ImagePair]
             "similar_picture",
             f"images in {name} are very similar to images in train",
             leaks,
-            "If they are frames of one video or photos of one scene, keep them in one split.",
-            "note",
+            "If they are frames of one video, or slices or augmented copies of one image, keep them in one split.",
+            "warning" if describe_leak(other, train) else "note",
         )
     return problems, all_pairs
 
@@ -103,66 +92,38 @@ def _problem_of_pairs(kind: str, message: str, pairs: list[ImagePair], fix: str,
     return [Problem(kind, severity, "", message, fix, len(records), records)] if records else []
 
 
-def _pairs_between_sources(split: Split, thumbnails: np.ndarray | None) -> Iterator[ImagePair]:
+def _pairs_between_sources(split: Split, levels: Levels | None, by_pixels: bool) -> Iterator[ImagePair]:
     """Compare the images of each source with those of all sources before it."""
     is_earlier = np.zeros(len(split), bool)
     for number in range(len(split.sources)):
         is_own = split.images_of_source(number)
         if is_earlier.any() and is_own.any():
             earlier, own = split.subset(is_earlier), split.subset(is_own)
-            small = (None, None) if thumbnails is None else (thumbnails[is_earlier], thumbnails[is_own])
-            for match in _find_matches(earlier, own, *small):
+            for match in _find_matches(earlier, own, levels, by_pixels):
                 if match.is_same:
                     yield ImagePair("shared_picture", (earlier, own), (match.train_index, match.other_index))
         is_earlier |= is_own
 
 
-def _find_matches(
-    train: Split, other: Split, train_thumbnails: np.ndarray | None, other_thumbnails: np.ndarray | None
-) -> Iterable[_Match]:
-    if train_thumbnails is None or other_thumbnails is None:
-        return _identical_files(train, other)
-    return _similar_images(train_thumbnails, other_thumbnails)
+def _find_matches(train: Split, other: Split, levels: Levels | None, by_pixels: bool) -> Iterator[_Match]:
+    assert train.file_hashes is not None
+    assert other.file_hashes is not None
+    index_of_file = {file_hash: index for index, file_hash in enumerate(train.file_hashes.tolist())}
+    near_copies = find_near_copies(other, train) if by_pixels else find_copies_by_name(other, train)
+    for index, (file_hash, near_copy) in enumerate(zip(other.file_hashes.tolist(), near_copies.tolist(), strict=True)):
+        if file_hash in index_of_file:
+            yield _Match(index_of_file[file_hash], index, True)
+        elif near_copy >= 0:
+            yield _Match(near_copy, index, by_pixels and _is_same_image((train, near_copy), (other, index), levels))
 
 
-def _thumbnails(split: Split, levels: Levels | None) -> np.ndarray:
-    def make_thumbnail(index: int) -> np.ndarray:
-        image = split.read(index, levels, (4 * _THUMBNAIL_SIZE, 4 * _THUMBNAIL_SIZE))
-        return np.asarray(Image.fromarray(image).resize((_THUMBNAIL_SIZE, _THUMBNAIL_SIZE), Image.Resampling.BILINEAR))
-
-    thumbnails = np.empty((len(split), _THUMBNAIL_SIZE, _THUMBNAIL_SIZE, 3), np.uint8)
-    with Progress("Comparing images", len(split)) as progress, ThreadPoolExecutor(min(4, usable_cores())) as pool:
-        for index, thumbnail in enumerate(pool.map(make_thumbnail, range(len(split)))):
-            thumbnails[index] = thumbnail
-            progress.advance()
-    return thumbnails
+def _is_same_image(first: tuple[Split, int], second: tuple[Split, int], levels: Levels | None) -> bool:
+    """Whether two images differ only in size, in compression, or by a mirroring or a quarter turn."""
+    a, b = (_thumbnail(split, index, levels) for split, index in (first, second))
+    versions = (np.rot90(each, turns) for each in (b, b[:, ::-1]) for turns in range(4))
+    return any(np.abs(a - version).max() <= _MAX_PIXEL_DIFFERENCE for version in versions)
 
 
-def _similar_images(train: np.ndarray, other: np.ndarray) -> Iterable[_Match]:
-    """Find each thumbnail's nearest neighbor in `train` at a quarter of the size, then compare the two in full."""
-    train_small, other_small = (
-        each.reshape(-1, _THUMBNAIL_SIZE // 4, 4, _THUMBNAIL_SIZE // 4, 4, 3).mean((2, 4)).reshape(len(each), -1)
-        for each in (train, other)
-    )
-    for start in range(0, len(other), _CHUNK_SIZE):
-        nearest = ((train_small**2).sum(1) - 2 * other_small[start : start + _CHUNK_SIZE] @ train_small.T).argmin(1)
-        for other_index, train_index in enumerate(nearest.tolist(), start):
-            a, b = (each.astype(np.float32).reshape(-1, 3) for each in (train[train_index], other[other_index]))
-            is_same = bool(np.abs(a - b).max() <= _MAX_PIXEL_DIFFERENCE)
-            a, b = a - a.mean(0), b - b.mean(0)
-            if is_same or (a * b).sum() > _MIN_CORRELATION * np.linalg.norm(a) * np.linalg.norm(b):
-                yield _Match(train_index, other_index, is_same)
-
-
-def _identical_files(train: Split, other: Split) -> Iterable[_Match]:
-    """Only files whose size occurs in both splits are hashed."""
-    try:
-        sizes = [np.array([split.path(i).stat().st_size for i in range(len(split))]) for split in (train, other)]
-        train_hashes, other_hashes = (
-            {i: hashlib.sha256(split.path(i).read_bytes()).digest() for i in np.flatnonzero(mask).tolist()}
-            for split, mask in ((train, np.isin(sizes[0], sizes[1])), (other, np.isin(sizes[1], sizes[0])))
-        )
-    except OSError as error:
-        raise InputError(f"{error.filename}: cannot be read ({error.strerror}).") from error
-    train_index = {digest: i for i, digest in train_hashes.items()}
-    return [_Match(train_index[digest], i, True) for i, digest in other_hashes.items() if digest in train_index]
+def _thumbnail(split: Split, index: int, levels: Levels | None) -> np.ndarray:
+    image = Image.fromarray(split.read(index, levels, (4 * _THUMBNAIL_SIZE, 4 * _THUMBNAIL_SIZE)))
+    return np.asarray(image.resize((_THUMBNAIL_SIZE, _THUMBNAIL_SIZE), Image.Resampling.BILINEAR), np.int16)

@@ -13,6 +13,7 @@ from efficientdet.common.console import format_table
 from efficientdet.config.settings import Settings
 from efficientdet.data.index.build import load_dataset
 from efficientdet.data.index.dataset_index import DatasetIndex, SourceInfo, Split
+from efficientdet.data.index.history import NO_HISTORY, SplitHistory
 from efficientdet.data.index.problems import MAX_RECORDS, Problem
 from efficientdet.dataset_check.duplicates import DUPLICATE_KINDS, ImagePair, find_duplicates
 from efficientdet.dataset_check.quick_checks import check_class_counts
@@ -149,14 +150,17 @@ class DatasetSummary:
         return dict(zip(_QUANTILES, sides.tolist(), strict=True))
 
 
-def check_dataset(settings: Settings, strict_class_map: bool = True) -> DatasetSummary:
+def check_dataset(
+    settings: Settings, strict_class_map: bool = True, history: SplitHistory = NO_HISTORY
+) -> DatasetSummary:
     """Run every check that needs no model. Raise InputError if training would refuse the dataset.
 
     Args:
         settings: They name the dataset, and the model size that it is meant for.
         strict_class_map: As for `load_dataset`.
+        history: As for `load_dataset`.
     """
-    index = load_dataset(settings, optional=("test",), strict_class_map=strict_class_map)
+    index = load_dataset(settings, optional=("test",), strict_class_map=strict_class_map, history=history)
     initial = ModelSpec.standard(settings.model_name, index.classes, index.category_ids).with_overrides(settings)
     plan = make_plan(Fingerprint.of(index, settings.cache_dir), settings, initial)
     duplicate_problems, duplicates = find_duplicates(index)

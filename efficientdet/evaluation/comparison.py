@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from efficientdet.common.console import format_list, format_table, log, printable
+from efficientdet.config.settings import Settings
 from efficientdet.errors import InputError
 from efficientdet.evaluation import bootstrap
 from efficientdet.evaluation.evaluator import Evaluator, Predictions
@@ -60,7 +61,8 @@ def predict_all(
         assert predictions.model is not None
         if not collected:
             values: dict[str, Any] = {"class_map": {}} | predictions.values
-            evaluator = replace(evaluator, values=values, strict_class_map=False)
+            history = predictions.model.split_history(Settings(**values))
+            evaluator = replace(evaluator, values=values, strict_class_map=False, history=history)
         collected[number] = replace(predictions, model=None), predictions.model.describe()  # This frees the weights.
     return [collected[number] for number in range(len(paths))]
 
@@ -135,13 +137,23 @@ def format_comparison(comparison: Comparison) -> str:
 
 
 def _on_same_images(models: Sequence[Predictions]) -> list[Predictions]:
-    """A model's split lacks the images that cannot be read, but that of a results file has them all."""
+    """A model's split lacks the images that cannot be read, and each run may have held out other images."""
     shared = set.intersection(*(set(model.split.ids.tolist()) for model in models))
+    if not shared:
+        raise InputError(
+            "These models were validated on different images, and each may have been trained on those of another. "
+            "Give --data a dataset with a validation split of its own."
+        )
     reduced = []
     for model in models:
         keep = np.array([image_id in shared for image_id in model.split.ids.tolist()])
         if not keep.all():
-            log.info("%s", printable(f"{model.source}: {(~keep).sum():,} images that cannot be read are left out."))
+            log.info(
+                "%s",
+                printable(
+                    f"{model.source}: {(~keep).sum():,} images are left out, which another model cannot be scored on."
+                ),
+            )
         reduced.append(model.subset(keep))
     return reduced
 

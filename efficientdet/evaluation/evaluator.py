@@ -20,6 +20,7 @@ from efficientdet.data.images.levels import Levels
 from efficientdet.data.index.build import load_coco_annotations, load_dataset, log_problems
 from efficientdet.data.index.cache import ReadOptions
 from efficientdet.data.index.dataset_index import DatasetIndex, Split
+from efficientdet.data.index.history import NO_HISTORY, SplitHistory
 from efficientdet.errors import InputError
 from efficientdet.evaluation.metrics import Evaluation, evaluate
 from efficientdet.evaluation.report.advice import advise
@@ -112,6 +113,7 @@ class Evaluator:
     split: str = "val"
     output: Path | None = None  # the folder that the caller will write the files to
     strict_class_map: bool = True  # False if the class_map in `values` was written for other data
+    history: SplitHistory = NO_HISTORY  # of the model that a results file is compared with
 
     @property
     def names_ground_truth(self) -> bool:
@@ -138,6 +140,8 @@ class Evaluator:
         if not is_from_file:
             facts = predictions.model.with_training_split(facts, predictions.split)
         run = _score(predictions, facts)
+        dataset = facts.settings if self.annotations is None else None
+        run.evaluation.metrics["caveat"] = predictions.model.describe_leak(predictions.split, dataset)
         return replace(run, split_with_images=predictions.split, levels=predictions.model.spec.levels)
 
     def read_file(self, path: Path) -> Predictions:
@@ -173,8 +177,11 @@ class Evaluator:
 
         model = TrainedModel(weights, self.values, flags, tta=tta)
         values = model.dataset_values(self.values, self.names_ground_truth)
-        if index is None or values != early_values:
-            index = self._load_ground_truth(values, strict=not model.has_class_map_of(values))
+        history = model.split_history(Settings(**values)) if self.annotations is None else NO_HISTORY
+        # The history matters where images are held out, and to a run that release 0.1 began.
+        is_split_known = index is not None and not index.held_out and not history.keeps_old_rules
+        if index is None or values != early_values or not is_split_known:
+            index = replace(self, history=history)._load_ground_truth(values, strict=not model.has_class_map_of(values))
         split, classes = _only_split(index)
         if self.output is not None:
             make_folder(self.output)  # Report a bad path before the slow part.
@@ -200,7 +207,9 @@ class Evaluator:
         settings = Settings(**values)
         strict = strict and self.strict_class_map
         if self.annotations is None:
-            return load_dataset(settings, required=(self.split,), with_images=with_images, strict_class_map=strict)
+            return load_dataset(
+                settings, (self.split,), with_images=with_images, strict_class_map=strict, history=self.history
+            )
         return load_coco_annotations(
             self.annotations,
             settings.cache_dir,
@@ -214,6 +223,7 @@ class Evaluator:
 
 def _score(predictions: Predictions, facts: ModelFacts | None) -> EvaluationRun:
     evaluation = evaluate(predictions.split, predictions.classes, predictions.results, predictions.max_detections)
+    evaluation.metrics["caveat"] = ""
     evaluation.metrics["advice"] = advise(evaluation, facts)
     return EvaluationRun(evaluation, predictions, facts)
 

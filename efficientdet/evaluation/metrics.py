@@ -150,11 +150,12 @@ def format_metric(value: float | None) -> str:
 def describe_map(metrics: Metrics) -> str:
     """Return a sentence with the mAP of `metrics` and its confidence interval."""
     text = f"mAP50-95 is {format_metric(metrics['AP'])}"
+    leak = f" {metrics['caveat']}" if metrics.get("caveat") else ""
     if metrics["AP_interval"] is None:
-        return f"{text}. A confidence interval needs at least {bootstrap.MIN_IMAGES} labeled images."
+        return f"{text}.{leak} A confidence interval needs at least {bootstrap.MIN_IMAGES} labeled images."
     low, high = metrics["AP_interval"]
     caveat = bootstrap.rare_class_caveat([each["boxes"] for each in metrics["per_class"].values()])
-    return f"{text}, with a 95% interval of {low:.3f} to {high:.3f} for the choice of images.{caveat}"
+    return f"{text}, with a 95% interval of {low:.3f} to {high:.3f} for the choice of images.{leak}{caveat}"
 
 
 def _ap_interval(split: Split, matches: Matches, ap: float | None) -> list[float] | None:

@@ -1,16 +1,20 @@
 """The dataset that a checkpoint was trained on, which commands use if the user names none."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from efficientdet.config.settings import DEFAULTS, Settings, parse_settings
+from efficientdet.config.moved_sources import sources_in
+from efficientdet.config.settings import DEFAULTS, Settings, dataset_name, parse_settings
+from efficientdet.data.index.history import SplitHistory
+from efficientdet.data.index.run_splits import complete_history
 
 # The settings of a checkpoint that describe its dataset: where it is, and how it is read.
 DATASET_LOCATION = ("data", "project_name", "data_path")
 DATASET_OPTIONS = (
-    *("train_set", "val_set", "test_set"),
+    *("train_only", "train_set", "val_set", "test_set"),
     *("obj_list", "class_map", "partial_labels", "exif", "ignore_difficult"),
 )
 
@@ -41,16 +45,29 @@ def with_stored_dataset(
     keys = ("class_map",) if is_named else (*DATASET_LOCATION, *DATASET_OPTIONS)
     inherited = parse_settings({key: stored.get(key) for key in keys}, str(weights))
     if "data_path" in values and "data" in inherited:
-        sources = Settings(**inherited).data_sources
-        project_name = inherited.get("project_name") if len(sources) == 1 else None
-        moved = [_find_moved(path, values["data_path"], project_name) for path in sources]
-        inherited |= parse_settings({"data": moved})
+        inherited |= sources_in(values["data_path"], Settings(**inherited))
     return inherited | values
 
 
-def _find_moved(path: Path, data_path: Path, project_name: str | None) -> Path:
-    """Find the source `path` in `data_path`. A file such as pets/data.yaml has moved together with its folders."""
-    endings = (data_path.joinpath(*path.parts[start:]) for start in range(1, len(path.parts)))
-    if file := next(filter(os.path.isfile, endings), None):
-        return file
-    return data_path / (project_name or path.name)
+def is_same_dataset(given: Settings, stored: Mapping[str, Any]) -> bool:
+    """Return whether `given` names the dataset in the `stored` settings. A moved one is known by its name."""
+    sources = Settings(**parse_settings({"data": stored["data"]})).data_sources
+    if all(map(os.path.exists, sources)):
+        return set(map(os.path.realpath, given.data_sources)) == set(map(os.path.realpath, sources))
+    return sorted(map(dataset_name, given.data_sources)) == sorted(map(dataset_name, sources))
+
+
+def history_for_scoring(
+    history: SplitHistory, stored: Mapping[str, Any], classes: Sequence[str], dataset: Settings
+) -> SplitHistory:
+    """Return the history with which `dataset` has the validation images that a checkpoint had.
+
+    Args:
+        history: That of the checkpoint.
+        stored: The settings in it.
+        classes: Its classes.
+        dataset: The settings of this command.
+    """
+    if history.keeps_old_rules and dataset.has_dataset and not is_same_dataset(dataset, stored):
+        history = replace(complete_history(history, stored, classes, dataset), keeps_old_rules=False)
+    return replace(history, is_final=True)

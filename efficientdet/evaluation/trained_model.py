@@ -1,7 +1,6 @@
 """A checkpoint or an export that `eval`, `compare` or `check` runs, with what is known about its training."""
 
 import json
-import os
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -12,14 +11,21 @@ import numpy as np
 from efficientdet.autoconfig.fingerprint import Fingerprint
 from efficientdet.common.console import log
 from efficientdet.common.files import read_text
-from efficientdet.config.settings import DEFAULTS, OPTIONS, Settings, dataset_name, parse_settings, serialize_settings
+from efficientdet.config.settings import DEFAULTS, OPTIONS, Settings, parse_settings, serialize_settings
 from efficientdet.data.index.build import load_dataset
 from efficientdet.data.index.dataset_index import DatasetIndex, Split
+from efficientdet.data.index.history import NO_HISTORY, SplitHistory, read_history
+from efficientdet.data.index.leaks import describe_leak
 from efficientdet.errors import InputError
 from efficientdet.evaluation.eval_loop import ClassMapping, inference_on_dataset, map_classes
 from efficientdet.evaluation.metrics import Evaluation, evaluate
 from efficientdet.evaluation.report.facts import ModelFacts, RunFacts
-from efficientdet.evaluation.stored_dataset import DATASET_OPTIONS, with_stored_dataset
+from efficientdet.evaluation.stored_dataset import (
+    DATASET_OPTIONS,
+    history_for_scoring,
+    is_same_dataset,
+    with_stored_dataset,
+)
 from efficientdet.inference.export_backends import ExportBackend
 from efficientdet.inference.export_metadata import TRAINING_KEYS
 from efficientdet.inference.model_loader import ModelLoader
@@ -113,6 +119,33 @@ class TrainedModel:
         described |= serialize_settings(self.spec.to_settings())
         return {key: value for key, value in described.items() if key not in _INCIDENTAL_SETTINGS}
 
+    def split_history(self, dataset: Settings) -> SplitHistory:
+        """Return the history with which a hold-out of `dataset` has the images that the model was validated on."""
+        checkpoint = self._origin[1]
+        if checkpoint is None:
+            stored = self._train_values.get("splits")
+            return NO_HISTORY if stored is None else replace(read_history(stored, self.path), is_final=True)
+        return history_for_scoring(checkpoint.splits, checkpoint.settings, checkpoint.spec.classes, dataset)
+
+    def describe_leak(self, split: Split, dataset: Settings | None) -> str:
+        """Return why the model's score on `split` is too high, or "". `dataset` holds it, if that is known."""
+        checkpoint = self._origin[1]
+        history = checkpoint.splits if checkpoint else NO_HISTORY
+        if dataset is None:
+            return describe_leak(split, None, history)
+        if checkpoint is not None:  # An export that stands alone is probably scored on its own dataset.
+            is_own = bool(checkpoint.settings.get("data")) and is_same_dataset(dataset, checkpoint.settings)
+            if not (is_own or np.any(history.find_images(split))):
+                return ""
+        try:
+            train = self._load_training_split(dataset).splits["train"]
+        except InputError as error:
+            log.debug("The scored images cannot be compared with the training images. %s", error)
+            return describe_leak(split, None, history)
+        if len(history.trained):
+            train = train.subset(history.find_images(train)[0])
+        return describe_leak(split, train if len(train) else None, history)
+
     def collect_facts(self, settings: Settings, annotations: Path | None) -> ModelFacts:
         """Gather what the advice needs to know about an evaluation on the dataset of `settings` or on `annotations`."""
         spec = self.spec
@@ -124,10 +157,10 @@ class TrainedModel:
         if checkpoint is None or not checkpoint.settings.get("data"):
             return facts
         stored = Settings(**parse_settings({key: checkpoint.settings.get(key) for key in OPTIONS}, str(path)))
-        is_own_dataset = annotations is None and _is_same_dataset(settings, stored)
+        is_own_dataset = annotations is None and is_same_dataset(settings, checkpoint.settings)
         if is_export:  # Its score is compared with the run's, which only the same ground truth allows.
             is_own_dataset &= all(getattr(settings, key) == getattr(stored, key) for key in _GROUND_TRUTH_OPTIONS)
-        folder, history = _read_history(path, checkpoint)
+        folder, history = _read_validations(path, checkpoint)
         return replace(facts, run=RunFacts(path, checkpoint.step, stored, folder, history, is_own_dataset))
 
     def with_training_split(self, facts: ModelFacts, split: Split) -> ModelFacts:
@@ -136,7 +169,7 @@ class TrainedModel:
         if run is None or not run.is_own_dataset or facts.is_export:
             return facts
         try:
-            index = load_dataset(facts.settings, required=("train",), strict_class_map=False)
+            index = self._load_training_split(facts.settings)
             run = replace(run, fingerprint=Fingerprint.of(index, facts.settings.cache_dir))
             if split.name != "train":
                 run = replace(run, train_sample=self._score_train_sample(index, len(split)))
@@ -171,6 +204,9 @@ class TrainedModel:
                 return path, checkpoint
         return self.path, None
 
+    def _load_training_split(self, dataset: Settings) -> DatasetIndex:
+        return load_dataset(dataset, ("train",), strict_class_map=False, history=self.split_history(dataset))
+
     def _score_train_sample(self, index: DatasetIndex, num_val_images: int) -> Evaluation | None:
         train = index.splits["train"]
         size = np.clip(num_val_images, *TRAIN_SAMPLE)
@@ -182,7 +218,7 @@ class TrainedModel:
         return None if sample_scores.metrics["AP"] is None else sample_scores
 
 
-def _read_history(path: Path, checkpoint: Checkpoint) -> tuple[Path | None, list[dict[str, Any]]]:
+def _read_validations(path: Path, checkpoint: Checkpoint) -> tuple[Path | None, list[dict[str, Any]]]:
     """The folder and the validations of the checkpoint's run, if it is still in that folder."""
     file = path.with_name(_HISTORY)
     if path.name not in (BEST, LAST) or not file.is_file():
@@ -195,9 +231,3 @@ def _read_history(path: Path, checkpoint: Checkpoint) -> tuple[Path | None, list
         return None, []
     belongs = checkpoint.training is not None or any(line["step"] == checkpoint.step for line in history)
     return (path.parent, history) if belongs else (None, [])
-
-
-def _is_same_dataset(given: Settings, stored: Settings) -> bool:
-    """A dataset that has moved is known only by its name."""
-    identify = os.path.realpath if all(map(os.path.exists, stored.data_sources)) else dataset_name
-    return {*map(identify, given.data_sources)} == {*map(identify, stored.data_sources)}

@@ -16,7 +16,7 @@ from efficientdet.data.transforms import Resizer
 from efficientdet.errors import InputError
 from efficientdet.evaluation.eval_loop import ClassMapping, inference_on_dataset, map_classes
 from efficientdet.evaluation.metrics import evaluate
-from efficientdet.evaluation.stored_dataset import names_dataset, with_stored_dataset
+from efficientdet.evaluation.stored_dataset import history_for_scoring, names_dataset, with_stored_dataset
 from efficientdet.inference.backends import Backend
 from efficientdet.inference.latency import measure_latency
 from efficientdet.inference.pipeline import Pipeline
@@ -80,7 +80,8 @@ def load_export_dataset(
     had_obj_list = bool(checkpoint.settings.get("obj_list"))
     try:
         # The checkpoint's class_map may name classes that other data lacks.
-        index = load_dataset(settings, strict_class_map="class_map" in values)
+        history = history_for_scoring(checkpoint.splits, checkpoint.settings, checkpoint.spec.classes, settings)
+        index = load_dataset(settings, strict_class_map="class_map" in values, history=history)
         mapping = map_classes(checkpoint.spec, index.splits["val"], index.classes, had_obj_list)
     except InputError as error:
         if values.keys() & {"data", "data_path"}:

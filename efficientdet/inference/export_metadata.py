@@ -12,8 +12,8 @@ from efficientdet.model.spec import STORED_KEYS, ModelSpec
 
 EXPORT_VERSION = 2  # 2 added dark_level, agnostic_nms, tile, graph_nms, precision and TFLite
 AGNOSTIC_IOU_TENSOR = "agnostic_iou_threshold"  # the constant in an ONNX graph that its class-agnostic NMS reads
-# The settings of training that say how a dataset's classes become the model's. Exports of release 0.1.0 lack them.
-TRAINING_KEYS = ("class_map", "obj_list")
+# How a dataset's classes become the model's, and which images were held out. Exports of release 0.1.0 lack these.
+TRAINING_KEYS = ("class_map", "obj_list", "splits")
 METADATA_FILE = "efficientdet.json"  # inside a .pt2 or a .tflite file
 
 

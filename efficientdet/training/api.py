@@ -24,6 +24,7 @@ from efficientdet.training.hardware import default_batch_size, num_processes, re
 from efficientdet.training.logger import log_summary
 from efficientdet.training.parallel.distributed import World, current_world, launched_world, log_on_main_only
 from efficientdet.training.parallel.spawn import launch
+from efficientdet.training.run.recovery import discard_refused_copy
 from efficientdet.training.run.resume import (
     ResumePlan,
     dataset_fingerprints,
@@ -31,6 +32,7 @@ from efficientdet.training.run.resume import (
     prepare_start,
     state_if_finished,
 )
+from efficientdet.training.run.run_dataset import find_history
 from efficientdet.training.run.run_folder import Run
 from efficientdet.training.trainer import Callback, Trainer
 from efficientdet.weights.checkpoint import Checkpoint, save_checkpoint
@@ -71,9 +73,11 @@ def run_training(request: TrainRequest, callbacks: Sequence[Callback] = ()) -> R
         plan = plan_resume(request, stack)
         if (count := num_processes(plan.settings)) == 1:
             return _main_worker(request, plan, World(), stack, callbacks)
-    if plan.is_copy:  # The copy exists now, so the workers resume it.
-        request = replace(request, values=request.values | {"resume": plan.folder})
-    return launch(count, plan.settings.device_name, partial(_distributed_worker, request), callbacks=callbacks)
+    with ExitStack() as stack:
+        if plan.folder and plan.copied_from:  # The copy exists now, so the workers resume it.
+            request = replace(request, values=request.values | {"resume": plan.folder})
+            stack.enter_context(discard_refused_copy(plan.copied_from, plan.folder))
+        return launch(count, plan.settings.device_name, partial(_distributed_worker, request), callbacks=callbacks)
 
 
 def _distributed_worker(request: TrainRequest, world: World, callbacks: Sequence[Callback] = ()) -> Run:
@@ -91,8 +95,9 @@ def _main_worker(
     if plan.folder and (state := state_if_finished(plan)):
         return log_summary(0, plan.folder, None, state, plan.settings.es_patience)
     plan = _with_batch_size(plan, world)
-    index = load_dataset(plan.settings)
-    start = world.broadcast_from_main(lambda: prepare_start(plan, index))
+    history = world.broadcast_from_main(lambda: find_history(plan.settings, plan.checkpoint))
+    index = load_dataset(plan.settings, history=history)
+    start = world.broadcast_from_main(lambda: prepare_start(plan, index, history))
     if not all(same := world.all_gather(dataset_fingerprints(index) == start.fingerprints)):
         raise InputError(
             f"Rank {same.index(False)} has a different dataset than rank 0. Give each machine the same copy."

@@ -233,7 +233,8 @@ def log_summary(stop_reason: int, folder: Path, events_folder: Path | None, stat
     else:
         if events_folder and state.out_of_patience(patience):
             log.info("Stopped early: mAP has not improved in %s.", format_count(patience, "validation"))
-        log.info("Best mAP50-95 %.3f, at epoch %s. Best weights: %s", state.best_ap, state.best_epoch, folder / BEST)
+        best = f"Best mAP50-95 {state.best_ap:.3f}, at epoch {state.best_epoch}."
+        log.info("%s Best weights: %s", f"{best} {state.score_caveat}".strip(), folder / BEST)
         if events_folder:
             log.info("Curves and images: %s", tensorboard_command(events_folder))
         log.info("Next: %s", format_command("eval", weights=folder / BEST, output=folder / "eval"))

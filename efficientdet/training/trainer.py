@@ -12,13 +12,15 @@ import torch
 from torch import Tensor
 
 from efficientdet.common import device as devices
-from efficientdet.common.console import Progress
+from efficientdet.common.console import Progress, log
 from efficientdet.common.process import STOP_SIGNALS, GracefulStop
 from efficientdet.config.recipes import CLOSE_MOSAIC_AT
 from efficientdet.config.resolved_settings import ResolvedSettings
 from efficientdet.data.collate import Batch, dummy_batch
 from efficientdet.data.dataloader import BatchLoader, BatchRequest
+from efficientdet.data.index.build import list_test_images
 from efficientdet.data.index.dataset_index import DatasetIndex
+from efficientdet.data.index.run_splits import list_splits
 from efficientdet.data.sampler import BatchSampler
 from efficientdet.data.tiled_dataset import build_train_set
 from efficientdet.data.transforms import Normalizer, Resizer, build_augmenter
@@ -46,6 +48,7 @@ from efficientdet.training.run.run_folder import Run, create_run_folder
 from efficientdet.training.run.train_state import RunningMetrics, StepResult
 from efficientdet.training.schedule import EpochSchedule, TimeSchedule
 from efficientdet.training.validator import Validator
+from efficientdet.weights.checkpoint import Checkpoint
 
 Callback = Callable[[dict[str, Any]], object]
 MicroBatch = tuple[Shard, Batch]  # this rank's part of one forward and backward pass
@@ -131,9 +134,12 @@ class Trainer:
         self.folder = plan.folder or world.broadcast_from_main(lambda: create_run_folder(plan.settings, stack))
         self.diagnostics = Diagnostics(settings, self.state, self.train_set, world.size, self.folder)
         if world.is_main:
-            self.checkpointer = Checkpointer(self.folder, plan, start, len(self.train_set))
+            file_names = list_splits(index) | {"test": list_test_images(plan.settings)}
+            self.checkpointer = Checkpointer(self.folder, plan, start, len(self.train_set), file_names)
             writer = TensorBoardWriter(self.checkpointer.events_folder, plan.saved.get("board"))
             self.writer = stack.enter_context(closing(writer))
+        if start.old_best is not None:
+            self._rescore_best(start.old_best)
 
     def train(self) -> Run:
         """Train until the last epoch, the end of the time budget, early stopping or `max_time`, and return the run.
@@ -248,6 +254,16 @@ class Trainer:
             "ignore_rules": asdict(self.model.criterion.ignore_rules),
             "board": self.writer.state_dict() if self.writer else None,
         }
+
+    def _rescore_best(self, best: Checkpoint) -> None:
+        """Score `best` on validation data that has changed, so that only better weights replace it."""
+        network = replace(best, spec=self.network.spec).network().to(self.settings.device)
+        validation = self.validator.validate(network.eval(), lambda: False)
+        assert validation is not None
+        self.state.best_ap = self.state.ap_to_beat = logger.metrics_line(self.state, validation)["AP"]
+        log.info("The best weights, of epoch %s, now score mAP50-95 %.3f.", self.state.best_epoch, self.state.best_ap)
+        if self.checkpointer:
+            self.checkpointer.rewrite_best(best, validation.scores.threshold)
 
     def _apply_schedule_values(self) -> None:
         self.ema.decay = self.schedule.values.ema_decay

@@ -26,7 +26,6 @@ from efficientdet.config.settings import (
     with_model_name,
 )
 from efficientdet.data.images.image_cache import MAX_DISK_FRACTION
-from efficientdet.data.index.build import load_dataset
 from efficientdet.data.index.dataset_index import DatasetIndex
 from efficientdet.data.tiled_dataset import build_train_set
 from efficientdet.data.transforms import Resizer, build_augmenter
@@ -36,6 +35,7 @@ from efficientdet.inference.crop_cache import CropCache
 from efficientdet.model.spec import ModelSpec
 from efficientdet.training.hardware import default_batch_size
 from efficientdet.training.run.resume import PER_COMMAND_SETTINGS, ResumePlan, RunStart, prepare_start
+from efficientdet.training.run.run_dataset import load_for_new_run
 from efficientdet.training.run.run_folder import contains_run, lock_folder, new_run_folder
 from efficientdet.tuning import report
 from efficientdet.tuning.ray_cluster import join_cluster, private_ray
@@ -68,7 +68,7 @@ _DEVICE_KEYS = {"device", "devices", "num_gpus"}
 _INITIAL_WEIGHTS_KEYS = {"pretrained", "backbone", "recipe", *SIZE_KEYS}
 _CHANGEABLE_ON_RESUME = {
     *(key for key, option in OPTIONS.items() if option.group in ("Hardware", "Run") and key != "search"),
-    *("data", "data_path", "project_name", "num_workers", "cache", "cache_dir"),
+    *("data", "train_only", "data_path", "project_name", "num_workers", "cache", "cache_dir"),
 }
 
 
@@ -182,7 +182,7 @@ def _create_search(
     if settings.output is not None:
         _check_folder_is_unused(settings.output)
     # Preparing the first trial here builds the dataset index and downloads the weights once, for all trials.
-    index = load_dataset(settings)
+    index = load_for_new_run(settings)
     start = prepare_start(ResumePlan(settings, {}, {}), index)
     log_quick_checks(index)
     space = _build_space(settings, start, request)
@@ -259,7 +259,7 @@ def _resume_search(state: SearchState, requested: Mapping[str, Any], request: Tr
     # The device settings depend on each other, so giving one of them replaces all three.
     kept = without_keys(state.asked, _DEVICE_KEYS if requested.keys() & _DEVICE_KEYS else ())
     state.asked = kept | {key: value for key, value in requested.items() if key in _CHANGEABLE_ON_RESUME}
-    index = load_dataset(Settings(**parse_settings(state.settings, str(state.folder / STATE_FILE))))
+    index = load_for_new_run(Settings(**parse_settings(state.settings, str(state.folder / STATE_FILE))))
     if any(index.splits[name].fingerprint() != fingerprint for name, fingerprint in state.fingerprints.items()):
         raise InputError(
             f"{format_value(state.asked['data'])} has changed since the search in {state.folder} began, so its "

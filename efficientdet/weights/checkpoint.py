@@ -1,6 +1,5 @@
 """Saving and loading checkpoints. Our format is a dict that `torch.load(weights_only=True)` can open."""
 
-import zlib
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, BinaryIO, cast
@@ -12,7 +11,7 @@ from efficientdet.common.console import log
 from efficientdet.common.files import atomic_write
 from efficientdet.config.settings import DEFAULTS, Settings
 from efficientdet.data.index.build import load_dataset
-from efficientdet.data.index.history import NO_HISTORY, SplitHistory
+from efficientdet.data.index.history import NO_HISTORY, SplitHistory, read_history
 from efficientdet.errors import InputError
 from efficientdet.model.efficientdet import EfficientDet
 from efficientdet.model.spec import ModelSpec
@@ -133,10 +132,7 @@ def _parse_splits(path: Path, contents: dict[str, Any]) -> SplitHistory:
     if "splits" not in contents:  # Release 0.1 wrote it.
         was_trained = bool(contents["settings"].get("data"))
         return SplitHistory(keeps_old_rules=True, saved_at=path.stat().st_mtime) if was_trained else NO_HISTORY
-    try:
-        return SplitHistory.from_dict(contents["splits"])
-    except (KeyError, TypeError, ValueError, zlib.error) as error:
-        raise damaged_error(path, "it has no usable 'splits'") from error
+    return read_history(contents["splits"], path)
 
 
 def _complete_third_party(path: Path, converted: ThirdPartyCheckpoint, settings: Settings) -> Checkpoint:

@@ -38,8 +38,11 @@ def find_groups(split: Split) -> Groups:
     """Group the images of `split` by their names, and by their pixels if it has thumbnails."""
     names = [split.file_name(index) for index in range(len(split))]
     order, sequences = find_sequences(names)
-    copy_links = list(_link_copies(find_originals(names)))
+    originals = find_originals(names)
+    copy_links = list(_link_copies(originals))
     frame_links = list(_link_named_sequences(order, sequences))
+    if not copy_links:  # The slices of a single image are divided as the frames of a single video are.
+        frame_links += _link_equal((index, originals[index]) for index in order)
     similar: list[tuple[int, int, float]] = []
     continuity = np.ones(len(split), np.float32)
     if split.thumbnails is not None and split.file_hashes is not None:

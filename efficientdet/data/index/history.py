@@ -3,7 +3,8 @@
 import base64
 import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ import numpy as np
 from efficientdet.data.index.dataset_index import DatasetIndex, Split
 from efficientdet.data.index.image_names import original_stem
 from efficientdet.data.index.similarity import perceptual_hashes
+from efficientdet.errors import InputError
 
 # An image is known by its bytes, wherever it is. After a tool has re-encoded it, it is known by its name and its look.
 _IMAGE_KEY = np.dtype([("file", "<u8"), ("name", "<u4"), ("look", "<u8")])
@@ -32,13 +34,6 @@ class SplitHistory:
     saved_at: float | None = None  # set if that release wrote the checkpoint, so that only its rule is known
     is_final: bool = False  # The model is only scored, so images that are new to a source do not join its hold-out.
 
-    @classmethod
-    def from_dict(cls, stored: Mapping[str, Any]) -> "SplitHistory":
-        """Rebuild the history from `stored`, the result of `to_dict`."""
-        trained, validated = (_decode(stored[key], _IMAGE_KEY) for key in ("trained", "validated"))
-        held_out = {fingerprint: _decode(mask, np.dtype(bool)) for fingerprint, mask in stored["held_out"]}
-        return cls(trained, validated, held_out, bool(stored["keeps_old_rules"]), stored["saved_at"])
-
     def to_dict(self) -> dict[str, Any]:
         """Return the history as plain values, for a checkpoint."""
         return {
@@ -48,6 +43,12 @@ class SplitHistory:
             "keeps_old_rules": self.keeps_old_rules,
             "saved_at": self.saved_at,
         }
+
+    def for_export(self) -> dict[str, Any] | None:
+        """Return the part of `to_dict` that tells which images were held out, or None if none were."""
+        if not self.held_out and self.saved_at is None:
+            return None
+        return replace(self, trained=_NO_IMAGES).to_dict()
 
     def after_training_on(self, index: DatasetIndex) -> "SplitHistory":
         """Return the history of a model that has this one, and is then trained on `index`."""
@@ -70,6 +71,17 @@ class SplitHistory:
 NO_HISTORY = SplitHistory()
 
 
+def read_history(stored: Any, file: Path) -> SplitHistory:
+    """Rebuild a history from `stored`, the result of `SplitHistory.to_dict` in the checkpoint or export `file`."""
+    try:
+        trained, validated = (_decode(stored[key], _IMAGE_KEY) for key in ("trained", "validated"))
+        held_out = {fingerprint: _decode(mask, np.dtype(bool)) for fingerprint, mask in stored["held_out"]}
+        saved_at = None if stored["saved_at"] is None else float(stored["saved_at"])
+        return SplitHistory(trained, validated, held_out, bool(stored["keeps_old_rules"]), saved_at)
+    except (LookupError, TypeError, ValueError, zlib.error) as error:
+        raise InputError(f"{file}: the file is damaged, because it has no usable 'splits'. Restore it.") from error
+
+
 def _image_keys(split: Split) -> np.ndarray:
     assert split.thumbnails is not None
     keys = np.empty(len(split), _IMAGE_KEY)
@@ -81,8 +93,7 @@ def _image_keys(split: Split) -> np.ndarray:
 
 
 def _distinct(parts: Sequence[np.ndarray]) -> np.ndarray:
-    keys = np.concatenate(parts)
-    return keys[np.unique(keys["file"], return_index=True)[1]]
+    return np.unique(np.concatenate(parts))
 
 
 def _is_reencoded(keys: np.ndarray, known: np.ndarray) -> np.ndarray:

@@ -20,29 +20,34 @@ _SAME_PIXELS = 0.98  # This similarity is a copy even among the images of a fixe
 _CONSEQUENCE = "so expect less on new images."
 
 
-def find_exact_copies(split: Split, others: Sequence[Split], cache: Path) -> np.ndarray:
-    """Return the (N,) bool mask of the images of `split` whose pixels equal those of an image in `others`.
+def find_exact_copies(split: Split, others: Sequence[Split], cache: Path) -> dict[int, str]:
+    """Return the indices of the images of `split` whose pixels equal those of an image in `others`, each with its name.
 
-    The result is kept in the index `cache`, because images with equal thumbnails but other bytes are decoded.
+    Images with equal thumbnails but other bytes are decoded, so that result is kept in the index `cache`.
     """
-    assert split.file_hashes is not None
-    own_hashes = split.file_hashes
-    other_hashes = np.concatenate([own_hashes[:0], *(each.file_hashes for each in others)])
-    is_copy = np.isin(own_hashes, other_hashes)
-    looks = {index: _look(split, index) for index in np.flatnonzero(~is_copy).tolist()} if others else {}
-    own_looks = set(looks.values())
-    alike = [(each, index) for each in others for index in range(len(each)) if _look(each, index) in own_looks]
-    if not alike:
-        return is_copy
+    images = [(each, index) for each in others for index in range(len(each))]
+    if not images:
+        return {}
+    own_hashes, other_hashes = _file_hashes([split]), _file_hashes(others)
+    position_of_file = {file_hash: position for position, file_hash in enumerate(other_hashes.tolist())}
+    positions = np.array([position_of_file.get(file_hash, -1) for file_hash in own_hashes.tolist()])
+    other_looks = [_look(*image) for image in images]
+    own_looks = {index: _look(split, index) for index in np.flatnonzero(positions < 0).tolist()}
+    shared = set(other_looks).intersection(own_looks.values())
 
     def compare_pixels() -> StoreContents:
-        other_looks = {_look(*image) for image in alike}
-        pixels = {_hash_pixels(*image) for image in alike}
-        for index, look in looks.items():
-            is_copy[index] = look in other_looks and _hash_pixels(split, index) in pixels
-        return {"is_copy": is_copy}, None
+        position_of_pixels = {
+            _hash_pixels(*images[position]): position for position, look in enumerate(other_looks) if look in shared
+        }
+        for index, look in own_looks.items():
+            if look in shared:
+                positions[index] = position_of_pixels.get(_hash_pixels(split, index), -1)
+        return {"positions": positions}, None
 
-    return load_or_create(cache, digest(code_fingerprint(), own_hashes, other_hashes), compare_pixels).arrays["is_copy"]
+    if shared:
+        key = digest(code_fingerprint(), own_hashes, other_hashes)
+        positions = load_or_create(cache, key, compare_pixels).arrays["positions"]
+    return {index: Split.file_name(*images[positions[index]]) for index in np.flatnonzero(positions >= 0).tolist()}
 
 
 def find_near_copies(scored: Split, train: Split) -> np.ndarray:
@@ -91,6 +96,10 @@ def describe_leak(scored: Split, train: Split | None, history: SplitHistory | No
     if is_near.mean() < _MANY or is_near.sum() < 2:
         return ""
     return f"{is_near.mean():.0%} of the scored images have near-copies in training, {_CONSEQUENCE}"
+
+
+def _file_hashes(splits: Sequence[Split]) -> np.ndarray:
+    return np.concatenate([np.asarray(each.file_hashes) for each in splits])
 
 
 def _look(split: Split, index: int) -> int:

@@ -39,7 +39,7 @@ class DataSource:
     def __init__(self, path: Path, settings: Settings, keeps_old_rules: bool = False) -> None:
         self.path = path
         self.problems = ProblemList(str(path))
-        self.is_train_only = False
+        self.is_train_only = os.path.realpath(path) in map(os.path.realpath, settings.train_only_sources)
         self.held_out: dict[str, np.ndarray] = {}  # as in DatasetIndex
         if path.suffix.lower() == ".zip" and os.path.isfile(path):  # noqa: PTH113  (Path.is_file raises on a long name)
             path = unpack_zip(path, cache_folder(settings.cache_dir, "archives"), self.problems)

@@ -139,22 +139,25 @@ def _find_predicted(source: DataSource, indexed: IndexedSplit) -> np.ndarray:
 def _leave_out_copies(sources: Sequence[DataSource], per_source: Sequence[Splits]) -> None:
     """Remove the exact copies of validation images from training, unless two splits are the same on purpose."""
     copies = {}
+    kept = {}
     for number, splits in enumerate(per_source):
         if "train" in splits:
             train, cache = splits["train"].split, sources[number].cache
             others = [each["val"].split for each in per_source if "val" in each and each is not splits]
-            in_own = find_exact_copies(train, [splits["val"].split] if "val" in splits else [], cache)
             copies[number] = find_exact_copies(train, others, cache)
-            if in_own.mean() < SAME_SPLIT_SHARE:
-                copies[number] = copies[number] | in_own
-    if not any(per_source[number]["train"].split.boxes_per_image()[~mask].any() for number, mask in copies.items()):
+            in_own = find_exact_copies(train, [splits["val"].split] if "val" in splits else [], cache)
+            if len(in_own) < SAME_SPLIT_SHARE * len(train):
+                copies[number] |= in_own
+            kept[number] = _subset(splits["train"], ~np.isin(np.arange(len(train)), list(copies[number])))
+    if not any(each.split.class_counts().any() for each in kept.values()):
         return  # Nothing would be left to learn from.
-    for number, is_copy in copies.items():
-        full = per_source[number].pop("train")
+    for number, remaining in kept.items():
+        full = per_source[number].pop("train").split
+        records = (f"{name} and {full.file_name(index)}" for index, name in copies[number].items())
         message = "exact copies of validation images are left out of training"
-        sources[number].problems.add("left_out_copy", message, _file_names(full.split, is_copy), severity="note")
-        if not is_copy.all():
-            per_source[number]["train"] = _subset(full, ~is_copy)
+        sources[number].problems.add("left_out_copy", message, records, severity="note")
+        if len(remaining.split):
+            per_source[number]["train"] = remaining
 
 
 def _stand_in_for_validation(

@@ -1,4 +1,4 @@
-"""Writing a run folder's best.pth, last.pth, config.yaml and metrics.jsonl."""
+"""Writing a run folder's best.pth, last.pth, config.yaml, splits.json and metrics.jsonl."""
 
 import json
 from collections.abc import Callable
@@ -12,7 +12,8 @@ from efficientdet.common.files import FileInUseError, keep_old_version, replace_
 from efficientdet.config.command_line import format_command
 from efficientdet.config.project import write_project
 from efficientdet.config.settings import serialize_settings
-from efficientdet.errors import TrainingError
+from efficientdet.data.index.run_splits import write_splits
+from efficientdet.errors import InputError, TrainingError
 from efficientdet.model.efficientdet import EfficientDet
 from efficientdet.training.run.resume import PER_COMMAND_SETTINGS, ResumePlan, RunStart
 from efficientdet.training.run.run_folder import (
@@ -26,7 +27,7 @@ from efficientdet.training.run.run_folder import (
     explain_write_errors,
     new_run_folder,
 )
-from efficientdet.weights.checkpoint import Checkpoint, save_checkpoint
+from efficientdet.weights.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
 from efficientdet.weights.paths import BEST, LAST
 
 
@@ -38,16 +39,20 @@ class Checkpointer:
         plan: The run that is created or resumed.
         start: Its settings and its state.
         num_images: The number of training images.
+        file_names: The images of each split, for splits.json.
     """
 
-    def __init__(self, folder: Path, plan: ResumePlan, start: RunStart, num_images: int) -> None:
+    def __init__(
+        self, folder: Path, plan: ResumePlan, start: RunStart, num_images: int, file_names: dict[str, list[str]]
+    ) -> None:
         self._folder = TrackedFolder(folder)
         self._was_deleted = False
         self._last_save: tuple[int, int] | None = None  # identifies the last.pth that this run wrote
         self._state = start.state
+        self._splits = start.splits
         self._config = _persistent(vars(start.settings) | {"data": plan.settings.resolved_data})
         # A run keeps its first name, and so its TensorBoard folder under --log_path, when its folder is renamed.
-        name = plan.saved["name"] if plan.saved and not plan.is_copy else folder.resolve().name
+        name = plan.saved["name"] if plan.saved and not plan.copied_from else folder.resolve().name
         self.events_folder = events_folder(folder, plan.settings, name)
         self._metadata: dict[str, Any] = {  # what resume.py compares a later command with
             "origin": start.origin,
@@ -58,7 +63,10 @@ class Checkpointer:
             "in_file": plan.project_values,
         }
         self._write(lambda: write_project(self.folder / CONFIG, self._config))
+        self._write(lambda: write_splits(self.folder, file_names))
         self._write(self._write_metrics)
+        if plan.checkpoint and plan.checkpoint.settings.get("data") != self._config["data"] and not start.old_best:
+            self._point_best_to_dataset()
 
     @property
     def folder(self) -> Path:
@@ -73,7 +81,7 @@ class Checkpointer:
         """
         epochs_done = self._state.epochs_done(self._metadata["images"])
         training = self._metadata | trainer_state | {"epochs_done": epochs_done}
-        self._write(lambda: self._save(LAST, ema_network, training))
+        self._write(lambda: self._save(LAST, self._checkpoint(ema_network, training)))
         self._last_save = _size_and_time(self.folder / LAST)
         self._write(self._install_pending_best)
         if self._was_deleted:
@@ -86,8 +94,24 @@ class Checkpointer:
     def save_validation(self, ema_network: EfficientDet, is_best: bool) -> None:
         """Update metrics.jsonl. If `is_best`, also write the weights of `ema_network` to best.pth."""
         if is_best:
-            self._write(lambda: self._save(BEST, ema_network, None))
+            self._write(lambda: self._save(BEST, self._checkpoint(ema_network, None)))
         self._write(self._write_metrics)
+
+    def rewrite_best(self, best: Checkpoint, score_threshold: float | None) -> None:
+        """Write `best` to best.pth again, with the run's new dataset and `score_threshold`."""
+        spec = replace(best.spec, score_threshold=score_threshold)
+        self._write(lambda: self._save(BEST, replace(best, spec=spec, settings=self._config, splits=self._splits)))
+
+    def _point_best_to_dataset(self) -> None:
+        """`eval` finds the dataset through best.pth, which may not be written again after the dataset has moved."""
+        if self._state.best_epoch is None:
+            return
+        try:
+            best = load_checkpoint(self.folder / BEST)
+        except InputError as error:
+            log.warning("%s", error)
+            return
+        self.rewrite_best(best, best.spec.score_threshold)
 
     def _write(self, write: Callable[[], None]) -> None:
         with explain_write_errors(self.folder):
@@ -114,9 +138,11 @@ class Checkpointer:
             write_project(path / CONFIG, self._config)
             self._write_metrics()
 
-    def _save(self, name: str, network: EfficientDet, training: dict[str, Any] | None) -> None:
+    def _checkpoint(self, network: EfficientDet, training: dict[str, Any] | None) -> Checkpoint:
         spec = replace(network.spec, score_threshold=self._state.score_threshold)
-        checkpoint = Checkpoint(spec, network.state_dict(), self._state.step, self._config, training)
+        return Checkpoint(spec, network.state_dict(), self._state.step, self._config, training, self._splits)
+
+    def _save(self, name: str, checkpoint: Checkpoint) -> None:
         pending = self.folder / PENDING[name]
         try:
             with keep_old_version(self.folder / name, self.folder / PREVIOUS[name]):

@@ -1,13 +1,16 @@
 """Choosing the files that a run resumes from. They are not last.pth and best.pth after a failed or damaged save."""
 
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from efficientdet.common.console import log
 from efficientdet.common.files import advice_for_write_error, atomic_write, replace_file
+from efficientdet.data.index.run_splits import SPLITS
 from efficientdet.errors import InputError
-from efficientdet.training.run.run_folder import CONFIG, EVENTS, METRICS, PENDING, PREVIOUS
+from efficientdet.training.run.run_folder import CONFIG, EVENTS, LOCK, METRICS, PENDING, PREVIOUS
 from efficientdet.weights.checkpoint import Checkpoint, load_checkpoint
 from efficientdet.weights.paths import BEST, LAST, open_weights
 from efficientdet.weights.safe_load import safe_load
@@ -44,7 +47,7 @@ class SavedRun:
     def copy_to(self, folder: Path) -> None:
         """Copy the run to `folder`. last.pth is copied last, because its presence makes the folder a run."""
         source = self.last.parent
-        files = {CONFIG: source / CONFIG, METRICS: source / METRICS, BEST: self.best, LAST: self.last}
+        files = {name: source / name for name in (CONFIG, METRICS, SPLITS)} | {BEST: self.best, LAST: self.last}
         try:
             if (source / EVENTS).is_dir():
                 shutil.copytree(source / EVENTS, folder / EVENTS, dirs_exist_ok=True)
@@ -53,6 +56,33 @@ class SavedRun:
                     _copy_file(file, folder / name)
         except OSError as error:
             raise InputError(f"{source} cannot be copied to {folder} ({error}).") from error
+
+
+@contextmanager
+def discard_refused_copy(source: Path, folder: Path) -> Iterator[None]:
+    """Remove the copy of the run `source` from `folder` if the command is refused, so that it blocks no later one."""
+    try:
+        yield
+    except InputError:
+        if not (folder / PREVIOUS[LAST]).exists():  # Otherwise the copy has been trained further.
+            events = sorted((source / EVENTS).rglob("*"), reverse=True)
+            names = [
+                LAST,
+                BEST,
+                CONFIG,
+                METRICS,
+                SPLITS,
+                *(str(each.relative_to(source)) for each in events),
+                EVENTS,
+                LOCK,
+            ]
+            for path in (*(folder / name for name in names), folder):
+                with suppress(OSError):  # It was not copied, or it is a folder that has other files too.
+                    if path.is_dir():
+                        path.rmdir()
+                    else:
+                        path.unlink()
+        raise
 
 
 def load_saved_run(file: Path) -> SavedRun:

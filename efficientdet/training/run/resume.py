@@ -12,6 +12,7 @@ import torch
 from efficientdet.autoconfig.fingerprint import Fingerprint
 from efficientdet.autoconfig.planner import follow_plan, with_planned_flip
 from efficientdet.common.console import log
+from efficientdet.config.moved_sources import sources_in, sources_in_stored_order
 from efficientdet.config.parsers import AUTO, format_duration
 from efficientdet.config.project import TrainRequest
 from efficientdet.config.recipes import RECIPES, Origin, apply_recipe
@@ -25,15 +26,17 @@ from efficientdet.config.settings import (
     with_model_name,
 )
 from efficientdet.data.index.dataset_index import DatasetIndex
+from efficientdet.data.index.history import NO_HISTORY, SplitHistory
+from efficientdet.data.index.leaks import describe_leak
 from efficientdet.data.tiled_dataset import epoch_size
 from efficientdet.errors import InputError
 from efficientdet.model.efficientdet import EfficientDet
 from efficientdet.model.spec import ModelSpec
 from efficientdet.training.logger import IMAGENET_FALLBACK
-from efficientdet.training.run.recovery import load_saved_run
+from efficientdet.training.run.recovery import discard_refused_copy, load_saved_run
 from efficientdet.training.run.run_folder import check_no_run_in, find_checkpoint, lock_folder
 from efficientdet.training.run.train_state import BudgetState, TrainState
-from efficientdet.weights.checkpoint import Checkpoint
+from efficientdet.weights.checkpoint import Checkpoint, load_checkpoint
 from efficientdet.weights.convert.yaed import newest_yaed_checkpoint, parse_epoch_and_step
 from efficientdet.weights.paths import BEST, LAST
 from efficientdet.weights.pretrained import build_network
@@ -51,7 +54,7 @@ class ResumePlan:
     folder: Path | None = None  # None for a new run, whose folder is created once it is ready to train
     checkpoint: Checkpoint | None = None  # the last.pth that is resumed
     new_stage: bool = False
-    is_copy: bool = False  # `--resume RUN --output OTHER` has copied RUN to `folder`
+    copied_from: Path | None = None  # `--resume RUN --output OTHER` has copied RUN to `folder`
     start_epoch: int = 0  # of a YAED run that a new run continues
     start_step: int = 0
     notice: str = ""  # what to tell the user about this decision
@@ -71,6 +74,8 @@ class RunStart:
     origin: Origin = "none"
     state: TrainState = field(default_factory=TrainState)
     fingerprints: dict[str, str] = field(default_factory=dict)  # of the train and val splits
+    splits: SplitHistory = NO_HISTORY  # with this dataset in it
+    old_best: Checkpoint | None = None  # best.pth, if it has to be scored again because the validation data has changed
 
 
 def plan_resume(request: TrainRequest, stack: ExitStack) -> ResumePlan:
@@ -93,8 +98,9 @@ def plan_resume(request: TrainRequest, stack: ExitStack) -> ResumePlan:
         saved_run = load_saved_run(file)
         plan = _plan_resumed_run(request, folder, file, saved_run.checkpoint)
         stack.enter_context(lock_folder(folder))
+        stack.enter_context(discard_refused_copy(file.parent, folder))
         saved_run.copy_to(folder)
-        return replace(plan, is_copy=True)
+        return replace(plan, copied_from=file.parent)
     searched = settings.output or settings.runs_folder
     if not wants_last:
         return _plan_new_run(request, values, f"Nothing to resume in {searched}, so a new run starts.")
@@ -134,8 +140,12 @@ def state_if_finished(plan: ResumePlan) -> TrainState | None:
     return state
 
 
-def prepare_start(plan: ResumePlan, index: DatasetIndex) -> RunStart:
-    """Build or restore the network and the state for `plan`, and apply the recipe for the dataset `index`."""
+def prepare_start(plan: ResumePlan, index: DatasetIndex, history: SplitHistory = NO_HISTORY) -> RunStart:
+    """Build or restore the network and the state for `plan`, and apply the recipe for the dataset `index`.
+
+    `history` is the one that the dataset was split with.
+    """
+    old_best = None
     settings = plan.settings
     train_split = index.splits["train"]
     fingerprint = Fingerprint.of(index, settings.cache_dir)
@@ -150,10 +160,15 @@ def prepare_start(plan: ResumePlan, index: DatasetIndex) -> RunStart:
     else:
         origin = plan.saved["origin"]
         state = TrainState.from_dict(plan.saved["state"])
-        _check_dataset_changes(plan.checkpoint.spec.classes, plan.saved["data"], index, state)
+        _check_classes(plan.checkpoint.spec.classes, index)
         if plan.folder and state.best_epoch is not None and not (plan.folder / BEST).exists():
             log.warning("%s is missing, so the next validation counts as the best one.", plan.folder / BEST)
             state.best_ap = state.best_epoch = None
+        fingerprints = dataset_fingerprints(index)
+        if plan.saved["data"]["train"] != fingerprints["train"]:
+            log.warning("The training data has changed since the last save. The run continues with the new data.")
+        if plan.folder and plan.saved["data"]["val"] != fingerprints["val"]:
+            old_best = _restart_scoring(plan.folder / BEST, state)
         network = replace(plan.checkpoint, spec=plan.checkpoint.spec.with_overrides(settings)).network()
         if plan.new_stage:
             has_new_budget = settings.time_budget != plan.checkpoint.settings.get("time_budget")
@@ -169,7 +184,10 @@ def prepare_start(plan: ResumePlan, index: DatasetIndex) -> RunStart:
     settings = with_planned_flip(fingerprint, settings)
     settings = apply_recipe(settings, num_images, origin, state.stage_start, mosaic_fraction)
     settings = replace(settings, **network.spec.to_settings())
-    return RunStart(network, settings, origin, state, dataset_fingerprints(index))
+    state.score_caveat = describe_leak(index.splits["val"], train_split, history)
+    return RunStart(
+        network, settings, origin, state, dataset_fingerprints(index), history.after_training_on(index), old_best
+    )
 
 
 def dataset_fingerprints(index: DatasetIndex) -> dict[str, str]:
@@ -185,21 +203,27 @@ def _weights_fallbacks(settings: Settings, spec: ModelSpec, origin: Origin) -> l
     return [IMAGENET_FALLBACK] if wanted_coco else []
 
 
-def _check_dataset_changes(
-    saved_classes: tuple[str, ...], saved_fingerprints: dict[str, str], index: DatasetIndex, state: TrainState
-) -> None:
+def _check_classes(saved_classes: tuple[str, ...], index: DatasetIndex) -> None:
     if index.classes != saved_classes:
         raise InputError(
             f"The dataset's classes have changed since this run began: {list(saved_classes)} are now "
             f"{list(index.classes)}. Start a new run from its weights with -w."
         )
-    fingerprints = dataset_fingerprints(index)
-    if saved_fingerprints["train"] != fingerprints["train"]:
-        log.warning("The training data has changed since the last save. The run continues with the new data.")
-    if saved_fingerprints["val"] != fingerprints["val"]:
-        log.warning("The validation data has changed since the last save, so the best mAP and the patience are reset.")
-        state.best_ap = state.best_epoch = state.ap_to_beat = None
-        state.validations_without_gain = 0
+
+
+def _restart_scoring(best: Path, state: TrainState) -> Checkpoint | None:
+    """Scores on the old validation data say nothing about the new. Return the checkpoint `best`, if there is one."""
+    state.best_ap = state.ap_to_beat = None
+    state.validations_without_gain = 0
+    if state.best_epoch is None:
+        return None
+    log.warning("The validation data has changed since the last save, so %s is scored again.", BEST)
+    try:
+        return load_checkpoint(best)
+    except InputError as error:
+        log.warning("%s The next validation counts as the best one.", error)
+        state.best_epoch = None
+        return None
 
 
 def _plan_new_run(
@@ -223,7 +247,7 @@ def _plan_resumed_run(request: TrainRequest, folder: Path, file: Path, checkpoin
     overrides = {key: value for key, value in overrides.items() if not (key in decided and value == AUTO)}
     old, new = serialize_settings(with_model_name(stored)), serialize_settings(overrides)
     old = {"time_budget": 0.0, "tile": 0} | old
-    changes = {key: f"{key} {old.get(key, 'auto')} -> {new[key]}" for key in overrides if new[key] != old.get(key)}
+    changes = {key: f"{key} {old.get(key, 'auto')} -> {new[key]}" for key in new if new[key] != old.get(key)}
     if forbidden := [text for key, text in changes.items() if OPTIONS[key].change == "fixed"]:
         raise InputError(
             f"{folder}: a resumed run cannot change these: {'; '.join(forbidden)}. "
@@ -257,9 +281,12 @@ def _find_overrides(request: TrainRequest, old_project: dict[str, Any], stored: 
     edited = {key for key, value in request.project_values.items() if old_project.get(key) != value}
     keys = (request.flag_keys | edited | set(PER_COMMAND_SETTINGS)) - {"load_weights", "pretrained"}
     overrides = {key: value for key, value in request.values.items() if key in keys}
-    has_dataset = request.settings.has_dataset
-    if has_dataset and (keys & {"data", "data_path"} or not all(map(Path.exists, Settings(**stored).data_sources))):
-        overrides["data"] = request.settings.resolved_data
+    old = Settings(**stored)
+    is_missing = not all(map(Path.exists, old.data_sources))
+    if request.settings.has_dataset and (is_missing or keys & {"data", "data_path"}):
+        overrides |= sources_in_stored_order(request.settings, old)
+    elif is_missing and "data_path" in keys:
+        overrides |= sources_in(request.settings.data_path, old)
     return overrides
 
 

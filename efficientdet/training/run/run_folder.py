@@ -22,6 +22,7 @@ from efficientdet.weights.paths import BEST, LAST
 CONFIG = "config.yaml"
 METRICS = "metrics.jsonl"
 EVENTS = "tensorboard"
+LOCK = ".lock"
 PREVIOUS = {LAST: "last.prev.pth", BEST: "best.prev.pth"}  # the save before, in case last.pth gets damaged
 PENDING = {LAST: "last.new.pth", BEST: "best.new.pth"}  # the newest save, while Windows cannot replace the open file
 _LOCK_SECONDS = 3  # The workers of a killed run hold its lock for a moment longer.
@@ -152,7 +153,7 @@ def new_run_folder(runs_folder: Path) -> Path:
 def lock_folder(folder: Path) -> Iterator[None]:
     """Keep other runs out of `folder`. The operating system releases the lock if this process is killed."""
     try:
-        lock = FileLock(make_folder(folder) / ".lock", timeout=_LOCK_SECONDS).acquire()
+        lock = FileLock(make_folder(folder) / LOCK, timeout=_LOCK_SECONDS).acquire()
     except Timeout:
         raise InputError(f"{folder} is in use by a running process. Stop it, or use another --output.") from None
     except OSError as error:

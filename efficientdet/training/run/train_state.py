@@ -62,6 +62,7 @@ class TrainState:
     tally: RunningMetrics = field(default_factory=RunningMetrics)
     history: list[dict[str, Any]] = field(default_factory=list)  # the lines of metrics.jsonl
     hints_given: list[str] = field(default_factory=list)  # the names of the warnings that were shown
+    score_caveat: str = ""  # why the mAP overstates the accuracy on new images, if it does
     budget: BudgetState = field(default_factory=BudgetState)  # format 1 lacks it
 
     @classmethod
