@@ -134,7 +134,7 @@ class Trainer:
         self.folder = plan.folder or world.broadcast_from_main(lambda: create_run_folder(plan.settings, stack))
         self.diagnostics = Diagnostics(settings, self.state, self.train_set, world.size, self.folder)
         if world.is_main:
-            file_names = list_splits(index) | {"test": list_test_images(plan.settings)}
+            file_names = list_splits(index) | {"test": list_test_images(plan.settings, start.splits)}
             self.checkpointer = Checkpointer(self.folder, plan, start, len(self.train_set), file_names)
             writer = TensorBoardWriter(self.checkpointer.events_folder, plan.saved.get("board"))
             self.writer = stack.enter_context(closing(writer))

@@ -20,6 +20,7 @@ from efficientdet.data.index.dataset_index import DatasetIndex
 from efficientdet.data.index.file_listing import FileListing, list_files_near
 from efficientdet.data.index.history import NO_HISTORY, SplitHistory
 from efficientdet.data.index.merge import merge_sources, report_masked_classes, source_names
+from efficientdet.data.index.predicted_labels import report_scored_predictions
 from efficientdet.data.index.problems import ProblemList
 from efficientdet.data.index.source import DataSource
 from efficientdet.data.index.splits import split_sources
@@ -100,17 +101,19 @@ def load_coco_annotations(
     if strict_class_map:
         check_class_map(class_map or {}, val.classes, str(file))
     problems = ProblemList(str(file))
+    report_scored_predictions(val, problems)
     indexed = apply_class_map({"val": val}, class_map or {}, problems)
     return _build_index(source.layout, indexed, ["val"], Settings(obj_list=obj_list, cache_dir=cache_dir), problems)
 
 
-def list_test_images(settings: Settings) -> list[str]:
-    """Return the file names of the test split of the dataset in `settings`, as `Split.file_name` gives them."""
+def list_test_images(settings: Settings, history: SplitHistory) -> list[str]:
+    """Return the file names of the test split of the dataset in `settings`, for a run with that `history`."""
     paths = require_data(settings)
     prefixes = [f"{name}/" for name in source_names(paths)] if len(paths) > 1 else [""]
     names = []
     for path, prefix in zip(paths, prefixes, strict=True):
-        for test in DataSource(path, settings).index_if_usable(["test"], with_images=True).values():
+        source = DataSource(path, settings, history.keeps_old_rules)
+        for test in source.index_if_usable(["test"], with_images=True).values():
             names += [prefix + test.split.file_name(index) for index in range(len(test.split))]
     return names
 

@@ -18,6 +18,7 @@ from efficientdet.data.index.cache import IndexedSplit, pause_garbage_collection
 from efficientdet.data.index.dataset_index import Split
 from efficientdet.data.index.ids import as_id
 from efficientdet.data.index.prediction_folder import DATASET_MARKER, PREDICTED_LABELS, PREDICTIONS
+from efficientdet.data.index.problems import ProblemList
 from efficientdet.errors import InputError
 
 _TOLERANCE = 0.05  # pixels, for the rounding of each format
@@ -46,6 +47,16 @@ def find_predicted(indexed: IndexedSplit) -> np.ndarray:
         return np.zeros(len(split), bool)
     has_boxes = np.diff(split.offsets) > 0
     return np.where(has_boxes, is_predicted, (is_predicted & has_boxes).any())
+
+
+def report_scored_predictions(scored: IndexedSplit, problems: ProblemList) -> None:
+    """Add to `problems` the images with the labels of `predict` in `scored`, a split that cannot be scored without."""
+    problems.add(
+        "scored_predictions",
+        "scored images have labels that are still as `predict` wrote them",
+        map(scored.split.file_name, np.flatnonzero(find_predicted(scored)).tolist()),
+        "Correct them, or score on other labels.",
+    )
 
 
 def _find_detections(folder: Path) -> Path | None:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Collection
 from pathlib import Path
 
-from efficientdet.common.console import format_list, log, printable
+from efficientdet.common.console import format_list
 from efficientdet.errors import InputError
 
 PREDICTIONS = "predictions.json"
@@ -44,7 +44,6 @@ def find_clean_dataset(folder: Path) -> Path:
             f"Run `predict --coco` again, which adds {DATASET}/ with the clean images, or move {COCO_ANNOTATIONS} to "
             f"the folder of the original images. If the images here are the originals, delete {PREDICTIONS}."
         )
-    log.info("%s", printable(f"{folder} is an output of `predict`, so the clean images in {datasets[0]} are used."))
     return datasets[0]
 
 

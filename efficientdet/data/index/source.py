@@ -45,9 +45,11 @@ class DataSource:
             path = unpack_zip(path, cache_folder(settings.cache_dir, "archives"), self.problems)
         if path.name == COCO_ANNOTATIONS and os.path.isfile(path.with_name(PREDICTIONS)):  # noqa: PTH113
             path = path.parent  # The file describes the images that `predict` drew on.
-        self.listing, self.sets = open_path(
-            find_clean_dataset(path) if path.is_dir() else path, legacy_splits=keeps_old_rules
-        )
+        dataset = find_clean_dataset(path) if path.is_dir() else path
+        if dataset != path:
+            message = "this is an output of `predict`, so its clean images are used"
+            self.problems.add("prediction_folder", message, [str(dataset)], severity="note")
+        self.listing, self.sets = open_path(dataset, legacy_splits=keeps_old_rules)
         self.problems.extend(join_problems(self.listing.problems))
         is_one_file = len(self.sets) == 1 and not path.is_dir()
         if is_one_file and self.sets[0].split is None and (split := _split_of_folder(self.listing.root)):

@@ -12,7 +12,7 @@ from efficientdet.data.index.groups import Groups, find_groups
 from efficientdet.data.index.history import SplitHistory
 from efficientdet.data.index.hold_out import hold_out_by_name, hold_out_scenes
 from efficientdet.data.index.leaks import SAME_SPLIT_SHARE, find_exact_copies
-from efficientdet.data.index.predicted_labels import find_predicted
+from efficientdet.data.index.predicted_labels import find_predicted, report_scored_predictions
 from efficientdet.data.index.source import DataSource
 from efficientdet.errors import InputError
 
@@ -41,6 +41,8 @@ def split_sources(
         if not any(name in splits for splits in per_source):
             _refuse_missing_split(name, sources)
     for source, splits in zip(sources, per_source, strict=True):
+        for name in splits.keys() - {"train", "val"}:
+            report_scored_predictions(splits[name], source.problems)
         splits.update(source.index_if_usable(optional, with_images))
         if "train" in required:
             source.report_unused_sets()
@@ -178,7 +180,9 @@ def _stand_in_for_validation(
     for number, train in (labeled or others).items():
         per_source[number]["val"] = train
         problems = sources[number].problems
-        problems[:] = [each for each in problems if each.kind != "train_only"]
+        problems[:] = [each for each in problems if each.kind not in ("train_only", "predicted_labels")]
+        if not labeled:
+            report_scored_predictions(train, problems)
         problems.add(
             "no_validation",
             f"{cause}, so validation uses the training images",
