@@ -22,6 +22,7 @@ FLAGS = [
     *(flag for flag in flags.MODEL_FLAGS if flag.name in SIZE_KEYS),
     *flags.GROUND_TRUTH_FLAGS,
     *flags.INFERENCE_FLAGS,
+    flags.TTA_FLAG,
 ]
 
 
@@ -62,7 +63,7 @@ def compare(models: Iterable[str | PathLike[str]], *, split: str | None = None, 
     from efficientdet.evaluation.evaluator import Evaluator
 
     evaluator = Evaluator(args.values, args.annotations, args.split or "val")
-    predictions = comparison.predict_all(evaluator, paths, args.flags)
+    predictions = comparison.predict_all(evaluator, paths, args.flags, bool(args.tta))
     document = comparison.compare(*zip(*predictions, strict=True))
     entries = document["models"]
     return ComparisonResult(document, [each["AP"] for each in entries], [each["verdict"] for each in entries[1:]])

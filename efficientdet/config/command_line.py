@@ -40,7 +40,7 @@ def tensorboard_command(folder: Path) -> str:
 def _flag_words(flags: dict[str, Any]) -> Iterator[str]:
     for name, value in flags.items():
         flag = _SHORT_FLAGS.get(name, f"--{name}")
-        values = value if name == "data" and isinstance(value, tuple) else [value]
+        values = value if isinstance(value, tuple) and isinstance(value[0], Path) else [value]  # such as --data
         for text in (_value_text(name, each) for each in values if each is not None):
             yield from [f"{flag}={text}"] if text.startswith("-") else [flag, text]  # A class may be called "-1".
 

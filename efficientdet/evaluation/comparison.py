@@ -40,7 +40,7 @@ def is_results_file(path: Path) -> bool:
 
 
 def predict_all(
-    evaluator: Evaluator, paths: Sequence[Path], flags: dict[str, Any]
+    evaluator: Evaluator, paths: Sequence[Path], flags: dict[str, Any], tta: bool = False
 ) -> list[tuple[Predictions, dict[str, Any] | None]]:
     """Get the detections and the settings of each model or results file, all on the same ground truth.
 
@@ -48,6 +48,7 @@ def predict_all(
         evaluator: Names the ground truth. What it leaves open comes from the first checkpoint.
         paths: Checkpoints, exported models and results files.
         flags: The settings that were given as flags.
+        tta: Whether every model uses test-time augmentation.
     """
     collected: dict[int, tuple[Predictions, dict[str, Any] | None]] = {}
     # Only a checkpoint can supply the dataset and the class_map, so the checkpoints come first.
@@ -57,7 +58,7 @@ def predict_all(
         if is_results_file(path):
             collected[number] = replace(evaluator.read_file(path), text=None), None
             continue
-        predictions = evaluator.run_model(path, flags)
+        predictions = evaluator.run_model(path, flags, tta=tta)
         assert predictions.model is not None
         if not collected:
             values: dict[str, Any] = {"class_map": {}} | predictions.values

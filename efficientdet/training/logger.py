@@ -36,13 +36,12 @@ from efficientdet.weights.paths import BEST
 OUT_OF_TIME = -1  # the reason to stop at max_time; the other reasons are signal numbers
 # Names in `TrainState.hints_given`, so that the summary of a resumed run repeats the warning too.
 IMAGENET_FALLBACK = "imagenet_fallback"
-RANDOM_FALLBACK = "random_fallback"
 _FALLBACK_WARNINGS = {
     IMAGENET_FALLBACK: (
         "This run started from ImageNet weights, because the COCO weights could not be downloaded. A new run with "
         "--pretrained coco should reach a higher mAP."
     ),
-    RANDOM_FALLBACK: (
+    "random_fallback": (  # Only runs of release 0.1.0 have it.
         "This run started from random weights, because no pretrained weights could be loaded. A new run with "
         "--pretrained coco or --pretrained imagenet should reach a much higher mAP."
     ),

@@ -26,6 +26,7 @@ BAD_COMMANDS = {
     **{f"{name} --data . --resume typo": "--resume: typo" for name in ("train", "tune")},
     **{f"{name} --data . --pretrained imagnet": "expected one of" for name in ("train", "tune")},
     "train": "No dataset was named",
+    "train --data . --train_only typo": NO_FOLDER,
     "train --data typo --resume": NO_FOLDER,
     "train --data typo --resume young": NO_FOLDER,
     "train --data . --resume -w typo.pth": NO_FILE,

@@ -65,6 +65,14 @@ def test_compare_equals_its_command(call, trained_run, exported_onnx, few_shapes
     assert result.verdicts == [printed["models"][1]["verdict"]] and result.verdicts[0] in repr(result)
 
 
+def test_compare_runs_a_model_with_the_flags_of_eval(trained_run, few_shapes):
+    keywords = {"data": few_shapes, "tta": True, "nms_threshold": 0.9}
+    expected = efficientdet.evaluate(trained_run, **keywords).ap
+    assert efficientdet.compare([trained_run, trained_run], **keywords).aps == pytest.approx([expected] * 2)
+    for name in ("tta", "nms_threshold"):
+        assert efficientdet.evaluate(trained_run, **keywords | {name: None}).ap != pytest.approx(expected)
+
+
 def test_check_equals_its_command(call, trained_run, few_shapes):
     result = call(efficientdet.check, few_shapes, class_map={"circle": "round"})
     assert result.to_dict() == printed_json("check", "--data", few_shapes, "--class_map", "circle=round")

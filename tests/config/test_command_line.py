@@ -33,6 +33,7 @@ VALUES = {
     "device": "cuda:1",
     "class_map": "none",
     "data": ["a", "b,c"],
+    "train_only": ["b,c", "d"],
     "val_set": "-1",
 }
 

@@ -7,7 +7,7 @@ from typing import Any
 from efficientdet.common.console import log
 from efficientdet.config.command_line import format_command, format_flags
 from efficientdet.config.recipes import AUGMENTATION_PRESETS, RECIPES
-from efficientdet.config.settings import DEFAULTS, OPTIONS, Settings, parse_settings
+from efficientdet.config.settings import DEFAULTS, OPTIONS, Settings, dataset_name, parse_settings
 from efficientdet.data.formats.raw_annotations import normalize_class_name
 from efficientdet.data.index.build import load_dataset
 from efficientdet.data.index.class_map import new_names
@@ -116,6 +116,10 @@ def _training_dataset(facts: ModelFacts) -> Settings | None:
         keys = DATASET_OPTIONS if run.is_own_dataset else ()
         unset = [key for key in keys if getattr(dataset, key) == getattr(DEFAULTS, key)]
         dataset = replace(dataset, **{key: getattr(run.settings, key) for key in unset})
+        if not all(map(Path.exists, dataset.train_only_sources)):  # The run's sources have moved.
+            names = set(map(dataset_name, dataset.train_only_sources))
+            moved = tuple(path for path in facts.settings.data_sources if dataset_name(path) in names)
+            dataset = replace(dataset, train_only=moved or None)
         if run.is_own_dataset or dataset.obj_list is None:  # In `eval`, it only selects the classes to score.
             dataset = replace(dataset, obj_list=run.settings.obj_list)
     return _without_unknown_classes(dataset) if dataset.class_map or dataset.obj_list else dataset
