@@ -168,8 +168,15 @@ class _LossBackend(Backend):
         batch, head_outputs = outputs
         detections = postprocess(head_outputs, self.spec, threshold)
         if len(self.first_batches) * len(batch) < NUM_LOGGED_IMAGES:
-            self.first_batches.append((batch, detections))
+            self.first_batches.append((batch, [self._as_predicted(each) for each in detections]))
         return list(map(ImageDetections.from_tensors, detections))
+
+    def _as_predicted(self, detections: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The images for TensorBoard show one label per object if `predict` does."""
+        if not self.spec.agnostic_nms:
+            return detections
+        keep = torch.from_numpy(~ImageDetections.from_tensors(detections).suppressed(self.spec.nms_threshold))
+        return {key: values[keep] for key, values in detections.items()}
 
 
 def choose_validation_mode(
