@@ -21,7 +21,8 @@ from efficientdet.weights.convert.yaed import parse_epoch_and_step
 from efficientdet.weights.safe_load import damaged_error, safe_load
 from efficientdet.weights.state_dict import check_state_dict, empty_network, expected_state_dict
 
-FORMAT_VERSION = 2  # `ModelSpec.from_dict` and `TrainState.from_dict` supply the fields that format 1 lacks.
+# 3 added `splits`. `ModelSpec.from_dict` and `TrainState.from_dict` supply the fields that earlier formats lack.
+FORMAT_VERSION = 3
 
 _FIELD_TYPES: dict[str, Any] = {
     "format_version": int,

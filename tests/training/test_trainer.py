@@ -21,7 +21,7 @@ def test_a_run_learns_and_its_folder_explains_it(trained_run):
     assert lines[-1]["AP50"] > 0.3 and lines[-1]["train_loss"] < lines[0]["train_loss"]
     best, last = stored(folder, "best.pth"), stored(folder)
     assert best["step"] == max(lines, key=lambda line: line["AP"])["step"] and best["training"] is None
-    assert last["step"] == 200 and last["format_version"] == 2
+    assert last["step"] == 200 and last["format_version"] == 3
     assert all(name.split(".")[0] in ("backbone", "bifpn", "class_head", "box_head") for name in last["model"])
     assert json.loads(cli("eval", "-w", trained_run.best, "--json").stdout)["AP"] == pytest.approx(
         trained_run.best_ap, abs=1e-4
