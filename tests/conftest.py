@@ -7,7 +7,7 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from efficientdet.common.system import tune_malloc
+from efficientdet.common.system import tune_memory
 from tests.build_cache import built_once, share_kernels
 from tests.support import ROOT, TINY_BACKBONE, cli
 
@@ -17,7 +17,7 @@ os.environ["EFFICIENTDET_CACHE"] = _CACHE.name
 os.environ["EFFICIENTDET_WEIGHTS_URL"] = "http://127.0.0.1:9"
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 share_kernels(Path(_CACHE.name))
-tune_malloc()
+tune_memory()
 
 # effdet, our oracle, decorates functions with `torch.jit.script`, which new releases of torch no longer have.
 if not hasattr(torch.jit, "script"):

@@ -15,7 +15,7 @@ from sample_writer import write_dataset
 
 import efficientdet
 from efficientdet.common.console import format_table, log
-from efficientdet.common.system import tune_malloc
+from efficientdet.common.system import tune_memory
 from efficientdet.config.sizes import SIZES
 from efficientdet.data.transforms import Sample
 
@@ -37,7 +37,7 @@ def main() -> None:
     parser.add_argument("--pretrained", default="imagenet")
     parser.add_argument("--num_epochs", type=int, default=12)
     settings = vars(parser.parse_args())
-    tune_malloc()
+    tune_memory()
     log.setLevel("WARNING")
     rows = [("", "seconds per epoch", "CPU seconds in all", "mAP50-95")]
     with tempfile.TemporaryDirectory() as scratch:

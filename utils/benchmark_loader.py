@@ -16,7 +16,7 @@ from PIL import Image
 from efficientdet import Augmenter, CocoDataset, Resizer
 from efficientdet.common.console import format_table
 from efficientdet.common.device import CPU
-from efficientdet.common.system import tune_malloc
+from efficientdet.common.system import tune_memory
 from efficientdet.config.recipes import AUGMENTATION_PRESETS
 from efficientdet.data.dataloader import BatchLoader, sequential_requests
 from efficientdet.data.synthetic import generate_shapes
@@ -67,7 +67,7 @@ def loader_throughput(folder: Path, cache: str, epochs: int, **overrides: float)
 
 
 def main() -> None:
-    tune_malloc()
+    tune_memory()
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as temporary:
         write_photographs(folder := Path(temporary) / "photographs")

@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 
 import efficientdet
-from efficientdet.common.system import tune_malloc
+from efficientdet.common.system import tune_memory
 from efficientdet.data.synthetic import generate_shapes
 
 
@@ -18,7 +18,7 @@ def print_memory(metrics: dict) -> None:
 
 
 def main() -> None:
-    tune_malloc()
+    tune_memory()
     with tempfile.TemporaryDirectory() as scratch:
         efficientdet.train(
             data=generate_shapes(Path(scratch) / "shapes", train=200, val=16, size=(96, 80)),

@@ -22,7 +22,7 @@ from pycocotools.cocoeval import COCOeval
 
 import efficientdet
 from efficientdet.common.console import format_table, log
-from efficientdet.common.system import tune_malloc
+from efficientdet.common.system import tune_memory
 
 ANNOTATIONS = "_annotations.coco.json"
 SHARE_OF_A = 180 / 448
@@ -101,7 +101,7 @@ def main() -> None:
     settings = vars(parser.parse_args())
     data, name = settings.pop("data"), settings.pop("name")
     settings["val_interval"] = 1000  # Only the last epoch is scored.
-    tune_malloc()
+    tune_memory()
     log.setLevel("ERROR")
     rows = [["", "mAP50-95", f"precision of {name}", "detections where there is none"]]
     with tempfile.TemporaryDirectory() as scratch:

@@ -22,7 +22,7 @@ from PIL import Image, ImageDraw
 import efficientdet
 from efficientdet.common.console import format_table, log
 from efficientdet.common.drawing import class_color
-from efficientdet.common.system import tune_malloc
+from efficientdet.common.system import tune_memory
 from efficientdet.data.transforms import Sample
 
 IMAGE_SIZE = 128
@@ -125,7 +125,7 @@ def main() -> None:
     parser.add_argument("--closeups", type=Path, metavar="DIR")
     parser.add_argument("--keep", type=Path, metavar="DIR")
     args = parser.parse_args()
-    tune_malloc()
+    tune_memory()
     log.setLevel("WARNING")
     with tempfile.TemporaryDirectory() as scratch:
         root = args.keep or Path(scratch)

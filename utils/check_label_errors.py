@@ -25,7 +25,7 @@ from torchvision.ops import box_iou
 import efficientdet
 from efficientdet import cli
 from efficientdet.common.console import format_table, log
-from efficientdet.common.system import tune_malloc
+from efficientdet.common.system import tune_memory
 from efficientdet.config.settings import Settings
 from efficientdet.data.index.build import load_dataset
 from efficientdet.data.index.dataset_index import Split
@@ -195,7 +195,7 @@ def main() -> None:
     parser.add_argument("--num_epochs", default=12)
     args = parser.parse_args()
     settings = {key: getattr(args, key) for key in ("seed", "model", "pretrained", "image_size", "num_epochs")}
-    tune_malloc()
+    tune_memory()
     log.setLevel("ERROR")
     with tempfile.TemporaryDirectory() as scratch:
         folder = args.keep or Path(scratch)

@@ -18,7 +18,7 @@ import numpy as np
 
 import efficientdet
 from efficientdet.common.console import format_table, log
-from efficientdet.common.system import tune_malloc
+from efficientdet.common.system import tune_memory
 from efficientdet.config.settings import Settings
 from efficientdet.data.index.build import load_dataset
 from efficientdet.data.index.dataset_index import DatasetIndex
@@ -61,7 +61,7 @@ def main() -> None:
     parser.add_argument("--seed", default=0, help="The seed of training. It does not change the sources.")
     settings = vars(parser.parse_args())
     data = settings.pop("data")
-    tune_malloc()
+    tune_memory()
     log.setLevel("ERROR")
     index = load_dataset(Settings(data=data))
     ranked = np.argsort(-index.splits["train"].class_counts(), kind="stable").tolist()

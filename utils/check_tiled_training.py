@@ -17,7 +17,7 @@ from sample_writer import write_dataset
 
 import efficientdet
 from efficientdet.common.console import format_table
-from efficientdet.common.system import tune_malloc
+from efficientdet.common.system import tune_memory
 from efficientdet.data.transforms import Sample
 from efficientdet.weights.checkpoint import load_checkpoint
 
@@ -51,7 +51,7 @@ def main() -> int:
     settings = vars(parser.parse_args())
     source = settings.pop("data")
     names = settings.pop("runs")
-    tune_malloc()
+    tune_memory()
     rows = [("", "tile", "steps", "mAP50-95", "mAP50")]
     results = {}
     with tempfile.TemporaryDirectory() as scratch:

@@ -17,7 +17,7 @@ from efficientdet.cli.flags import Parser
 from efficientdet.cli.termination import unwind_on_termination
 from efficientdet.common.console import print_line, setup_logging, stdout_error, tolerate_closed_streams
 from efficientdet.common.json_text import format_json
-from efficientdet.common.system import tune_malloc
+from efficientdet.common.system import tune_memory
 from efficientdet.errors import EfficientDetError, InputError, Interrupted
 
 COMMANDS = {
@@ -80,7 +80,7 @@ def _run_command(command: str, argv: list[str]) -> None:
     parser.add_argument("--version", action="version", version=__version__, help=argparse.SUPPRESS)  # for train.py
     parser.add_switch("Output", "--json", "Print one JSON document. All other output goes to standard error.")
     args = parser.parse(argv)
-    tune_malloc()
+    tune_memory()
     if not args.json:
         module.run(args)
         return

@@ -19,7 +19,7 @@ _DEBOUNCE_SECONDS = 0.3  # One Ctrl-C can arrive twice: from the terminal, and f
 # `python -m` would search the working directory first, which may hold another project's `efficientdet` or `utils`.
 _RUN_MODULE = (
     "import sys; sys.path[:] = filter(None, sys.path); "
-    "from efficientdet.common.system import tune_malloc; tune_malloc(); "
+    "from efficientdet.common.system import tune_memory; tune_memory(); "
     "import runpy; runpy.run_module(sys.argv.pop(1), run_name='__main__', alter_sys=True)"
 )
 

@@ -1,4 +1,4 @@
-"""The memory and CPU cores that this process can use within its container's limits, and malloc tuning."""
+"""The memory and CPU cores that this process can use within its container's limits, and the tuning of its memory."""
 
 import atexit
 import ctypes
@@ -47,7 +47,7 @@ def usable_cores() -> int:
     return cores
 
 
-def tune_malloc() -> None:
+def tune_memory() -> None:
     """Stop glibc from returning each large tensor to the kernel, and make full garbage collections rare.
 
     The page faults would take half of a step on a CPU. The collections, which walk all of torch's objects, would take a
