@@ -82,7 +82,7 @@ def test_a_rare_class_is_sampled_among_frequent_ones_and_from_all_its_images(tmp
         x.LabeledImage(f"{n}.png", (32, 16), [("rare" if n < 9 else "common", k, 0, k + 9, 9) for k in (0, 20)], n)
         for n in range(400)
     ]
-    data = x.yaed(tmp_path, {"train": images, "val": images[:1]}, classes=["rare", "common"])
+    data = x.yaed(tmp_path, {"train": images[:-1], "val": images[-1:]}, classes=["rare", "common"])
     index = load_dataset(Settings(data=data))
     crops = sample_crops(index.splits["train"], None)
     assert [len(set(crops.images[crops.labels == label])) for label in (0, 1)] == [9, 40]
