@@ -10,7 +10,7 @@ import numpy as np
 
 from efficientdet.data.index.dataset_index import Split
 from efficientdet.data.index.image_names import find_originals, find_sequences, is_named_as_video
-from efficientdet.data.index.similarity import describe, find_links
+from efficientdet.data.index.similarity import describe, find_links, link_by_pixels
 
 # In a video, a frame resembles the next one more than it resembles the frames at these distances, on either side.
 _DISTANCES = (4, 6, 9, 14, 21, 32, 48, 72)
@@ -21,6 +21,7 @@ _SERIES_LENGTH = 20  # Such a series is cut into pieces of at least this many im
 # With this many numbered sequences, such as walk3_#, each short one comes from one recording, visit or original.
 _MANY_SEQUENCES = 8
 _SHORT_SEQUENCE = 50
+_MAX_PIXEL_ORDER = 2000  # frames without a known order; a longer scene is ordered by the links that it has
 
 Link = tuple[int, int]
 
@@ -60,10 +61,15 @@ def find_groups(split: Split) -> Groups:
     scenes = _components(len(split), [*copy_links, *frame_links, *(link[:2] for link in similar)])
 
     positions = np.argsort(order)
-    num_in_order = np.bincount(scenes[[first for first, _ in frame_links]], minlength=len(split))
-    is_unordered = (2 * num_in_order < np.bincount(scenes, minlength=len(split)))[scenes]
+    sizes = np.bincount(scenes, minlength=len(split))
+    is_unordered = 2 * np.bincount(scenes[[first for first, _ in frame_links]], minlength=len(split)) < sizes
     weighted = [*similar, *((first, second, 1.0) for first, second in (*copy_links, *frame_links))]
-    ranked = ((int(positions[a]), int(positions[b]), similarity) for a, b, similarity in weighted if is_unordered[a])
+    longest = sizes.argmax()
+    if split.thumbnails is not None and is_unordered[longest] and sizes[longest] <= _MAX_PIXEL_ORDER:
+        members = np.flatnonzero(scenes == longest)
+        weighted = [link for link in weighted if scenes[link[0]] != longest]
+        weighted += [(members[a], members[b], weight) for a, b, weight in link_by_pixels(split.thumbnails[members])]
+    ranked = ((int(positions[a]), int(positions[b]), weight) for a, b, weight in weighted if is_unordered[scenes[a]])
     for position, (rank, similarity) in enumerate(list(_walk_scenes(ranked))):
         positions[order[rank]] = position
         continuity[order[rank]] = similarity

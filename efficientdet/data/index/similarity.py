@@ -106,6 +106,16 @@ def find_links(descriptors: np.ndarray, colors: np.ndarray) -> Iterator[tuple[in
                 yield from ((int(block[first]), int(block[each]), float(similarities[first, each])) for each in nearest)
 
 
+def link_by_pixels(thumbnails: np.ndarray) -> Iterator[tuple[int, int, float]]:
+    """Yield the links of a tree over the `thumbnails` of one scene, as `find_links` does, in quadratic time.
+
+    Plain differences follow the moving objects before a fixed camera better than the descriptors do.
+    """
+    pixels = thumbnails.reshape(len(thumbnails), -1).astype(np.int16)
+    differences = np.array([np.abs(pixels - each).mean(1) for each in pixels], np.float32)
+    return _spanning_tree(1 - differences / 255)
+
+
 def _compare(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """The (A, B) similarities of two sets of descriptors.
 
