@@ -135,16 +135,23 @@ def test_an_image_in_both_splits_is_found_under_any_name_size_or_format(tmp_path
     shutil.copy(tmp_path / "val/0.png", tmp_path / "train/5.png")
     with Image.open(tmp_path / "val/1.png") as image:
         image.resize((512, 256)).save(tmp_path / "train/9.png", "JPEG", quality=70)
-    assert records(check(tmp_path), "same_picture") == ["val/0.png and train/5.png", "val/1.png and train/9.png"]
+    shutil.copytree(tmp_path / "val", tmp_path / "test")
+    shutil.copy(tmp_path / "annotations/instances_val.json", tmp_path / "annotations/instances_test.json")
+    shutil.copy(tmp_path / "train/3.png", tmp_path / "test/1.png")
+    document = check(tmp_path)
+    assert records(document, "left_out_copy") == ["val/0.png and train/5.png"]
+    assert records(document, "same_picture") == ["val/1.png and train/9.png", "test/1.png and train/3.png"]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(duplicates, "MAX_IMAGES_COMPARED", 5)
-        assert records(check(tmp_path), "same_picture") == ["val/0.png and train/5.png"]
+        assert records(check(tmp_path), "same_picture") == ["test/1.png and train/3.png"]
 
 
 def test_a_file_that_both_splits_list_is_reported_once(tmp_path):
     dataset = squares(40)
     x.write_coco(tmp_path, dataset | {"val": dataset["train"][:1]}, "{}.json", "images", classes=["cat"])
-    assert records(check(tmp_path), "same_picture") == ["images/2.png"]
+    document = check(tmp_path)
+    assert records(document, "left_out_copy") == ["images/2.png and images/2.png"]
+    assert not records(document, "same_picture")
 
 
 def test_left_and_right_are_noticed_in_class_names():
@@ -161,7 +168,7 @@ def test_the_report_stands_alone_and_keeps_names_as_text(tmp_path):
     x.yaed(tmp_path / "set", x.random_dataset(classes=names), classes=names)
     outcome = cli("check", "--data", tmp_path / "set", "--image_size", 128, "--output", tmp_path / "out")
     assert outcome.returncode == 0 and "\x1b" not in outcome.stdout
-    assert [path.name for path in (tmp_path / "out").iterdir()] == ["report.html"]
+    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["report.html", "splits.json"]
     visit = open_in_browser(tmp_path / "out/report.html")
     assert all(name in visit.text for name in (*names[:3], "Images of train, augmented"))
     assert (visit.requests, visit.console, "script" in visit.tags) == (["/report.html"], [], False)
@@ -183,6 +190,9 @@ def test_each_source_and_the_leaks_between_sources_are_reported(tmp_path):
     day = x.yaed(tmp_path / "day", squares(40), classes=["cat"])
     owls = [x.LabeledImage(f"{n}.png", (256, 128), [("owl", 9, 9, 50, 50)], n) for n in (2, 3, 4, 5, 6, 7, 50)]
     night = x.yaed(tmp_path / "<b>night", {"train": owls[5:], "val": owls[:5]}, classes=["owl"])
+    for file in (night / "val").iterdir():  # An exact copy would be left out of training.
+        with Image.open(file) as image:
+            image.save(file, "JPEG", quality=90)
     document = check(day, "--data", night)
     assert [
         (each["name"], each["classes"], each["masked"], [split["images"] for split in each["splits"].values()])
