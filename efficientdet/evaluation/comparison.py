@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 
 from efficientdet.common.console import format_list, format_table, log, printable
-from efficientdet.config.settings import Settings
+from efficientdet.config.settings import DEFAULTS, Settings
 from efficientdet.errors import InputError
-from efficientdet.evaluation import bootstrap
+from efficientdet.evaluation import bootstrap, caveats
 from efficientdet.evaluation.evaluator import Evaluator, Predictions
 from efficientdet.evaluation.fast_coco_eval import accumulate, match
 from efficientdet.evaluation.metrics import format_metric
 from efficientdet.evaluation.report.advice import detection_limit_advice
+from efficientdet.evaluation.stored_dataset import READ_OPTIONS
 from efficientdet.weights.paths import export_format
 
 Comparison = dict[str, Any]  # what `compare --json` prints
@@ -61,7 +62,9 @@ def predict_all(
         predictions = evaluator.run_model(path, flags, tta=tta)
         assert predictions.model is not None
         if not collected:
-            values: dict[str, Any] = {"class_map": {}} | predictions.values
+            # What is left open here, the next checkpoint would fill in, and get other ground truth.
+            defaults = {key: getattr(DEFAULTS, key) for key in READ_OPTIONS}
+            values: dict[str, Any] = {"class_map": {}} | defaults | predictions.values
             history = predictions.model.split_history(Settings(**values))
             evaluator = replace(evaluator, values=values, strict_class_map=False, history=history)
         collected[number] = replace(predictions, model=None), predictions.model.describe()  # This frees the weights.
@@ -103,9 +106,11 @@ def compare(models: Sequence[Predictions], settings: Sequence[dict[str, Any] | N
                 "path": str(model.source),
                 **_summarize(own, baseline if number else None, num_images),
                 "AP50": float(precision[0].mean()),
+                "caveat": model.leak,
                 "per_class": {name: _summarize(a, b if number else None, count) for name, a, b, count in per_class},
             }
         )
+    note = NOTE + bootstrap.rare_class_caveat(images_per_class)
     return {
         "split": split.source,
         "images": len(split),
@@ -113,7 +118,7 @@ def compare(models: Sequence[Predictions], settings: Sequence[dict[str, Any] | N
         "resamples": counts.shape[1],
         "models": entries,
         "settings": _differing_settings(settings),
-        "note": NOTE + bootstrap.rare_class_caveat(images_per_class),
+        "note": caveats.join_sentences(note, caveats.describe_dependent_images(split)),
     }
 
 
@@ -126,13 +131,14 @@ def format_comparison(comparison: Comparison) -> str:
         scores = (format_metric(each[key]) for key in ("AP50", "AP"))
         rows.append([f"{each['name']}  {each['path']}", *scores, interval, _format_difference(each).rstrip(" *")])
     verdicts = [_VERDICTS[each["verdict"]].format(model=each["name"], baseline=baseline["name"]) for each in others]
+    leaks = [f"{each['name']}: {each['caveat']}" for each in models if each["caveat"]]
     return "\n\n".join(
         [
             printable(f"Scored on {comparison['split']} ({comparison['images']:,} images)."),
             _format_classes(baseline, others),
             _format_settings(comparison),
             format_table(rows),
-            "\n".join([*verdicts, comparison["note"]]),
+            "\n".join([*verdicts, *leaks, comparison["note"]]),
         ]
     )
 

@@ -1,11 +1,12 @@
 """Running a model on a split, and mapping the model's classes to those of the split."""
 
+from collections import defaultdict
 from collections.abc import Generator, Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
-from efficientdet.common.console import Progress, format_list, log
+from efficientdet.common.console import Progress, format_list, log, printable
 from efficientdet.data.index.dataset_index import Split
 from efficientdet.data.index.ids import EXCLUDED
 from efficientdet.errors import InputError
@@ -13,6 +14,7 @@ from efficientdet.evaluation.results import Results
 from efficientdet.inference.backends import ImageDetections
 from efficientdet.inference.pipeline import Pipeline
 from efficientdet.model.spec import ModelSpec
+from efficientdet.weights.state_dict import unify_separators
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,6 +78,11 @@ def map_classes(
     elif had_obj_list and _is_renaming(spec, labels, labels_by_id, len(classes)):
         labels = labels_by_id
         names = [spec.classes[labels.tolist().index(label)] for label in range(len(classes))]
+    elif respelled := _match_spellings(spec.classes, classes):
+        labels[list(respelled)] = list(respelled.values())
+        if verbose:
+            pairs = (f"{spec.classes[own]!r} as {classes[label]!r}" for own, label in respelled.items())
+            log.info("%s", printable(f"The dataset spells some classes differently. Scoring {format_list(pairs)}."))
     if (labels < 0).all():
         raise InputError(
             f"The model's classes ({_quoted(spec.classes)}) are not among those of {split.source} "
@@ -105,6 +112,20 @@ def map_classes(
             f"{split.class_counts()[missing].sum():,}",
         )
     return ClassMapping(split, tuple(names), labels)
+
+
+def _match_spellings(own: tuple[str, ...], classes: tuple[str, ...]) -> dict[int, int]:
+    """Map labels of `own` to those of `classes` that differ only in case or separators, unless that is ambiguous."""
+    spellings: dict[str, tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
+    for side, names in enumerate((own, classes)):
+        for label, name in enumerate(names):
+            spellings[unify_separators(name)][side].append(label)
+    return {
+        ours[0]: theirs[0]
+        for key, (ours, theirs) in spellings.items()
+        # The case of a single letter is its meaning.
+        if len(key) > 1 and len(ours) == len(theirs) == 1 and own[ours[0]] != classes[theirs[0]]
+    }
 
 
 def _is_renaming(spec: ModelSpec, by_name: np.ndarray, by_id: np.ndarray, num_classes: int) -> bool:

@@ -17,11 +17,12 @@ from efficientdet.common.leftovers import remove_leftovers
 from efficientdet.config.settings import Settings
 from efficientdet.data.images.image_io import ImageError
 from efficientdet.data.images.levels import Levels
-from efficientdet.data.index.build import load_coco_annotations, load_dataset, log_problems
+from efficientdet.data.index.build import load_coco_annotations, load_dataset, log_problems, require_data
 from efficientdet.data.index.cache import ReadOptions
 from efficientdet.data.index.dataset_index import DatasetIndex, Split
 from efficientdet.data.index.history import NO_HISTORY, SplitHistory
 from efficientdet.errors import InputError
+from efficientdet.evaluation import caveats
 from efficientdet.evaluation.metrics import Evaluation, evaluate
 from efficientdet.evaluation.report.advice import advise
 from efficientdet.evaluation.report.facts import ModelFacts
@@ -49,6 +50,7 @@ class Predictions:
     values: dict[str, Any]  # the parsed settings that name the dataset, with those that came from the checkpoint
     model: "TrainedModel | None" = None
     text: str | None = None  # the content of the results file, if it holds exactly `results`
+    leak: str = ""  # from `describe_leak`, if the model has seen these images in training
 
     def subset(self, mask: np.ndarray) -> "Predictions":
         """Return the part on the images that the (N,) bool `mask` selects."""
@@ -140,8 +142,6 @@ class Evaluator:
         if not is_from_file:
             facts = predictions.model.with_training_split(facts, predictions.split)
         run = _score(predictions, facts)
-        dataset = facts.settings if self.annotations is None else None
-        run.evaluation.metrics["caveat"] = predictions.model.describe_leak(predictions.split, dataset)
         return replace(run, split_with_images=predictions.split, levels=predictions.model.spec.levels)
 
     def read_file(self, path: Path) -> Predictions:
@@ -177,7 +177,10 @@ class Evaluator:
 
         model = TrainedModel(weights, self.values, flags, tta=tta)
         values = model.dataset_values(self.values, self.names_ground_truth)
-        history = model.split_history(Settings(**values)) if self.annotations is None else NO_HISTORY
+        history = NO_HISTORY
+        if self.annotations is None:
+            require_data(Settings(**values))  # Reading the history of an export starts its runtime.
+            history = model.split_history(Settings(**values))
         # The history matters where images are held out, and to a run that release 0.1 began.
         is_split_known = index is not None and not index.held_out and not history.keeps_old_rules
         if index is None or values != early_values or not is_split_known:
@@ -201,7 +204,8 @@ class Evaluator:
                 )
             results = inference_on_dataset(model.pipeline, mapping)
         max_detections = max(self.values.get("max_detections") or 0, model.pipeline.max_detections(split.sizes))
-        return Predictions(source, mapping.split, mapping.classes, results, max_detections, values, model)
+        leak = model.describe_leak(mapping.split, Settings(**values) if self.annotations is None else None)
+        return Predictions(source, mapping.split, mapping.classes, results, max_detections, values, model, leak=leak)
 
     def _load_ground_truth(self, values: dict[str, Any], with_images: bool = True, strict: bool = True) -> DatasetIndex:
         settings = Settings(**values)
@@ -223,7 +227,8 @@ class Evaluator:
 
 def _score(predictions: Predictions, facts: ModelFacts | None) -> EvaluationRun:
     evaluation = evaluate(predictions.split, predictions.classes, predictions.results, predictions.max_detections)
-    evaluation.metrics["caveat"] = ""
+    dependence = caveats.describe_dependent_images(predictions.split) if evaluation.metrics["AP_interval"] else ""
+    evaluation.metrics["caveat"] = caveats.join_sentences(predictions.leak, dependence)
     evaluation.metrics["advice"] = advise(evaluation, facts)
     return EvaluationRun(evaluation, predictions, facts)
 

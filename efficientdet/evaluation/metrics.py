@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from efficientdet.data.index.dataset_index import Split
-from efficientdet.evaluation import bootstrap
+from efficientdet.evaluation import bootstrap, caveats
 from efficientdet.evaluation.error_analysis import ERROR_TYPES, ErrorAnalysis
 from efficientdet.evaluation.fast_coco_eval import Matches, accumulate, best_operating_point, match, match_reported
 from efficientdet.evaluation.masked_classes import count_masked
@@ -150,12 +150,14 @@ def format_metric(value: float | None) -> str:
 def describe_map(metrics: Metrics) -> str:
     """Return a sentence with the mAP of `metrics` and its confidence interval."""
     text = f"mAP50-95 is {format_metric(metrics['AP'])}"
-    leak = f" {metrics['caveat']}" if metrics.get("caveat") else ""
+    class_counts = [each["boxes"] for each in metrics["per_class"].values()]
+    notes = metrics.get("caveat", ""), caveats.describe_unscored_classes(class_counts)
     if metrics["AP_interval"] is None:
-        return f"{text}.{leak} A confidence interval needs at least {bootstrap.MIN_IMAGES} labeled images."
+        too_few = f"A confidence interval needs at least {bootstrap.MIN_IMAGES} labeled images."
+        return caveats.join_sentences(f"{text}.", *notes, too_few)
     low, high = metrics["AP_interval"]
-    caveat = bootstrap.rare_class_caveat([each["boxes"] for each in metrics["per_class"].values()])
-    return f"{text}, with a 95% interval of {low:.3f} to {high:.3f} for the choice of images.{leak}{caveat}"
+    text += f", with a 95% interval of {low:.3f} to {high:.3f} for the choice of images."
+    return caveats.join_sentences(text, *notes) + bootstrap.rare_class_caveat(class_counts)
 
 
 def _ap_interval(split: Split, matches: Matches, ap: float | None) -> list[float] | None:

@@ -13,10 +13,8 @@ from efficientdet.data.index.run_splits import complete_history
 
 # The settings of a checkpoint that describe its dataset: where it is, and how it is read.
 DATASET_LOCATION = ("data", "project_name", "data_path")
-DATASET_OPTIONS = (
-    *("train_only", "train_set", "val_set", "test_set"),
-    *("obj_list", "class_map", "partial_labels", "exif", "ignore_difficult"),
-)
+READ_OPTIONS = ("train_only", "train_set", "val_set", "test_set", "partial_labels", "exif", "ignore_difficult")
+DATASET_OPTIONS = (*READ_OPTIONS, "obj_list", "class_map")
 
 
 def names_dataset(values: Mapping[str, Any]) -> bool:
@@ -36,13 +34,19 @@ def with_stored_dataset(
 ) -> dict[str, Any]:
     """Add a checkpoint's class_map to `values`, and its whole dataset unless the user has named one.
 
+    If the user has named the checkpoint's own dataset, it is split and read as it was in training.
+
     Args:
         values: The user's parsed settings. Without a dataset, `data_path` says where the checkpoint's has moved to.
         stored: The settings in the checkpoint.
         weights: Its path, for error messages.
         is_named: Whether the user has named the ground truth.
     """
-    keys = ("class_map",) if is_named else (*DATASET_LOCATION, *DATASET_OPTIONS)
+    keys: tuple[str, ...] = ("class_map",)
+    if not is_named:
+        keys = (*DATASET_LOCATION, *DATASET_OPTIONS)
+    elif _names_own_dataset(values, stored):
+        keys = ("class_map", *READ_OPTIONS)
     inherited = parse_settings({key: stored.get(key) for key in keys}, str(weights))
     if "data_path" in values and "data" in inherited:
         inherited |= sources_in(values["data_path"], Settings(**inherited))
@@ -71,3 +75,11 @@ def history_for_scoring(
     if history.keeps_old_rules and dataset.has_dataset and not is_same_dataset(dataset, stored):
         history = replace(complete_history(history, stored, classes, dataset), keeps_old_rules=False)
     return replace(history, is_final=True)
+
+
+def _names_own_dataset(values: Mapping[str, Any], stored: Mapping[str, Any]) -> bool:
+    """The paths must be the same. Another dataset of the same name may have other sets, or other tools' labels."""
+    if not (names_dataset(values) and stored.get("data")):
+        return False
+    own = Settings(**parse_settings({"data": stored["data"]})).data_sources
+    return all(map(os.path.exists, own)) and is_same_dataset(Settings(**values), stored)

@@ -93,7 +93,9 @@ class TrainedModel:
         """Add the model's class_map to the settings `values`, and its dataset unless the user's `is_named`."""
         if not (is_named or self._checkpoint):  # An export stores no dataset.
             return values
-        return with_stored_dataset(values, self._train_values, self.path, is_named)
+        origin = self._origin[1]
+        stored = (origin.settings if origin else {}) | self._train_values
+        return with_stored_dataset(values, stored, self.path, is_named)
 
     def has_class_map_of(self, values: dict[str, Any]) -> bool:
         """Whether the class_map in `values` is the model's, which may name classes that only its own data has."""

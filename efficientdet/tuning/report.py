@@ -21,6 +21,7 @@ from efficientdet.common.files import atomic_write, make_folder
 from efficientdet.config.command_line import format_command, tensorboard_command
 from efficientdet.config.project import write_project
 from efficientdet.config.settings import Settings, override_settings, parse_settings
+from efficientdet.evaluation.caveats import join_sentences
 from efficientdet.training.run.run_folder import events_folder
 from efficientdet.tuning.search_space import Domain, format_value, is_number
 from efficientdet.tuning.search_state import BEST_SETTINGS_FILE, SearchState, Trial
@@ -76,7 +77,7 @@ def log_summary(state: SearchState) -> dict[str, Any]:
     log.info(
         "\n%s\nBest weights: %s\nBest settings: %s\nPlot: %s\nCurves and hyperparameters: %s\n"
         "To train with the best settings: %s",
-        _compare_with_default(best, state.trials[0]),
+        join_sentences(_compare_with_default(best, state.trials[0]), state.score_caveat),
         *paths.values(),
         tensorboard_command(Path(state.asked.get("log_path", folder))),
         format_command("train", project=paths["best_yaml"]),
@@ -147,7 +148,10 @@ def _compare_with_default(best: Trial, default: Trial) -> str:
     text = f"The best trial is {best.name}, with mAP50-95 {best.ap:.3f}"
     if default.status != "finished" or default.ap is None:
         return f"{text}. The trial with the defaults did not finish."
-    return f"{text} ({best.ap - default.ap:+.3f}). The defaults have {default.ap:.3f}."
+    return (
+        f"{text} ({best.ap - default.ap:+.3f}). The defaults have {default.ap:.3f}. "
+        "The validation images chose this trial, so expect a smaller gain on new ones."
+    )
 
 
 def _trial_to_json(trial: Trial, search_folder: Path) -> dict[str, Any]:

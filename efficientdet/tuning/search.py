@@ -205,6 +205,7 @@ def _create_search(
         disk_cache=disk_cache,
         planned=DEFAULT_TRIALS,
         trials=[default_trial],
+        score_caveat=start.state.score_caveat,
     )
 
 

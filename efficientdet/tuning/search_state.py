@@ -75,6 +75,7 @@ class SearchState:
     disk_cache: bool  # whether the decoded images fit on the disk when the search began
     planned: int  # the total number of trials to run
     trials: list[Trial]
+    score_caveat: str = ""  # as in TrainState. It is the same for all trials.
 
     @property
     def space(self) -> SearchSpace:

@@ -150,12 +150,15 @@ def _match_anchors(old: AnchorSpec, new: AnchorSpec) -> list[int]:
 def _match_classes(classes: Sequence[str], trained_classes: Sequence[str]) -> dict[int, int]:
     """Map each label to the trained label of the same name. If no name is equal, ignore case, then separators too."""
     matches: dict[int, int] = {}
-    for normalize in (_unify_separators, str.casefold, str):  # A stricter match replaces a looser one.
+    for normalize in (unify_separators, str.casefold, str):  # A stricter match replaces a looser one.
         trained = {normalize(name): label for label, name in enumerate(trained_classes) if name}
         matches |= {label: trained[key] for label, name in enumerate(classes) if (key := normalize(name)) in trained}
     return matches
 
 
-def _unify_separators(name: str) -> str:
-    """Separators count only between words, because a sign is part of a name such as `-1` or `CD4-`."""
+def unify_separators(name: str) -> str:
+    """Return the class `name` in lower case, with one space between its words.
+
+    Separators count only between words, because a sign is part of a name such as `-1` or `CD4-`.
+    """
     return re.sub(r"(?<=[^\s_-])[\s_-]+(?=[^\s_-])", " ", name.casefold())

@@ -140,6 +140,7 @@ def test_the_report_of_a_search_that_beat_the_defaults(prepare_search, tmp_path)
     state.save()
     result = cli("tune", "--resume", state.folder)
     assert "The best trial is trial-002, with mAP50-95 0.400 (+0.100). The defaults have 0.300." in result.stdout
+    assert "expect a smaller gain on new ones. It is the best score on only 5 labeled images" in result.stdout
     best = yaml.safe_load((state.folder / "best.yaml").read_text())
     assert best.items() >= values.items() and "search" not in best
     assert (state.folder / "trials.png").exists()

@@ -82,7 +82,7 @@ def describe_leak(scored: Split, train: Split | None, history: SplitHistory | No
     """
     if scored.file_hashes is None:
         return ""
-    seen = np.zeros(len(scored), bool) if history is None else np.isin(scored.file_hashes, history.trained["file"])
+    seen = np.zeros(len(scored), bool) if history is None else history.find_images(scored)[0]
     if train is not None and train.file_hashes is not None:
         seen |= np.isin(scored.file_hashes, train.file_hashes)
     if seen.mean() >= SAME_SPLIT_SHARE:

@@ -30,6 +30,7 @@ from efficientdet.data.index.history import NO_HISTORY, SplitHistory
 from efficientdet.data.index.leaks import describe_leak
 from efficientdet.data.tiled_dataset import epoch_size
 from efficientdet.errors import InputError
+from efficientdet.evaluation import caveats
 from efficientdet.model.efficientdet import EfficientDet
 from efficientdet.model.spec import ModelSpec
 from efficientdet.training.logger import IMAGENET_FALLBACK
@@ -184,7 +185,12 @@ def prepare_start(plan: ResumePlan, index: DatasetIndex, history: SplitHistory =
     settings = with_planned_flip(fingerprint, settings)
     settings = apply_recipe(settings, num_images, origin, state.stage_start, mosaic_fraction)
     settings = replace(settings, **network.spec.to_settings())
-    state.score_caveat = describe_leak(index.splits["val"], train_split, history)
+    val_split = index.splits["val"]
+    state.score_caveat = caveats.join_sentences(
+        describe_leak(val_split, train_split, history),
+        caveats.describe_unscored_classes(val_split.class_counts().tolist()),
+        caveats.describe_few_images(val_split),
+    )
     return RunStart(
         network, settings, origin, state, dataset_fingerprints(index), history.after_training_on(index), old_best
     )
