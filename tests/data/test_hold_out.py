@@ -168,6 +168,14 @@ def test_no_growth_moves_a_trained_image_into_validation(tmp_path, seed):
         history, trained, validated = history.after_training_on(index), trained | train, val
 
 
+def test_a_trained_image_is_known_after_it_is_renamed_and_encoded_again(tmp_path):
+    first = x.opened(write_set(tmp_path / "first", {f"{n}.png": photo(n) for n in range(30)}))
+    data = write_set(tmp_path / "second", {f"export{n}.jpg": photo(n) for n in range(60)})
+    val = names_in(load_dataset(Settings(data=data), history=NO_HISTORY.after_training_on(first)), "val")
+    assert len(val) > 5
+    assert not {f"{name[6:-4]}.png" for name in val} & set(names_in(first, "train"))
+
+
 def test_an_exact_copy_of_a_validation_image_is_left_out_of_training(tmp_path):
     write_set(tmp_path / "own", {f"v{n}.png": photo(n) for n in range(3)}, "val")
     train = {

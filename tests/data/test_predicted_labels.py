@@ -55,6 +55,13 @@ def test_only_corrected_images_validate(dataset, shapes):
     assert len(index.splits["val"]) == CORRECTED // 5 and x.contents(index, "val").keys() < set(corrected)
 
 
+def test_the_detections_of_a_later_run_do_not_make_labels_look_corrected(written, tmp_path):
+    output = shutil.copytree(written, tmp_path / "out", copy_function=shutil.copyfile)
+    (output / "dataset/.predicted.json").unlink()
+    (output / "predictions.json").write_text("[]")
+    assert find_predicted(DataSource(output, Settings()).index("train", True)).all()
+
+
 def test_deleting_a_box_is_a_correction(written, tmp_path):
     folder = shutil.copytree(written / "dataset", tmp_path / "data")
     if (folder / "annotations").exists():

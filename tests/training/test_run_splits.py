@@ -7,9 +7,11 @@ import shutil
 import pytest
 import torch
 
+from efficientdet.config.settings import Settings
 from efficientdet.data.index.array_store import digest
+from efficientdet.training.run.run_dataset import load_for_new_run
 from tests.data import exports as x
-from tests.data.test_hold_out import pan, photo, write_set
+from tests.data.test_hold_out import names_in, pan, photo, write_set
 from tests.support import cli
 from tests.training import runs
 
@@ -74,6 +76,22 @@ def test_a_checkpoint_of_the_first_release_keeps_its_split_too(first_round, tmp_
     grow(data)
     runs.train(data, tmp_path / "second", num_epochs=1, load_weights=weights)
     assert splits_of(tmp_path / "second")["val"] == {f"train/{stem}.png" for stem in GROWN[:2]}
+
+
+@pytest.mark.parametrize("num_images", [10, 20])
+def test_that_split_survives_a_copy_that_changes_the_times_of_files(first_round, tmp_path, num_images):
+    data, run = first_round
+    shutil.rmtree(data)
+    write_set(data, photos(GROWN[:num_images]))
+    for name in ("best.pth", "last.pth"):
+        contents = torch.load(run / name, weights_only=True)
+        del contents["splits"]
+        torch.save(contents, run / name)
+        os.utime(run / name, (1, 1))
+    for stem in GROWN[:2] if num_images == 10 else ():
+        os.utime(data / f"train/{stem}.png", (0, 0))
+    index = load_for_new_run(Settings(data=data, load_weights=run / "best.pth"))
+    assert set(names_in(index, "val")) == {f"{stem}.png" for stem in GROWN[:2]}
 
 
 def test_the_old_best_is_scored_again_on_changed_validation_data(trained_run, shapes, tmp_path):

@@ -14,11 +14,14 @@ from efficientdet.data.index.image_names import original_stem
 from efficientdet.data.index.similarity import perceptual_hashes
 from efficientdet.errors import InputError
 
-# An image is known by its bytes, wherever it is. After a tool has re-encoded it, it is known by its name and its look.
+# An image is known by its bytes, wherever it is. After a tool has re-encoded it, it is known by its name and its look,
+# and a trained-on one by its look alone if no other has that.
 _IMAGE_KEY = np.dtype([("file", "<u8"), ("name", "<u4"), ("look", "<u8")])
 _NO_IMAGES = np.empty(0, _IMAGE_KEY)
 _MAX_BYTES = 1 << 28  # of a stored array: the keys of 13 million images
 _MAX_DIFFERENT_BITS = 10  # of the 64 in the perceptual hashes of one image
+_MAX_BITS_IF_RENAMED = 4
+_PART_BITS = 21  # Hashes that close nearly always have one of three such parts in common.
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +35,7 @@ class SplitHistory:
         False  # The run began in release 0.1, which left copies and predicted labels where they are.
     )
     saved_at: float | None = None  # set if that release wrote the checkpoint, so that only its rule is known
+    num_trained: int | None = None  # the length of an epoch in that case, if the run folder still tells it
     is_final: bool = False  # The model is only scored, so images that are new to a source do not join its hold-out.
 
     def to_dict(self) -> dict[str, Any]:
@@ -65,6 +69,8 @@ class SplitHistory:
         changed = ~trained & ~validated
         trained[changed] = _is_reencoded(keys[changed], self.trained)
         validated[changed] = _is_reencoded(keys[changed], self.validated)
+        unknown = ~trained & ~validated
+        trained[unknown] = _has_same_look(keys["look"][unknown], self.trained["look"])
         return trained, validated
 
 
@@ -102,8 +108,24 @@ def _is_reencoded(keys: np.ndarray, known: np.ndarray) -> np.ndarray:
     found = np.zeros(len(keys), bool)
     for index in np.flatnonzero(ends > starts).tolist():
         differences = known["look"][starts[index] : ends[index]] ^ keys["look"][index]
-        found[index] = np.unpackbits(differences.view(np.uint8)).reshape(-1, 64).sum(1).min() <= _MAX_DIFFERENT_BITS
+        found[index] = _count_bits(differences).min() <= _MAX_DIFFERENT_BITS
     return found
+
+
+def _has_same_look(looks: np.ndarray, known: np.ndarray) -> np.ndarray:
+    """A look that several known images share, as those of a fixed camera do, identifies none of them."""
+    found = np.zeros(len(looks), bool)
+    for shift in range(0, 3 * _PART_BITS, _PART_BITS) if len(known) else ():
+        mask = np.uint64((2**_PART_BITS - 1) << shift)
+        parts, first, counts = np.unique(known & mask, return_index=True, return_counts=True)
+        nearest = np.searchsorted(parts, looks & mask).clip(max=len(parts) - 1)
+        is_only_match = (parts[nearest] == looks & mask) & (counts[nearest] == 1)
+        found |= is_only_match & (_count_bits(known[first[nearest]] ^ looks) <= _MAX_BITS_IF_RENAMED)
+    return found
+
+
+def _count_bits(hashes: np.ndarray) -> np.ndarray:
+    return np.unpackbits(hashes.view(np.uint8)).reshape(-1, 64).sum(1)
 
 
 def _encode(array: np.ndarray) -> str:

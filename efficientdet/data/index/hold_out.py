@@ -1,5 +1,6 @@
 """Choosing the validation images of a source that has none: whole scenes, or one run of a scene that is too long."""
 
+import math
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -72,23 +73,32 @@ def hold_out_scenes(full: IndexedSplit, groups: Groups, barred: np.ndarray, pinn
     return selection.held
 
 
-def hold_out_by_name(full: IndexedSplit, saved_at: float) -> np.ndarray:
+def hold_out_by_name(full: IndexedSplit, saved_at: float, num_trained: int | None) -> np.ndarray:
     """Return the (N,) bool mask of the images of `full` that release 0.1 held out, by a hash of each name.
 
     Args:
         full: The training set of the source.
         saved_at: When that release saved its checkpoint, in seconds since the epoch. Newer files may have been added
             since, which shifts the choice. An older file is only held out if it would be without them too.
+        num_trained: How many images it trained on, if that is known. Unlike the times, a copy does not change it.
     """
     usable, has_boxes = full.listed["usable"], full.listed["has_boxes"]
     keys = _name_keys(full)
     held = _by_name(keys, has_boxes)
+    if (usable & ~held).sum() == num_trained:
+        return held[usable]
     is_old = np.ones(len(keys), bool)
     for index, position in enumerate(np.flatnonzero(usable).tolist()):
         with suppress(FileNotFoundError):  # Scoring a results file needs no images.
             is_old[position] = full.split.path(index).stat().st_mtime <= saved_at
-    if is_old[usable].any():
-        held[is_old] &= _by_name([key for key, old in zip(keys, is_old, strict=True) if old], has_boxes[is_old])
+    if not is_old[usable].any():  # The dataset has been copied since.
+        is_old[:] = True
+    was_held = _by_name([key for key, old in zip(keys, is_old, strict=True) if old], has_boxes[is_old])
+    held[is_old] &= was_held
+    if num_trained is not None and (usable[is_old] & ~was_held).sum() > num_trained:
+        # The times do not tell which files are new. Of as many lowest hashes as it held out, none was trained on.
+        num_held = min(math.floor(num_trained * VAL_FRACTION / (1 - VAL_FRACTION)), MAX_VAL_IMAGES)
+        held &= _by_name(keys, has_boxes, num_held)
     return held[usable]
 
 
@@ -101,10 +111,10 @@ def _name_keys(full: IndexedSplit) -> list[str]:
     return keys
 
 
-def _by_name(keys: Sequence[str], has_boxes: np.ndarray) -> np.ndarray:
+def _by_name(keys: Sequence[str], has_boxes: np.ndarray, max_images: int = MAX_VAL_IMAGES) -> np.ndarray:
     labeled = {keys[i] for i in np.flatnonzero(has_boxes).tolist()}
     background = set(keys) - labeled
-    fraction = min(VAL_FRACTION, MAX_VAL_IMAGES / len(keys))
+    fraction = min(VAL_FRACTION, max_images / len(keys))
     held_out = {
         *sorted(labeled, key=digest)[: max(len(labeled) > 1, round(fraction * len(labeled)))],
         *sorted(background, key=digest)[: round(fraction * len(background))],

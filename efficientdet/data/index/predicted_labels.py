@@ -17,12 +17,11 @@ from efficientdet.data.formats.raw_annotations import normalize_class_name
 from efficientdet.data.index.cache import IndexedSplit, pause_garbage_collection
 from efficientdet.data.index.dataset_index import Split
 from efficientdet.data.index.ids import as_id
-from efficientdet.data.index.prediction_folder import DATASET_MARKER, PREDICTED_LABELS, PREDICTIONS
+from efficientdet.data.index.prediction_folder import DATASET_MARKER, PREDICTED_LABELS
 from efficientdet.data.index.problems import ProblemList
 from efficientdet.errors import InputError
 
 _TOLERANCE = 0.05  # pixels, for the rounding of each format
-_SAME_RUN_SECONDS = 10
 _COCO_KEYS = {"id", "image_id", "category_id", "bbox", "area", "iscrowd", "segmentation", "score"}
 _YOLO_ROW = re.compile(r"\d+( [01]\.\d{7}){4}")
 _YOLO_CONFIG = "train: images\nnc: "
@@ -36,9 +35,8 @@ def find_predicted(indexed: IndexedSplit) -> np.ndarray:
     """
     split = indexed.split
     folder = split.root.parent if split.root.name in ("annotations", "images", "labels") else split.root
-    file = _find_detections(folder)
-    if file is not None:
-        return _has_these_detections(indexed, _read_detections(file))
+    if os.path.isfile(folder / PREDICTED_LABELS):  # noqa: PTH113  (Path.is_file raises on a long name)
+        return _has_these_detections(indexed, _read_detections(folder / PREDICTED_LABELS))
     if split.source.lower().endswith(".json"):
         is_predicted = _has_only_scored_boxes(split)
     elif os.path.isfile(folder / DATASET_MARKER) or _text_of(folder / "data.yaml").startswith(_YOLO_CONFIG):  # noqa: PTH113
@@ -57,16 +55,6 @@ def report_scored_predictions(scored: IndexedSplit, problems: ProblemList) -> No
         map(scored.split.file_name, np.flatnonzero(find_predicted(scored)).tolist()),
         "Correct them, or score on other labels.",
     )
-
-
-def _find_detections(folder: Path) -> Path | None:
-    if os.path.isfile(folder / PREDICTED_LABELS):  # noqa: PTH113  (Path.is_file raises on a long name)
-        return folder / PREDICTED_LABELS
-    # Release 0.1 wrote them only to the folder above, where a later run may have replaced them.
-    files = (folder / DATASET_MARKER, folder.parent / PREDICTIONS)
-    if not all(map(os.path.isfile, files)) or any(folder.parent.glob("dataset-*")):
-        return None
-    return files[1] if abs(files[0].stat().st_mtime - files[1].stat().st_mtime) < _SAME_RUN_SECONDS else None
 
 
 def _read_detections(file: Path) -> list[tuple[list[str], np.ndarray]]:

@@ -109,7 +109,7 @@ def _split_source(source: DataSource, required: Sequence[str], with_images: bool
 
 def _choose_held_out(source: DataSource, full: IndexedSplit, history: SplitHistory) -> np.ndarray:
     if history.saved_at is not None:
-        return hold_out_by_name(full, history.saved_at)
+        return hold_out_by_name(full, history.saved_at, history.num_trained)
     stored = history.held_out.get(full.split.fingerprint())
     if stored is not None and history.keeps_old_rules:
         return stored
