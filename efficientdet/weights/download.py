@@ -21,8 +21,18 @@ from efficientdet.errors import InputError
 
 READ_TIMEOUT = 30.0  # seconds without any data
 MAX_BYTES = 2**30  # The largest file, D7x, has 0.3 GB.
+
+
+class _Retry(urllib3.Retry):
+    def parse_retry_after(self, retry_after: str) -> float:
+        try:
+            return super().parse_retry_after(retry_after)
+        except (urllib3.exceptions.InvalidHeader, ValueError, OverflowError):
+            return 0  # The usual backoff applies, as if there were no header.
+
+
 # Only a server that was reached is tried again, so that a machine with no network fails quickly.
-RETRY = urllib3.Retry(
+RETRY = _Retry(
     total=None,
     connect=0,
     other=0,

@@ -149,7 +149,8 @@ def test_archives_that_cannot_be_used(tmp_path):
     path = tmp_path / "a.zip"
     assert_refused(make_zip(path, {}), "holds no files")
     assert_refused(make_zip(path, {"a": "a"}, zipfile.ZIP_BZIP2), "another method than deflate")
-    assert_refused(make_zip(path, {"a": "", "a/b": ""}), "cannot be unpacked.*File exists")
+    for names in (("a", "a/b"), ("a/b", "a"), ("a", "a/b/c")):
+        assert_refused(make_zip(path, dict.fromkeys(names, "")), "entry 'a.*' clashes with another.*Rename one")
     assert_refused(make_zip(path, {"a" * 300: ""}), "cannot be unpacked")
     path.write_bytes(make_zip(path, {"a": "a"}).read_bytes()[:-30])
     assert_refused(path, "Download or export it again")

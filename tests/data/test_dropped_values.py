@@ -207,3 +207,61 @@ CVAT_BOX = '<box label="a" xtl="1" ytl="2" xbr="9" ybr="9"><attribute name="spec
 )
 def test_what_is_left_out_is_named(tmp_path, file, content, kind, records):
     assert x.records(read(tmp_path, file, content)[0], kind) == records
+
+
+def label_studio_notes(names):
+    categories = [{"id": number, "name": name} for number, name in enumerate(names)]
+    return json.dumps({"categories": categories, "info": {"contributor": "Label Studio"}})
+
+
+@pytest.mark.parametrize("file", ["notes.json", "second.yaml"])
+def test_label_studios_notes_and_other_yamls_are_class_lists_too(tmp_path, file):
+    def write(names):
+        x.write(tmp_path / file, label_studio_notes(names) if file == "notes.json" else json.dumps({"names": names}))
+
+    x.yolo(tmp_path, DATASET)
+    write(x.CLASSES)
+    x.assert_reads(tmp_path, DATASET)
+    write(x.CLASSES[::-1])
+    with pytest.raises(InputError, match=f"data.yaml and {file} list different classes"):
+        x.opened(tmp_path)
+    x.assert_reads(tmp_path / "data.yaml", DATASET)
+    assert open_path(tmp_path, legacy_splits=True)[1]
+
+
+def test_the_yamls_of_other_datasets_and_programs_are_not_class_lists(tmp_path):
+    x.write(x.yolo(tmp_path, DATASET) / "code/pets.yaml", json.dumps({"names": ["fox", *x.CLASSES]}))
+    x.write(tmp_path / "code/team.yaml", "names: nobody")
+    x.assert_reads(tmp_path, DATASET)
+
+
+@pytest.mark.parametrize("given", ["", "notes.json"])
+def test_label_studios_notes_name_the_classes(tmp_path, given):
+    (x.yolo(tmp_path, DATASET) / "data.yaml").unlink()
+    x.write(tmp_path / "notes.json", label_studio_notes(x.CLASSES))
+    x.assert_reads(tmp_path / given, DATASET)
+
+
+@pytest.mark.parametrize(("file", "suffix"), [("obj.data", ".list"), ("cfg/coco.data", ".txt")])
+def test_darknets_data_file_as_people_edit_it(tmp_path, file, suffix):
+    x.darknet(tmp_path, DATASET)
+    for old, new in (("train", "first"), ("valid", "second")):
+        (tmp_path / f"{old}.txt").rename(tmp_path / f"{new}{suffix}")
+    x.write(tmp_path / "cfg/voc.data", "classes= 20\ntrain = /voc/train.txt\nnames = data/voc.names")
+    x.write(tmp_path / "voc.names", "kite")
+    x.write(tmp_path / file, f"classes= 4\ntrain = first{suffix}\nvalid = second{suffix}  # May\nnames = obj.names")
+    x.assert_reads(tmp_path, DATASET)
+
+
+def test_cvats_attributes_are_reported_in_coco_and_voc(tmp_path):
+    (file,) = x.yaed(tmp_path / "coco", {"val": DATASET["val"]}).rglob("*.json")
+    document = json.loads(file.read_text(encoding="utf-8"))
+    document["annotations"][0]["attributes"] = {"occluded": False, "breed": "manx"}
+    file.write_text(json.dumps(document))
+    attributes = "".join(f"<attribute><name>{name}</name></attribute>" for name in ("track_id", "breed"))
+    for file in x.voc(tmp_path / "voc", {"val": DATASET["val"]}).rglob("*.xml"):
+        file.write_bytes(
+            file.read_bytes().replace(b"</object>", f"<attributes>{attributes}</attributes></object>".encode())
+        )
+    for folder in ("coco", "voc"):
+        assert "breed" in x.records(x.opened(tmp_path / folder, "val"), "unused_value")

@@ -1,5 +1,6 @@
 """Names that a tool has changed. Every format finds the same files, and none guesses between two."""
 
+import base64
 import json
 from dataclasses import replace
 from urllib.parse import quote
@@ -86,6 +87,12 @@ def test_two_uploads_of_one_name_do_not_share_a_file(tmp_path):
         ("0f8fad5b-d9cb-469f-a165-70867728950e_a.txt", "a.jpg", True),
         ("shot71.txt", "shot7(1).jpg", True),
         ("%E7%8C%AB.txt", "猫.jpg", True),
+        ("scans%5Cjune%5Ca.txt", "a.jpg", True),
+        ("12-9f3c01ab-a.txt", "a.jpg", True),
+        ("77aa01bc-9f3c01ab-a.txt", "a.jpg", True),
+        ("a-1-_png.rf.9f3c01ab.txt", "a (1).png", True),
+        ("9f3c01ab-a_jpg.rf.77aa.txt", "a.jpg", True),
+        ("a_jpg.rf.9f3c01ab.txt", "a_jpg.rf.77aa01bc.jpg", False),
         ("20240101-gate.txt", "20240102-gate.jpg", False),
         ("tile_1_23.txt", "tile_12_3.jpg", False),
         ("猫.txt", "犬.jpg", False),
@@ -98,3 +105,31 @@ def test_which_changes_keep_a_name_the_same(name, file, is_match):
 
 def test_a_file_that_has_its_own_name_is_not_given_to_a_similar_one():
     assert match_stems(["a-1.txt", "a_1.txt"], ["a_1.jpg"]) == {"a_1": "a_1"}
+
+
+def test_no_more_is_removed_from_a_name_than_it_takes_to_find_a_file():
+    found = match_stems(["9f3c01ab-ffff0101-a.txt"], ["a.jpg", "ffff0101-a.jpg"])
+    assert found == {"9f3c01ab-ffff0101-a": "ffff0101-a"}
+
+
+def test_augmented_copies_do_not_give_their_boxes_to_the_original():
+    assert match_stems(["a_jpg.rf.11.txt", "a_jpg.rf.22.txt"], ["a.jpg"]) == {}
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        lambda name: f"https://files.example/bucket/{quote(name)}?Signature=ab/c.d&Expires=1",
+        lambda name: f"https://files.example/o/scans%2F{quote(name)}?alt=media",
+        lambda name: f"/data/local-files/?d=scans%5C{quote(name)}",
+        lambda name: "/tasks/1/presign/?fileuri=" + base64.urlsafe_b64encode(f"s3://bucket/{name}".encode()).decode(),
+    ],
+    ids=["signed", "encoded folder", "local storage", "cloud storage"],
+)
+def test_an_image_may_be_named_by_its_url(tmp_path, url):
+    (file,) = x.yaed(tmp_path, {"val": IMAGES}).rglob("*.json")
+    document = json.loads(file.read_text(encoding="utf-8"))
+    for image in document["images"]:
+        image["file_name"] = url(image["file_name"])
+    file.write_text(json.dumps(document))
+    assert x.contents(x.opened(tmp_path, "val"), "val") == x.expected(IMAGES)

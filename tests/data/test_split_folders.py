@@ -10,6 +10,7 @@ from efficientdet.data.formats.split_folders import find_split_folders
 from efficientdet.data.index.file_listing import FileListing
 from efficientdet.errors import InputError
 from tests.data import exports as x
+from tests.data.test_voc_and_yolo import lines_as
 
 DATASET = x.random_dataset(5, (6, 3))
 VEHICLES = ("ferry", "train", "truck")
@@ -61,6 +62,11 @@ def test_a_folder_for_each_class_is_one_set_even_if_a_class_is_train(tmp_path, e
         ("", {"site1": None, "site2": None, "val_site3": "val"}),
         ("", {"training/train": "train", "training/val": "val", "testing": "test"}),
         ("", {"train/day": "train", "val/day": "val", "val/train_station": "val"}),
+        ("", {"train_station": None, "airport": None}),
+        ("", {"freight_train": None, "bus": None, "tram": None}),
+        ("", {"farm_train": "train", "holdout": None}),
+        ("", {"farm_train": "train", "farm_extra": None}),
+        ("test-tube", {"test_tubes": None, "beakers": None}),
         ("", {"dev_board": None, "sensor": None}),
         ("", {"valid": None, "invalid": None}),
         ("bus train", {"bus": None, "train": None}),
@@ -115,6 +121,25 @@ def test_exports_that_have_splits_are_joined_split_by_split(tmp_path, export):
     second = {split: [replace(each, name=f"b {each.name}") for each in DATASET[split]] for split in DATASET}
     export(tmp_path / "a", DATASET), export(tmp_path / "b", second)
     x.assert_reads(tmp_path, {split: DATASET[split] + second[split] for split in DATASET})
+
+
+def test_a_split_that_only_one_word_suggests_is_reported(tmp_path):
+    listing = FileListing(tmp_path)
+    assert find_split_folders(listing, ["day", "test_night"], list) == {"day": None, "test_night": "test"}
+    assert [each.records for each in listing.problems] == [("test_night is test",)]
+
+
+def test_yolo_exports_side_by_side_keep_their_own_class_numbers(tmp_path):
+    second = {split: [replace(each, name=f"b {each.name}") for each in DATASET[split]] for split in DATASET}
+    last = len(x.CLASSES) - 1
+    backward = lines_as(lambda c, *box: " ".join(map(str, [last - int(c), *box])))
+    x.yolo(tmp_path / "a", DATASET)
+    x.yolo(tmp_path / "b", second, spell=backward, names=list(x.CLASSES[::-1]))
+    x.write(tmp_path / "a/classes.txt", "\n".join(x.CLASSES))
+    x.assert_reads(tmp_path, {split: DATASET[split] + second[split] for split in DATASET})
+    x.write(tmp_path / "b/classes.txt", "\n".join(x.CLASSES))
+    with pytest.raises(InputError, match=r"b/data\.yaml and b/classes\.txt list different classes"):
+        x.opened(tmp_path)
 
 
 def test_darknet_exports_side_by_side_are_one_set(tmp_path):

@@ -27,6 +27,12 @@ def test_kitti_rows(tmp_path):
     assert x.records(index, "invalid_box") == ["val/a.txt, line 5 (val/a.png)"]
 
 
+@pytest.mark.parametrize("row", ["0 0 0 10 20 30 40", "0 0 0 10 20 30 40 0 0 0", "0 0.5 0 10 20 30 40 0 0 0 0 0 0 0"])
+def test_kitti_rows_of_2d_converters(tmp_path, row):
+    index, objects = read(tmp_path, "a.txt", f"Van {row}")
+    assert (index.layout, objects) == ("KITTI", [[("Van", 10, 20, 30, 40)]])
+
+
 def test_dota_rows(tmp_path):
     rows = "gsd:null\n20 10 30 20 20 30 10 20 small vehicle 1\n50 50 60 50 60 70 50 70 ship\n"
     index, objects = read(tmp_path, "a.txt", rows)
@@ -43,8 +49,9 @@ def test_yolo_labels_that_were_converted_from_dota_are_preferred(tmp_path):
     assert x.assert_reads(tmp_path, DATASET).layout == "YOLO"
 
 
-def test_two_versions_of_dotas_labels_are_reported(tmp_path):
-    x.text_labels(x.dota(tmp_path, DATASET), DATASET, "{}/images", "{}/labelTxt-v1.5", x.DOTA_ROW)
+@pytest.mark.parametrize("folder", ["{}/labelTxt-v1.5", "{}/labelTxt-v1.5/DOTA-v1.5"])
+def test_two_versions_of_dotas_labels_are_reported(tmp_path, folder):
+    x.text_labels(x.dota(tmp_path, DATASET), DATASET, "{}/images", folder, x.DOTA_ROW)
     assert len(x.records(x.opened(tmp_path), "several_annotations")) == 10
 
 

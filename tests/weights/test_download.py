@@ -115,6 +115,8 @@ def test_a_transient_failure_is_retried_with_a_backoff(server, cached, waits, fa
         ("86400", [20]),
         ("Fri, 01 Jan 2100 00:00:00 GMT", [20]),
         ("Sat, 01 Jan 2000 00:00:00 GMT", []),
+        ("soon", []),
+        ("Fri, 01 Jan 99999 00:00:00 GMT", []),
     ],
 )
 def test_retry_after_is_followed_within_a_limit(server, cached, waits, header, seconds):

@@ -104,7 +104,7 @@ def _open_file(listing: FileListing, file: str) -> list[AnnotationSource]:
     unsupported.refuse_any(listing, [file])
     if suffix in csv_table.FORMAT.suffixes:
         csv_table.refuse_unknown_columns(listing, [file])
-    if suffix == ".json":
+    if suffix == ".json" and not is_class_list(file):
         return [coco.make_source(listing, file)]  # Reading it says what is wrong with it.
     if suffix == ".xml" or (suffix == ".txt" and "imagesets/" in file.lower()):
         sources = voc.find(listing) or kitti.FORMAT.find(listing)

@@ -46,6 +46,7 @@ _COCO_FIELD = re.compile(r'"(image_id|category_id|coco_url|supercategory|iscrowd
 _IMAGE_FIELDS = tuple(re.compile(rf'"{key}"\s*:') for key in ("file_name", "id", "height"))
 _ANNOTATION_NAME = re.compile(r"(?i)(^|/)_?annotations?[/._]|coco[^/]*$|(^|/)(result|labels)\.json$")
 _UNREAD_KEYS = frozenset({"ignore", "angle", "theta", "rotation"})  # They would change what a box means.
+CVAT_ATTRIBUTES = frozenset({"occluded", "rotation", "track_id", "keyframe", "is_crowd"})  # It adds these itself.
 _MIN_MASKS = 10  # If so many masks are most of a file, they are not crowds.
 _POLYGONS = re.compile(r'"segmentation"\s*:\s*\[[^"{}]*\]')
 
@@ -178,6 +179,12 @@ def _read(listing: FileListing, file: str, problems: ProblemList) -> RawAnnotati
             (describe_box(row) for row in with_unread_keys if annotations[row].get(key) not in (None, 0, "0", "")),
             "Mark a region to ignore with `iscrowd`." if key == "ignore" else "Give a rotated box as a polygon.",
         )
+    attributes = {key for each in annotations for key in as_object(each.get("attributes"))} - CVAT_ATTRIBUTES
+    message = "an annotation's category is its class, and these attributes are not used"
+    problems.add("unused_value", message, sorted(attributes), severity="note")
+    message = "annotations have a `score`, so they may be a model's detections, and all are used as labels"
+    with_scores = (row for row, each in enumerate(annotations) if "score" in each and parse_number(each["score"]) < 1)
+    problems.add("unused_value", message, map(describe_box, with_scores), severity="note")
     return RawAnnotations(
         file_names=file_names,
         image_ids=image_ids,

@@ -20,6 +20,8 @@ from efficientdet.data.index.file_listing import (
 from efficientdet.errors import InputError
 
 _SETTING = re.compile(r"(?:^|(?<=[\r\n]))[ \t]*(\w+)[ \t]*=([^\r\n]*)")
+_COMMENT = re.compile(r"\s#.*")
+_STOCK_CLASS_COUNTS = ("20", "80", "601", "1000", "9418", "21842")
 
 
 class DataFile(NamedTuple):
@@ -32,11 +34,10 @@ class DataFile(NamedTuple):
 
 def find_data_file(listing: FileListing) -> DataFile | None:
     """Return the contents of the .data file in `listing`. Raise InputError if several name different classes."""
-    files = [
-        file
-        for file in listing.files(".data")
-        if posixpath.basename(file).removesuffix(".data") not in DARKNET_STOCK_FILES and is_data_file(listing, file)
-    ]
+    files = [file for file in listing.files(".data") if is_data_file(listing, file)]
+    own = [file for file in files if posixpath.basename(file).removesuffix(".data") not in DARKNET_STOCK_FILES]
+    # People edit the coco.data or voc.data that comes with Darknet. Then it has another number of classes.
+    files = own or [file for file in files if _settings(listing.head(file)).get("classes") not in _STOCK_CLASS_COUNTS]
     contents = {file: read_data_file(listing, file) for file in files}
     files = [file for file in files if contents[file].class_list or contents[file].image_lists]
     if not files:
@@ -52,13 +53,12 @@ def find_data_file(listing: FileListing) -> DataFile | None:
 
 def is_data_file(listing: FileListing, file: str) -> bool:
     """Return whether `file` of `listing` has Darknet's settings."""
-    return not {"names", "train"}.isdisjoint(key.lower() for key, _ in _SETTING.findall(listing.head(file)))
+    return not {"names", "train"}.isdisjoint(_settings(listing.head(file)))
 
 
 def read_data_file(listing: FileListing, file: str) -> DataFile:
     """Read `file` of `listing`. What it names but is missing is added to the problems of `listing`."""
-    text = read_text(listing.root / file, MAX_BYTES)
-    settings = {key.lower(): value.strip().strip("\"'") for key, value in _SETTING.findall(text)}
+    settings = _settings(read_text(listing.root / file, MAX_BYTES))
     # CVAT writes the name of each subset as a key. Darknet's own `eval` names a metric.
     entries = {key: value for key, value in settings.items() if key == "names" or (key != "eval" and infer_split(key))}
     found = {key: _find_file(listing, file, entry) for key, entry in entries.items() if entry}
@@ -89,9 +89,13 @@ def find_image_lists(listing: FileListing) -> dict[str, list[str]]:
     return dict(lists) if "train" in map(infer_split, lists) else {}
 
 
+def _settings(text: str) -> dict[str, str]:
+    return {key.lower(): _COMMENT.sub("", value).strip().strip("\"'") for key, value in _SETTING.findall(text)}
+
+
 def _find_file(listing: FileListing, data_file: str, entry: str) -> str | None:
     """The paths are relative to the folder in which Darknet was started, so only their ends can be trusted."""
-    known = {normalize_path(file): file for file in listing.files(".txt", ".names", ".labels")}
+    known = {normalize_path(file): file for file in listing.files(".txt", ".list", ".names", ".labels")}
     parts = [part for part in entry.replace("\\", "/").split("/") if part not in ("", ".", "..")][-20:]
     folder = posixpath.dirname(data_file)
     for start in range(len(parts)):

@@ -30,7 +30,16 @@ def _parse_row(fields: list[str], line: int) -> BoxRecord | None:
         if are_numbers(values) and values[1] in (-1, 0, 1, 2, 3) and not is_other:
             fitting.append(BoxRecord(label_of(name), box, line))
     has_area = (each for each in fitting if each.box and each.box[0] < each.box[2] and each.box[1] < each.box[3])
-    return next(has_area, fitting[0] if fitting else None)
+    return next(has_area, fitting[0] if fitting else _parse_short_row(fields, line))
+
+
+def _parse_short_row(fields: list[str], line: int) -> BoxRecord | None:
+    """Converters for 2D detectors leave out some or all of the 3D values, or write the occlusion as a fraction."""
+    values = [parse_number(field) for field in fields[1:]]
+    if not 7 <= len(values) <= _NUM_VALUES or are_numbers([parse_number(fields[0])]) or not are_numbers(values):
+        return None
+    is_kitti = max(values[:2]) <= 3 and max(values[3:7]) > 2
+    return BoxRecord(label_of(fields[0]), values[3:7], line) if is_kitti else None
 
 
 def _parse(listing: FileListing, file: str) -> Document:

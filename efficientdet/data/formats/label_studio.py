@@ -24,7 +24,7 @@ from efficientdet.data.formats.record_format import RecordFormat
 from efficientdet.data.formats.records import DEFAULT_CLASS, BoxRecord, Document, ImageRecord, ellipse_box, label_of
 from efficientdet.data.images.image_io import IMAGE_SUFFIXES
 from efficientdet.data.index.file_listing import FileListing, stem_key, stem_of, suffix_of
-from efficientdet.data.index.name_matching import match_stems
+from efficientdet.data.index.name_matching import match_stems, path_in_url
 from efficientdet.data.index.problems import ProblemList
 from efficientdet.errors import InputError
 
@@ -173,7 +173,7 @@ def _regions_by_image(task: JsonObject, regions: list[JsonObject], where: str) -
 
 
 def _file_name(url: str) -> str:
-    return unquote(url.partition("?d=")[2]) if "?d=" in url else url.partition("?")[0]
+    return path_in_url(url).partition("?")[0]
 
 
 def _use_local_names(listing: FileListing, images: list[ImageRecord]) -> None:

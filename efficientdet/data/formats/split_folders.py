@@ -20,6 +20,8 @@ from efficientdet.data.index.file_listing import (
 _MAX_FILES_SNIFFED = 50
 # Words that say nothing about what a folder's images show.
 _PLAIN_WORD = re.compile(r"(image|img|photo|label|annotation|ann|data|dataset|set|split|file|frame|xml|json|txt|v)s?")
+# A folder with such a word is not to be trained on, so a folder beside it that is named as train is a split.
+_SET_ASIDE_WORD = re.compile(r"hold(out)?|held(out)?|unseen|unused|backup|old|raw|original|excluded?|rejected")
 # A class in Pascal VOC, in JSON, in CVAT's XML and in KITTI.
 _CLASS_NAME = re.compile(
     r'(?m)(?:<object>\s*<name>|"(?:name|label)"\s*:\s*"|\blabel=")([^"<]{1,100})|^([^\W\d]{1,100}) (?=-?\d)'
@@ -71,10 +73,10 @@ def find_split_folders(
         parts = folder.split("/")
         for depth, name in enumerate(parts):
             children["".join(f"{part}/" for part in parts[:depth])][name] = None
-    classes = cache(lambda: {tuple(split_words(name)) for name in get_classes()})
+    classes = cache(lambda: set(map(_singular, get_classes())))
     split_of: dict[str, str | None] = {"": None}
     certain = set()  # the folders in a split that has another split beside it
-    look_alikes = []
+    look_alikes, doubtful = [], []
     has_branched = False
     for parent in sorted(children, key=lambda each: each.count("/")):
         names = children[parent]
@@ -90,6 +92,15 @@ def find_split_folders(
                 certain.add(path)
             if name not in splits and infer_split(name) not in (None, split_of[path]):
                 look_alikes.append(parent + name)
+            if name in splits and path not in certain and len(splits) < len(names) and not is_named_as_split(name):
+                doubtful.append(f"{parent}{name} is {splits[name]}")
+    listing.problems.add(
+        "split_by_name",
+        "folders are taken for splits because of a word in their name, though the folders beside them have none",
+        doubtful,
+        "If one is not a split, rename it.",
+        "note",
+    )
     listing.problems.add(
         "not_a_split",
         "folders have a split's word in their name, but seem to be named after their contents, so they are not splits",
@@ -115,9 +126,16 @@ def _splits_among(
     if not splits or not (others or is_top_folder):
         return splits
     other_words = {word for name in others for word in words[name]}
+    is_lone_train = (
+        others and set(splits.values()) == {"train"} and not any(map(_SET_ASIDE_WORD.fullmatch, other_words))
+    )
 
     def is_look_alike(name: str) -> bool:
-        if others and (tuple(words[name]) in classes() or (words[name] == ["valid"] and "invalid" in other_words)):
+        if others and (_singular(name) in classes() or (words[name] == ["valid"] and "invalid" in other_words)):
+            return True
+        # A training split has a plain name, or a counterpart beside it. freight_train beside bus has neither.
+        topic = [word for word in words[name] if not (infer_split(word) or _PLAIN_WORD.fullmatch(word))]
+        if is_lone_train and topic and other_words.isdisjoint(topic):
             return True
         # In test_track and train_station, the word describes another one.
         last = words[name][-1]
@@ -129,9 +147,14 @@ def _splits_among(
     real = {name: split for name, split in splits.items() if not is_look_alike(name)}
     if real and len(set(splits.values())) > 1:
         return splits  # A dataset with the class `train` may still have train/ and val/.
-    if set(real.values()) == {"train"} and any(tuple(words[name]) in classes() for name in others):
+    if set(real.values()) == {"train"} and any(_singular(name) in classes() for name in others):
         return {}
     return real
+
+
+def _singular(name: str) -> tuple[str, ...]:
+    """The folder of the class `test tube` may be test_tubes."""
+    return tuple(word.removesuffix("s") for word in split_words(name))
 
 
 def _sniff_classes(listing: FileListing, files: Sequence[str]) -> set[str]:

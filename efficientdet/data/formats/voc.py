@@ -13,6 +13,7 @@ from xml.etree import ElementTree
 import numpy as np
 
 from efficientdet.common.files import read_text
+from efficientdet.data.formats.coco import CVAT_ATTRIBUTES
 from efficientdet.data.formats.raw_annotations import (
     MAX_NAME_LENGTH,
     AnnotationSource,
@@ -57,6 +58,7 @@ class _VocFile(NamedTuple):
     size: tuple[float, float]
     objects: list[BoxRecord]
     has_parts: bool = False
+    attributes: frozenset[str] = frozenset()  # their names, as CVAT writes them
 
 
 _ParsedFiles = dict[str, _VocFile | str]  # each file's contents, or why it cannot be read
@@ -195,6 +197,9 @@ def _read(
     problems.add(
         "unused_value", "the <part> elements of these files are not used as objects", with_parts, severity="note"
     )
+    attributes = {name for voc in contents for name in voc.attributes} - CVAT_ATTRIBUTES
+    message = "an object's name is its class, and these attributes are not used"
+    problems.add("unused_value", message, sorted(attributes), severity="note")
     objects = [each for voc in contents for each in voc.objects]
     images = [image for image, voc in enumerate(contents) for _ in voc.objects]
     return RawAnnotations(
@@ -254,6 +259,7 @@ def _parse_file(path: Path) -> _VocFile:
         size=(parse_number(root.findtext("size/width")), parse_number(root.findtext("size/height"))),
         objects=[box for position, each in enumerate(root.iter("object"), 1) for box in _parse_object(each, position)],
         has_parts=root.find("object/part") is not None,
+        attributes=frozenset(each.text or "" for each in root.iterfind("object/attributes/attribute/name")),
     )
 
 

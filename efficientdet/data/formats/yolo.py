@@ -26,6 +26,7 @@ from efficientdet.data.formats.yolo_classes import (
     ClassNames,
     check_class_count,
     compare_with_class_lists,
+    compare_with_yamls,
     find_class_names,
     is_class_list,
     name_classes_by_number,
@@ -84,11 +85,32 @@ def find_without_labels(listing: FileListing, class_list: str | None = None) -> 
     files = [f for f in listing.files(".yaml", ".yml") if stem_of(f) == "data" or _NAMES_KEY.search(listing.head(f))]
     if not files:
         return []
-    files = [file for file in files if file.count("/") == min(each.count("/") for each in files)]
-    file, *others = [file for file in files if stem_of(file) in ("data", "dataset")] or files
-    if others:
-        raise InputError(f"{listing.root}: both {file} and {others[0]} describe a YOLO dataset. Give one to --data.")
-    return open_yaml(listing, file, owns_folder=True, class_list=class_list)
+    depth = min(file.count("/") for file in files)
+    topmost = [file for file in files if file.count("/") == depth]
+    chosen = [file for file in topmost if stem_of(file) in ("data", "dataset")] or topmost
+    if len(chosen) > 1:
+        return _open_exports(listing, chosen, class_list)
+    sources = open_yaml(listing, chosen[0], owns_folder=True, class_list=class_list)
+    if len(files) > 1 and find_label_files(listing) and not (class_list or listing.legacy_splits):
+        compare_with_yamls(listing, chosen[0], files)
+    return sources
+
+
+def _open_exports(listing: FileListing, files: list[str], class_list: str | None) -> list[AnnotationSource]:
+    """Return the splits of exports that lie side by side, each with one of the YAML `files` and its own images."""
+    images = files_by_folder(listing.images, map(posixpath.dirname, files))
+    if len(images) < len(files) or not all(images.values()):
+        raise InputError(f"{listing.root}: both {files[0]} and {files[1]} describe a YOLO dataset. Give one to --data.")
+    sources = []
+    for file, folder in zip(files, images, strict=True):
+        if not class_list:
+            names = read_yaml_names(listing, file, read_yaml(listing.root / file))
+            compare_with_class_lists(listing, file, names, folder)
+        own = open_yaml(listing, file, class_list=class_list)
+        if not own or not all(each.file.startswith(f"{folder}/") for each in own):
+            raise InputError(f"{listing.full_path(file)}: names no images of its own. Give each export to --data.")
+        sources += own
+    return sources
 
 
 def open_yaml(

@@ -6,13 +6,15 @@ from collections.abc import Iterable
 from typing import Any
 
 from efficientdet.common.files import read_text
+from efficientdet.config.yaml_loader import read_yaml
+from efficientdet.data.formats.json_files import as_object, as_objects, parse_json
 from efficientdet.data.formats.raw_annotations import normalize_class_name, parse_number
-from efficientdet.data.index.file_listing import FileListing, stem_key
+from efficientdet.data.index.file_listing import FileListing, stem_key, suffix_of
 from efficientdet.data.index.problems import ProblemList
 from efficientdet.errors import InputError
 
 MAX_UNNAMED_CLASSES = 10_000
-CLASS_LIST_FILES = ("classes.txt", "labels.txt")
+CLASS_LIST_FILES = ("classes.txt", "labels.txt", "notes.json")  # The last is Label Studio's.
 DARKNET_STOCK_FILES = (
     "coco",
     "voc",
@@ -39,7 +41,11 @@ def read_yaml_names(listing: FileListing, file: str, config: dict[str, Any]) -> 
 
 
 def read_class_list(listing: FileListing, file: str) -> ClassNames:
-    """Return the names in `file` of `listing`, which has one on each line."""
+    """Return the names in `file` of `listing`, which has one on each line or is Label Studio's notes.json."""
+    if suffix_of(file) == ".json":
+        path = listing.root / file
+        categories = as_objects(as_object(parse_json(read_text(path), path)).get("categories"), path, "`categories`")
+        return read_yaml_names(listing, file, {"names": {str(each.get("id")): each.get("name") for each in categories}})
     lines = read_text(listing.root / file).strip().splitlines()
     return {number: normalize_class_name(line) or str(number) for number, line in enumerate(lines)}
 
@@ -52,7 +58,7 @@ def is_class_list(file: str) -> bool:
 def find_class_names(listing: FileListing) -> ClassNames:
     """Return the names in the class lists of `listing`, or none. Raise InputError if two lists disagree."""
     files = _class_lists(listing, ".names", ".labels") or _class_lists(listing, ".txt")
-    files = files or listing.files(".names")
+    files = files or listing.files(".names") or _class_lists(listing, ".json")
     if not files:
         return {}
     lists = {file: read_class_list(listing, file) for file in files}
@@ -65,13 +71,14 @@ def find_class_names(listing: FileListing) -> ClassNames:
     return lists[longest]
 
 
-def compare_with_class_lists(listing: FileListing, file: str, names: ClassNames) -> None:
-    """Refuse the `names` of `file` if a list in `listing` has them in another order. Report one with other names."""
+def compare_with_class_lists(listing: FileListing, file: str, names: ClassNames, folder: str = "") -> None:
+    """Refuse the `names` of `file` if a list in `folder` has them in another order. Report one with other names."""
     position_of = {name.casefold(): position for position, name in reversed(list(enumerate(names.values())))}
     used = list(names.values())
     different = []
-    for other in _class_lists(listing, ".names", ".labels", ".txt"):
-        listed = read_class_list(listing, other).values() if other != file else ()
+    for other in _class_lists(listing, ".names", ".labels", ".txt", ".json"):
+        is_compared = other != file and (not folder or other.startswith(f"{folder}/"))
+        listed = read_class_list(listing, other).values() if is_compared else ()
         changed = [theirs for ours, theirs in zip(used, listed, strict=False) if ours.casefold() != theirs.casefold()]
         if any(name.casefold() in position_of for name in changed):
             raise _disagreement(listing, file, other)
@@ -83,6 +90,18 @@ def compare_with_class_lists(listing: FileListing, file: str, names: ClassNames)
         different,
         "If another list is the right one, give it to --data.",
     )
+
+
+def compare_with_yamls(listing: FileListing, file: str, others: Iterable[str]) -> None:
+    """Refuse the YAML `file` if one of the `others` has its names in another order. The rest describe other data."""
+    names = list(read_yaml_names(listing, file, read_yaml(listing.root / file)).values())
+    for other in others:
+        try:
+            listed = list(read_yaml_names(listing, other, read_yaml(listing.root / other)).values())
+        except InputError:
+            continue  # It is another program's file.
+        if listed != names and sorted(listed) == sorted(names):
+            raise _disagreement(listing, file, other)
 
 
 def check_class_count(listing: FileListing, file: str, key: str, value: object, names: ClassNames) -> None:
@@ -106,9 +125,14 @@ def name_classes_by_number(box_classes: Iterable[str], problems: ProblemList) ->
 
 
 def _class_lists(listing: FileListing, *suffixes: str) -> list[str]:
-    """The lists that come with Darknet do not count."""
+    """The lists that come with Darknet do not count, nor does a notes.json of another program."""
+    files = [
+        file for file in filter(is_class_list, listing.files(*suffixes)) if stem_key(file) not in DARKNET_STOCK_FILES
+    ]
     return [
-        file for file in listing.files(*suffixes) if is_class_list(file) and stem_key(file) not in DARKNET_STOCK_FILES
+        file
+        for file in files
+        if suffix_of(file) != ".json" or (not listing.legacy_splits and '"Label Studio"' in listing.head(file))
     ]
 
 

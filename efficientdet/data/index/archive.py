@@ -191,6 +191,12 @@ def _unpack_once(archive: zipfile.ZipFile, members: Members, folder: Path) -> No
         try:
             _write_members(archive, members, partial)
             partial.rename(folder)
+        except (FileExistsError, NotADirectoryError) as error:
+            name = Path(error.filename).relative_to(partial).as_posix()
+            raise InputError(
+                f"the entry {name!r:.200} clashes with another: a file and a folder have one name, or two names differ "
+                "only in letter case. Rename one, and zip it again."
+            ) from error
         finally:
             shutil.rmtree(partial, ignore_errors=True)
 

@@ -27,11 +27,12 @@ _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+")
 _ANNOTATION_SUFFIXES = frozenset(
     {".json", ".xml", ".txt", ".yaml", ".yml", ".names", ".labels", ".csv", ".tsv", ".jsonl"}
 )
-# A dataset card, Darknet's settings, and formats that are recognized only to be refused by name.
+# A dataset card, Darknet's settings and lists, and formats that are recognized only to be refused by name.
 _OTHER_SUFFIXES = frozenset(
     [
         ".md",
         ".data",
+        ".list",
         ".ndjson",
         ".manifest",
         ".odgt",

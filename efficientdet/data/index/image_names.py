@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from efficientdet.data.index.file_listing import normalize_path, stem_key
 
-_ROBOFLOW = re.compile(r"(_(jpe?g|png|bmp|webp|tiff?))*\.rf\.\w+$")
+ROBOFLOW_SUFFIX = re.compile(r"(_(jpe?g|png|bmp|webp|tiff?))*\.rf\.\w+$")
 _RANDOM_ID = re.compile(r"(?<![0-9a-z])(?=\d*[a-f])[0-9a-f]{8,}(-[0-9a-f]{4}){0,3}(-[0-9a-f]{12})?(?![0-9a-z])")
 _AUGMENTATION = (
     r"(aug|augment(ed|ation)?|[hv]?flip(ped)?[-_]?(lr|ud|h|v)?|mirror(ed)?|rot|rotated?|blur(red)?|noisy?|noise"
@@ -30,7 +30,7 @@ _MAX_AUGMENTATIONS = 8  # in one name
 
 def original_stem(name: str) -> str:
     """Return the stem of the file `name` without what an upload to Roboflow or Label Studio adds."""
-    return re.sub(r"^[0-9a-f]{8}-(?=.)", "", _ROBOFLOW.sub("", stem_key(name)))
+    return re.sub(r"^[0-9a-f]{8}-(?=.)", "", ROBOFLOW_SUFFIX.sub("", stem_key(name)))
 
 
 def find_originals(names: Sequence[str]) -> list[str]:
@@ -54,7 +54,7 @@ def find_sequences(names: Sequence[str]) -> tuple[list[int], list[str]]:
     pieces = []
     for name in names:
         # An id that several files share names their video. One that a single file has says nothing.
-        stem = _RANDOM_ID.sub(lambda match: match[0] if ids[match[0]] > 1 else "", _ROBOFLOW.sub("", _stem(name)))
+        stem = _RANDOM_ID.sub(lambda match: match[0] if ids[match[0]] > 1 else "", ROBOFLOW_SUFFIX.sub("", _stem(name)))
         pieces.append([normalize_path(posixpath.dirname(name)) + "/", *_NUMBER.split(stem)])
     varying: dict[tuple[str, ...], set[int]] = defaultdict(set)
     examples: dict[tuple[str, ...], list[str]] = {}
@@ -89,7 +89,7 @@ def _with_numbers(pieces: Sequence[str]) -> list[str | int]:
 
 
 def _without_changes(stem: str) -> str:
-    original = _ROBOFLOW.sub("", stem)
+    original = ROBOFLOW_SUFFIX.sub("", stem)
     for _ in range(_MAX_AUGMENTATIONS):
         original, count = _AUGMENTED.subn("", original)
         if not count:

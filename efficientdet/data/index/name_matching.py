@@ -1,5 +1,6 @@
 """Matching the names in annotations to files, for every format. Names are often not spelled as the files are."""
 
+import base64
 import os
 import posixpath
 import re
@@ -19,11 +20,15 @@ from efficientdet.data.index.file_listing import (
     suffix_of,
     without_suffix,
 )
+from efficientdet.data.index.image_names import ROBOFLOW_SUFFIX
 
 _EXACT_MATCH = 1000  # a match score above that of any partial match
 _CHANGED_STEM = -1000  # added to the score of a match by `find_changed_stems`
 # Label Studio and other servers put a random id in front of the name of each file that they store.
-_UPLOAD_PREFIX = re.compile(r"(?:[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|[0-9a-f]{32})[-_]+|[0-9a-f]{8}(?:-|__)")
+_UPLOAD_PREFIX = re.compile(
+    r"^(?:(?:[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|[0-9a-f]{32})[-_]+|(?:\d{1,6}-)??[0-9a-f]{8}(?:-|__))"
+)
+_MAX_UPLOADS = 2  # An export may be uploaded again, to the same tool or to another.
 _SEPARATOR = re.compile(r"(?<=\d)([\W_]+)(?=\d)|[\W_]+")  # The group is one between two numbers.
 _UNSAFE_CHARACTER = re.compile(r"[^-\w. ]")
 
@@ -50,7 +55,8 @@ def find_image_files(
     scores = [_EXACT_MATCH] * len(names)
     for i, path in enumerate(paths):
         if not matches[i]:
-            scores[i], matches[i] = matcher.best_match(path)
+            paths[i] = path_in_url(path)
+            scores[i], matches[i] = matcher.best_match(paths[i])
     missing = [i for i, files in enumerate(matches) if not files]
     if missing:
         taken = {file for files in matches for file in files}
@@ -73,6 +79,19 @@ def find_image_files(
         if any(other != path and score >= scores[i] for other, score in competitors.items()):
             matches[i] = []
     return matches
+
+
+def path_in_url(name: str) -> str:
+    """Return `name` without the query of a URL, such as a signature. Label Studio's URLs have the path in the query."""
+    path, _, query = name.partition("?")
+    key, _, value = query.partition("&")[0].partition("=")
+    if suffix_of(path) in IMAGE_SUFFIXES:
+        return path
+    if key == "d":
+        return unquote(query.removeprefix("d=")).replace("\\", "/")
+    if key == "fileuri" and re.fullmatch(r"(?a)([-\w]{4})*([-\w]{2,3}=*)?", unquote(value)):
+        return base64.urlsafe_b64decode(unquote(value) + "==").decode(errors="replace")
+    return name
 
 
 def match_stems(names: Iterable[str], files: Iterable[str]) -> dict[str, str]:
@@ -99,10 +118,12 @@ def find_changed_stems(names: Iterable[str], files: Iterable[str]) -> dict[str, 
     file_keys = _decoded_stems(files) if name_keys else {}
     found: dict[str, list[str]] = {}
     for simplify in (str, _without_separators, _without_unsafe_characters):
-        whole_names, bare_names = _by_simple_form(name_keys, simplify)
-        whole_files, bare_files = _by_simple_form(file_keys, simplify)
-        # A prefix is never removed from both sides: 20240101-gate.jpg is not 20240102-gate.jpg.
-        for left, right in ((whole_names, whole_files), (bare_names, whole_files), (whole_names, bare_files)):
+        name_forms, file_forms = _by_simple_form(name_keys, simplify), _by_simple_form(file_keys, simplify)
+        pairs = [(name_forms[0], file_forms[0])]
+        # An upload is never undone on both sides: 20240101-gate.jpg is not 20240102-gate.jpg.
+        for uploads in range(1, _MAX_UPLOADS + 1):
+            pairs += (name_forms[uploads], file_forms[0]), (name_forms[0], file_forms[uploads])
+        for left, right in pairs:
             for form in sorted(left.keys() & right.keys() - {""}):
                 for key in left[form]:
                     found.setdefault(key, sorted(right[form])[:4])
@@ -127,21 +148,22 @@ def _folders_of_other_exports(listing: FileListing, file: str) -> set[str]:
 
 
 def _decoded_stems(names: Iterable[str]) -> dict[str, str]:
-    """A name in a URL may be encoded twice, and a label file may keep its image's extension, as in a.jpg.txt."""
-    return {stem_key(name): normalize_path(without_suffix(unquote(unquote(stem_of(name))))) for name in names}
+    """A name in a URL may be encoded twice, with its folders. A label file may keep an extension, as in a.jpg.txt."""
+    return {stem_key(name): stem_key(unquote(unquote(stem_of(name)))) for name in names}
 
 
-def _by_simple_form(
-    stems: dict[str, str], simplify: Callable[[str], str]
-) -> tuple[dict[str, list[str]], dict[str, list[str]]]:
-    """Group the keys of `stems` by their simplified text, and by that without its upload prefix if it has one."""
-    whole, bare = defaultdict(list), defaultdict(list)
-    for key, text in stems.items():
-        whole[simplify(text)].append(key)
-        prefix = _UPLOAD_PREFIX.match(text)
-        if prefix:
-            bare[simplify(text[prefix.end() :])].append(key)
-    return whole, bare
+def _by_simple_form(stems: dict[str, str], simplify: Callable[[str], str]) -> list[dict[str, list[str]]]:
+    """Group the keys of `stems` by their simplified text: as it is, before the last upload, and so on."""
+    forms: list[dict[str, list[str]]] = [defaultdict(list) for _ in range(_MAX_UPLOADS + 1)]
+    for key, stem in stems.items():
+        text = stem
+        for groups in forms:
+            groups[simplify(text)].append(key)
+            addition = ROBOFLOW_SUFFIX.search(text) or _UPLOAD_PREFIX.match(text)
+            if not addition:
+                break
+            text = text[: addition.start()] + text[addition.end() :]
+    return forms
 
 
 def _without_separators(text: str) -> str:
@@ -178,7 +200,7 @@ class _FuzzyPathMatcher:
     def best_match(self, name: str) -> tuple[int, list[str]]:
         """Return a score and the files whose paths end most like `name`. Other extensions are tried last."""
         for with_suffix in (True, False):
-            for spelling in dict.fromkeys([name, unquote(name).replace("?d=", "/")]):  # Label Studio writes URLs.
+            for spelling in dict.fromkeys([name, unquote(name)]):
                 parts = _path_parts(spelling, with_suffix)
                 for depth in range(min(len(parts), self._max_depth), 0, -1):
                     files = self._images_by_ending(depth, with_suffix).get("/".join(parts[-depth:]), [])
