@@ -50,7 +50,7 @@ class Predictions:
     values: dict[str, Any]  # the parsed settings that name the dataset, with those that came from the checkpoint
     model: "TrainedModel | None" = None
     text: str | None = None  # the content of the results file, if it holds exactly `results`
-    leak: str = ""  # from `describe_leak`, if the model has seen these images in training
+    leak: str = ""  # a sentence, if the model has seen these images in training or a model has labeled them
 
     def subset(self, mask: np.ndarray) -> "Predictions":
         """Return the part on the images that the (N,) bool `mask` selects."""
@@ -146,11 +146,14 @@ class Evaluator:
 
     def read_file(self, path: Path) -> Predictions:
         """Read the detections of the COCO results file `path`. No image is opened."""
-        split, classes = _only_split(self._load_ground_truth(self.values, with_images=False))
+        index = self._load_ground_truth(self.values, with_images=False)
+        split, classes = _only_split(index)
         max_detections = self.values.get("max_detections") or DEFAULT_MAX_DETECTIONS
         text = read_text(path)
         results, is_exact = parse_results(text, path, split)
-        return Predictions(path, split, classes, results, max_detections, self.values, text=text if is_exact else None)
+        leak = _describe_predicted_labels(index)
+        predictions = Predictions(path, split, classes, results, max_detections, self.values, leak=leak)
+        return replace(predictions, text=text) if is_exact else predictions
 
     def run_model(
         self,
@@ -204,7 +207,8 @@ class Evaluator:
                 )
             results = inference_on_dataset(model.pipeline, mapping)
         max_detections = max(self.values.get("max_detections") or 0, model.pipeline.max_detections(split.sizes))
-        leak = model.describe_leak(mapping.split, Settings(**values) if self.annotations is None else None)
+        dataset = Settings(**values) if self.annotations is None else None
+        leak = _describe_predicted_labels(index) or model.describe_leak(mapping.split, dataset)
         return Predictions(source, mapping.split, mapping.classes, results, max_detections, values, model, leak=leak)
 
     def _load_ground_truth(self, values: dict[str, Any], with_images: bool = True, strict: bool = True) -> DatasetIndex:
@@ -231,6 +235,12 @@ def _score(predictions: Predictions, facts: ModelFacts | None) -> EvaluationRun:
     evaluation.metrics["caveat"] = caveats.join_sentences(predictions.leak, dependence)
     evaluation.metrics["advice"] = advise(evaluation, facts)
     return EvaluationRun(evaluation, predictions, facts)
+
+
+def _describe_predicted_labels(index: DatasetIndex) -> str:
+    if any(problem.kind == "scored_predictions" for problem in index.problems):
+        return "It is measured on labels that `predict` wrote, so it is not the accuracy on real ones."
+    return ""
 
 
 def _only_split(index: DatasetIndex) -> tuple[Split, tuple[str, ...]]:

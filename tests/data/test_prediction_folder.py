@@ -46,3 +46,9 @@ def test_an_output_folder_inside_a_dataset_is_ignored(predict, tmp_path):
     before = files_of(data)
     predict("--coco", data / "predictions")
     assert files_of(data) == before
+
+
+def test_a_score_on_nothing_but_predicted_labels_says_so(predict, trained_run):
+    printed = cli("eval", "-w", trained_run.best, "--data", predict("--coco")).stdout
+    (line,) = (line for line in printed.splitlines() if line.startswith("mAP50-95 is"))
+    assert "labels that `predict` wrote" in line
