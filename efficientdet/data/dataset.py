@@ -72,6 +72,11 @@ class CocoDataset(torch.utils.data.Dataset[Sample]):
             width, height = (side * augmenter.scale_jitter[1] for side in augmenter.size)
             self.image_cache = ImageCache(self.split, index.levels, (width, height), jpeg_draft=True)
 
+    @property
+    def balances_classes(self) -> bool:
+        """Whether most images are drawn evenly by class, as in the mosaics of a dataset with masked classes."""
+        return self._class_masks is not None and self.augmenter is not None and self.augmenter.mosaic >= 0.5
+
     def __len__(self) -> int:
         return len(self.split)
 

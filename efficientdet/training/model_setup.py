@@ -1,6 +1,7 @@
-"""Preparing a network for training: freezing layers, --low_memory and --compile."""
+"""Preparing a network for training: its loss, freezing layers, --low_memory and --compile."""
 
 import math
+from typing import Any
 
 import torch
 
@@ -13,6 +14,22 @@ from efficientdet.data.transforms import Normalizer
 from efficientdet.model.activation_checkpoint import apply_activation_checkpointing
 from efficientdet.model.batch_norm import batch_norms
 from efficientdet.model.efficientdet import EfficientDet, ModelWithLoss
+from efficientdet.model.ignore import IgnoreRules
+from efficientdet.model.loss import CRITERIA, Criterion
+
+_IGNORE_RULES_OF_0_1 = {"regions": False, "whole_classes": True}  # That release did not store them.
+
+
+def build_criterion(settings: ResolvedSettings, dataset: CocoDataset, saved: dict[str, Any]) -> Criterion:
+    """Return the loss of `settings` for `dataset`. A run that is resumed from the state `saved` keeps its own."""
+    loss = CRITERIA[settings.recipe.loss]
+    rules = IgnoreRules(**saved.get("ignore_rules", _IGNORE_RULES_OF_0_1)) if saved else loss.ignore_rules
+    counts = dataset.split.class_counts().tolist()
+    if dataset.balances_classes and not rules.whole_classes:  # Weights would favor the rare classes a second time.
+        counts = [1] * len(counts)
+    criterion = loss(counts)
+    criterion.ignore_rules = rules
+    return criterion
 
 
 def freeze(network: EfficientDet, settings: ResolvedSettings) -> None:

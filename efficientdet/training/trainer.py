@@ -27,8 +27,6 @@ from efficientdet.data.transforms import Normalizer, Resizer, build_augmenter
 from efficientdet.inference.crop_cache import CropCache
 from efficientdet.model.batch_norm import batch_norms, running_stats
 from efficientdet.model.efficientdet import ModelWithLoss
-from efficientdet.model.ignore import IgnoreRules
-from efficientdet.model.loss import CRITERIA
 from efficientdet.training import logger, model_setup
 from efficientdet.training.diagnostics import (
     MAX_SKIPPED_IN_A_ROW,
@@ -54,7 +52,6 @@ Callback = Callable[[dict[str, Any]], object]
 MicroBatch = tuple[Shard, Batch]  # this rank's part of one forward and backward pass
 
 _STOP_REASONS = (*STOP_SIGNALS, OUT_OF_TIME)
-_IGNORE_RULES_OF_0_1 = {"regions": False, "whole_classes": True}  # That release did not store them.
 
 
 class Trainer:
@@ -110,9 +107,7 @@ class Trainer:
         model_setup.freeze(self.network, settings)
         if not plan.checkpoint:
             model_setup.calibrate_frozen_batch_norms(self.network, self.train_set, self.normalizer, settings)
-        criterion = CRITERIA[settings.recipe.loss](self.train_set.split.class_counts().tolist())
-        if plan.checkpoint:  # A run keeps its loss.
-            criterion.ignore_rules = IgnoreRules(**plan.saved.get("ignore_rules", _IGNORE_RULES_OF_0_1))
+        criterion = model_setup.build_criterion(settings, self.train_set, plan.saved)
         with_loss = ModelWithLoss(self.network, criterion).to(device)
         check_gradients(with_loss, device, settings.precision, world)
         self.model = CustomDataParallel(with_loss, device, sync_bn=settings.sync_bn, seed=settings.seed)

@@ -14,14 +14,18 @@ import yaml
 import efficientdet
 from efficientdet.common.ground_truth import GroundTruth
 from efficientdet.config.project import TrainRequest
+from efficientdet.data.dataset import CocoDataset
+from efficientdet.data.transforms import Augmenter
 from efficientdet.model.efficientdet import compute_losses
 from efficientdet.model.ignore import IgnoreRules
 from efficientdet.model.loss import CRITERIA
+from efficientdet.training.model_setup import build_criterion
 from efficientdet.tuning.search import open_search
 from tests.data import exports as x
 from tests.model.samples import random_boxes, random_images, random_network
 from tests.support import cli
 from tests.training import runs
+from tests.training.in_processes import resolved
 
 
 @pytest.fixture
@@ -140,3 +144,14 @@ def test_a_run_of_the_first_release_resumes_with_whole_classes_masked(tmp_path, 
     torch.save(checkpoint, run / "last.pth")
     for _ in range(2):
         assert rules_after_one_step("--resume", run) == {"regions": False, "whole_classes": True}
+
+
+@pytest.mark.parametrize(
+    ("num_sources", "mosaic", "saved", "is_weighted"),
+    [(2, 1, {}, False), (2, 0, {}, True), (1, 1, {}, True), (2, 1, {"state": "of the first release"}, True)],
+)
+def test_rare_classes_get_either_more_mosaics_or_a_higher_weight(sources, num_sources, mosaic, saved, is_weighted):
+    dataset = CocoDataset(sources[:num_sources], augmenter=Augmenter(64, mosaic=mosaic))
+    weights = build_criterion(resolved(precision="fp32"), dataset, saved).class_weights
+    counts = dataset.split.class_counts()
+    assert (weights[counts.argmin()] > weights[counts.argmax()]) == is_weighted
