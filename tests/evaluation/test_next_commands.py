@@ -89,6 +89,17 @@ def test_fine_tuning_keeps_what_the_run_was_asked_for(run):
     assert settings.items() >= {"flip": 0, "batch_size": 7, "class_map": CLASS_MAP, "num_epochs": 2}.items()
 
 
+def test_fine_tuning_on_tiles_gets_the_cache_that_the_run_had_turned_off(run):
+    checkpoint = load_checkpoint(run.last)
+    checkpoint.training["asked"]["cache"] = "none"
+    Path("uncached").mkdir()
+    save_checkpoint(Path("uncached/last.pth"), checkpoint)
+    facts = facts_of(run.best)
+    facts = replace(facts, run=replace(facts.run, folder=Path("uncached")))
+    assert "--cache none" in next_commands.fine_tune_command(facts, augment="strong")
+    assert trained_with(next_commands.fine_tune_command(facts, tile=64))["tile"] == 64
+
+
 def test_fine_tuning_on_other_data_leaves_out_the_classes_that_it_lacks(run, few_shapes):
     other = renamed_copy(few_shapes, Path("other"), {"circle": NAMES["circle"]})
     settings = trained_with(next_commands.fine_tune_command(facts_of(run.best, data=other)))

@@ -73,6 +73,8 @@ def fine_tune_command(facts: ModelFacts, **changes: Any) -> str:
     kept = {} if run is None else _asked_settings(run)
     kept |= _third_party_flags(facts) | _given(facts, *_DETECTION_FLAGS)
     kept = {key: value for key, value in kept.items() if key not in changes}
+    if changes.get("tile") and kept.get("cache") == "none":  # Tiles need the cache.
+        del kept["cache"]
     weights = facts.path if run is None else run.checkpoint
     return format_command("train", **dataset_flags(dataset), weights=weights, **kept, **changes)
 
