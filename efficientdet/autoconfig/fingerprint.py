@@ -1,6 +1,6 @@
 """The dataset fingerprint: the measurements of a dataset that the planner's rules read. Each is taken on demand."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -10,7 +10,7 @@ from efficientdet.autoconfig.mirrored_classes import FlipEffects, cached_flip_ef
 from efficientdet.data.images.levels import Levels
 from efficientdet.data.index.dataset_index import DatasetIndex, Split
 
-_MIN_CLASS_COUNT = 10  # A class with fewer boxes has less weight in the size of the small objects.
+_MIN_CLASS_COUNT = 20  # A class with fewer boxes has less weight in the size of the small objects.
 _MAX_OVERLAP_IMAGES = 5000
 _MAX_OVERLAP_BOXES = 200  # of an image are compared with all its other boxes
 
@@ -29,6 +29,14 @@ class Fingerprint:
     def of(cls, index: DatasetIndex, cache_dir: Path | None = None) -> "Fingerprint":
         """Return the fingerprint of the training split of `index`. `cache_dir` is the setting of that name."""
         return cls(index.splits["train"], index.classes, index.levels, index.splits.get("val"), cache_dir)
+
+    def fully_labeled(self) -> "Fingerprint | None":
+        """Return the fingerprint of the images that have no masked class, or None if there are none."""
+        masks = self.split.class_masks()
+        if masks is None:
+            return self
+        is_complete = np.asarray(masks.all(1))[self.split.source_indices]
+        return replace(self, split=self.split.subset(is_complete)) if is_complete.any() else None
 
     def small_side(self, input_size: tuple[int, int] | None = None, tile: int | None = None) -> float:
         """Return the side of the small objects: the first quartile of the square roots of the boxes' areas.

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from efficientdet.autoconfig.fingerprint import Fingerprint
 from efficientdet.autoconfig.input_size import (
+    SMALL_SIDE,
     WARNING_SIDE,
     View,
     choose_tile,
@@ -17,6 +18,7 @@ from efficientdet.config.settings import Settings
 from efficientdet.model.spec import ModelSpec
 
 GIVEN = "it was given"
+_FITTED = "the model's resolution, in the shape of the images"
 _MIN_RESOLUTION_IN_OLD_SHAPE = 0.7  # relative to a square. 4:3 images have 0.75 in a 16:9 input.
 
 
@@ -37,11 +39,14 @@ def choose_input(fingerprint: Fingerprint, settings: Settings, spec: ModelSpec) 
     if may_resize and _has_fixed_input_size(spec):
         choice = choice._replace(size_reason=f"the backbone {spec.backbone} has a fixed input size")
         may_resize = False
+    if is_open and settings.tile is None and _outgrows_tile(fingerprint, spec):
+        reason = "the objects are too large for the checkpoint's tiles"
+        choice = choice._replace(view=View(spec.image_size, None), tile_reason=reason)
     if settings.tile == AUTO:
         choice = _with_auto_tile(fingerprint, choice, max(spec.image_size) if may_resize else min(spec.image_size))
     if may_resize and (settings.image_size == AUTO or not _keeps_shape(fingerprint, choice.view, spec)):
         view = without_padding(fingerprint, choice.view.square())
-        choice = choice._replace(view=view, size_reason="the model's resolution, in the shape of the images")
+        choice = choice._replace(view=view, size_reason=_FITTED)
     if may_resize and is_open and settings.tile is None and not _keeps_resolution(fingerprint, choice.view, spec):
         choice = _with_visible_objects(fingerprint, choice, settings)
     return _with_cost(fingerprint, choice, start.view)
@@ -73,7 +78,7 @@ def _with_visible_objects(fingerprint: Fingerprint, choice: InputChoice, setting
         return choice if view == choice.view else choice._replace(view=view, size_reason=cause)
     if settings.cache == "none":
         return choice._replace(tile_reason="tiles would help, but they need the cache that --cache none turns off")
-    return choice._replace(view=view, tile_reason=cause)
+    return InputChoice(view, choice.size_reason if view.size == choice.view.size else _FITTED, cause)
 
 
 def _with_cost(fingerprint: Fingerprint, choice: InputChoice, start: View) -> InputChoice:
@@ -85,6 +90,12 @@ def _with_cost(fingerprint: Fingerprint, choice: InputChoice, start: View) -> In
         flag = "--image_size {}x{}".format(*start.size)
         return choice._replace(size_reason=f"{choice.size_reason}. {cost}, and {flag} overrides this")
     return choice
+
+
+def _outgrows_tile(fingerprint: Fingerprint, spec: ModelSpec) -> bool:
+    """A checkpoint's tiles would cut even the small objects into pieces, while whole images show them well."""
+    is_cut = spec.tile is not None and fingerprint.small_side() > spec.tile
+    return is_cut and fingerprint.small_side(spec.image_size) >= SMALL_SIDE
 
 
 def _keeps_shape(fingerprint: Fingerprint, view: View, spec: ModelSpec) -> bool:

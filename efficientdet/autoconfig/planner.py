@@ -113,7 +113,7 @@ def _plan_input(plan: Plan) -> None:
     (size, tile), size_reason, tile_reason = choose_input(plan.fingerprint, plan.settings, plan.spec)
     plan.spec = replace(plan.spec, image_size=size, tile=tile)
     side = plan.fingerprint.small_side(size, tile)
-    if round(side) < SMALL_SIDE:
+    if round(side, 0) < SMALL_SIDE:  # It is infinite without boxes.
         size_reason += f". The small objects have {side:.2g} pixels, and under {SMALL_SIDE} is too small to detect well"
     plan.decisions["image_size"] = Decision(list(size), "{}x{}".format(*size), size_reason, size != start.size)
     is_notable = tile != start.tile or plan.settings.tile == AUTO
@@ -131,7 +131,9 @@ def _check_input(plan: Plan) -> None:
         if closer is None:
             fix = "They are tiny in the images too. Check the labels, and raise --image_size as far as memory allows."
         elif closer.tile != view.tile:
-            fix = f"Train with --tile auto, which is --tile {closer.tile} here."
+            # `closer` keeps the input's shape, while a run whose size is open would fit the shape to its tiles.
+            automatic = choose_input(plan.fingerprint, replace(plan.settings, tile=AUTO), plan.spec).view
+            fix = f"Train with --tile {automatic.tile or closer.tile}."
         else:
             fix = "Train with --image_size {}x{}.".format(*closer.size)
         source = plan.fingerprint.split.source
@@ -189,12 +191,14 @@ def _plan_nms(plan: Plan) -> None:
     voting = RECIPES[plan.settings.recipe].box_voting
     threshold = NMS_THRESHOLD_WITH_VOTING if voting and plan.settings.nms_threshold is None else plan.spec.nms_threshold
     agnostic = False
+    fully_labeled = plan.fingerprint.fully_labeled()
     if len(plan.spec.classes) == 1:
         reason = "there is one class"
-    elif plan.fingerprint.split.class_masks() is not None:
-        reason = "with partial labels, no image shows how the classes overlap"
+    elif fully_labeled is None:
+        reason = "no image is labeled for all classes, so it is unknown how they overlap"
     else:
-        agnostic = plan.fingerprint.second_label_fraction(threshold) <= MAX_SECOND_LABELS
+        measured = {plan.fingerprint, fully_labeled}  # Images that lack a class would hide its share of second labels.
+        agnostic = all(each.second_label_fraction(threshold) <= MAX_SECOND_LABELS for each in measured)
         reason = "each object has one label" if agnostic else "some objects have several labels"
     nms: dict[str, Any] = {"nms_threshold": threshold, "agnostic_nms": agnostic, "box_voting": voting}
     plan.spec = replace(plan.spec, **nms)

@@ -106,7 +106,10 @@ def _sources_section(summary: DatasetSummary) -> html.Html:
     return html.section(
         "Sources",
         html.table(source_header, sources, 2),
-        html.paragraph("A masked class is left out of the loss and of scoring, for the images of that source."),
+        html.paragraph(
+            "A masked class is not scored in the images of that source. Training ignores it where the model finds it, "
+            "and takes the rest for background."
+        ),
         html.table(class_header, classes),
     )
 

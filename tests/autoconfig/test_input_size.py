@@ -110,24 +110,21 @@ def test_the_automatic_tile_shows_small_boxes_at_16_pixels(split_of, size, sides
     assert ((spec.image_size, spec.tile), problems) == (expected, [])
 
 
-def test_a_rare_class_counts_for_the_tile_but_a_single_box_does_not(split_of):
+def test_a_rare_class_counts_for_the_tile_but_a_few_boxes_do_not(split_of):
     def tile_with(num_small):
         split = split_of([(20_000, 20_000)], [20] * num_small + [100] * 500)
         return fit(replace(split, labels=(split.boxes[:, 2] > 20).astype(int)), tile="auto")[0].tile
 
-    assert (tile_with(10), tile_with(1)) == (640, 3200)
+    assert (tile_with(10), tile_with(5), tile_with(1)) == (640, 3200, 3200)
 
 
 @pytest.mark.parametrize(("side", "flags"), [(16, {"image_size": 512}), (16, {"tile": 7000}), (70, {"tile": 0})])
 def test_tiles_are_recommended_for_huge_images(split_of, side, flags):
     split = split_of([(8000, 6000)], [side])
     (problem,) = fit(split, **flags)[1]
-    spec, problems = fit(split, tile="auto", image_size="{}x{}".format(*fit(split, **flags)[0].image_size))
-    assert (problem.kind, problem.fix, problems) == (
-        "small_boxes",
-        f"Train with --tile auto, which is --tile {spec.tile} here.",
-        [],
-    )
+    spec, problems = fit(split, **flags | {"tile": "auto"})
+    assert (problem.kind, problem.fix, problems) == ("small_boxes", f"Train with --tile {spec.tile}.", [])
+    assert fit(split, **flags | {"tile": spec.tile}) == (spec, [])
 
 
 SHEETS = ((2560, 1920), 43)
@@ -167,10 +164,24 @@ def test_objects_that_shrinking_would_destroy_get_a_larger_input_or_tiles_unless
         (((640, 480), 10), (256, 256), None, ((640, 480), None)),
         (SHEETS, (512, 384), None, ((512, 512), 1376)),
         (SHEETS, (512, 512), 2000, ((512, 512), 2000)),
+        (((6000, 4000), 2000), (512, 512), 512, ((512, 352), None)),
+        (((6000, 4000), 400), (512, 512), 512, ((512, 512), 512)),
+        (((30_000, 30_000), 600), (512, 512), 512, ((512, 512), 512)),
     ],
 )
 def test_fine_tuning_keeps_a_chosen_input_while_the_new_images_suit_it(split_of, data, size, tile, expected):
     assert plan_for(split_of([data[0]], [data[1]]), {"image_size": size, "tile": tile}).view == expected
+
+
+def test_a_size_that_changes_for_tiles_is_not_called_the_checkpoints(split_of):
+    decision = plan_for(split_of([(4000, 2250)], [40]), {"image_size": (512, 288)}).decisions["image_size"]
+    assert decision.text == "512x512" and "checkpoint" not in decision.reason
+
+
+@pytest.mark.parametrize("checkpoint", [{}, {"tile": 512}])
+def test_a_split_of_crowd_regions_alone_has_a_plan(split_of, checkpoint):
+    plan = plan_for(replace(split_of([(4000, 3000)], [40]), crowd=np.ones(1, bool)), checkpoint)
+    assert (plan.view, plan.problems) == (((512, 384), None), [])
 
 
 @pytest.mark.parametrize(

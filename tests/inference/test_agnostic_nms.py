@@ -8,6 +8,7 @@ from torchvision.ops import box_convert, box_iou
 
 import efficientdet
 from efficientdet.weights.checkpoint import load_checkpoint, save_checkpoint
+from tests.data import exports as x
 from tests.evaluation.coco_files import pycocotools_metrics
 from tests.inference.media import assert_same, predictions_in
 from tests.support import cli
@@ -94,3 +95,17 @@ def test_it_is_off_if_classes_share_their_objects(num_copies, category_id, expec
     file.write_text(json.dumps(coco))
     plan = json.loads(cli("check", "--data", tmp_path / "data", "--flip", 0, "--json").stdout)["plan"]
     assert plan["nms"]["value"]["agnostic_nms"] == expected
+
+
+@pytest.mark.parametrize(
+    ("labeled", "left", "expected"), [(("cat", "pet"), 20, True), (("cat", "pet"), 0, False), (("pet",), 20, False)]
+)
+def test_with_partial_labels_the_source_that_has_all_classes_decides(labeled, left, expected, tmp_path):
+    """One image has both classes, at `left` and at 0. Among all the boxes of either class, that is under 2%."""
+    boxes = {"cat": ("cat", 0, 0, 9, 9), "pet": ("pet", left, 0, left + 9, 9)}
+    sources = []
+    for number, (classes, count) in enumerate([(("cat",), 60), (("pet",), 60), (labeled, 1)]):
+        objects = [boxes[name] for name in classes]
+        images = [x.LabeledImage(f"{n}.png", (32, 16), objects, 100 * number + n) for n in range(count + 1)]
+        sources.append(x.yaed(tmp_path / f"source{number}", {"train": images[1:], "val": images[:1]}, classes=classes))
+    assert efficientdet.check(sources, flip=0).to_dict()["plan"]["nms"]["value"]["agnostic_nms"] == expected
