@@ -93,6 +93,27 @@ def test_shuffled_frames_with_random_names_are_ordered_by_their_pixels(tmp_path)
     assert (len(val), val.max() - val.min()) == (12, 11)
 
 
+def test_shuffled_frames_of_a_fixed_camera_are_ordered_by_what_moves(tmp_path):
+    rng = np.random.default_rng(0)
+    places = (np.arange(60)[:, None, None] * rng.uniform(-3, 3, (6, 2)) + rng.uniform(0, 40, (6, 2))).astype(int)
+    images = {}
+    for n in rng.permutation(60).tolist():
+        frame = photo(0)
+        for left, top in (places[n] % (42, 26)).tolist():
+            frame.paste("white", (left, top, left + 6, top + 6))
+        images[f"{random_name(n)}.png"] = (n, frame)
+    numbers = np.array([n for n, _ in images.values()])
+    val = numbers[held_out(tmp_path, {name: frame for name, (_, frame) in images.items()})]
+    assert 9 <= len(val) <= 15 and val.max() - val.min() == len(val) - 1
+
+
+@pytest.mark.parametrize("name", ["s{0}_{3}.png", "s{0}/{1}_{2}.png", "s{0}_{1}x{2}.png"])
+def test_slices_that_are_only_numbered_stay_together(tmp_path, name):
+    images = {name.format(n, k // 3, k % 3, k): photo((n, k)) for n in range(5) for k in range(9)}
+    val = held_out(tmp_path, images)
+    assert len(val) == 9 and len({position // 9 for position in val}) == 1
+
+
 def test_numbered_photos_are_held_out_one_by_one(tmp_path):
     val = held_out(tmp_path, {f"IMG_{n:04}.png": photo(n) for n in range(100)})
     assert len(val) == 20 and (np.diff(val) > 1).sum() > 10

@@ -1,7 +1,7 @@
 """Grouping the images that show the same thing, so that a hold-out does not validate on what it has trained on."""
 
-import heapq
-from collections import Counter, defaultdict
+import posixpath
+from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
@@ -9,8 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from efficientdet.data.index.dataset_index import Split
+from efficientdet.data.index.frame_order import chain_images, rank_neighbors
 from efficientdet.data.index.image_names import find_originals, find_sequences, is_named_as_video
-from efficientdet.data.index.similarity import describe, find_links, link_by_pixels
+from efficientdet.data.index.similarity import describe, find_links
 
 # In a video, a frame resembles the next one more than it resembles the frames at these distances, on either side.
 _DISTANCES = (4, 6, 9, 14, 21, 32, 48, 72)
@@ -21,7 +22,8 @@ _SERIES_LENGTH = 20  # Such a series is cut into pieces of at least this many im
 # With this many numbered sequences, such as walk3_#, each short one comes from one recording, visit or original.
 _MANY_SEQUENCES = 8
 _SHORT_SEQUENCE = 50
-_MAX_PIXEL_ORDER = 2000  # frames without a known order; a longer scene is ordered by the links that it has
+_MANY_EQUAL_SEQUENCES = 4  # Fewer tell that too if they have one length, as the slices of images of one size do.
+_MIN_FRAMES = 5  # A shorter scene is not divided, so its order does not matter.
 
 Link = tuple[int, int]
 
@@ -32,7 +34,7 @@ class Groups(NamedTuple):
     copies: np.ndarray  # the same number for identical files, augmented copies and the slices of one image
     scenes: np.ndarray  # the same number for those, and for near-identical images and the frames of one video
     positions: np.ndarray  # In this order, each image of a scene follows those that it resembles.
-    continuity: np.ndarray  # the similarity to the images before it in that order, which is low after a cut
+    continuity: np.ndarray  # the similarity to the image before it in that order, which is low after a cut
 
 
 def find_groups(split: Split) -> Groups:
@@ -41,39 +43,36 @@ def find_groups(split: Split) -> Groups:
     order, sequences = find_sequences(names)
     originals = find_originals(names)
     copy_links = list(_link_copies(originals))
-    frame_links = list(_link_named_sequences(order, sequences))
+    frame_links = [*_link_named_sequences(order, sequences), *_link_folders(order, names)]
     if not copy_links:  # The slices of a single image are divided as the frames of a single video are.
         frame_links += _link_equal((index, originals[index]) for index in order)
-    similar: list[tuple[int, int, float]] = []
-    continuity = np.ones(len(split), np.float32)
-    if split.thumbnails is not None and split.file_hashes is not None:
-        descriptors = describe(split.thumbnails)
-        colors = split.thumbnails[:, ::2, ::2].reshape(len(split), -1)
-        copy_links += _link_copies(split.file_hashes.tolist())
-        frame_links += _link_frames(order, sequences, colors)
-        # A tool that gives frames random names may still list them in their order.
-        listed_links = list(_link_frames(range(len(split)), ["#"] * len(split), colors))
-        if len(listed_links) > max(2 * len(frame_links), len(split) / 2):
-            order, frame_links = list(range(len(split))), listed_links
-        descriptors = descriptors[order]
-        continuity[order[1:]] = np.einsum("nij,nij->n", descriptors[1:], descriptors[:-1])
-        similar = [(order[a], order[b], similarity) for a, b, similarity in find_links(descriptors, colors[order])]
-    scenes = _components(len(split), [*copy_links, *frame_links, *(link[:2] for link in similar)])
+    if split.thumbnails is None or split.file_hashes is None:
+        scenes = _components(len(split), [*copy_links, *frame_links])
+        return Groups(_components(len(split), copy_links), scenes, np.argsort(order), np.ones(len(split), np.float32))
 
-    positions = np.argsort(order)
-    sizes = np.bincount(scenes, minlength=len(split))
-    is_unordered = 2 * np.bincount(scenes[[first for first, _ in frame_links]], minlength=len(split)) < sizes
-    weighted = [*similar, *((first, second, 1.0) for first, second in (*copy_links, *frame_links))]
-    longest = sizes.argmax()
-    if split.thumbnails is not None and is_unordered[longest] and sizes[longest] <= _MAX_PIXEL_ORDER:
-        members = np.flatnonzero(scenes == longest)
-        weighted = [link for link in weighted if scenes[link[0]] != longest]
-        weighted += [(members[a], members[b], weight) for a, b, weight in link_by_pixels(split.thumbnails[members])]
-    ranked = ((int(positions[a]), int(positions[b]), weight) for a, b, weight in weighted if is_unordered[scenes[a]])
-    for position, (rank, similarity) in enumerate(list(_walk_scenes(ranked))):
-        positions[order[rank]] = position
-        continuity[order[rank]] = similarity
-    return Groups(_components(len(split), copy_links), scenes, positions, continuity)
+    descriptors = describe(split.thumbnails)
+    colors = split.thumbnails[:, ::2, ::2].reshape(len(split), -1)
+    copy_links += _link_copies(split.file_hashes.tolist())
+    frame_links += _link_frames(order, sequences, colors)
+    # A tool that gives frames random names may still list them in their order.
+    listed_links = list(_link_frames(range(len(split)), ["#"] * len(split), colors))
+    if len(listed_links) > max(2 * len(frame_links), len(split) / 2):
+        order, frame_links = list(range(len(split))), listed_links
+    similar = [(order[first], order[second]) for first, second in find_links(descriptors[order], colors[order])]
+    scenes = _components(len(split), [*copy_links, *frame_links, *similar])
+    copies = _components(len(split), copy_links)
+
+    num_in_order = np.bincount(scenes[[first for first, _ in frame_links]], minlength=len(split))
+    by_scene = np.array(order)[np.argsort(scenes[order], kind="stable")]
+    for scene in np.split(by_scene, np.flatnonzero(np.diff(scenes[by_scene])) + 1):
+        if len(scene) >= _MIN_FRAMES and 2 * num_in_order[scenes[scene[0]]] < len(scene):
+            neighbors = rank_neighbors(split.thumbnails[scene], descriptors[scene]).tolist()
+            pairs = [*_link_equal(enumerate(copies[scene].tolist())), *neighbors]
+            scene[:] = scene[list(chain_images(len(scene), pairs))]  # It is a view of `by_scene`.
+    descriptors = descriptors[by_scene]
+    continuity = np.ones(len(split), np.float32)
+    continuity[by_scene[1:]] = np.einsum("nij,nij->n", descriptors[1:], descriptors[:-1])
+    return Groups(copies, scenes, np.argsort(by_scene), continuity)
 
 
 def _link_equal(keys: Iterable[tuple[int, Hashable]]) -> Iterator[Link]:
@@ -92,12 +91,24 @@ def _link_copies(keys: Sequence[Hashable]) -> Iterator[Link]:
 
 
 def _link_named_sequences(order: Sequence[int], sequences: Sequence[str]) -> Iterator[Link]:
-    lengths = Counter(each for each in sequences if "#" in each)
-    short = {each for each, length in lengths.items() if 1 < length <= _SHORT_SEQUENCE}
-    linked = set(filter(is_named_as_video, lengths))
-    if len(short) >= _MANY_SEQUENCES:
-        linked |= short
+    numbered = [each for each in sequences if "#" in each]
+    linked = set(filter(is_named_as_video, set(numbered))) | _find_short_series(numbered)
     return _link_equal((index, sequences[index]) for index in order if sequences[index] in linked)
+
+
+def _link_folders(order: Sequence[int], names: Sequence[str]) -> Iterator[Link]:
+    """Link the images of each folder, if many have the same file names, as the slices field1/0_0.png and so on do."""
+    folders, files = zip(*map(posixpath.split, names), strict=True)
+    linked = _find_short_series(folders) if len(set(files)) <= len(files) / _MANY_EQUAL_SEQUENCES else set()
+    return _link_equal((index, folders[index]) for index in order if folders[index] in linked)
+
+
+def _find_short_series(keys: Sequence[str]) -> set[str]:
+    short = {key: length for key, length in Counter(keys).items() if 1 < length <= _SHORT_SEQUENCE}
+    if len(short) >= _MANY_SEQUENCES:
+        return set(short)
+    num_of_length = Counter(short.values())
+    return {key for key, length in short.items() if num_of_length[length] >= _MANY_EQUAL_SEQUENCES}
 
 
 def _link_frames(order: Sequence[int], sequences: Sequence[str], colors: np.ndarray) -> Iterator[Link]:
@@ -150,29 +161,3 @@ def _components(num_images: int, links: Iterable[Link]) -> np.ndarray:
         low, high = sorted(map(find_root, link))
         parents[high] = low
     return np.array(list(map(find_root, range(num_images))))
-
-
-def _walk_scenes(links: Iterable[tuple[int, int, float]]) -> Iterator[tuple[int, float]]:
-    """Order frames whose names do not: from one end of each scene, yield each image with the link that reaches it."""
-    neighbors: dict[int, list[tuple[float, int]]] = defaultdict(list)
-    for first, second, similarity in links:
-        neighbors[first].append((-similarity, second))
-        neighbors[second].append((-similarity, first))
-
-    def walk(start: int) -> dict[int, float]:
-        reached: dict[int, float] = {}
-        frontier = [(-1.0, start)]
-        while frontier:
-            cost, index = heapq.heappop(frontier)
-            if index not in reached:
-                reached[index] = -cost
-                for each in neighbors[index]:
-                    heapq.heappush(frontier, each)
-        return reached
-
-    done: set[int] = set()
-    for index in sorted(neighbors):
-        if index not in done:
-            scene = walk(list(walk(index))[-1])
-            done.update(scene)
-            yield from scene.items()

@@ -20,7 +20,7 @@ _SLICED = re.compile(
     r"|[-_](x_?\d+[-_]?y_?\d+|y_?\d+[-_]?x_?\d+|r(ow)?_?\d+[-_]?c(ol)?_?\d+)$"
 )
 _CORNERS = re.compile(r"_(\d{1,6})_(\d{1,6})_(\d{1,6})_(\d{1,6})$")  # SAHI: left, top, right, bottom
-_CELL = re.compile(r"(.+?)[-_]+(\d{1,6})[-_]+(\d{1,6})")
+_CELL = re.compile(r"(.+?)[-_]+(\d{1,6})(?:[-_]+|x)(\d{1,6})")
 _VIDEO_WORD = re.compile(r"(?<![a-z])(frames?|frm|video|vid|clip|seq|sequence|mp4|m4v|mov|avi|mkv|webm|mts)(?![a-z])")
 _TIMESTAMP = re.compile(r"(?<!\d)((?:19|20)\d\d)[-_.]?(\d\d)[-_.]?(\d\d)\D{0,4}(\d\d)\D?(\d\d)\D?(\d\d)")
 _NUMBER = re.compile(r"([0-9]{1,18})")

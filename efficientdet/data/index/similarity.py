@@ -21,7 +21,7 @@ from efficientdet.data.index.dataset_index import Split
 SAME_SCENE = 0.6  # A hold-out keeps images together from this similarity, because a false link costs little.
 NEAR_COPY = 0.75  # Reports name a pair from this similarity.
 _TURNED_COPY = 0.8  # Below this, a match with one of the seven mirrored or turned versions may be chance.
-_COPY = 0.999  # A pair above this is one image twice, and no sign of a video.
+_COPY = 0.99  # A pair above this is one image twice, and no sign of a video.
 _FRAME_SHARE = 0.4  # If more images than this have another of the same scene, they are frames.
 _NUM_NEIGHBORS = 3
 _SIZE = 16
@@ -75,14 +75,14 @@ def find_nearest(queries: np.ndarray, candidates: np.ndarray) -> tuple[np.ndarra
     for first in range(0, len(queries), _BLOCK_SIZE):
         rows = slice(first, first + _BLOCK_SIZE)
         for start in range(0, len(candidates), _BLOCK_SIZE):
-            similarities = _compare(queries[rows], candidates[start : start + _BLOCK_SIZE])
+            similarities = compare_all(queries[rows], candidates[start : start + _BLOCK_SIZE])
             nearest[rows] = np.where(similarities.max(1) > best[rows], start + similarities.argmax(1), nearest[rows])
             best[rows] = np.maximum(best[rows], similarities.max(1))
     return nearest, best
 
 
-def find_links(descriptors: np.ndarray, colors: np.ndarray) -> Iterator[tuple[int, int, float]]:
-    """Yield (index, index, similarity) for enough pairs of images to connect those of each scene.
+def find_links(descriptors: np.ndarray, colors: np.ndarray) -> Iterator[tuple[int, int]]:
+    """Yield the indices of enough pairs of images to connect those of each scene.
 
     The work and the number of pairs grow in proportion to the number of images.
 
@@ -90,33 +90,23 @@ def find_links(descriptors: np.ndarray, colors: np.ndarray) -> Iterator[tuple[in
         descriptors: From `describe`.
         colors: (N, D) pixel values. Where most images are frames, they find the neighbors of a frame in fast motion.
     """
-    for block in _blocks(descriptors):
-        similarities = _compare(descriptors[block], descriptors[block])
+    for block in find_blocks(descriptors):
+        similarities = compare_all(descriptors[block], descriptors[block])
         np.fill_diagonal(similarities, 0)
         best = similarities.max(1)
         linked = np.flatnonzero(best >= SAME_SCENE)
         for first, second, similarity in _spanning_tree(similarities[np.ix_(linked, linked)]):
             if similarity >= SAME_SCENE:
-                yield int(block[linked[first]]), int(block[linked[second]]), similarity
+                yield int(block[linked[first]]), int(block[linked[second]])
         if ((best >= SAME_SCENE) & (best < _COPY)).mean() > _FRAME_SHARE and len(block) > _NUM_NEIGHBORS:
             pixels = colors[block].astype(np.float32)
             distances = (pixels**2).sum(1) - 2 * pixels @ pixels.T
             np.fill_diagonal(distances, np.inf)
             for first, nearest in enumerate(np.argpartition(distances, _NUM_NEIGHBORS)[:, :_NUM_NEIGHBORS]):
-                yield from ((int(block[first]), int(block[each]), float(similarities[first, each])) for each in nearest)
+                yield from ((int(block[first]), int(block[each])) for each in nearest)
 
 
-def link_by_pixels(thumbnails: np.ndarray) -> Iterator[tuple[int, int, float]]:
-    """Yield the links of a tree over the `thumbnails` of one scene, as `find_links` does, in quadratic time.
-
-    Plain differences follow the moving objects before a fixed camera better than the descriptors do.
-    """
-    pixels = thumbnails.reshape(len(thumbnails), -1).astype(np.int16)
-    differences = np.array([np.abs(pixels - each).mean(1) for each in pixels], np.float32)
-    return _spanning_tree(1 - differences / 255)
-
-
-def _compare(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+def compare_all(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """The (A, B) similarities of two sets of descriptors.
 
     Mirroring only negates the odd frequencies, so four partial dot products give all four mirrored versions.
@@ -135,7 +125,7 @@ def _compare(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return np.maximum.reduce(results)
 
 
-def _blocks(descriptors: np.ndarray) -> Iterator[np.ndarray]:
+def find_blocks(descriptors: np.ndarray) -> Iterator[np.ndarray]:
     """Yield the indices of blocks of similar images: the leaves of random projection trees."""
     if len(descriptors) <= 2 * _BLOCK_SIZE:
         yield np.arange(len(descriptors))
