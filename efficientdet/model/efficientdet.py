@@ -105,7 +105,7 @@ def compute_losses(criterion: Criterion, outputs: HeadOutputs, ground_truth: Gro
         gt_labels = F.pad(gt_labels, (0, 1), value=-1)
     with torch.no_grad():
         targets = criterion.assign(outputs, gt_boxes.float(), gt_labels)
-    logits = criterion.ignore_rules.apply(outputs, ground_truth, targets, criterion.assign)
+    logits = criterion.ignore_rules.apply(outputs, ground_truth, targets, criterion.assign, criterion.has_no_boxes)
     return criterion(logits, outputs.deltas, targets)
 
 

@@ -30,7 +30,12 @@ class IgnoreRules:
     whole_classes: bool = False
 
     def apply(
-        self, outputs: HeadOutputs, ground_truth: GroundTruth[Tensor], targets: Targets, match: Matcher
+        self,
+        outputs: HeadOutputs,
+        ground_truth: GroundTruth[Tensor],
+        targets: Targets,
+        match: Matcher,
+        has_no_boxes: Tensor,
     ) -> Tensor:
         """Return the (N, A, K) logits of `outputs`, with a constant in place of the ignored ones.
 
@@ -39,11 +44,14 @@ class IgnoreRules:
             ground_truth: That of the same images.
             targets: The anchors of its objects.
             match: The matcher that gave `targets`.
+            has_no_boxes: (K,) bool, the classes without any training box. Where such a class is masked, all its scores
+                are ignored, because background alone would make a fine-tuned model forget it.
         """
         logits = outputs.logits
         if ground_truth.class_mask is not None:
-            unlabeled = ~ground_truth.class_mask[:, None]
-            ignored = unlabeled if self.whole_classes else unlabeled & _looks_like_an_object(logits, targets)
+            ignored = ~ground_truth.class_mask[:, None]
+            if not self.whole_classes:
+                ignored = ignored & (has_no_boxes | _looks_like_an_object(logits, targets))
             logits = logits.masked_fill(ignored, _IGNORED_LOGIT)
         boxes, labels = ground_truth.ignore_boxes, ground_truth.ignore_labels
         if self.regions and boxes is not None and labels is not None:

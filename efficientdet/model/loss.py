@@ -57,9 +57,11 @@ class Criterion(nn.Module, ABC):
     gamma: float  # the exponent of the focal loss
     background_weight: float
     ignore_rules = IgnoreRules()
+    has_no_boxes: Tensor  # (K,) bool: the classes that no training box teaches
 
-    def __init__(self, class_counts: Sequence[int] = ()) -> None:
+    def __init__(self, class_counts: Sequence[int] = (1,)) -> None:
         super().__init__()
+        self.register_buffer("has_no_boxes", torch.tensor(class_counts) == 0, persistent=False)
 
     @abstractmethod
     def assign(self, outputs: HeadOutputs, gt_boxes: Tensor, gt_labels: Tensor) -> Targets:

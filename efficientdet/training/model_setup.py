@@ -26,7 +26,7 @@ def build_criterion(settings: ResolvedSettings, dataset: CocoDataset, saved: dic
     rules = IgnoreRules(**saved.get("ignore_rules", _IGNORE_RULES_OF_0_1)) if saved else loss.ignore_rules
     counts = dataset.split.class_counts().tolist()
     if dataset.balances_classes and not rules.whole_classes:  # Weights would favor the rare classes a second time.
-        counts = [1] * len(counts)
+        counts = [min(count, 1) for count in counts]
     criterion = loss(counts)
     criterion.ignore_rules = rules
     return criterion
