@@ -4,6 +4,7 @@
 """
 
 import hashlib
+import tempfile
 import threading
 import urllib.request
 from collections.abc import Callable
@@ -62,6 +63,7 @@ def download(url: str, path: Path, hash_prefix: str, connect_timeout: float) -> 
     try:
         if has_hash(path, hash_prefix):
             return
+        tempfile.TemporaryFile(dir=path.parent).close()  # A read-only folder is reported before the network is tried.
         client = _client_for(url, connect_timeout)
         # This comes before the lock, so that the processes of a machine with no network time out together.
         with suppress(urllib3.exceptions.ProtocolError):  # A server that hangs up was reached, so it is tried again.
