@@ -4,8 +4,8 @@
 
 The images of the dataset are divided at random between two sources. The classes are ranked by their number of boxes and
 given to the sources in turn, and each source keeps only the boxes of its own classes. Three models are trained: on the
-full labels, on both sources with --partial_labels False, and on both sources with masking. pycocotools scores the last
-epoch of each on the dataset's own, fully labeled validation split.
+full labels, on both sources with --partial_labels False, and on both sources with masking. The last epoch of each is
+scored on the dataset's own, fully labeled validation split.
 """
 
 import argparse
@@ -22,10 +22,10 @@ from efficientdet.common.system import tune_memory
 from efficientdet.config.settings import Settings
 from efficientdet.data.index.build import load_dataset
 from efficientdet.data.index.dataset_index import DatasetIndex
-from efficientdet.evaluation.evaluator import Evaluator
 from efficientdet.evaluation.results import to_xywh
 
 NUM_SOURCES = 2
+RUNS = ("full", "naive", "masked")
 
 
 def write_source(index: DatasetIndex, number: int, labels: list[int], folder: Path) -> Path:
@@ -54,6 +54,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
     parser.add_argument("--model", default="lite0")
+    parser.add_argument("--backbone", help="Replaces the model's own.")
+    parser.add_argument("--runs", nargs="+", choices=RUNS, default=RUNS)
     parser.add_argument("--pretrained", default="imagenet")
     parser.add_argument("--image_size", default=192)
     parser.add_argument("--batch_size", default=8)
@@ -61,6 +63,7 @@ def main() -> None:
     parser.add_argument("--seed", default=0, help="The seed of training. It does not change the sources.")
     settings = vars(parser.parse_args())
     data = settings.pop("data")
+    names = settings.pop("runs")
     tune_memory()
     log.setLevel("ERROR")
     index = load_dataset(Settings(data=data))
@@ -73,18 +76,20 @@ def main() -> None:
             sources.append(write_source(index, number, labels, Path(scratch) / f"source{number + 1}"))
             print(f"Source {number + 1} labels {', '.join(index.classes[label] for label in labels)}.")
         runs = {
-            "full labels": {"data": data},
-            "naive merge": {"data": sources, "partial_labels": False},
-            "masked merge": {"data": sources},
+            "full": {"data": data},
+            "naive": {"data": sources, "partial_labels": False},
+            "masked": {"data": sources},
         }
-        for name, dataset in runs.items():
+        for name in names:
             # Only the last epoch is scored, so validating earlier would waste time.
-            run = efficientdet.train(output=Path(scratch) / name, val_interval=1000, **dataset, **settings)
-            scores[name] = Evaluator({"data": data}).evaluate_model(run.last, {}).evaluation.metrics
+            run = efficientdet.train(output=Path(scratch) / name, val_interval=1000, **runs[name], **settings)
+            scores[name] = efficientdet.evaluate(run.last, data=data).to_dict()
             print(f"{name}: mAP50-95 {scores[name]['AP']:.3f}", flush=True)
     rows = [[name, *(f"{metrics[key]:.3f}" for key in ("AP", "AP50", "AR100"))] for name, metrics in scores.items()]
     print(format_table([["", "mAP50-95", "mAP50", "AR100"], *rows]))
-    full, naive, masked = (metrics["AP"] for metrics in scores.values())
+    if len(scores) < len(RUNS):
+        return
+    full, naive, masked = (scores[name]["AP"] for name in RUNS)
     if full > naive:
         print(f"Masking recovers {(masked - naive) / (full - naive):.0%} of the mAP50-95 that naive merging loses.")
     else:
