@@ -76,7 +76,7 @@ def test_create_model_accepts_aliases():
         ({"imgsize": 64}, "Did you mean 'imgsz'"),
         ({"epochs": 0}, "^epochs cannot be 0"),
         ({"half": True}, "Set precision to fp16"),
-        ({"conf": 0.5}, "predict --conf"),
+        ({"conf": 0.5}, "--conf of `predict`"),
     ],
 )
 def test_errors_use_the_names_that_the_user_knows(raw, message):

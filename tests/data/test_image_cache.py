@@ -73,10 +73,10 @@ from efficientdet.data.index.dataset_index import Split
 from tests.data.test_image_cache import all_batches, cached_dataset
 multiprocessing.set_start_method("spawn")
 Split.read = None
-print(int(all_batches(cached_dataset(pathlib.Path({str(folder)!r}), "ram")[0], workers=1)[0][0].sum()))
+print(int(all_batches(cached_dataset(pathlib.Path({str(folder)!r}), "ram")[0], workers=1)[0]['images'].sum()))
 """)
     done = subprocess.run([sys.executable, script], env=environment(), capture_output=True, text=True, timeout=200)
-    assert done.stdout.split() == [str(int(all_batches(dataset)[0][0].sum()))], done.stderr
+    assert done.stdout.split() == [str(int(all_batches(dataset)[0]["images"].sum()))], done.stderr
 
 
 def test_disk_rebuilds_only_the_shard_of_a_changed_image(folder, decoded):

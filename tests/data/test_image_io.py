@@ -184,7 +184,7 @@ def test_our_pixel_limit_applies_instead_of_pillows(tmp_path, monkeypatch, suffi
 
 CHECK_GLOBALS = """
 import sys, warnings
-import matplotlib, numpy, timm, torch, torchvision
+import matplotlib, numpy, timm, torch, torchvision, urllib3
 from PIL import Image
 
 limit = Image.MAX_IMAGE_PIXELS

@@ -98,6 +98,6 @@ def test_boxes_that_lie_mostly_on_the_padding_are_dropped(axes):
     np.testing.assert_array_equal(detections.boxes, expected)
 
     exec(deployment_example("onnxruntime").partition("import onnxruntime")[0], names := {})
-    meta = {"image_size": [100, 100], "canvas_color": [0, 0, 0], "score_threshold": None}
+    meta = {"image_size": [100, 100], "canvas_color": [0, 0, 0], "score_threshold": None, "white_level": None}
     _, to_original = names["letterbox"](image, meta)
     np.testing.assert_array_equal(to_original(*backend.detections)[0], expected)

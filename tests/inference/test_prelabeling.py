@@ -71,7 +71,9 @@ def test_the_dataset_has_clean_upright_images_with_the_predicted_boxes(predict, 
     assert content_of(Path("in")) == originals
 
     index = load_dataset(Settings(data=DATASET))
-    assert sum(map(len, index.splits.values())) == len(image_names())  # Some are held out, and none is in both.
+    # Predicted labels are not held out. With no others, the score is on the training images, and says so.
+    assert len(index.splits["train"]) == len(image_names())
+    assert "no_validation" in [problem.kind for problem in index.problems]
     for split in index.splits.values():
         for i in range(len(split)):
             expected = predictions_in(OUT, file=str(Path("in", (copied | converted)[Path(split.file_name(i)).name])))

@@ -70,7 +70,7 @@ def test_a_signal_to_every_process_and_worker_still_saves_and_a_live_folder_is_n
     assert "in use by a running process" in refused.stderr
     assert process.returncode == 143 and "Traceback" not in errors
     assert f"Saved at step {stored(tmp_path)['step']}." in errors
-    assert len(descendants) >= 6
+    assert len(descendants) >= 4  # two ranks, each with a loader worker
     all_end(descendants)
 
 
