@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -15,7 +16,7 @@ from efficientdet.common.ground_truth import GroundTruth
 from efficientdet.config import parsers
 from efficientdet.config.recipes import AUGMENTATION_RAMP, NO_AUGMENTATION
 from efficientdet.config.sizes import IMAGENET_MEAN, IMAGENET_STD
-from efficientdet.data.rotation import rotate_boxes, rotate_image
+from efficientdet.data.rotation import rotate_boxes, rotated_crop
 from efficientdet.runtime.box_index import box_areas
 from efficientdet.runtime.letterbox import fitted_size, letterbox, rescale_boxes, solid_image, to_original
 from efficientdet.runtime.spec import padding_color
@@ -167,21 +168,28 @@ class Augmenter:
             regions = [(0, 0, x, y), (x, 0, width, y), (0, y, x, height), (x, y, width, height)]
             parts = list(zip([sample, another(), another(), another()], regions, strict=True))
         output = solid_image(self.size, padding_color(self.mean))
-        if self.rotation and another is not None:
-            parts = [(self._rotate(part, rng), region) for part, region in parts]
-        return _join(sample, output, [self._paste(output, part, region, rng) for part, region in parts])
+        angles = [self._random_angle(rng) if another is not None else 0.0 for _ in parts]
+        pasted = [self._paste(output, *part, degrees, rng) for part, degrees in zip(parts, angles, strict=True)]
+        return _join(sample, output, pasted)
 
-    def _rotate(self, sample: Sample, rng: np.random.Generator) -> Sample:
-        if rng.random() >= _ROTATION_PROBABILITY:
-            return sample
-        degrees = rng.uniform(-self.rotation, self.rotation)
-        rotated = sample.map_boxes(lambda boxes: rotate_boxes(boxes, degrees, sample.size))
-        return replace(rotated, image=rotate_image(sample.image, degrees, padding_color(self.mean)))
+    def _random_angle(self, rng: np.random.Generator) -> float:
+        is_rotated = self.rotation and rng.random() < _ROTATION_PROBABILITY
+        return rng.uniform(-self.rotation, self.rotation) if is_rotated else 0.0
 
     def _paste(
-        self, output: np.ndarray, sample: Sample, region: tuple[int, int, int, int], rng: np.random.Generator
+        self,
+        output: np.ndarray,
+        sample: Sample,
+        region: tuple[int, int, int, int],
+        degrees: float,
+        rng: np.random.Generator,
     ) -> Sample:
-        """Paste a random view of `sample` into the xyxy `region` of `output`. Return its ground truth in there."""
+        """Paste a random view of `sample`, turned by `degrees`, into the xyxy `region` of `output`.
+
+        Return its ground truth in there.
+        """
+        if degrees:
+            sample = sample.map_boxes(partial(rotate_boxes, degrees=degrees, size=sample.size))
         left, top, right, bottom = region
         region_size = (right - left, bottom - top)
         scale = rng.uniform(*self.scale_jitter)
@@ -200,7 +208,10 @@ class Augmenter:
         )
         flips = rng.random() < self.flip, rng.random() < self.vertical_flip
 
-        image = _resize_and_flip(sample.image[rows, columns], (width, height), flips)
+        crop = sample.image[rows, columns]
+        if degrees:
+            crop = rotated_crop(sample.image, degrees, rows, columns, padding_color(self.mean))
+        image = _resize_and_flip(crop, (width, height), flips)
         if self.color_jitter:
             image = _adjust_colors(image, *rng.uniform(1 - self.color_jitter, 1 + self.color_jitter, 3))
         output[y : y + height, x : x + width] = image

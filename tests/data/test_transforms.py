@@ -5,6 +5,7 @@ from PIL import Image, ImageDraw
 
 from efficientdet import Augmenter, CocoDataset, Normalizer, Resizer
 from efficientdet.data.collate import collate
+from efficientdet.data.rotation import rotated_crop
 from efficientdet.data.transforms import Sample
 
 BLACK = (0, 0, 0)
@@ -128,6 +129,16 @@ def test_the_box_of_an_ellipse_follows_it_through_a_rotation(seed):
     assert len({result.boxes.tobytes() for result in results}) > 2  # A flip alone gives two.
     for result in results:
         assert_boxes_sit_on_their_pixels(result)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_rotated_crop_equals_that_of_the_whole_image_rotated_by_pillow(seed):
+    rng = np.random.default_rng(seed)
+    image = rng.integers(256, size=(*rng.integers(1, 90, 2), 3), dtype=np.uint8)
+    rows, columns = (slice(*sorted(rng.choice(side + 1, 2, replace=False).tolist())) for side in image.shape[:2])
+    degrees = rng.uniform(-180, 180)
+    whole = np.array(Image.fromarray(image).rotate(degrees, Image.Resampling.BILINEAR, fillcolor=(1, 2, 3)), int)
+    assert np.abs(rotated_crop(image, degrees, rows, columns, (1, 2, 3)) - whole[rows, columns]).max() <= 1
 
 
 def test_mixup_shows_both_images_with_all_their_boxes_until_mosaic_ends():
