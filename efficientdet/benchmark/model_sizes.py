@@ -63,7 +63,7 @@ def compare_sizes(
     device = devices.choose_device(target.device)
     precision = target.precision
     if precision == "auto":
-        precision = devices.fastest_precision(device, device.type == "cpu" and kernels.available())
+        precision = devices.fastest_precision(device, kernels.available_on(device))
     rows = []
     for spec in specs:
         log.info("Measuring %s.", spec.model)

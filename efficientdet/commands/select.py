@@ -1,6 +1,5 @@
 """`select`, the function of the command `select`."""
 
-import os
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from os import PathLike
@@ -10,7 +9,7 @@ from typing import Any
 from efficientdet.commands import flags
 from efficientdet.commands.arguments import parse_arguments
 from efficientdet.commands.result import Result
-from efficientdet.common.console import format_count, log, printable
+from efficientdet.common.console import format_count, log
 from efficientdet.common.files import make_folder
 from efficientdet.config import parsers
 from efficientdet.config.parsers import parse_value
@@ -133,15 +132,14 @@ def select(
 
 
 def _parse_sources(sources: object) -> list[Path]:
-    from efficientdet.data.media import is_pattern, is_video
+    from efficientdet.data.media import is_video, require_source
 
     items = sources if isinstance(sources, Iterable) and not isinstance(sources, str | bytes) else [sources]
     paths = [parse_value("A source", item, flags.path) for item in items]
     if not paths:
         raise InputError("No source is given. Give images, videos, folders of them, or a pattern such as '*.jpg'.")
     for path in paths:
-        if not (os.path.exists(path) or is_pattern(path)):  # noqa: PTH110  (Path.exists raises on a long name)
-            raise InputError(f"{printable(str(path))}: there is no such file or folder. Check the path.")
+        require_source(path)
     if any(map(is_video, paths)):
         require_extra("video", "Video", "av")
     return paths

@@ -7,7 +7,6 @@ from pathlib import Path
 from efficientdet.commands import flags
 from efficientdet.config.project import TrainRequest
 from efficientdet.config.settings import OPTIONS, Settings, as_paths
-from efficientdet.errors import InputError
 from efficientdet.weights.paths import open_weights
 
 SETTING_FLAGS = [flags.setting(key) for key in OPTIONS]
@@ -16,7 +15,7 @@ SETTING_FLAGS = [flags.setting(key) for key in OPTIONS]
 def check_paths(request: TrainRequest, find_resumed: Callable[[Settings], Path | None]) -> None:
     """Raise InputError if a path in `request` is wrong. `find_resumed` returns the saved run or search, if any."""
     from efficientdet.data.index.build import require_data
-    from efficientdet.data.media import is_pattern
+    from efficientdet.data.media import require_source
 
     settings = request.settings
     # Under torchrun or srun, only rank 0 needs the checkpoints, and it reports a problem to the other ranks.
@@ -29,5 +28,4 @@ def check_paths(request: TrainRequest, find_resumed: Callable[[Settings], Path |
         for file in filter(None, (settings.load_weights, settings.teacher)):
             open_weights(file).close()
     for path in as_paths(settings.unlabeled) if is_new else ():
-        if not (os.path.exists(path) or is_pattern(path)):  # noqa: PTH110  (Path.exists raises on a long name)
-            raise InputError(f"{path}: there is no such folder or file. Check the path of --unlabeled.")
+        require_source(path)

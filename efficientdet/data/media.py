@@ -8,6 +8,7 @@ from pathlib import Path
 
 from efficientdet.common.console import log, printable
 from efficientdet.data.images.image_io import IMAGE_SUFFIXES
+from efficientdet.errors import InputError
 
 VIDEO_SUFFIXES = frozenset(".mp4 .m4v .mov .avi .mkv .webm .mpg .mpeg .mts .m2ts .ts .wmv .flv .3gp .ogv".split())  # noqa: SIM905
 
@@ -20,6 +21,12 @@ def list_media(argument: Path, skipped: Collection[Path] = ()) -> list[Path]:
 def is_pattern(argument: Path) -> bool:
     """Return whether `argument` is a glob pattern. A file of that name takes precedence."""
     return not os.path.lexists(argument) and glob.has_magic(str(argument))
+
+
+def require_source(argument: Path) -> None:
+    """Raise InputError unless `argument` is a file, a folder or a glob pattern."""
+    if not (os.path.exists(argument) or is_pattern(argument)):  # noqa: PTH110  (Path.exists raises on a long name)
+        raise InputError(f"{printable(str(argument))}: there is no such file or folder. Check the path.")
 
 
 def is_video(path: Path) -> bool:

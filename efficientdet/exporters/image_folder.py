@@ -1,20 +1,17 @@
 """Folders of images without labels. Some calibrate an export, and the checkpoint labels the others to score it."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from efficientdet.common.console import Progress, log, printable
 from efficientdet.data.formats import find_sources
-from efficientdet.data.index.dataset_index import Split, counts_to_offsets, unlabeled_arrays
+from efficientdet.data.index.dataset_index import Split, unlabeled_arrays
 from efficientdet.data.index.file_listing import FileListing
 from efficientdet.data.index.prediction_folder import find_clean_dataset
 from efficientdet.errors import InputError
-from efficientdet.evaluation.results import Results
 from efficientdet.model.spec import ModelSpec
-from efficientdet.runtime.box_index import box_areas
 from efficientdet.runtime.decoding import read_image
 
 
@@ -59,16 +56,4 @@ def sample_images(files: Sequence[Path], count: int, spec: ModelSpec, source: st
         category_ids=tuple(spec.category_ids),
         extra_categories=(),
         **unlabeled_arrays(list(sizes), np.array(list(sizes.values()), np.int32)),
-    )
-
-
-def label_with(split: Split, detections: Results) -> Split:
-    """Return `split` with the `detections`, which are sorted by image, as its ground truth."""
-    return replace(
-        split,
-        offsets=counts_to_offsets(np.bincount(detections.image_indices, minlength=len(split))),
-        boxes=detections.boxes,
-        labels=detections.labels.astype(np.int32),
-        areas=box_areas(detections.boxes),
-        crowd=np.zeros(len(detections), bool),
     )

@@ -13,7 +13,6 @@ from efficientdet.evaluation.fast_coco_eval import accumulate, match
 from efficientdet.evaluation.report.diagnosis import MAX_EXPORT_LOSS
 from efficientdet.evaluation.results import Results
 from efficientdet.exporters.dataset import ExportDataset
-from efficientdet.exporters.image_folder import label_with
 from efficientdet.exporters.options import ExportOptions
 from efficientdet.inference.backends import Backend
 from efficientdet.inference.latency import measure_latency
@@ -48,7 +47,8 @@ def score_export(
         return {}
     before = _run(dataset, *checkpoint)
     if not dataset.has_labels:
-        split = label_with(split, before.results[before.results.scores >= default_threshold(checkpoint[0])])
+        found = before.results[before.results.scores >= default_threshold(checkpoint[0])]
+        split = split.with_boxes(found.image_indices, found.boxes, found.labels)
         if not len(split.boxes):
             log.warning(
                 "The export is not scored, because the checkpoint detects nothing in the %s held-out images. "

@@ -87,7 +87,7 @@ class ModelLoader:
         device = devices.choose_device(self.flags.device)
         precision = self.flags.precision
         if precision == "auto":
-            precision = devices.fastest_precision(device, device.type == "cpu" and kernels.available())
+            precision = devices.fastest_precision(device, kernels.available_on(device))
         tta = self.tta and checkpoint.settings.get("flip") != 0
         if self.tta and not tta:
             log.warning("--tta is ignored: this model was trained without flips, which may change its classes.")

@@ -41,6 +41,11 @@ def available() -> bool:
     return not _disabled.get() and os.environ.get("EFFICIENTDET_KERNELS") != "0" and _library() is not None
 
 
+def available_on(device: torch.device) -> bool:
+    """Return whether a model on `device` can use the kernels. For a GPU, nothing is compiled."""
+    return device.type == "cpu" and available()
+
+
 def has_supported_cpu() -> bool:
     """Return whether torch uses one of `INSTRUCTION_SETS` on this CPU."""
     return torch.backends.cpu.get_cpu_capability() in INSTRUCTION_SETS

@@ -52,7 +52,7 @@ def resolve_settings(settings: Settings, world: World, start_time: float = 0.0) 
         torch.set_num_threads(min(torch.get_num_threads(), max(1, usable_cores() // world.local_size)))
     precision = settings.precision
     if precision == "auto":
-        fastest = world.all_gather(devices.fastest_precision(device, device.type == "cpu" and kernels.available()))
+        fastest = world.all_gather(devices.fastest_precision(device, kernels.available_on(device)))
         precision = fastest[0] if len(set(fastest)) == 1 else "fp32"
     has_small_shards = needs_sync_bn(settings.batch_size, world.size * settings.accumulate)
     if has_small_shards and settings.sync_bn is None and world.size > 1 and not settings.freeze_bn:

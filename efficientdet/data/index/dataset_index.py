@@ -12,6 +12,7 @@ from efficientdet.data.images.levels import Levels
 from efficientdet.data.index.array_store import ArrayStore, digest
 from efficientdet.data.index.ids import EXCLUDED, Id, lookup_ids, pack_ids, pack_texts, unpack_id, unpack_text
 from efficientdet.data.index.problems import Problem
+from efficientdet.runtime.box_index import box_areas
 from efficientdet.runtime.decoding import read_image
 
 if TYPE_CHECKING:
@@ -257,6 +258,20 @@ class Split:
             labels=self.labels[mask],
             areas=self.areas[mask],
             crowd=self.crowd[mask],
+            store=None,
+        )
+
+    def with_boxes(
+        self, image_indices: np.ndarray, boxes: np.ndarray, labels: np.ndarray, crowd: np.ndarray | None = None
+    ) -> "Split":
+        """Return the same images with other (B, 4) `boxes` and (B,) `labels`, sorted by their (B,) `image_indices`."""
+        return replace(
+            self,
+            offsets=counts_to_offsets(np.bincount(image_indices, minlength=len(self))),
+            boxes=boxes,
+            labels=labels.astype(np.int32),
+            areas=box_areas(boxes),
+            crowd=np.zeros(len(boxes), bool) if crowd is None else crowd,
             store=None,
         )
 

@@ -6,10 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from efficientdet.data.index.dataset_index import Split, counts_to_offsets
+from efficientdet.data.index.dataset_index import Split
 from efficientdet.evaluation.fast_coco_eval import find_overlaps
 from efficientdet.evaluation.results import Results
-from efficientdet.runtime.box_index import box_areas
 
 THRESHOLD_RANGE = (0.75, 1.33)  # of a class's threshold, as multiples of the threshold with the best F1
 UNCERTAIN_FROM = 0.7  # From this multiple of its class's threshold, a detection is not taught as background.
@@ -39,14 +38,7 @@ class PseudoLabels:
 
     def apply_to(self, split: Split) -> Split:
         """Return the `images_with_objects` of `split`, with these boxes in place of its own."""
-        relabeled = replace(
-            split,
-            offsets=counts_to_offsets(np.bincount(self.image_indices, minlength=len(split))),
-            boxes=self.boxes,
-            labels=self.labels.astype(np.int32),
-            areas=box_areas(self.boxes),
-            crowd=self.is_uncertain,
-        )
+        relabeled = split.with_boxes(self.image_indices, self.boxes, self.labels, self.is_uncertain)
         return relabeled.subset(np.isin(np.arange(len(split)), self.images_with_objects))
 
     def state_dict(self) -> dict[str, Tensor]:
