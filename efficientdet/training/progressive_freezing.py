@@ -4,10 +4,15 @@ They work on the largest feature maps, and have the least to learn. They must st
 start, they lose accuracy on images that are unlike ImageNet's.
 """
 
-from timm.models import EfficientNetFeatures
-from torch import nn
+from functools import partial
 
+import torch
+from timm.models import EfficientNetFeatures
+from torch import Tensor, nn
+
+from efficientdet import kernels
 from efficientdet.config.resolved_settings import ResolvedSettings
+from efficientdet.model.autocast import autocast_dtype
 from efficientdet.model.efficientdet import EfficientDet
 from efficientdet.model.fuse import fuse_for_inference
 from efficientdet.training.parallel.data_parallel import CustomDataParallel
@@ -47,7 +52,17 @@ class ProgressiveFreezer:
         fused = fuse_for_inference(plain).to(self._model.device)
         for layer, copy in zip(layers, _layers_before(fused, num_outputs), strict=True):
             # Replacing the layer would change the keys of the state dict. Replacing `forward` does not.
-            layer.forward = copy.forward  # type: ignore[method-assign]
+            layer.forward = partial(_run_frozen, copy, layer is layers[-1])  # type: ignore[method-assign]
+
+
+def _run_frozen(layer: nn.Module, is_last: bool, x: Tensor) -> Tensor:
+    """On a CPU, the fused fp32 kernels are faster than bf16, whose expanded feature maps go through memory."""
+    dtype = autocast_dtype(x)
+    if dtype is None or not kernels.supports(x):
+        return layer(x)
+    with torch.autocast("cpu", enabled=False):
+        y = layer(x.float())
+    return y.to(dtype) if is_last else y
 
 
 def _layers_before(network: EfficientDet, num_outputs: int) -> list[nn.Module]:

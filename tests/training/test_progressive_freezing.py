@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import efficientdet
+from efficientdet import kernels
 from efficientdet.training.parallel.distributed import World
 from efficientdet.training.progressive_freezing import ProgressiveFreezer, applies_to
 from tests.model.samples import random_images, random_network
@@ -39,6 +40,17 @@ def test_the_frozen_feature_maps_are_those_of_inference_and_the_others_learn(pro
     assert unchanged == [level < num_frozen for level in range(3)]
     in_training = train_step.network.backbone(images)
     torch.testing.assert_close(in_training[:num_frozen], before[:num_frozen], rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.skipif(not kernels.has_supported_cpu(), reason="needs a CPU with AVX2")
+def test_in_bf16_on_a_cpu_only_the_output_of_the_frozen_layers_is_rounded():
+    train_step, _ = step_and_batch(World(), [2, 1])
+    ProgressiveFreezer(train_step.model).update(0.3)
+    images = random_images(2, SIZE)
+    exact = train_step.network.backbone(images)[0]
+    with torch.autocast("cpu", torch.bfloat16):
+        mixed = train_step.network.backbone(images)[0]
+    torch.testing.assert_close(mixed, exact.bfloat16(), rtol=0, atol=0)
 
 
 def test_a_run_in_bf16_announces_its_phases_and_trains_through_them(few_shapes, tmp_path):
