@@ -25,7 +25,7 @@ def check_paths(request: TrainRequest, find_resumed: Callable[[Settings], Path |
     if is_new or "data" in request.flag_keys:  # A resumed run knows its dataset.
         require_data(settings)
     if is_new and not is_launched:
-        for file in filter(None, (settings.load_weights, settings.teacher)):
+        for file in (*as_paths(settings.load_weights), *as_paths(settings.teacher)):
             open_weights(file).close()
     for path in as_paths(settings.unlabeled) if is_new else ():
         require_source(path)

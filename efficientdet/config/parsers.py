@@ -140,8 +140,16 @@ def paths(value: Any) -> Path | tuple[Path, ...]:
 
 def paths_or_none(value: Any) -> Path | tuple[Path, ...]:
     """Parse `value` as for `paths`. `none` gives no paths, which overrides those of a project or a checkpoint."""
-    is_none = value.strip().lower() == "none" if isinstance(value, str) else value in ([], (), False)
-    return () if is_none else paths(value)
+    return () if _is_none(value) else paths(value)
+
+
+def path_or_none(value: Any) -> Path | tuple[()]:
+    """Parse `value` as one path, or as `none` as for `paths_or_none`."""
+    return () if _is_none(value) else path(value)
+
+
+def _is_none(value: Any) -> bool:
+    return value.strip().lower() == "none" if isinstance(value, str) else value in ([], (), False)
 
 
 def path_or_boolean(value: Any) -> Path | bool:

@@ -78,7 +78,7 @@ def _read_project(project: str | Path | None) -> dict[str, Any]:
         return {}
     file = find_project(project)
     values = parse_settings(read_yaml(file), str(file))
-    for key in values.keys() & {"data", "train_only", "fixes", "unlabeled"}:
+    for key in values.keys() & {"data", "train_only", "fixes", "unlabeled", "teacher"}:
         values[key] = parsers.paths_or_none([file.parent / path for path in as_paths(values[key])])
     if "data" in values:
         return values

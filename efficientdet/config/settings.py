@@ -194,12 +194,12 @@ class Settings:
         False, parsers.boolean, "BOOL", "Freeze the backbone and the BiFPN, and train only the heads.")
     freeze_bn: bool | None = _training(None, parsers.boolean, "BOOL", "Freeze the pretrained BatchNorm statistics.")
     unlabeled: Path | tuple[Path, ...] | None = _training(
-        None, parsers.paths, "PATH", "Also learn from unlabeled images (semi-supervised learning), which the model "
-        "pseudo-labels as it trains: a folder, a glob pattern or a video. Repeat the flag, or give a list, for "
-        "several.", unset="none")
-    teacher: Path | None = _training(
-        None, parsers.path, "FILE", "Learn from the pseudo-labels of this larger checkpoint (distillation), on the "
-        "labeled and the unlabeled images. Its classes are matched by name.", unset="none")
+        None, parsers.paths_or_none, "PATH|none", "Also learn from unlabeled images (semi-supervised learning), "
+        "which the model pseudo-labels as it trains: a folder, a glob pattern or a video. Repeat the flag, or give a "
+        "list, for several.", unset="none")
+    teacher: Path | tuple[()] | None = _training(
+        None, parsers.path_or_none, "FILE|none", "Learn from the pseudo-labels of this larger checkpoint "
+        "(distillation), on the labeled and the unlabeled images. Its classes are matched by name.", unset="none")
     share_class_weights: bool | None = _training(
         None, parsers.boolean, "BOOL", "Train one set of class weights for all anchors of a cell.")
     progressive_freezing: bool | None = _training(
@@ -328,7 +328,7 @@ class Settings:
     @property
     def uses_pseudo_labels(self) -> bool:
         """Whether `unlabeled` or `teacher` is set."""
-        return self.unlabeled is not None or self.teacher is not None
+        return bool(self.unlabeled or self.teacher)
 
     @property
     def resolved_data(self) -> Path | tuple[Path, ...]:

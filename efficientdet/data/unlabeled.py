@@ -10,7 +10,7 @@ import shutil
 from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from itertools import compress
 from pathlib import Path
@@ -28,7 +28,7 @@ from efficientdet.data.images.levels import Levels
 from efficientdet.data.index.array_store import MAX_UNUSED_DAYS, StoreContents, age_in_days, digest, load_or_create
 from efficientdet.data.index.cache import code_fingerprint
 from efficientdet.data.index.dataset_index import Split, unlabeled_arrays
-from efficientdet.data.index.image_names import find_sequences, is_named_as_video
+from efficientdet.data.index.image_names import find_originals, find_sequences, is_named_as_video
 from efficientdet.data.index.leaks import find_copies_by_name, find_near_copies
 from efficientdet.data.index.similarity import (
     NEAR_COPY,
@@ -69,10 +69,6 @@ class UnlabeledImages:
         file, frame = self.origins[index].tolist()
         return self.files[file], None if frame < 0 else frame
 
-    def subset(self, mask: np.ndarray) -> "UnlabeledImages":
-        """Return the images that the (N,) bool `mask` selects."""
-        return replace(self, split=self.split.subset(mask), origins=self.origins[mask])
-
     def copies_of(self, split: Split, near: bool = True) -> np.ndarray:
         """Return the (N,) bool mask of the images whose file is in `split`. With `near`, near-copies count too."""
         is_copy = np.isin(np.asarray(self.split.file_hashes), np.asarray(split.file_hashes))
@@ -82,7 +78,10 @@ class UnlabeledImages:
         similar = self.split.subset(is_similar)
         is_new = has_new_foreground(describe(np.asarray(similar.thumbnails)), describe(np.asarray(split.thumbnails)))
         is_copy[is_similar] |= ~is_new | (find_copies_by_name(similar, split) >= 0)
-        return is_copy
+        # The slices and augmented copies of a copy are named after it, but it has made their original ambiguous.
+        originals = find_originals([self.split.file_name(index) for index in range(len(self))])
+        copied = set(compress(originals, is_copy))
+        return np.array([original in copied for original in originals], bool)
 
 
 class FrameThinner:
@@ -277,8 +276,8 @@ def _write_frames(video: Path, folder: Path) -> _Frames:
     problem = ""
     try:
         with closing(VideoReader(video)) as reader, Progress("Reading video", reader.num_frames, "frames") as progress:
-            for _, image in reader:
-                if thinner.keeps(image, float(num_read / reader.fps)):
+            for position, image in reader:
+                if thinner.keeps(image, position.time):
                     paths[num_read] = _frame_path(folder, num_read)
                     Image.fromarray(image).save(paths[num_read], quality=_JPEG_QUALITY)
                 num_read += 1

@@ -106,6 +106,7 @@ class Trainer:
         if start.settings.uses_pseudo_labels:
             saved = None if plan.new_stage else plan.saved.get("pseudo_labeler")
             self.pseudo_labeler = PseudoLabeler(settings, start, index, self.train_set, val_cache, world, saved)
+            start = replace(start, splits=self.pseudo_labeler.history)
         epoch_set = self.pseudo_labeler.student_set if self.pseudo_labeler else self.train_set
         world.all_gather(None)  # Wait here for other machines' caches. In the first step, DDP would time out.
         self.sampler = BatchSampler(len(epoch_set), settings.batch_size, settings.seed)

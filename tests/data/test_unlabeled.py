@@ -84,7 +84,17 @@ def test_copies_and_near_copies_of_a_split_are_found(tmp_path):
     scene(9).save(tmp_path / "new" / "c.png")
     val, new = (find_unlabeled([tmp_path / name], None, tmp_path / "cache") for name in ("val", "new"))
     assert new.copies_of(val.split, near=False).tolist() == [True, False, False]
-    assert origins(new.subset(~new.copies_of(val.split))) == [("c.png", None)]
+    assert new.copies_of(val.split).tolist() == [True, True, False]
+
+
+def test_the_slices_of_a_validation_image_are_found_also_beside_a_copy_of_it(tmp_path):
+    for name in ("val", "new"):
+        (tmp_path / name).mkdir()
+        scene(0).save(tmp_path / name / "a.png")
+    scene(0).crop((0, 0, 60, 50)).save(tmp_path / "new" / "a_tile_0.png")
+    scene(1).save(tmp_path / "new" / "b.png")
+    val, new = (find_unlabeled([tmp_path / name], None, tmp_path / "cache") for name in ("val", "new"))
+    assert new.copies_of(val.split).tolist() == [True, True, False]
 
 
 def test_the_images_of_a_fixed_camera_are_near_copies_only_if_their_objects_are_too(tmp_path):

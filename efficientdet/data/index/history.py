@@ -31,9 +31,8 @@ class SplitHistory:
     trained: np.ndarray = field(default_factory=_NO_IMAGES.copy)  # the keys of the images that any of them trained on
     validated: np.ndarray = field(default_factory=_NO_IMAGES.copy)  # and of those that any of them validated on
     held_out: Mapping[str, np.ndarray] = field(default_factory=dict)  # as in DatasetIndex
-    keeps_old_rules: bool = (
-        False  # The run began in release 0.1, which left copies and predicted labels where they are.
-    )
+    keeps_old_rules: bool = False  # The run began in release 0.1, which left copies and predicted labels in place.
+    pseudo_labeled: np.ndarray = field(default_factory=_NO_IMAGES.copy)  # the keys of their unlabeled images
     saved_at: float | None = None  # set if that release wrote the checkpoint, so that only its rule is known
     num_trained: int | None = None  # the length of an epoch in that case, if the run folder still tells it
     is_final: bool = False  # The model is only scored, so images that are new to a source do not join its hold-out.
@@ -43,6 +42,7 @@ class SplitHistory:
         return {
             "trained": _encode(self.trained),
             "validated": _encode(self.validated),
+            "pseudo_labeled": _encode(self.pseudo_labeled),
             "held_out": [[fingerprint, _encode(mask)] for fingerprint, mask in self.held_out.items()],
             "keeps_old_rules": self.keeps_old_rules,
             "saved_at": self.saved_at,
@@ -52,16 +52,28 @@ class SplitHistory:
         """Return the part of `to_dict` that tells which images were held out, or None if none were."""
         if not self.held_out and self.saved_at is None:
             return None
-        return replace(self, trained=_NO_IMAGES).to_dict()
+        return replace(self, trained=_NO_IMAGES, pseudo_labeled=_NO_IMAGES).to_dict()
 
     def after_training_on(self, index: DatasetIndex) -> "SplitHistory":
         """Return the history of a model that has this one, and is then trained on `index`."""
         trained = _distinct([self.trained, _image_keys(index.splits["train"])])
         validated = _distinct([self.validated, _image_keys(index.splits["val"])])
-        return SplitHistory(trained, validated, index.held_out, self.keeps_old_rules)
+        return SplitHistory(trained, validated, index.held_out, self.keeps_old_rules, self.pseudo_labeled)
+
+    def after_pseudo_labeling(self, unlabeled: Split) -> "SplitHistory":
+        """Return the history of a model that has this one, and also learns from the images of `unlabeled`."""
+        return replace(self, pseudo_labeled=_distinct([self.pseudo_labeled, _image_keys(unlabeled)]))
+
+    def taught_by(self, teacher: "SplitHistory") -> "SplitHistory":
+        """Return this history with the images that the `teacher` has learned from, because its student learns them."""
+        trained = _distinct([self.trained, teacher.trained])
+        return replace(self, trained=trained, pseudo_labeled=_distinct([self.pseudo_labeled, teacher.pseudo_labeled]))
 
     def find_images(self, split: Split) -> tuple[np.ndarray, np.ndarray]:
-        """Return two (N,) bool masks of the images of `split`: those that were trained on, and those that validated."""
+        """Return two (N,) bool masks of the images of `split`: those that were trained on, and those that validated.
+
+        The first includes those that were trained on with pseudo-labels.
+        """
         if split.thumbnails is None or not (len(self.trained) or len(self.validated)):
             return np.zeros(len(split), bool), np.zeros(len(split), bool)
         keys = _image_keys(split)
@@ -71,6 +83,8 @@ class SplitHistory:
         validated[changed] = _is_reencoded(keys[changed], self.validated)
         unknown = ~trained & ~validated
         trained[unknown] = _has_same_look(keys["look"][unknown], self.trained["look"])
+        if len(self.pseudo_labeled):
+            trained |= SplitHistory(self.pseudo_labeled).find_images(split)[0] & ~validated
         return trained, validated
 
 
@@ -81,9 +95,10 @@ def read_history(stored: Any, file: Path) -> SplitHistory:
     """Rebuild a history from `stored`, the result of `SplitHistory.to_dict` in the checkpoint or export `file`."""
     try:
         trained, validated = (_decode(stored[key], _IMAGE_KEY) for key in ("trained", "validated"))
+        pseudo_labeled = _decode(stored["pseudo_labeled"], _IMAGE_KEY)
         held_out = {fingerprint: _decode(mask, np.dtype(bool)) for fingerprint, mask in stored["held_out"]}
         saved_at = None if stored["saved_at"] is None else float(stored["saved_at"])
-        return SplitHistory(trained, validated, held_out, bool(stored["keeps_old_rules"]), saved_at)
+        return SplitHistory(trained, validated, held_out, bool(stored["keeps_old_rules"]), pseudo_labeled, saved_at)
     except (LookupError, TypeError, ValueError, zlib.error) as error:
         raise InputError(f"{file}: the file is damaged, because it has no usable 'splits'. Restore it.") from error
 

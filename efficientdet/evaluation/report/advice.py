@@ -95,7 +95,7 @@ def _with_select(findings: list[Finding], facts: ModelFacts) -> list[Finding]:
 
 def _suggest_unlabeled(causes: list[Finding], facts: ModelFacts) -> Iterator[Finding]:
     """Only for a general lack of images. A model's own pseudo-labels repeat its errors on a weak class."""
-    if facts.run and facts.run.settings.unlabeled is None and any(each.needs_examples for each in causes):
+    if facts.run and not facts.run.settings.unlabeled and any(each.needs_examples for each in causes):
         command = fine_tune_command(facts, unlabeled=UNLABELED_FOLDER)
         yield Finding("", f"Training can also learn from the images in `{UNLABELED_FOLDER}/` as they are:", command)
 

@@ -1,6 +1,7 @@
 """Deciding between a new run, a resumed run and a new stage of a run, and loading what it starts from."""
 
 import math
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -20,6 +21,7 @@ from efficientdet.config.settings import (
     AUTO_KEYS,
     OPTIONS,
     Settings,
+    as_paths,
     override_settings,
     parse_settings,
     serialize_settings,
@@ -28,6 +30,7 @@ from efficientdet.config.settings import (
 from efficientdet.data.index.dataset_index import DatasetIndex
 from efficientdet.data.index.history import NO_HISTORY, SplitHistory
 from efficientdet.data.index.leaks import describe_leak
+from efficientdet.data.media import expand_pattern
 from efficientdet.data.tiled_dataset import epoch_size
 from efficientdet.errors import InputError
 from efficientdet.evaluation import caveats
@@ -259,8 +262,10 @@ def _plan_resumed_run(request: TrainRequest, folder: Path, file: Path, checkpoin
     decided = {key for key in AUTO_KEYS if stored.get(key) or user_values.get(key) == AUTO}
     overrides = {key: value for key, value in overrides.items() if not (key in decided and value == AUTO)}
     old, new = serialize_settings(with_model_name(stored)), serialize_settings(overrides)
-    old = {"time_budget": 0.0, "tile": 0} | old
-    changes = {key: f"{key} {old.get(key, 'auto')} -> {new[key]}" for key in new if new[key] != old.get(key)}
+    old = {"time_budget": 0.0, "tile": 0, "unlabeled": [], "teacher": []} | old
+    # The stage goes on if its unlabeled images or its teacher have only moved.
+    old |= {key: new[key] for key in ("unlabeled", "teacher") if new.get(key) and _is_gone(as_paths(stored.get(key)))}
+    changes = {key: _describe_change(key, old.get(key, "auto"), new[key]) for key in new if new[key] != old.get(key)}
     if forbidden := [text for key, text in changes.items() if OPTIONS[key].change == "fixed"]:
         raise InputError(
             f"{folder}: a resumed run cannot change these: {'; '.join(forbidden)}. "
@@ -287,6 +292,16 @@ def _plan_resumed_run(request: TrainRequest, folder: Path, file: Path, checkpoin
         new_stage=bool(stage_changes),
         notice=f"A new stage begins: {'; '.join(stage_changes)}." if stage_changes else "",
     )
+
+
+def _is_gone(paths: Sequence[Path]) -> bool:
+    """Whether one of `paths`, which may be glob patterns, no longer names anything."""
+    return not all(any(map(Path.exists, expand_pattern(path, ()))) for path in paths)
+
+
+def _describe_change(key: str, old: Any, new: Any) -> str:
+    before, after = ("none" if value == [] else value for value in (old, new))
+    return f"{key} {before} -> {after}"
 
 
 def _find_overrides(request: TrainRequest, old_project: dict[str, Any], stored: dict[str, Any]) -> dict[str, Any]:

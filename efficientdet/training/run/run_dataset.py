@@ -18,26 +18,33 @@ from efficientdet.weights.paths import LAST
 def find_history(settings: Settings, resumed: Checkpoint | None = None) -> SplitHistory:
     """Return the splits so far: those of the `resumed` checkpoint, or of the weights that `settings` start from.
 
-    A run that starts from no checkpoint takes those of its teacher, whose training images must not validate it either.
+    They include those of a teacher, whose training images must not validate the run either.
     """
+    own = NO_HISTORY
     if resumed is not None:
-        history = _complete(resumed, resumed.training, settings)
-        return resumed.splits if history is NO_HISTORY else history
-    file = settings.load_weights or settings.teacher
-    if file is None:
-        return NO_HISTORY
-    weights = read_weights(file, settings if settings.load_weights else DEFAULTS)
+        own = _complete(resumed, resumed.training, settings)
+        own = resumed.splits if own is NO_HISTORY else own
+    elif settings.load_weights:
+        own = _history_of(settings.load_weights, settings, settings)
+    if not settings.teacher or (resumed and resumed.settings.get("teacher") == str(settings.teacher.resolve())):
+        return own
+    teacher = _history_of(settings.teacher, DEFAULTS, settings)
+    return teacher if own is NO_HISTORY and resumed is None else own.taught_by(teacher)
+
+
+def load_for_new_run(settings: Settings) -> DatasetIndex:
+    """Return the dataset as a new run with `settings` splits it."""
+    return load_dataset(settings, history=find_history(settings))
+
+
+def _history_of(file: Path, model_settings: Settings, settings: Settings) -> SplitHistory:
+    weights = read_weights(file, model_settings)
     if not isinstance(weights, Checkpoint):
         return NO_HISTORY
     training = weights.training
     if training is None and weights.splits.saved_at is not None:
         training = _training_state_beside(file, weights)
     return replace(_complete(weights, training, settings), keeps_old_rules=False)
-
-
-def load_for_new_run(settings: Settings) -> DatasetIndex:
-    """Return the dataset as a new run with `settings` splits it."""
-    return load_dataset(settings, history=find_history(settings))
 
 
 def _complete(checkpoint: Checkpoint, training: dict[str, Any] | None, settings: Settings) -> SplitHistory:

@@ -33,7 +33,7 @@ from efficientdet.training.semi_supervised import pseudo_labels
 from efficientdet.training.semi_supervised.board import log_pseudo_labels
 from efficientdet.training.semi_supervised.fixed_teacher import load_teacher
 from efficientdet.training.semi_supervised.guard import Guard
-from efficientdet.training.semi_supervised.pool import Pool, load_unlabeled
+from efficientdet.training.semi_supervised.pool import UNLABELED, Pool, load_unlabeled
 from efficientdet.training.semi_supervised.pseudo_labels import PseudoLabels
 from efficientdet.training.semi_supervised.student_set import PseudoLabeledPart, StudentSet
 from efficientdet.training.semi_supervised.teacher import MAX_VALIDATION_IMAGES, Teacher, TeacherScore
@@ -43,8 +43,9 @@ BURN_IN_ROUNDS = 2
 MIN_TEACHER_AP50 = 0.05  # Below this, its labels are noise.
 DRAWS_PER_IMAGE = 2  # by the student in a round. With 1, labeling took a quarter of a run's time.
 IMAGES_PER_ROUND = (64, 20_000)  # the limits of how many images of a pool are labeled at once
-# If fewer of a pool's images than this have a pseudo-label, it is drawn less often. They are likely to be mistakes.
-_FULL_SHARE_FROM = 0.5
+# Unlabeled images are drawn less often if they have a pseudo-label less than this often, relative to the validation
+# images. Many are then unrelated or empty, so the few pseudo-labels are likely to be mistakes.
+_FULL_TRUST_FROM = 0.5
 
 
 @dataclass
@@ -56,6 +57,8 @@ class RoundState:
     fixed_score: dict[str, Any] | None = None  # the fields of the fixed teacher's `TeacherScore`
     has_fixed_teacher: bool = False  # The student has not overtaken it yet.
     known_classes: list[bool] = field(default_factory=list)  # those of the teacher of the current pseudo-labels
+    # A factor on how often unlabeled images are drawn. It never rises, because a model repeats what it was taught.
+    trust: float = 1.0
 
 
 class PseudoLabeler:
@@ -93,20 +96,26 @@ class PseudoLabeler:
             RoundState(**saved["round"]) if saved else RoundState(has_fixed_teacher=bool(start.settings.teacher))
         )
         self._guard = Guard(**saved["guard"]) if saved else Guard()
+        self._val_fingerprint = start.fingerprints["val"]
+        if saved and saved["val"] != self._val_fingerprint and not self._guard.has_tripped:
+            self._guard = Guard()  # Scores on other validation labels cannot be compared with the new ones.
+            self._state.fixed_score = None
+        self.history = start.splits  # with the unlabeled images in it
         self._labels: dict[str, PseudoLabels] = {}  # by the name of their pool
 
         spec = start.network.spec
         self._pools: list[Pool] = []
         self._fixed: Teacher | None = None
         self._unlabeled_crops: CropCache | None = None  # for the EMA teacher; filled when that first needs it
-        if start.settings.teacher is not None and self._state.has_fixed_teacher:
+        if start.settings.teacher and self._state.has_fixed_teacher:
             self._fixed = load_teacher(start.settings.teacher, start.network, settings, world)
-        if start.settings.teacher is not None:
+        if start.settings.teacher:
             self._pools.append(Pool(index, train_set, spec.tile, is_labeled=True))
-        if start.settings.unlabeled is not None:
+        if start.settings.unlabeled:
             split = load_unlabeled(start.settings, index, start.splits)
             if len(split):
                 self._pools.append(Pool.of_unlabeled(split, index, train_set, spec.tile))
+                self.history = self.history.after_pseudo_labeling(split)
                 cache = self._pools[-1].dataset.image_cache
                 require_cache_for_tiles([cache], [cache.fill(settings.cache, settings.cache_dir)], settings)
         self._fingerprint = digest(train_set.split.fingerprint(), *(pool.split.file_hashes for pool in self._pools))
@@ -116,7 +125,7 @@ class PseudoLabeler:
             self._use({name: PseudoLabels.from_dict(stored) for name, stored in saved["labels"].items()})
         elif saved and saved["labels"]:
             log.warning("The images have changed since the last save, so they are pseudo-labeled again.")
-            self._state.number = -1
+            self._state = replace(self._state, number=-1, trust=1.0)
 
     def is_due(self, progress: float) -> bool:
         """Return whether a round begins before the next step, which is at `progress` (0 to 1) through the stage."""
@@ -164,7 +173,7 @@ class PseudoLabeler:
             if self._fixed is not None:
                 fixed_score = self._score_fixed(self._fixed, should_stop)
                 state.fixed_score = fixed_score._asdict()
-                state.has_fixed_teacher = self._is_better(fixed_score, student_score, self._fixed.known_classes)
+                state.has_fixed_teacher = self._is_better(fixed_score, student_score, self._fixed.known_classes, number)
                 if state.has_fixed_teacher:
                     teacher, score = self._fixed, fixed_score
             labels = {}
@@ -172,6 +181,9 @@ class PseudoLabeler:
             if is_ready and not guard.has_tripped:
                 labels = self._label_pools(teacher, score, number, planned_epochs, should_stop)
 
+        if UNLABELED in labels:
+            rate = len(labels[UNLABELED].images_with_objects) / len(labels[UNLABELED].images)
+            state.trust = min(state.trust, rate / (_FULL_TRUST_FROM * score.detection_rate))
         state.known_classes = teacher.known_classes.tolist()
         self._state, self._guard = state, guard
         self._fixed = self._fixed if state.has_fixed_teacher else None
@@ -187,6 +199,7 @@ class PseudoLabeler:
             "round": asdict(self._state),
             "guard": dict(vars(self._guard)),
             "images": self._fingerprint,
+            "val": self._val_fingerprint,
             "labels": {name: labels.state_dict() for name, labels in self._labels.items()},
         }
 
@@ -199,19 +212,22 @@ class PseudoLabeler:
             return TeacherScore(**self._state.fixed_score)
         return fixed.score(CropCache(self._val_cache.split, fixed.spec), should_stop)
 
-    def _is_better(self, fixed: TeacherScore, student: TeacherScore, known_classes: np.ndarray) -> bool:
-        """Compare both on the classes that the fixed teacher knows, and tell the user what is new."""
+    def _is_better(self, fixed: TeacherScore, student: TeacherScore, known_classes: np.ndarray, number: int) -> bool:
+        """Compare both in round `number`, on the classes that the fixed teacher knows, and say what is new."""
         is_first = self._state.fixed_score is None
         fixed_ap, student_ap = fixed.mean_ap(), student.mean_ap(known_classes)
         is_better = fixed_ap > student_ap and fixed.ap50 >= MIN_TEACHER_AP50
         scores = f"its validation mAP50-95 is {fixed_ap:.3f}, and the student's is {student_ap:.3f}"
-        instead = "The student's EMA labels the images instead" if self._has_unlabeled else "Only the labels are used"
+        instead = "The student's EMA labels the images instead"
+        if not self._has_unlabeled:
+            instead = "Only the labels are used, and without --teacher the run would be shorter"
         if is_first and is_better:
             log.info("The teacher is used until the student is better: %s.", scores)
         elif is_first:
             log.warning("The teacher is no better than the student, or finds almost nothing: %s. %s.", scores, instead)
         elif not is_better:
-            log.info("The student has overtaken the teacher: %s. %s.", scores, instead)
+            report = log.warning if number < NUM_ROUNDS / 2 else log.info
+            report("The student has overtaken the teacher: %s. %s.", scores, instead)
         return is_better
 
     def _label_pools(
@@ -265,9 +281,7 @@ class PseudoLabeler:
         parts = []
         for pool in pools:
             own = labels[pool.name]
-            share = (
-                len(pool.dataset) / total * min(len(own.images_with_objects) / len(own.images) / _FULL_SHARE_FROM, 1)
-            )
+            share = len(pool.dataset) / total * (1 if pool.is_labeled else self._state.trust)
             parts.append(PseudoLabeledPart(pool.student_dataset(own, np.array(self._state.known_classes)), share))
         self.student_set.parts = parts
 

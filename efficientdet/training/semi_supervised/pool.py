@@ -17,6 +17,7 @@ from efficientdet.data.unlabeled import find_unlabeled
 from efficientdet.training.semi_supervised.pseudo_labels import PseudoLabels
 from efficientdet.training.semi_supervised.student_set import SubsetCache
 
+UNLABELED = "unlabeled"  # the name of that pool
 # A run has no time to learn from more unlabeled images than this, so the others are not decoded and cached.
 MAX_UNLABELED_PER_LABELED = 100
 MIN_UNLABELED_LIMIT = 10_000
@@ -40,7 +41,7 @@ class Pool:
     @property
     def name(self) -> str:
         """Its key in a checkpoint."""
-        return "labeled" if self.is_labeled else "unlabeled"
+        return "labeled" if self.is_labeled else UNLABELED
 
     @property
     def split(self) -> Split:
@@ -85,7 +86,10 @@ def load_unlabeled(settings: Settings, index: DatasetIndex, history: SplitHistor
     }
     reasons = "; ".join(f"{reason}: {count:,}" for reason, count in left_out.items() if count)
     summary = f"Unlabeled: {format_count(len(chosen), 'image')}." + (f" Left out, as {reasons}." if reasons else "")
-    (log.info if len(chosen) else log.warning)("%s", summary)
+    if len(chosen):
+        log.info("%s", summary)
+    else:
+        log.warning("%s Without --unlabeled, the run would be shorter.", summary)
     split = replace(found.split.subset(np.isin(np.arange(len(found)), chosen)), category_ids=index.category_ids)
     return memory_map_split(split, cache_folder(settings.cache_dir, "index")) if len(split) else split
 

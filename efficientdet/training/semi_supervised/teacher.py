@@ -35,6 +35,7 @@ class TeacherScore(NamedTuple):
     class_aps: list[float | None]  # the mAP50-95 of each of the student's classes; None if it has no box
     ap50: float
     threshold: float | None  # the score threshold with the best F1
+    detection_rate: float  # the fraction of the images with a detection that reaches it, counting at least one image
 
     def mean_ap(self, classes: np.ndarray | None = None) -> float:
         """Return the mAP50-95 over the labels that the (K,) bool `classes` selects. None selects all."""
@@ -108,4 +109,6 @@ class Teacher:
             lambda: compute_coco_scores(split, self._classes, results, max_detections)
         )
         class_aps = [scores.per_class[name]["AP"] for name in self._classes]
-        return TeacherScore(class_aps, scores.summary["AP50"] or 0.0, scores.threshold)
+        num_detected = len(np.unique(results.image_indices[results.scores >= (scores.threshold or 0)]))
+        rate = max(num_detected, 1) / len(images)
+        return TeacherScore(class_aps, scores.summary["AP50"] or 0.0, scores.threshold, rate)

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import shutil
 import signal
 import subprocess
 import sys
@@ -13,12 +14,17 @@ import torch
 from PIL import Image
 from torchvision.ops import box_iou
 
+import efficientdet
+from efficientdet.config.settings import Settings
 from efficientdet.data.synthetic import generate_shapes
+from efficientdet.training.run.run_dataset import load_for_new_run
 from efficientdet.training.semi_supervised import pseudo_labels
+from efficientdet.training.semi_supervised.guard import MAX_MARGIN
 from efficientdet.training.semi_supervised.labeler import PseudoLabeler
+from efficientdet.training.semi_supervised.teacher import Teacher
 from efficientdet.weights.checkpoint import load_checkpoint, save_checkpoint
 from tests.support import cli, environment
-from tests.training.runs import assert_same_weights, curves, metrics, stored, train, words
+from tests.training.runs import TINY, assert_same_weights, curves, metrics, stored, train, words
 
 pytestmark = pytest.mark.slow
 
@@ -65,6 +71,15 @@ def uninterrupted(data, settings, tmp_path_factory):
     folder = tmp_path_factory.mktemp("uninterrupted")
     train(data, folder, **settings)
     return folder
+
+
+def train_until(epoch, data, output, **settings):
+    def stop(line):
+        if line["epoch"] == epoch:
+            raise InterruptedError
+
+    with pytest.raises(InterruptedError):
+        efficientdet.train(data=data, output=output, callbacks=[stop], **TINY | settings | {"val_interval": 1})
 
 
 def saved_labels(run, pool="unlabeled"):
@@ -141,6 +156,76 @@ def test_a_run_that_pseudo_labels_make_worse_goes_back_and_continues_without(dat
     best_ema = weights[np.argmax(aps)][1]
     torch.testing.assert_close(weights[-1], [best_ema, best_ema], rtol=0, atol=0)
     assert stored(tmp_path)["training"]["pseudo_labeler"]["labels"] == {}
+
+
+def test_images_without_objects_are_drawn_rarely_even_if_the_model_later_finds_objects_in_them(
+    data, settings, tmp_path, monkeypatch
+):
+    detect = Teacher.detect
+    shares = []
+
+    def in_one_image_at_first(self, cache, *others):
+        found = detect(self, cache, *others)
+        return found[found.image_indices == 0] if cache.split.name == "unlabeled" and not shares else found
+
+    start_round = PseudoLabeler.start_round
+
+    def recorded_round(self, *arguments):
+        start_round(self, *arguments)
+        shares.extend(part.share for part in self.student_set.parts)
+
+    monkeypatch.setattr(Teacher, "detect", in_one_image_at_first)
+    monkeypatch.setattr(PseudoLabeler, "start_round", recorded_round)
+    train(data, tmp_path, **settings)
+    assert len(saved_labels(tmp_path)["image_indices"].unique()) > 6
+    assert shares == pytest.approx([2 / 12] * 3)
+
+
+def test_the_images_of_the_pool_and_of_a_teacher_do_not_validate_a_later_run(
+    unlabeled, uninterrupted, trained_run, tmp_path
+):
+    labeled_now = shutil.copytree(unlabeled, tmp_path / "pool")
+    (labeled_now / "annotations" / "instances_val.json").unlink()
+    shutil.rmtree(labeled_now / "val")
+
+    def num_held_out(**weights):
+        return 12 - len(load_for_new_run(Settings(data=labeled_now, **weights)).splits["train"])
+
+    assert num_held_out(load_weights=trained_run.best) > 0
+    assert num_held_out(load_weights=uninterrupted / "best.pth") == 0
+    assert num_held_out(load_weights=trained_run.best, teacher=uninterrupted / "best.pth") == 0
+    chosen = efficientdet.select(uninterrupted, labeled_now / "train", count=3, output=tmp_path / "selected")
+    assert len(chosen.selected) == 3  # They still need labels.
+
+
+def test_a_run_goes_on_exactly_after_its_teacher_and_its_pool_have_moved(data, unlabeled, trained_run, tmp_path):
+    old, new = tmp_path / "old", tmp_path / "new"
+    shutil.copytree(unlabeled / "train", old / "pool")
+    shutil.copy(trained_run.best, old / "teacher.pth")
+    values = {"teacher": old / "teacher.pth", "unlabeled": old / "pool", "batch_size": 8, "val_interval": 1}
+    train(data, tmp_path / "whole", **values)
+    train_until(1, data, tmp_path / "parts", **values)
+    old.rename(new)
+    (new / "project.yml").write_text("teacher: teacher.pth\nunlabeled: pool\n")
+    done = cli("train", "-p", new / "project.yml", "--resume", tmp_path / "parts")
+    assert done.returncode == 0, done.stderr
+    assert_same_weights(tmp_path / "parts", tmp_path / "whole")
+
+    shutil.rmtree(new)
+    efficientdet.train(resume=tmp_path / "parts", teacher="none", unlabeled="none", num_epochs=3)
+    assert [line["step"] for line in metrics(tmp_path / "parts")] == [2, 4, 5]
+
+
+def test_fewer_validation_labels_on_resume_do_not_count_as_a_fall(data, settings, tmp_path):
+    data = shutil.copytree(data, tmp_path / "data")
+    train_until(2, data, tmp_path / "run", **settings | {"num_epochs": 6})
+    file = data / "annotations" / "instances_val.json"
+    coco = json.loads(file.read_text())
+    file.write_text(json.dumps(coco | {"annotations": coco["annotations"][::2]}))
+    done = cli("train", "--resume", tmp_path / "run")
+    aps = [ap for _, ap in curves(tmp_path / "run")["pseudo_labels/student_AP"]]
+    assert max(aps[-2:]) < aps[0] - MAX_MARGIN
+    assert done.returncode == 0 and "labels alone" not in done.stderr
 
 
 def test_a_teacher_may_have_another_input_and_other_classes(data, unlabeled, trained_run, tmp_path):
