@@ -6,11 +6,12 @@ import os
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from efficientdet.common.console import log, printable
+from efficientdet.common.console import format_count, log, printable
 from efficientdet.data.images.image_io import IMAGE_SUFFIXES
 from efficientdet.errors import InputError
 
 VIDEO_SUFFIXES = frozenset(".mp4 .m4v .mov .avi .mkv .webm .mpg .mpeg .mts .m2ts .ts .wmv .flv .3gp .ogv".split())  # noqa: SIM905
+_HEIF_SUFFIXES = (".heic", ".heif")  # Phones save these beside JPEG files, and Pillow cannot read them.
 
 
 def list_media(argument: Path, skipped: Collection[Path] = ()) -> list[Path]:
@@ -55,6 +56,7 @@ def files_in(path: Path, earlier_results: Collection[Path]) -> Iterator[Path]:
         yield path
     elif os.path.isdir(path):  # noqa: PTH112
         visited = {path.resolve(), *earlier_results}
+        num_heif = 0
         for folder, subfolders, file_names in os.walk(path, onerror=_warn_unreadable, followlinks=True):
             name_by_real_path = {
                 Path(folder, name).resolve(): name
@@ -63,11 +65,15 @@ def files_in(path: Path, earlier_results: Collection[Path]) -> Iterator[Path]:
             }
             subfolders[:] = [name for real_path, name in name_by_real_path.items() if real_path not in visited]
             visited |= name_by_real_path.keys()
+            num_heif += sum(name.lower().endswith(_HEIF_SUFFIXES) and not name.startswith(".") for name in file_names)
             for file in filter(_is_media, (Path(folder, name) for name in sorted(file_names))):
                 if os.path.isfile(file):  # noqa: PTH113
                     yield file
                 else:
                     log.warning("%s: not a file. Is it a broken link?", printable(str(file)))
+        if num_heif:
+            count = format_count(num_heif, "HEIF image")
+            log.warning("%s: skipping %s. Convert that format to JPEG.", printable(str(path)), count)
 
 
 def _is_media(path: Path) -> bool:

@@ -44,6 +44,14 @@ def test_damaged_files_and_duplicates_are_left_out(tmp_path):
     assert len(find_unlabeled([folder], None, tmp_path / "cache")) == 3
 
 
+def test_the_heif_photos_of_a_phone_are_not_skipped_silently(tmp_path, caplog):
+    scene(0).save(tmp_path / "IMG_1.JPG")
+    for name in ("IMG_2.HEIC", "._IMG_2.HEIC", "IMG_3.heif"):
+        (tmp_path / name).write_bytes(b"\0\0\0\x18ftypheic")
+    assert len(find_unlabeled([tmp_path], None, tmp_path / "cache")) == 1
+    assert "skipping 2 HEIF images" in caplog.text
+
+
 def test_a_path_without_a_readable_image_is_refused(tmp_path):
     with pytest.raises(InputError, match="missing: no image or video was found"):
         find_unlabeled([tmp_path / "missing"], None, tmp_path / "cache")
