@@ -29,6 +29,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from sample_writer import write_split
 
 import efficientdet
 from efficientdet.common.console import format_table
@@ -37,34 +38,8 @@ from efficientdet.config.recipes import PSEUDO_LABELED_PER_LABELED
 from efficientdet.config.settings import Settings
 from efficientdet.data.index.array_store import digest
 from efficientdet.data.index.build import load_dataset
-from efficientdet.data.index.dataset_index import Split
-from efficientdet.evaluation.results import to_xywh
 
 LABELED_FRACTION = 0.1
-
-
-def copy_images(split: Split, folder: Path) -> list[Path]:
-    """Copy the images of `split` to `folder`, and return the copies."""
-    folder.mkdir(parents=True, exist_ok=True)
-    return [Path(shutil.copy(split.path(index), folder)) for index in range(len(split))]
-
-
-def write_split(split: Split, classes: tuple[str, ...], folder: Path) -> None:
-    """Write `split` to `folder` in COCO's layout."""
-    files = copy_images(split, folder / split.name)
-    images = [
-        {"id": index, "file_name": file.name, "width": width, "height": height}
-        for index, (file, (width, height)) in enumerate(zip(files, split.sizes.tolist(), strict=True))
-    ]
-    columns = (split.box_image_indices(), split.labels, to_xywh(split.boxes), split.crowd)
-    annotations = [
-        {"id": row, "image_id": image, "category_id": label, "bbox": box, "iscrowd": int(crowd)}
-        for row, (image, label, box, crowd) in enumerate(zip(*(each.tolist() for each in columns), strict=True), 1)
-    ]
-    categories = [{"id": label, "name": name} for label, name in enumerate(classes)]
-    (folder / "annotations").mkdir(exist_ok=True)
-    coco = {"images": images, "annotations": annotations, "categories": categories}
-    (folder / "annotations" / f"instances_{split.name}.json").write_text(json.dumps(coco))
 
 
 def keep_a_tenth(data: Path, seed: int, work: Path) -> tuple[Path, Path]:
@@ -74,7 +49,9 @@ def keep_a_tenth(data: Path, seed: int, work: Path) -> tuple[Path, Path]:
         index = load_dataset(Settings(data=data))
         train = index.splits["train"]
         is_labeled = np.random.default_rng(seed).permutation(len(train)) < round(LABELED_FRACTION * len(train))
-        copy_images(train.subset(~is_labeled), folder / "unlabeled")
+        (folder / "unlabeled").mkdir(parents=True, exist_ok=True)
+        for image in np.flatnonzero(~is_labeled).tolist():
+            shutil.copy(train.path(image), folder / "unlabeled")
         write_split(train.subset(is_labeled), index.classes, folder / "labeled")
         write_split(index.splits["val"], index.classes, folder / "labeled")
     return folder / "labeled", folder / "unlabeled"

@@ -23,6 +23,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from sample_writer import write_split
 
 import efficientdet
 from efficientdet.common.console import format_table, log
@@ -32,7 +33,6 @@ from efficientdet.config.settings import Settings
 from efficientdet.data.index.array_store import digest
 from efficientdet.data.index.build import load_dataset
 from efficientdet.data.index.dataset_index import DatasetIndex, Split
-from efficientdet.evaluation.results import to_xywh
 from efficientdet.runtime.box_index import paired_ious
 
 NUM_RANDOM_CHOICES = 200  # for the proxies
@@ -65,24 +65,6 @@ class Runs:
             result = {"AP": run.metrics[-1]["AP"], "seconds": time.process_time() - start}
             write_text(folder / "result.json", json.dumps(result))
         return json.loads((folder / "result.json").read_text()) | {"weights": folder / "run" / "best.pth"}
-
-
-def write_split(split: Split, classes: tuple[str, ...], folder: Path) -> None:
-    """Write `split` into the COCO dataset in `folder`."""
-    (folder / split.name).mkdir(parents=True)
-    (folder / "annotations").mkdir(exist_ok=True)
-    images = []
-    for image, (width, height) in enumerate(split.sizes.tolist()):
-        file = shutil.copy(split.path(image), folder / split.name / f"{image}{split.path(image).suffix}")
-        images.append({"id": image, "file_name": Path(file).name, "width": width, "height": height})
-    columns = (split.box_image_indices(), split.labels, to_xywh(split.boxes), split.crowd)
-    annotations = [
-        {"id": row, "image_id": image, "category_id": label, "bbox": box, "iscrowd": int(crowd)}
-        for row, (image, label, box, crowd) in enumerate(zip(*(each.tolist() for each in columns), strict=True), 1)
-    ]
-    categories = [{"id": label, "name": name} for label, name in enumerate(classes)]
-    coco = {"images": images, "annotations": annotations, "categories": categories}
-    (folder / "annotations" / f"instances_{split.name}.json").write_text(json.dumps(coco))
 
 
 def run_select(weights: Path, train: Split, pool: np.ndarray, count: int) -> np.ndarray:

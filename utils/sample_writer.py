@@ -1,13 +1,16 @@
-"""Writing a changed copy of a dataset, for the scripts in this folder."""
+"""Writing a changed copy of a dataset, or a part of one, for the scripts in this folder."""
 
 import json
+import shutil
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from PIL import Image
 
 from efficientdet import CocoDataset
+from efficientdet.data.index.dataset_index import Split
 from efficientdet.data.transforms import Sample
+from efficientdet.evaluation.results import to_xywh
 
 
 def write_dataset(folder: Path, source: Path, change: Callable[[CocoDataset], Iterable[Sample]]) -> Path:
@@ -27,3 +30,21 @@ def write_dataset(folder: Path, source: Path, change: Callable[[CocoDataset], It
         coco = {"images": images, "annotations": annotations, "categories": categories}
         (folder / "annotations" / f"instances_{name}.json").write_text(json.dumps(coco))
     return folder
+
+
+def write_split(split: Split, classes: tuple[str, ...], folder: Path) -> None:
+    """Write `split` into the COCO dataset in `folder`."""
+    (folder / split.name).mkdir(parents=True, exist_ok=True)
+    (folder / "annotations").mkdir(exist_ok=True)
+    images = []
+    for image, (width, height) in enumerate(split.sizes.tolist()):
+        file = shutil.copy(split.path(image), folder / split.name / f"{image}{split.path(image).suffix}")
+        images.append({"id": image, "file_name": Path(file).name, "width": width, "height": height})
+    columns = (split.box_image_indices(), split.labels, to_xywh(split.boxes), split.crowd)
+    annotations = [
+        {"id": row, "image_id": image, "category_id": label, "bbox": box, "iscrowd": int(crowd)}
+        for row, (image, label, box, crowd) in enumerate(zip(*(each.tolist() for each in columns), strict=True), 1)
+    ]
+    categories = [{"id": label, "name": name} for label, name in enumerate(classes)]
+    coco = {"images": images, "annotations": annotations, "categories": categories}
+    (folder / "annotations" / f"instances_{split.name}.json").write_text(json.dumps(coco))
