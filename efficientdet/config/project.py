@@ -14,6 +14,7 @@ from efficientdet.config import parsers
 from efficientdet.config.settings import Settings, as_paths, override_settings, parse_settings, serialize_settings
 from efficientdet.config.yaml_loader import read_yaml
 from efficientdet.errors import InputError
+from efficientdet.weights.paths import best_of_run
 
 BUILTIN_PROJECTS = Path(__file__).parent / "projects"
 SEARCH_FOLDERS = (Path("projects"), Path("configs"), BUILTIN_PROJECTS)
@@ -48,7 +49,11 @@ class TrainRequest:
         """Parse `flags`, and read the `project`, which is a file or a name as for `-p`."""
         from_flags = parse_settings(flags)
         from_file = _read_project(project)
-        return cls(_merge(from_file, from_flags), frozenset(from_flags), serialize_settings(from_file))
+        values = _merge(from_file, from_flags)
+        for key in ("load_weights", "teacher"):
+            if values.get(key) and (key, str(values[key])) != ("load_weights", "last"):
+                values[key] = best_of_run(values[key])
+        return cls(values, frozenset(from_flags), serialize_settings(from_file))
 
     @property
     def settings(self) -> Settings:

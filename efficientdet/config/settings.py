@@ -145,8 +145,8 @@ class Settings:
         "auto", ("auto", "coco", "imagenet", "none"), "", "The pretrained weights to start from. auto uses coco, or "
         "imagenet if those cannot be downloaded. Only none trains from scratch.")
     load_weights: Path | None = _model(
-        None, parsers.path, "FILE|last", "Fine-tune from this checkpoint of this project, YAED or effdet. `last` "
-        "resumes the newest run.", short="-w", unset="none", change="free")
+        None, parsers.path, "FILE|last", "Fine-tune from this checkpoint of this project, YAED or effdet. A run "
+        "folder means its best.pth. `last` resumes the newest run.", short="-w", unset="none", change="free")
     mean: tuple[float, ...] | None = _model(
         None, parsers.color(positive=False), "R,G,B", "The mean for input normalization, on a scale of 0 to 1.",
         unset="from the backbone")
@@ -198,7 +198,7 @@ class Settings:
         "which the model pseudo-labels as it trains: a folder, a glob pattern or a video. Repeat the flag, or give a "
         "list, for several.", unset="none")
     teacher: Path | tuple[()] | None = _training(
-        None, parsers.path_or_none, "FILE|none", "Learn from the pseudo-labels of this larger checkpoint "
+        None, parsers.path_or_none, "FILE|none", "Learn from the pseudo-labels of this larger checkpoint or run "
         "(distillation), on the labeled and the unlabeled images. Its classes are matched by name.", unset="none")
     share_class_weights: bool | None = _training(
         None, parsers.boolean, "BOOL", "Train one set of class weights for all anchors of a cell.")

@@ -30,9 +30,14 @@ def resolve_model_path(path: Path, allow_pickle: bool = False) -> Path:
     return path
 
 
+def best_of_run(path: Path) -> Path:
+    """Return the best.pth of the run folder `path`. Any other path is returned as it is."""
+    return path / BEST if os.path.exists(path / BEST) else path  # noqa: PTH110
+
+
 def _model_of_folder(folder: Path) -> Path:
-    if os.path.exists(folder / BEST):  # noqa: PTH110
-        return folder / BEST
+    if (best := best_of_run(folder)) != folder:
+        return best
     if os.path.exists(folder / LAST):  # noqa: PTH110
         raise InputError(f"{folder} has not been validated yet, so it has no {BEST}. Give {folder / LAST}.")
     return bundled_model(folder) or folder / BEST
@@ -62,7 +67,8 @@ def open_weights(path: Path) -> BinaryIO:
     """Open `path` for reading, or raise an InputError that says why it cannot be opened."""
     try:
         if path.is_dir():
-            raise InputError(f"{path} is a folder. Give a checkpoint, such as {path / BEST}.")
+            example = path / (LAST if (path / LAST).exists() else BEST)
+            raise InputError(f"{path} is a folder. Give a checkpoint, such as {example}.")
         return path.open("rb")
     except FileNotFoundError:
         raise InputError(f"{path}: there is no such file. Check the path.") from None

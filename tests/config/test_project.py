@@ -145,3 +145,14 @@ def test_a_line_can_be_added_to_a_written_project(tmp_path):
     write_project(file := tmp_path / "best.yaml", {"lr": 0.01, "batch_size": 4})
     file.write_text(file.read_text() + "seed: 3\n")
     assert load_settings(file, {}) == {"project_name": "best", "lr": 0.01, "batch_size": 4, "seed": 3}
+
+
+def test_a_run_folder_means_its_best_checkpoint(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for run in ("last", "run"):
+        (tmp_path / run).mkdir()
+        (tmp_path / run / "best.pth").touch()
+    (file := tmp_path / "cells.yml").write_text("teacher: run\n")
+    values = load_settings(file, {"weights": "run"})
+    assert values["teacher"].resolve() == values["load_weights"].resolve() == tmp_path / "run" / "best.pth"
+    assert load_settings(None, {"weights": "last"}) == {"load_weights": Path("last")}

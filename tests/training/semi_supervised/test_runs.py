@@ -246,6 +246,16 @@ def test_a_teacher_may_have_another_input_and_other_classes(data, unlabeled, tra
     assert "none of the dataset's classes" in train(data, tmp_path / "no", teacher=tmp_path / "t.pth", status=2).stderr
 
 
+def test_two_devices_get_the_labels_from_a_teacher_that_one_does(data, unlabeled, trained_run, tmp_path):
+    values = {"teacher": trained_run.folder, "unlabeled": unlabeled / "train", "batch_size": 8, "num_epochs": 1}
+    for devices in (1, 2):
+        train(data, tmp_path / str(devices), **values, devices=devices)
+    for pool in ("labeled", "unlabeled"):
+        one, two = (saved_labels(tmp_path / name, pool) for name in "12")
+        assert len(one["boxes"])
+        torch.testing.assert_close(two, one, rtol=0, atol=0.01)
+
+
 def test_a_teacher_that_is_no_better_is_reported_at_the_start_and_not_used(data, settings, trained_run, tmp_path):
     done = train(data, tmp_path, **settings | {"unlabeled": None, "teacher": trained_run.best, "max_time": "0.001s"})
     assert "no larger than the student" in done.stderr and "no better than the student" in done.stderr
