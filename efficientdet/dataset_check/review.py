@@ -41,10 +41,10 @@ def review_section(suspects: Sequence[Suspect], index: DatasetIndex) -> html.Htm
     fixes = [as_fix(each.error, index.splits[each.split], index) for each in shown]
     cards = list(map(_card, _figures(shown, index), fixes))
     likely, others = cards[:num_likely], cards[num_likely:]
-    more = f" These are the first {len(shown)}, and --json lists all." if len(shown) < len(suspects) else ""
+    more = [f" These are the first {len(shown)}, and ", html.tag("code", "--json"), " lists all."]
     return html.section(
         "Suspected label errors",
-        html.paragraph(count_suspects(suspects), more),
+        html.paragraph(count_suspects(suspects), *(more if len(shown) < len(suspects) else ())),
         html.tag(
             "div",
             html.tag("style", html.Html(_read_resource("review.css"))),

@@ -103,7 +103,7 @@ def count_suspects(suspects: Sequence[Suspect]) -> str:
     kinds = Counter(each.title.lower() for each in suspects if each.is_likely)
     headline = f"No likely label error: no suspect scores {LIKELY_SCORE} or more."
     if kinds:
-        counts = ", ".join(f"{count:,} {kind}" for kind, count in kinds.most_common())
+        counts = ", ".join(format_count(count, kind, f"{kind}es") for kind, count in kinds.most_common())
         headline = f"{format_count(kinds.total(), 'likely label error')} ({counts}), scoring {LIKELY_SCORE} or more."
     return f"{headline} The model can be wrong too, so review the suspects from the top until most are correct labels."
 

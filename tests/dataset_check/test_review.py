@@ -200,6 +200,7 @@ def test_without_storage_the_page_says_so_and_still_saves(page, root, tmp_path):
 def test_the_headline_counts_likely_errors(root):
     suspects = suspects_of(x.opened(root))
     assert count_suspects(suspects).startswith("2 likely label errors (1 wrong class, 1 spurious box)")
+    assert count_suspects(suspects * 2).startswith("4 likely label errors (2 wrong classes, 2 spurious boxes)")
     assert count_suspects(suspects[2:]).startswith("No likely label error")
 
 
