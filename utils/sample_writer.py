@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
+import numpy as np
 from PIL import Image
 
 from efficientdet import CocoDataset
@@ -32,8 +33,10 @@ def write_dataset(folder: Path, source: Path, change: Callable[[CocoDataset], It
     return folder
 
 
-def write_split(split: Split, classes: tuple[str, ...], folder: Path) -> None:
-    """Write `split` into the COCO dataset in `folder`."""
+def write_split(split: Split, classes: tuple[str, ...], folder: Path, labels: list[int] | None = None) -> None:
+    """Write `split` into the COCO dataset in `folder`. With `labels`, the dataset has only those of `classes`."""
+    labels = labels or list(range(len(classes)))
+    split = split.select_boxes(np.isin(split.labels, labels))
     (folder / split.name).mkdir(parents=True, exist_ok=True)
     (folder / "annotations").mkdir(exist_ok=True)
     images = []
@@ -45,6 +48,6 @@ def write_split(split: Split, classes: tuple[str, ...], folder: Path) -> None:
         {"id": row, "image_id": image, "category_id": label, "bbox": box, "iscrowd": int(crowd)}
         for row, (image, label, box, crowd) in enumerate(zip(*(each.tolist() for each in columns), strict=True), 1)
     ]
-    categories = [{"id": label, "name": name} for label, name in enumerate(classes)]
+    categories = [{"id": label, "name": classes[label]} for label in labels]
     coco = {"images": images, "annotations": annotations, "categories": categories}
     (folder / "annotations" / f"instances_{split.name}.json").write_text(json.dumps(coco))
