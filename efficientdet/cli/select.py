@@ -41,5 +41,6 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         print(printable(f"  {entry['score']:.2f}  {entry['file']}{frame}: {entry['reason']}"))
     dataset = printable(document["dataset"])
     print(f"The contact sheet is {printable(document['contact_sheet'])}")
-    print(f"The images and the model's labels are in {dataset}. Correct the labels, and add it to training's --data.")
+    # As --data, a part of them would be held out, and validation would lean toward the hardest images.
+    print(f"The images and the model's labels are in {dataset}. Correct the labels, and give it to train --train_only.")
     return document

@@ -236,6 +236,8 @@ def _format_classes(baseline: dict[str, Any], others: Sequence[dict[str, Any]]) 
 
 def _format_settings(comparison: Comparison) -> str:
     def shorten(value: object) -> str:
+        if isinstance(value, list) and value and all(isinstance(item, str) for item in value):
+            value = ", ".join(value)
         text = "-" if value is None else str(value)
         return text if len(text) <= _MAX_SETTING_LENGTH else "..." + text[3 - _MAX_SETTING_LENGTH :]
 
