@@ -281,8 +281,12 @@ class PseudoLabeler:
         parts = []
         for pool in pools:
             own = labels[pool.name]
-            share = len(pool.dataset) / total * (1 if pool.is_labeled else self._state.trust)
-            parts.append(PseudoLabeledPart(pool.student_dataset(own, np.array(self._state.known_classes)), share))
+            trust = 1 if pool.is_labeled else self._state.trust
+            # An image without a pseudo-label is usually a miss, but not in a pool that is mostly empty. Without such
+            # images as background, the model would learn its few mistakes there, and then find objects in all of them.
+            images = own.images if trust < 1 else own.images_with_objects
+            dataset = pool.student_dataset(own, images, np.array(self._state.known_classes))
+            parts.append(PseudoLabeledPart(dataset, trust * len(pool.dataset) / total))
         self.student_set.parts = parts
 
     def _recover(self, networks: tuple[EfficientDet, EfficientDet], score: TeacherScore) -> None:

@@ -53,18 +53,18 @@ class Pool:
         order = np.random.default_rng([self.dataset.seed, _POOL_STREAM]).permutation(len(self.split))
         return np.sort(np.roll(order, -round_number * count)[:count])
 
-    def student_dataset(self, labels: PseudoLabels, known_classes: np.ndarray) -> CocoDataset:
-        """Return the images that have an object in `labels`, with those boxes.
+    def student_dataset(self, labels: PseudoLabels, images: np.ndarray, known_classes: np.ndarray) -> CocoDataset:
+        """Return the sorted `images`, with their boxes in `labels`.
 
         In unlabeled images, the classes outside the (K,) bool `known_classes` of the teacher are masked.
         """
-        split = labels.apply_to(self.split)
+        split = labels.apply_to(self.split, images)
         if not (self.is_labeled or known_classes.all()):
             unknown = tuple(np.flatnonzero(~known_classes).tolist())
             source = SourceInfo(self.name, split.root, split.root, self.name, unknown, is_masked=True)
             split = replace(split, sources=(source,), source_indices=np.zeros(len(split), np.int32))
         dataset = _dataset_like(self.dataset, split, self.index, self.tile)
-        dataset.image_cache = SubsetCache(self.dataset.image_cache, labels.images_with_objects, split)
+        dataset.image_cache = SubsetCache(self.dataset.image_cache, images, split)
         return dataset
 
 

@@ -36,10 +36,10 @@ class PseudoLabels:
         """Return the number of boxes of each of `num_classes` labels, without the uncertain ones."""
         return np.bincount(self.labels[~self.is_uncertain], minlength=num_classes)
 
-    def apply_to(self, split: Split) -> Split:
-        """Return the `images_with_objects` of `split`, with these boxes in place of its own."""
+    def apply_to(self, split: Split, images: np.ndarray) -> Split:
+        """Return the `images` of `split`, with these boxes in place of its own."""
         relabeled = split.with_boxes(self.image_indices, self.boxes, self.labels, self.is_uncertain)
-        return relabeled.subset(np.isin(np.arange(len(split)), self.images_with_objects))
+        return relabeled.subset(np.isin(np.arange(len(split)), images))
 
     def state_dict(self) -> dict[str, Tensor]:
         """Return the arrays as tensors, which a checkpoint can hold."""

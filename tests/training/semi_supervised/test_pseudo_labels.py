@@ -72,7 +72,7 @@ def test_in_a_labeled_image_the_teacher_moves_boxes_but_neither_adds_nor_removes
     labels = label_labeled(np.array([image]), found, 0.5, split)
     objects = [(image, box, label, False) for box, label in zip([moved, *boxes[1:]], classes, strict=True)]
     assert rows_of(labels) == [*objects, (image, [200, 200, 220, 220], 0, True)]
-    relabeled = labels.apply_to(split)
+    relabeled = labels.apply_to(split, labels.images_with_objects)
     assert [relabeled.path(index) for index in range(len(relabeled))] == [split.path(image)]
     assert relabeled.ground_truth(0)[0].tolist() == [moved, *boxes[1:]]
 

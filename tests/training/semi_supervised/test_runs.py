@@ -158,11 +158,12 @@ def test_a_run_that_pseudo_labels_make_worse_goes_back_and_continues_without(dat
     assert stored(tmp_path)["training"]["pseudo_labeler"]["labels"] == {}
 
 
-def test_images_without_objects_are_drawn_rarely_even_if_the_model_later_finds_objects_in_them(
+def test_a_mostly_empty_pool_teaches_background_and_is_drawn_rarely_even_if_the_model_later_finds_objects(
     data, settings, tmp_path, monkeypatch
 ):
     detect = Teacher.detect
     shares = []
+    box_counts = []
 
     def in_one_image_at_first(self, cache, *others):
         found = detect(self, cache, *others)
@@ -173,12 +174,14 @@ def test_images_without_objects_are_drawn_rarely_even_if_the_model_later_finds_o
     def recorded_round(self, *arguments):
         start_round(self, *arguments)
         shares.extend(part.share for part in self.student_set.parts)
+        box_counts.extend(np.diff(part.dataset.split.offsets) for part in self.student_set.parts)
 
     monkeypatch.setattr(Teacher, "detect", in_one_image_at_first)
     monkeypatch.setattr(PseudoLabeler, "start_round", recorded_round)
     train(data, tmp_path, **settings)
     assert len(saved_labels(tmp_path)["image_indices"].unique()) > 6
     assert shares == pytest.approx([2 / 12] * 3)
+    assert (box_counts[0] > 0).tolist() == [True] + [False] * 11
 
 
 def test_the_images_of_the_pool_and_of_a_teacher_do_not_validate_a_later_run(
