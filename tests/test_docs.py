@@ -47,8 +47,8 @@ def example_folder(trained_run, few_shapes, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)  # for a bundle
     shutil.copytree(few_shapes, "datasets/cells")
     shutil.copytree(few_shapes / "val", "photos")
-    shutil.copytree(trained_run.folder, "logs/cells/first")
-    shutil.copytree(trained_run.folder, "logs/first")
+    for folder in ("logs/cells/first", "logs/first", "logs/second"):
+        shutil.copytree(trained_run.folder, folder)
     shutil.copy(trained_run.best, "best.pth")
     images = shape_images(few_shapes, 4)
     images[0].save("slide.jpg")
