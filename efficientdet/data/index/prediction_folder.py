@@ -1,5 +1,6 @@
 """The layout of the output folder of `predict`. Its images have boxes drawn on them, so it is not a dataset."""
 
+import hashlib
 import os
 from collections.abc import Collection
 from pathlib import Path
@@ -12,6 +13,8 @@ COCO_ANNOTATIONS = "annotations.coco.json"
 DATASET = "dataset"  # the subfolder with the clean images and their labels
 DATASET_MARKER = ".predicted"  # a file in that subfolder, with a hash of the other files as `predict` wrote them
 PREDICTED_LABELS = ".predicted.json"  # beside it: its detections, as in PREDICTIONS, to tell which were corrected
+LABEL_HASHES = ".predicted.sha256"  # beside it: `label_hashes`, to tell which format was corrected
+_LABEL_FILES = {"coco": ("annotations/*.json",), "yolo": ("data.yaml", "labels/*.txt")}
 
 
 def is_predicted_dataset(folder: Path) -> bool:
@@ -45,6 +48,19 @@ def find_clean_dataset(folder: Path) -> Path:
             f"the folder of the original images. If the images here are the originals, delete {PREDICTIONS}."
         )
     return datasets[0]
+
+
+def label_hashes(folder: Path) -> dict[str, str]:
+    """Return a hash of the label files of each format in the dataset `folder`. Copying the folder changes none."""
+    hashes = {}
+    for name, patterns in _LABEL_FILES.items():
+        hasher = hashlib.sha256(name.encode())
+        files = (file for pattern in patterns for file in folder.glob(pattern) if not file.name.startswith("."))
+        # Line ends and file names do not count, because Git and archivers may change them.
+        for content in sorted(hashlib.sha256(b" ".join(file.read_bytes().split())).digest() for file in files):
+            hasher.update(content)
+        hashes[name] = hasher.hexdigest()
+    return hashes
 
 
 def _datasets_in(folder: Path, names: Collection[str]) -> list[Path]:

@@ -14,6 +14,7 @@ from efficientdet.data.formats.joined_sets import join_exports
 from efficientdet.data.formats.raw_annotations import AnnotationSource
 from efficientdet.data.index.archive import unpack_zip
 from efficientdet.data.index.cache import IndexedSplit, ReadOptions, index_source
+from efficientdet.data.index.corrected_labels import find_corrected
 from efficientdet.data.index.file_listing import (
     infer_split,
     is_named_as_split,
@@ -50,6 +51,7 @@ class DataSource:
             message = "this is an output of `predict`, so its clean images are used"
             self.problems.add("prediction_folder", message, [str(dataset)], severity="note")
         self.listing, self.sets = open_path(dataset, legacy_splits=keeps_old_rules)
+        self.sets = find_corrected(dataset, self.listing) or self.sets
         self.problems.extend(join_problems(self.listing.problems))
         is_one_file = len(self.sets) == 1 and not path.is_dir()
         if is_one_file and self.sets[0].split is None and (split := _split_of_folder(self.listing.root)):

@@ -21,7 +21,14 @@ from efficientdet.common.console import log, printable
 from efficientdet.common.files import partial_path, write_text
 from efficientdet.common.leftovers import remove_leftovers
 from efficientdet.data.images.image_io import read_header
-from efficientdet.data.index.prediction_folder import DATASET, DATASET_MARKER, PREDICTED_LABELS, is_predicted_dataset
+from efficientdet.data.index.prediction_folder import (
+    DATASET,
+    DATASET_MARKER,
+    LABEL_HASHES,
+    PREDICTED_LABELS,
+    is_predicted_dataset,
+    label_hashes,
+)
 from efficientdet.inference.predict.sources import Source, make_unique
 from efficientdet.inference.predict.writers import CocoWriter, JsonListWriter, open_coco
 from efficientdet.model.spec import ModelSpec
@@ -131,6 +138,7 @@ def open_dataset(folder: Path, spec: ModelSpec, *, coco: bool, yolo: bool) -> It
             record = JsonListWriter(stack.enter_context((new / PREDICTED_LABELS).open("wb")))
             yield DatasetWriter(new, spec, record, coco_writer, yolo)
             record.finish()
+        write_text(new / LABEL_HASHES, "\n".join(label_hashes(new).values()))
         write_text(new / DATASET_MARKER, _fingerprint(new))
         if os.path.lexists(folder):
             if not _is_unchanged(folder):
