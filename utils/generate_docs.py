@@ -24,7 +24,8 @@ value is used, except for `--class_map` and the flags that take a list of paths.
 different values are an error. A flag for `model` or `compound_coef` overrides both in the YAML file.
 
 `-p` takes a path, or a `NAME`: it looks for `NAME.yml` or `NAME.yaml` in `projects/`, then in `configs/`, then among
-the built-in projects (`shapes`, `coco`).
+the built-in projects (`shapes`, `coco`). In a YAML file, `data`, `train_only`, `fixes`, `unlabeled` and `teacher` are
+relative to that file. Other paths are relative to the working folder.
 
 When you resume a run, a *fixed* setting cannot change, and changing a *stage* setting starts a new
 [stage](training.md#stages). The others can change freely."""

@@ -48,7 +48,7 @@ def _flag_words(flags: dict[str, Any]) -> Iterator[str]:
 def _value_text(name: str, value: Any) -> str:
     if isinstance(value, Path):
         return _path_text(value)
-    if name == "fixes":
+    if name in ("fixes", "unlabeled", "teacher"):
         return "none"
     if name == "class_map":
         return _names_text(name, value, ",".join(f"{old}={new or ''}" for old, new in value.items()) or "none")

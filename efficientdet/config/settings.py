@@ -88,8 +88,7 @@ class Settings:
 
     data: Path | tuple[Path, ...] | None = _data(
         None, parsers.paths, "PATH", "The dataset: a folder, a .zip file, a data.yaml or an annotation file. Repeat "
-        "the flag, or give a list, to use several sources. In a YAML file, paths are relative to that file.",
-        unset="data_path/project_name")
+        "the flag, or give a list, to use several sources.", unset="data_path/project_name")
     train_only: Path | tuple[Path, ...] | None = _data(
         None, parsers.paths, "PATH", "A source that is trained on and never validates, such as synthetic images. It is "
         "one of the sources in data, or a further one. Repeat the flag, or give a list, for several.", unset="none")

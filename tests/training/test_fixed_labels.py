@@ -55,7 +55,7 @@ def test_a_checkpoint_lends_its_fixes_only_to_its_own_sources(tmp_path):
     assert inherited(data=renamed) == file
     file.unlink()  # as on the machine of someone who has only the checkpoint
     assert inherited(data=other) is None
-    assert format_flags(fixes=()) == "--fixes none"
+    assert format_flags(fixes=(), unlabeled=(), teacher=()) == "--fixes none --unlabeled none --teacher none"
 
 
 @pytest.mark.parametrize("flag", ["--data", "--annotations"])
