@@ -84,6 +84,7 @@ class SplitHistory:
         unknown = ~trained & ~validated
         trained[unknown] = _has_same_look(keys["look"][unknown], self.trained["look"])
         if len(self.pseudo_labeled):
+            trained |= np.isin(keys["file"], self.pseudo_labeled["file"])
             trained |= SplitHistory(self.pseudo_labeled).find_images(split)[0] & ~validated
         return trained, validated
 

@@ -3,8 +3,11 @@
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from efficientdet.common.console import format_list, log
 from efficientdet.config.resolved_settings import ResolvedSettings
+from efficientdet.data.index.array_store import digest
 from efficientdet.errors import InputError
 from efficientdet.model.efficientdet import EfficientDet
 from efficientdet.training.parallel.distributed import World
@@ -41,6 +44,11 @@ def load_teacher(file: Path, student: EfficientDet, settings: ResolvedSettings, 
             "or on more labels, it is no better than the student will be. Use a larger model as --teacher."
         )
     return teacher
+
+
+def hash_teacher(file: Path, world: World) -> str | None:
+    """Return a hash of `file` on all ranks of `world`, or None if it is gone. An overtaken teacher is not needed."""
+    return world.broadcast_from_main(lambda: digest(np.fromfile(file, np.uint8)) if file.is_file() else None)
 
 
 def _num_parameters(network: EfficientDet) -> int:

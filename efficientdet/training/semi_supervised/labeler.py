@@ -31,7 +31,7 @@ from efficientdet.training.parallel.distributed import World
 from efficientdet.training.run.resume import RunStart
 from efficientdet.training.semi_supervised import pseudo_labels
 from efficientdet.training.semi_supervised.board import log_pseudo_labels
-from efficientdet.training.semi_supervised.fixed_teacher import load_teacher
+from efficientdet.training.semi_supervised.fixed_teacher import hash_teacher, load_teacher
 from efficientdet.training.semi_supervised.guard import Guard
 from efficientdet.training.semi_supervised.pool import UNLABELED, Pool, load_unlabeled
 from efficientdet.training.semi_supervised.pseudo_labels import PseudoLabels
@@ -55,6 +55,7 @@ class RoundState:
     number: int = -1  # of the current round, from 0
     step: int = 0  # at which it began
     fixed_score: dict[str, Any] | None = None  # the fields of the fixed teacher's `TeacherScore`
+    fixed_hash: str | None = None  # of its file
     has_fixed_teacher: bool = False  # The student has not overtaken it yet.
     known_classes: list[bool] = field(default_factory=list)  # those of the teacher of the current pseudo-labels
     # A factor on how often unlabeled images are drawn. It never rises, because a model repeats what it was taught.
@@ -100,6 +101,14 @@ class PseudoLabeler:
         if saved and saved["val"] != self._val_fingerprint and not self._guard.has_tripped:
             self._guard = Guard()  # Scores on other validation labels cannot be compared with the new ones.
             self._state.fixed_score = None
+        has_new_teacher = False
+        if start.settings.teacher:
+            fixed_hash = hash_teacher(start.settings.teacher, world) or self._state.fixed_hash
+            has_new_teacher = saved is not None and fixed_hash != self._state.fixed_hash
+            if has_new_teacher:
+                log.warning("The teacher has changed since the last save, so it is scored again.")
+                self._state = RoundState(has_fixed_teacher=True)
+            self._state.fixed_hash = fixed_hash
         self.history = start.splits  # with the unlabeled images in it
         self._labels: dict[str, PseudoLabels] = {}  # by the name of their pool
 
@@ -121,9 +130,11 @@ class PseudoLabeler:
         self._fingerprint = digest(train_set.split.fingerprint(), *(pool.split.file_hashes for pool in self._pools))
         if len(set(world.all_gather(self._fingerprint))) > 1:
             raise InputError("The ranks have different unlabeled images. Give each machine the same copy.")
-        if saved and saved["images"] == self._fingerprint:
+        if not saved or has_new_teacher:
+            return
+        if saved["images"] == self._fingerprint:
             self._use({name: PseudoLabels.from_dict(stored) for name, stored in saved["labels"].items()})
-        elif saved and saved["labels"]:
+        elif saved["labels"]:
             log.warning("The images have changed since the last save, so they are pseudo-labeled again.")
             self._state = replace(self._state, number=-1, trust=1.0)
 
@@ -184,6 +195,13 @@ class PseudoLabeler:
         if UNLABELED in labels:
             rate = len(labels[UNLABELED].images_with_objects) / len(labels[UNLABELED].images)
             state.trust = min(state.trust, rate / (_FULL_TRUST_FROM * score.detection_rate))
+            if state.trust < self._state.trust:
+                log.warning(
+                    "Only %.0f%% of the unlabeled images have a pseudo-label, so many seem to be empty or unrelated. "
+                    "They are now drawn %.0f%% as often, and those without a pseudo-label are learned as background.",
+                    100 * rate,
+                    100 * state.trust,
+                )
         state.known_classes = teacher.known_classes.tolist()
         self._state, self._guard = state, guard
         self._fixed = self._fixed if state.has_fixed_teacher else None
@@ -235,7 +253,7 @@ class PseudoLabeler:
     ) -> dict[str, PseudoLabels]:
         """Return the pseudo-labels of round `number`, by the name of their pool."""
         is_fixed = teacher is self._fixed
-        pools = [pool for pool in self._pools if is_fixed or not pool.is_labeled]
+        pools = [pool for pool in self._pools if (is_fixed if pool.is_labeled else self._state.trust > 0)]
         if pools and (score.threshold is None or score.ap50 < MIN_TEACHER_AP50):
             log.info("No pseudo-labels in this round: at mAP50 %.3f, the model is too weak to teach.", score.ap50)
             return {}

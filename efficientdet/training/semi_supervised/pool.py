@@ -71,7 +71,7 @@ class Pool:
 def load_unlabeled(settings: Settings, index: DatasetIndex, history: SplitHistory) -> Split:
     """Return the images of `settings.unlabeled` that a run on `index` with this `history` may use, if any."""
     found = find_unlabeled(as_paths(settings.unlabeled), index.levels, settings.cache_dir)
-    is_scored = np.zeros(len(found), bool)
+    is_scored = history.find_images(found.split)[1]  # The next model is compared with earlier ones on their images.
     for split in (index.splits["val"], *load_test_splits(settings, history).values()):
         is_scored |= found.copies_of(split)
     is_labeled = found.copies_of(index.splits["train"], near=False) & ~is_scored

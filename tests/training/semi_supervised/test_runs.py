@@ -178,7 +178,7 @@ def test_a_mostly_empty_pool_teaches_background_and_is_drawn_rarely_even_if_the_
 
     monkeypatch.setattr(Teacher, "detect", in_one_image_at_first)
     monkeypatch.setattr(PseudoLabeler, "start_round", recorded_round)
-    train(data, tmp_path, **settings)
+    assert train(data, tmp_path, **settings).stderr.count("drawn 17% as often") == 1
     assert len(saved_labels(tmp_path)["image_indices"].unique()) > 6
     assert shares == pytest.approx([2 / 12] * 3)
     assert (box_counts[0] > 0).tolist() == [True] + [False] * 11
@@ -217,6 +217,32 @@ def test_a_run_goes_on_exactly_after_its_teacher_and_its_pool_have_moved(data, u
     shutil.rmtree(new)
     efficientdet.train(resume=tmp_path / "parts", teacher="none", unlabeled="none", num_epochs=3)
     assert [line["step"] for line in metrics(tmp_path / "parts")] == [2, 4, 5]
+
+
+def test_another_teacher_in_place_of_the_old_one_is_scored_again(data, trained_run, tmp_path):
+    file = shutil.copy(trained_run.best, tmp_path / "teacher.pth")
+    train_until(1, data, tmp_path / "run", teacher=file, batch_size=8)
+    old_labels = saved_labels(tmp_path / "run", "labeled")
+    teacher = load_checkpoint(file)
+    wrong_names = (*teacher.spec.classes[1:], teacher.spec.classes[0])
+    save_checkpoint(file, replace(teacher, spec=replace(teacher.spec, classes=wrong_names)))
+    done = cli("train", "--resume", tmp_path / "run")
+    assert "teacher has changed" in done.stderr
+    assert stored(tmp_path / "run")["training"]["pseudo_labeler"]["round"]["fixed_score"]["ap50"] < 0.5
+    assert not torch.equal(saved_labels(tmp_path / "run", "labeled")["boxes"], old_labels["boxes"])
+
+
+def test_the_validation_images_of_the_starting_weights_are_left_out(data, shapes, settings, tmp_path):
+    done = train(data, tmp_path, **settings | {"unlabeled": shapes / "val", "num_epochs": 1})
+    assert "Unlabeled: 0 images" in done.stderr
+
+
+def test_pseudo_labeled_images_count_as_trained_on_after_they_have_validated(unlabeled, uninterrupted):
+    index = load_for_new_run(Settings(data=unlabeled))
+    pool = index.splits["train"]
+    history = load_checkpoint(uninterrupted / "best.pth").splits
+    history = history.after_training_on(replace(index, splits={"train": index.splits["val"], "val": pool}))
+    assert np.all(history.find_images(pool))
 
 
 def test_fewer_validation_labels_on_resume_do_not_count_as_a_fall(data, settings, tmp_path):
