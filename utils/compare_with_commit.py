@@ -30,6 +30,7 @@ CASES = {
 }
 RELEASE_0_1 = "22758ac"
 RECIPE_OF_0_1 = "--share_class_weights False --progressive_freezing False --object_crop 0 --rotation 0 --mixup 0"
+RECIPE_OF_0_1 += " --anchors_per_box 12"
 
 
 def train(source: Path, *flags: object) -> None:

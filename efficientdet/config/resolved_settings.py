@@ -23,6 +23,7 @@ class ResolvedSettings:
     head_only: bool
     freeze_bn: bool
     share_class_weights: bool
+    anchors_per_box: int
     progressive_freezing: bool
     seed: int
     es_patience: int

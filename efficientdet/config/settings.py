@@ -201,6 +201,8 @@ class Settings:
         "(distillation), on the labeled and the unlabeled images. Its classes are matched by name.", unset="none")
     share_class_weights: bool | None = _training(
         None, parsers.boolean, "BOOL", "Train one set of class weights for all anchors of a cell.")
+    anchors_per_box: int | None = _training(
+        None, parsers.integer(1, 100), "N", "The number of anchors that learn each box. The paper's recipe ignores it.")
     progressive_freezing: bool | None = _training(
         None, parsers.boolean, "BOOL", "Freeze the early layers of an EfficientNet backbone part of the way through "
         "training, which saves time.")

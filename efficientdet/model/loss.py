@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from efficientdet import kernels
+from efficientdet.config.recipes import ANCHORS_PER_BOX
 from efficientdet.kernels.focal_loss import background_loss_and_gather
 from efficientdet.model.anchors import decode_boxes, encode_boxes
 from efficientdet.model.heads import HeadOutputs
@@ -57,6 +58,7 @@ class Criterion(nn.Module, ABC):
     gamma: float  # the exponent of the focal loss
     background_weight: float
     ignore_rules = IgnoreRules()
+    anchors_per_box = ANCHORS_PER_BOX  # for a loss that matches by rank
     has_no_boxes: Tensor  # (K,) bool: the classes that no training box teaches
 
     def __init__(self, class_counts: Sequence[int] = (1,)) -> None:
@@ -129,7 +131,6 @@ class QualityLoss(Criterion):
     gamma = 2.0
     background_weight = 1.0
     box_weight = 2.0
-    anchors_per_box = 12
     iou_power = 1.5  # The target of a score is IoU ** iou_power.
     max_class_weight = 5.0
     class_weights: Tensor  # (K,), with a mean of 1 over the training boxes

@@ -29,6 +29,7 @@ def build_criterion(settings: ResolvedSettings, dataset: CocoDataset, saved: dic
         counts = [min(count, 1) for count in counts]
     criterion = loss(counts)
     criterion.ignore_rules = rules
+    criterion.anchors_per_box = settings.anchors_per_box
     return criterion
 
 

@@ -36,6 +36,7 @@ texts:
     head_only: false
     freeze_bn: false
     share_class_weights: true
+    anchors_per_box: 24
     progressive_freezing: false
     seed: 0
     val_interval: 1
@@ -60,12 +61,12 @@ texts:
     time_budget: 36000.0
     debug: false
   metrics.jsonl: |
-    {"epoch": 1, "step": 4, "train_loss": 2.9831573187907297, "val_loss": 2.9555041790008545, "AP": 0.0004970442099154971, "AP50": 0.004970442099154971, "precision": 0.009433962264150943, "recall": 0.25, "images_per_second": 39.64238392384525, "seconds": 0.807216842999992, "skipped_steps": 0}
+    {"epoch": 1, "step": 4, "train_loss": 2.8656458150756814, "val_loss": 2.8804099559783936, "AP": 0.0018078695498050339, "AP50": 0.00903934774902517, "precision": 0.0078125, "recall": 0.25, "images_per_second": 128.25297900133813, "seconds": 0.24950687499949709, "skipped_steps": 0}
 export: {compound_coef: '0', model: '"d0"', backbone: '"test_efficientnet"', image_size: '[64, 64]', classes: '["cat",
     "dog", "bird"]', category_ids: '[0, 1, 2]', anchors: '{"scale": 4.0, "scales": [1.0, 1.2599210498948732, 1.5874010519681994],
     "ratios": [[1.0, 1.0], [1.4, 0.7], [0.7, 1.4]]}', mean: '[0.485, 0.456, 0.406]', std: '[0.229, 0.224, 0.225]',
   zero_pool_padding: 'false', white_level: '7514', dark_level: '6982', max_detections: '100', nms_threshold: '0.6',
-  box_voting: 'true', agnostic_nms: 'true', tile: '64', score_threshold: '0.010231204330921173', class_thresholds: '[null,
+  box_voting: 'true', agnostic_nms: 'true', tile: '64', score_threshold: '0.010000981390476227', class_thresholds: '[null,
     null, null]', efficientdet_export_version: '2', precision: '"fp32"', graph_nms: '"per_class"', canvas_color: '[124,
     116, 104]', preprocessing: '"Resize the upright RGB image to fit 64x64 (bilinear, antialiased), keeping its
     aspect ratio, and pad it at the right and bottom with canvas_color. The graph applies mean and std itself."'}
@@ -96,7 +97,7 @@ checkpoints:
       box_voting: true
       agnostic_nms: true
       tile: 64
-      score_threshold: 0.010231204330921173
+      score_threshold: 0.010000981390476227
       class_thresholds: !!python/tuple [null, null, null]
     model: &id002 {backbone.body.conv_stem.weight: torch.float32 24 3 3 3, backbone.body.bn1.weight: torch.float32
         24, backbone.body.bn1.bias: torch.float32 24, backbone.body.bn1.running_mean: torch.float32 24, backbone.body.bn1.running_var: torch.float32
@@ -380,6 +381,7 @@ checkpoints:
       head_only: false
       freeze_bn: false
       share_class_weights: true
+      anchors_per_box: 24
       progressive_freezing: false
       seed: 0
       val_interval: 1
@@ -413,8 +415,8 @@ checkpoints:
       - [60c38e6795103ddeeff842bb2d335a7c, eJxjYAABRiAEAAAQAAM=]
       keeps_old_rules: false
       saved_at: null
-    provenance: {dataset: day + night, AP: 0.0004970442099154971, AP50: 0.004970442099154971, caveat: 'It is the
-        best score on only 4 labeled images, so it may be too high by chance.', date: '2026-12-31T21:59:53+00:00',
+    provenance: {dataset: day + night, AP: 0.0018078695498050339, AP50: 0.00903934774902517, caveat: 'It is the
+        best score on only 4 labeled images, so it may be too high by chance.', date: '2027-01-01T02:43:12+00:00',
       version: 0.2.0}
   last.pth:
     format_version: 3
@@ -445,22 +447,22 @@ checkpoints:
         epoch: 1
         images_used: 8
         stage_start: 0
-        seconds: 0.95968585199995
-        best_ap: 0.0004970442099154971
+        seconds: 0.30280347499956406
+        best_ap: 0.0018078695498050339
         best_epoch: 1
-        ap_to_beat: 0.0004970442099154971
+        ap_to_beat: 0.0018078695498050339
         validations_without_gain: 0
-        score_threshold: 0.010231204330921173
+        score_threshold: 0.010000981390476227
         skipped_steps: 0
         skipped_in_a_row: 0
-        tally: {steps: 1, loss: 2.59288370977972, images: 8, seconds: 0.15246900899995808, boxes: 8, unmatched: 0}
+        tally: {steps: 1, loss: 2.4915593596937744, images: 8, seconds: 0.053296600000066974, boxes: 8, unmatched: 0}
         history:
-        - {epoch: 1, step: 4, train_loss: 2.9831573187907297, val_loss: 2.9555041790008545, AP: 0.0004970442099154971,
-          AP50: 0.004970442099154971, precision: 0.009433962264150943, recall: 0.25, images_per_second: 39.64238392384525,
-          seconds: 0.807216842999992, skipped_steps: 0}
+        - {epoch: 1, step: 4, train_loss: 2.8656458150756814, val_loss: 2.8804099559783936, AP: 0.0018078695498050339,
+          AP50: 0.00903934774902517, precision: 0.0078125, recall: 0.25, images_per_second: 128.25297900133813,
+          seconds: 0.24950687499949709, skipped_steps: 0}
         hints_given: []
         score_caveat: It is the best score on only 4 labeled images, so it may be too high by chance.
-        budget: {seconds_used: 2.787090539932251, progress: 0.0, planned_epochs: null, validation_seconds: 0.8831974649999665}
+        budget: {seconds_used: 0.915123462677002, progress: 0.0, planned_epochs: null, validation_seconds: 0.31262826999954996}
         class_thresholds: !!python/tuple [null, null, null]
       stepper:
         weights: *id002
@@ -770,11 +772,11 @@ checkpoints:
         random: {cpu: torch.uint8 5056}
       ignore_rules: {regions: true, whole_classes: false}
       board:
-        run: 690cfa10
-        lengths: {events.out.tfevents.1798754386.host.0000.690cfa10: 213, events.out.tfevents.1798754387.host.0001.690cfa10: 213,
-          events.out.tfevents.1798754389.host.0002.690cfa10: 213, events.out.tfevents.1798754391.host.0003.690cfa10: 213,
-          events.out.tfevents.1798754392.host.0004.690cfa10: 871141}
+        run: 95b6c01f
+        lengths: {events.out.tfevents.1798771390.host.0000.95b6c01f: 213, events.out.tfevents.1798771390.host.0001.95b6c01f: 213,
+          events.out.tfevents.1798771391.host.0002.95b6c01f: 213, events.out.tfevents.1798771392.host.0003.95b6c01f: 213,
+          events.out.tfevents.1798771392.host.0004.95b6c01f: 780213}
       epochs_done: 1.25
     splits: *id018
-    provenance: {dataset: day + night, AP: null, AP50: null, caveat: null, date: '2026-12-31T21:59:53+00:00', version: 0.2.0}
+    provenance: {dataset: day + night, AP: null, AP50: null, caveat: null, date: '2027-01-01T02:43:13+00:00', version: 0.2.0}
 validation: ['day:5', 'day:6', 'night:6', 'night:8']

@@ -33,11 +33,12 @@ texts:
     backbone_lr_factor: 0.25
     weight_decay: 0.05
     warmup_epochs: 15.0
-    ema_decay: 0.96667
+    ema_decay: 0.98485
     clip_norm: 10.0
     head_only: false
     freeze_bn: false
     share_class_weights: true
+    anchors_per_box: 24
     progressive_freezing: false
     seed: 0
     val_interval: 1
@@ -57,12 +58,12 @@ texts:
     save_time: 120.0
     debug: false
   metrics.jsonl: |
-    {"epoch": 1, "step": 2, "train_loss": 2.745498963869535, "val_loss": 2.884464979171753, "AP": 0.014141869141869143, "AP50": 0.07962962962962963, "precision": 0.06666666666666667, "recall": 0.3333333333333333, "images_per_second": 6.7481895805154, "seconds": 0.44456368100003374, "skipped_steps": 0}
+    {"epoch": 1, "step": 2, "train_loss": 2.700709908154546, "val_loss": 2.824617385864258, "AP": 0.011275486012328117, "AP50": 0.05185185185185185, "precision": 0.06666666666666667, "recall": 0.3333333333333333, "images_per_second": 20.531625937876242, "seconds": 0.1461160460003157, "skipped_steps": 0}
 export: {compound_coef: '0', model: '"d0"', backbone: '"test_efficientnet"', image_size: '[64, 64]', classes: '["cat",
     "dog", "hen"]', category_ids: '[1, 2, 3]', anchors: '{"scale": 4.0, "scales": [1.0, 1.2599210498948732, 1.5874010519681994],
     "ratios": [[1.0, 1.0], [1.4, 0.7], [0.7, 1.4]]}', mean: '[0.485, 0.456, 0.406]', std: '[0.229, 0.224, 0.225]',
   zero_pool_padding: 'false', white_level: 'null', dark_level: '0', max_detections: '100', nms_threshold: '0.6',
-  box_voting: 'true', agnostic_nms: 'true', tile: 'null', score_threshold: '0.010019862093031406', class_thresholds: '[null,
+  box_voting: 'true', agnostic_nms: 'true', tile: 'null', score_threshold: '0.010019587818533182', class_thresholds: '[null,
     null, null]', efficientdet_export_version: '2', precision: '"fp32"', graph_nms: '"per_class"', canvas_color: '[124,
     116, 104]', preprocessing: '"Resize the upright RGB image to fit 64x64 (bilinear, antialiased), keeping its
     aspect ratio, and pad it at the right and bottom with canvas_color. The graph applies mean and std itself."'}
@@ -93,7 +94,7 @@ checkpoints:
       box_voting: true
       agnostic_nms: true
       tile: null
-      score_threshold: 0.010019862093031406
+      score_threshold: 0.010019587818533182
       class_thresholds: !!python/tuple [null, null, null]
     model: &id002 {backbone.body.conv_stem.weight: torch.float32 24 3 3 3, backbone.body.bn1.weight: torch.float32
         24, backbone.body.bn1.bias: torch.float32 24, backbone.body.bn1.running_mean: torch.float32 24, backbone.body.bn1.running_var: torch.float32
@@ -374,11 +375,12 @@ checkpoints:
       backbone_lr_factor: 0.25
       weight_decay: 0.05
       warmup_epochs: 15.0
-      ema_decay: 0.96667
+      ema_decay: 0.98485
       clip_norm: 10.0
       head_only: false
       freeze_bn: false
       share_class_weights: true
+      anchors_per_box: 24
       progressive_freezing: false
       seed: 0
       val_interval: 1
@@ -405,9 +407,9 @@ checkpoints:
       held_out: []
       keeps_old_rules: false
       saved_at: null
-    provenance: {dataset: pets, AP: 0.014141869141869143, AP50: 0.07962962962962963, caveat: 'It is measured on
+    provenance: {dataset: pets, AP: 0.011275486012328117, AP50: 0.05185185185185185, caveat: 'It is measured on
         the training images, so expect less on new images. It is the best score on only 3 labeled images, so it
-        may be too high by chance.', date: '2026-12-31T21:59:26+00:00', version: 0.2.0}
+        may be too high by chance.', date: '2027-01-01T02:43:04+00:00', version: 0.2.0}
   last.pth:
     format_version: 3
     spec: *id001
@@ -433,19 +435,19 @@ checkpoints:
         epoch: 1
         images_used: 2
         stage_start: 0
-        seconds: 0.6351371860000654
-        best_ap: 0.014141869141869143
+        seconds: 0.18271604599976854
+        best_ap: 0.011275486012328117
         best_epoch: 1
-        ap_to_beat: 0.014141869141869143
+        ap_to_beat: 0.011275486012328117
         validations_without_gain: 0
-        score_threshold: 0.010019862093031406
+        score_threshold: 0.010019587818533182
         skipped_steps: 0
         skipped_in_a_row: 0
-        tally: {steps: 1, loss: 2.5633162689208984, images: 2, seconds: 0.19057350500003167, boxes: 2, unmatched: 0}
+        tally: {steps: 1, loss: 2.457124437604632, images: 2, seconds: 0.03659999999945285, boxes: 2, unmatched: 0}
         history:
-        - {epoch: 1, step: 2, train_loss: 2.745498963869535, val_loss: 2.884464979171753, AP: 0.014141869141869143,
-          AP50: 0.07962962962962963, precision: 0.06666666666666667, recall: 0.3333333333333333, images_per_second: 6.7481895805154,
-          seconds: 0.44456368100003374, skipped_steps: 0}
+        - {epoch: 1, step: 2, train_loss: 2.700709908154546, val_loss: 2.824617385864258, AP: 0.011275486012328117,
+          AP50: 0.05185185185185185, precision: 0.06666666666666667, recall: 0.3333333333333333, images_per_second: 20.531625937876242,
+          seconds: 0.1461160460003157, skipped_steps: 0}
         hints_given: []
         score_caveat: It is measured on the training images, so expect less on new images. It is the best score
           on only 3 labeled images, so it may be too high by chance.
@@ -759,10 +761,10 @@ checkpoints:
         random: {cpu: torch.uint8 5056}
       ignore_rules: {regions: true, whole_classes: false}
       board:
-        run: 23bf1566
-        lengths: {events.out.tfevents.1798754362.host.0000.23bf1566: 213, events.out.tfevents.1798754364.host.0001.23bf1566: 213,
-          events.out.tfevents.1798754366.host.0002.23bf1566: 562565}
+        run: cda3f495
+        lengths: {events.out.tfevents.1798771383.host.0000.cda3f495: 213, events.out.tfevents.1798771383.host.0001.cda3f495: 213,
+          events.out.tfevents.1798771384.host.0002.cda3f495: 562475}
       epochs_done: 1.6666666666666665
     splits: *id017
-    provenance: {dataset: pets, AP: null, AP50: null, caveat: null, date: '2026-12-31T21:59:26+00:00', version: 0.2.0}
+    provenance: {dataset: pets, AP: null, AP50: null, caveat: null, date: '2027-01-01T02:43:04+00:00', version: 0.2.0}
 validation: [1, 2, 3]

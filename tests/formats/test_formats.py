@@ -77,6 +77,7 @@ def test_an_old_run_resumes(old, tmp_path):
         assert resumed.get(key) == (
             saved.get(key) if "progressive_freezing" in saved else 0
         )  # A ramp leaves mixup open.
+    assert resumed["anchors_per_box"] == saved.get("anchors_per_box", 12)
 
 
 def test_an_old_run_is_scored_on_its_own_split(old, tmp_path):

@@ -48,7 +48,7 @@ from efficientdet.weights.pretrained import build_network
 PER_COMMAND_SETTINGS = ("output", "resume", "max_time")  # A run does not remember these.
 # That release did not have these settings, so its runs finish their stage without them.
 SETTINGS_OF_0_1: dict[str, Any] = dict.fromkeys(("share_class_weights", "progressive_freezing"), False)
-SETTINGS_OF_0_1 |= dict.fromkeys(("object_crop", "rotation", "mixup"), 0.0)
+SETTINGS_OF_0_1 |= dict.fromkeys(("object_crop", "rotation", "mixup"), 0.0) | {"anchors_per_box": 12}
 
 
 @dataclass(frozen=True)
