@@ -8,11 +8,11 @@ from efficientdet.commands import flags
 from efficientdet.commands.arguments import parse_arguments
 from efficientdet.config import parsers
 from efficientdet.config.export_formats import EXPORT_FORMATS
+from efficientdet.config.model_paths import can_run_code, resolve_model_path
 from efficientdet.config.settings import Settings
 from efficientdet.config.sizes import DEFAULT_MODEL
 from efficientdet.errors import InputError, require_extra
 from efficientdet.exporters.options import ExportOptions
-from efficientdet.weights.paths import can_run_code, resolve_model_path
 
 LATENCY_IMAGE_SIZE = (640, 480)
 _LATENCY_SETTINGS = {

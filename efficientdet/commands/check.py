@@ -11,8 +11,8 @@ from efficientdet.commands.result import Result
 from efficientdet.common.console import format_count, log
 from efficientdet.common.files import make_folder, report_write_errors
 from efficientdet.common.leftovers import remove_leftovers
+from efficientdet.config.model_paths import resolve_model_path
 from efficientdet.config.settings import Settings, override_settings
-from efficientdet.weights.paths import resolve_model_path
 
 FLAGS = [
     *flags.TRAINING_DATA_FLAGS,

@@ -8,10 +8,10 @@ from typing import Any
 from efficientdet.commands import flags
 from efficientdet.commands.arguments import parse_arguments
 from efficientdet.commands.result import Result
+from efficientdet.config.model_paths import resolve_model_path
 from efficientdet.config.parsers import parse_value
 from efficientdet.config.settings import SIZE_KEYS
 from efficientdet.errors import InputError
-from efficientdet.weights.paths import resolve_model_path
 
 FLAGS = [
     flags.setting("image_size", help="The input size of every checkpoint. (default: each one's own)"),

@@ -9,10 +9,10 @@ from efficientdet.commands import flags
 from efficientdet.commands.arguments import Arguments, parse_arguments
 from efficientdet.commands.result import Result
 from efficientdet.config import parsers
+from efficientdet.config.model_paths import resolve_model_path
 from efficientdet.config.settings import Settings
 from efficientdet.errors import InputError
 from efficientdet.training.run.run_folder import newest_run
-from efficientdet.weights.paths import resolve_model_path
 
 FLAGS = [
     flags.weights_flag(

@@ -12,13 +12,13 @@ from efficientdet.common.console import log
 from efficientdet.config import parsers
 from efficientdet.config.command_line import format_command
 from efficientdet.config.export_formats import EXPORT_FORMATS
+from efficientdet.config.model_paths import can_run_code, export_format, resolve_model_path
 from efficientdet.config.settings import Settings
 from efficientdet.errors import InputError, require_extra
 from efficientdet.evaluation.stored_dataset import dataset_flags, names_dataset, with_stored_dataset
 from efficientdet.exporters.bundle import bundle_model_path, copy_export, write_bundle
 from efficientdet.exporters.options import ExportOptions
 from efficientdet.inference.export_metadata import metadata_path
-from efficientdet.weights.paths import can_run_code, export_format, resolve_model_path
 
 MAX_BATCH_SIZE = 256
 _PRECISIONS = dict.fromkeys(precision for format in EXPORT_FORMATS.values() for precision in format.precisions)

@@ -9,9 +9,9 @@ from efficientdet.commands import flags
 from efficientdet.commands.arguments import parse_arguments
 from efficientdet.commands.result import Result
 from efficientdet.common.console import format_list
+from efficientdet.config.model_paths import BEST, LAST, bundled_model, export_format, open_weights
 from efficientdet.config.settings import SIZE_KEYS, Settings
 from efficientdet.errors import InputError
-from efficientdet.weights.paths import BEST, LAST, bundled_model, export_format, open_weights
 
 FLAGS = [
     flags.weights_flag("The same as FILE."),

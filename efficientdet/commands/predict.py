@@ -8,13 +8,13 @@ from typing import Any
 from efficientdet.commands import flags
 from efficientdet.commands.arguments import parse_arguments
 from efficientdet.config import parsers
+from efficientdet.config.model_paths import resolve_model_path
 from efficientdet.data.index.prediction_folder import PREDICTIONS
 from efficientdet.data.live import LiveSource
 from efficientdet.errors import InputError, require_extra
 from efficientdet.inference.tracking.line import parse_line
 from efficientdet.inference.tracking.options import resolve_tracking
 from efficientdet.runtime.thresholds import parse_thresholds, resolve_thresholds, select_classes
-from efficientdet.weights.paths import resolve_model_path
 
 FLAGS = [
     flags.weights_flag("A checkpoint, a run folder or an exported .onnx or .tflite file.", required=True),

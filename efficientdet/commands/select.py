@@ -12,11 +12,11 @@ from efficientdet.commands.result import Result
 from efficientdet.common.console import format_count, log
 from efficientdet.common.files import make_folder
 from efficientdet.config import parsers
+from efficientdet.config.model_paths import resolve_model_path
 from efficientdet.config.parsers import parse_value
 from efficientdet.config.settings import Settings
 from efficientdet.errors import InputError, require_extra
 from efficientdet.runtime.thresholds import parse_thresholds, resolve_thresholds
-from efficientdet.weights.paths import resolve_model_path
 
 MAX_COUNT = 10_000
 

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from efficientdet.commands import flags
+from efficientdet.config.model_paths import open_weights
 from efficientdet.config.project import TrainRequest
 from efficientdet.config.settings import OPTIONS, Settings, as_paths
-from efficientdet.weights.paths import open_weights
 
 SETTING_FLAGS = [flags.setting(key) for key in OPTIONS]
 

@@ -11,10 +11,10 @@ import yaml
 
 from efficientdet.common.files import write_text
 from efficientdet.config import parsers
+from efficientdet.config.model_paths import best_of_run
 from efficientdet.config.settings import Settings, as_paths, override_settings, parse_settings, serialize_settings
 from efficientdet.config.yaml_loader import read_yaml
 from efficientdet.errors import InputError
-from efficientdet.weights.paths import best_of_run
 
 BUILTIN_PROJECTS = Path(__file__).parent / "projects"
 SEARCH_FOLDERS = (Path("projects"), Path("configs"), BUILTIN_PROJECTS)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from efficientdet.common.console import format_list, format_table, log, printable
+from efficientdet.config.model_paths import export_format
 from efficientdet.config.settings import DEFAULTS, Settings
 from efficientdet.errors import InputError
 from efficientdet.evaluation import bootstrap, caveats
@@ -16,7 +17,6 @@ from efficientdet.evaluation.fast_coco_eval import accumulate, match
 from efficientdet.evaluation.metrics import format_metric
 from efficientdet.evaluation.report.advice import detection_limit_advice
 from efficientdet.evaluation.stored_dataset import READ_OPTIONS
-from efficientdet.weights.paths import export_format
 
 Comparison = dict[str, Any]  # what `compare --json` prints
 

@@ -12,6 +12,7 @@ import numpy as np
 from efficientdet.autoconfig.fingerprint import Fingerprint
 from efficientdet.common.console import log
 from efficientdet.common.files import read_text
+from efficientdet.config.model_paths import BEST, LAST
 from efficientdet.config.settings import DEFAULTS, OPTIONS, Settings, parse_settings, serialize_settings
 from efficientdet.data.index.build import load_dataset
 from efficientdet.data.index.dataset_index import DatasetIndex, Split
@@ -33,7 +34,6 @@ from efficientdet.inference.model_loader import ModelLoader
 from efficientdet.inference.pipeline import Pipeline
 from efficientdet.model.spec import ModelSpec
 from efficientdet.weights.checkpoint import Checkpoint, load_checkpoint
-from efficientdet.weights.paths import BEST, LAST
 
 TRAIN_SAMPLE = (40, 200)  # The advice scores as many training images as the evaluated split has, within these limits.
 _HISTORY = "metrics.jsonl"

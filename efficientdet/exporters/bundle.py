@@ -15,11 +15,11 @@ from efficientdet import __version__
 from efficientdet.common.console import format_table, log, printable
 from efficientdet.common.files import atomic_write, make_folder, read_text, report_write_errors, write_text
 from efficientdet.config.export_formats import EXPORT_FORMATS
+from efficientdet.config.model_paths import BUNDLE_SCRIPT, bundled_model, export_format, open_weights
 from efficientdet.errors import InputError
 from efficientdet.inference.export_metadata import metadata_path
 from efficientdet.runtime.spec import RuntimeSpec
 from efficientdet.runtime.thresholds import PER_CLASS, resolve_thresholds
-from efficientdet.weights.paths import BUNDLE_SCRIPT, bundled_model, export_format, open_weights
 from efficientdet.weights.provenance import read_provenance
 
 _RUNTIME = "efficientdet.runtime"

@@ -13,6 +13,7 @@ import numpy as np
 
 from efficientdet.common.console import format_list
 from efficientdet.config import parsers
+from efficientdet.config.model_paths import resolve_model_path
 from efficientdet.config.parsers import parse_value
 from efficientdet.config.project import load_settings
 from efficientdet.config.settings import DEFAULTS, OPTIONS
@@ -34,7 +35,6 @@ from efficientdet.inference.tracking.line import Line, parse_line
 from efficientdet.inference.tracking.options import Tracking, resolve_tracking
 from efficientdet.runtime.postprocess import ImageDetections
 from efficientdet.runtime.thresholds import Thresholds, parse_thresholds, resolve_thresholds, select_classes
-from efficientdet.weights.paths import resolve_model_path
 
 if TYPE_CHECKING:
     import torch

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any, cast
 
 from efficientdet.common.console import log
 from efficientdet.config.export_formats import EXPORT_FORMATS
+from efficientdet.config.model_paths import export_format
 from efficientdet.config.parsers import AUTO
 from efficientdet.config.settings import AUTO_KEYS, Settings, parse_settings
 from efficientdet.errors import InputError
 from efficientdet.inference.backends import Backend
 from efficientdet.inference.pipeline import Pipeline
-from efficientdet.weights.paths import export_format
 
 if TYPE_CHECKING:
     from efficientdet.model.efficientdet import EfficientDet

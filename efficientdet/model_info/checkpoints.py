@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from efficientdet.common.console import log
+from efficientdet.config.model_paths import LAST
 from efficientdet.config.settings import Settings
 from efficientdet.errors import InputError
 from efficientdet.model_info.document import describe_file
@@ -13,7 +14,6 @@ from efficientdet.training.run.train_state import TrainState
 from efficientdet.weights.checkpoint import Checkpoint, load_checkpoint, parse_weights, third_party_classes
 from efficientdet.weights.convert.third_party import ThirdPartyCheckpoint
 from efficientdet.weights.convert.yaed import parse_epoch_and_step
-from efficientdet.weights.paths import LAST
 from efficientdet.weights.provenance import Provenance
 from efficientdet.weights.safe_load import damaged_error, safe_load
 

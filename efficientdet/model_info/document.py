@@ -4,8 +4,8 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
+from efficientdet.config.model_paths import export_format
 from efficientdet.model.spec import ModelSpec
-from efficientdet.weights.paths import export_format
 from efficientdet.weights.provenance import Provenance
 
 OUR_PROJECT = "efficientdet"

@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from efficientdet.config.export_formats import EXPORT_FORMATS
+from efficientdet.config.model_paths import export_format, open_weights
 from efficientdet.errors import InputError, require_extra
 from efficientdet.inference.export_metadata import spec_from_metadata
 from efficientdet.model_info.document import describe_file
 from efficientdet.runtime.sessions import METADATA_FILE, RAW_EXPORT_OUTPUTS, from_onnx_properties
 from efficientdet.runtime.spec import missing_metadata_error
-from efficientdet.weights.paths import export_format, open_weights
 from efficientdet.weights.provenance import Provenance, read_provenance
 
 

@@ -18,6 +18,7 @@ from tensorboardX.proto.summary_pb2 import Summary
 from efficientdet.common.console import format_count, log
 from efficientdet.common.files import make_folder
 from efficientdet.config.command_line import format_command, tensorboard_command
+from efficientdet.config.model_paths import BEST
 from efficientdet.config.recipes import AUGMENTATION_RAMP
 from efficientdet.config.resolved_settings import ResolvedSettings
 from efficientdet.data.collate import Batch
@@ -34,7 +35,6 @@ from efficientdet.training.run.run_folder import Run, TrackedFolder, explain_wri
 from efficientdet.training.run.train_state import StepResult, TrainState
 from efficientdet.training.schedule import Schedule
 from efficientdet.training.validator import ValidationResult, draw_batch
-from efficientdet.weights.paths import BEST
 
 OUT_OF_TIME = -1  # the reason to stop at max_time; the other reasons are signal numbers
 # Names in `TrainState.hints_given`, so that the summary of a resumed run repeats the warning too.

@@ -8,9 +8,9 @@ from typing import Any
 import ray
 from ray import tune
 
+from efficientdet.config.model_paths import METRICS
 from efficientdet.errors import TrainingError
 from efficientdet.tuning.trial_process import TrialProcess
-from efficientdet.weights.paths import METRICS
 
 # When this file in the search folder becomes empty, trials save and stop. A file can be emptied even on a full disk.
 KEEP_RUNNING_FILE = ".go"

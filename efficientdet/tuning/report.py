@@ -19,13 +19,13 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from efficientdet.common.console import format_table, log, printable
 from efficientdet.common.files import atomic_write, make_folder
 from efficientdet.config.command_line import format_command, tensorboard_command
+from efficientdet.config.model_paths import BEST
 from efficientdet.config.project import write_project
 from efficientdet.config.settings import Settings, override_settings, parse_settings
 from efficientdet.evaluation.caveats import join_sentences
 from efficientdet.training.run.run_folder import events_folder
 from efficientdet.tuning.search_space import Domain, format_value, is_number
 from efficientdet.tuning.search_state import BEST_SETTINGS_FILE, SearchState, Trial
-from efficientdet.weights.paths import BEST
 
 _PLOT_FILE = "trials.png"
 # TensorBoard reads a run's files in the order of their names, and follows only the last. So this name sorts first.

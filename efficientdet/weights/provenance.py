@@ -15,10 +15,10 @@ from typing import Any
 from efficientdet import __version__
 from efficientdet.common.console import log
 from efficientdet.common.files import read_text
+from efficientdet.config.model_paths import BEST, METRICS
 from efficientdet.config.settings import as_paths, dataset_name, parse_settings
 from efficientdet.errors import InputError
 from efficientdet.model.spec import ModelSpec
-from efficientdet.weights.paths import BEST, METRICS
 
 _SCORED_SETTINGS = ("image_size", "tile", "max_detections", "nms_threshold")
 _PARENTS_OF_HOMES = ("home", "users")

@@ -9,9 +9,9 @@ from typing import Any, BinaryIO
 import torch
 
 from efficientdet.common.console import printable
+from efficientdet.config.model_paths import open_weights
 from efficientdet.errors import InputError
 from efficientdet.weights.legacy_format import LEGACY_MAGIC, load_legacy_format
-from efficientdet.weights.paths import open_weights
 
 _ZIP_MAGIC = b"PK\x03\x04"
 _FOLDER_FLAG = 0x10

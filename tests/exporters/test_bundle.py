@@ -15,9 +15,9 @@ import pytest
 from PIL import Image
 
 import efficientdet
+from efficientdet.config.model_paths import resolve_model_path
 from efficientdet.exporters.bundle import detector_source, write_bundle
 from efficientdet.weights.checkpoint import load_checkpoint, save_checkpoint
-from efficientdet.weights.paths import resolve_model_path
 from tests.examples import blocks
 from tests.exporters.bundles import detector_process, run_detector
 from tests.inference.media import assert_same, predictions_in, save_rotated, shape_images

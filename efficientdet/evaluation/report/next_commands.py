@@ -6,6 +6,7 @@ from typing import Any
 
 from efficientdet.common.console import log
 from efficientdet.config.command_line import format_command, format_flags
+from efficientdet.config.model_paths import LAST
 from efficientdet.config.recipes import AUGMENTATION_PRESETS, RECIPES
 from efficientdet.config.settings import DEFAULTS, OPTIONS, Settings, dataset_name, parse_settings
 from efficientdet.data.formats.raw_annotations import normalize_class_name
@@ -15,7 +16,6 @@ from efficientdet.errors import InputError
 from efficientdet.evaluation.report.facts import ModelFacts, RunFacts
 from efficientdet.evaluation.report.finding import Command
 from efficientdet.evaluation.stored_dataset import DATASET_LOCATION, DATASET_OPTIONS, dataset_flags
-from efficientdet.weights.paths import LAST
 
 UNLABELED_FOLDER = Path("unlabeled")  # The advice asks the user to put new images there.
 # Flags of the evaluation that change the detections, and those that say how to compute them.

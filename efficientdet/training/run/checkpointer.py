@@ -10,6 +10,7 @@ from typing import Any
 from efficientdet.common.console import log
 from efficientdet.common.files import FileInUseError, keep_old_version, replace_file, write_text
 from efficientdet.config.command_line import format_command
+from efficientdet.config.model_paths import BEST, LAST, METRICS
 from efficientdet.config.moved_sources import APPLIED_FIXES
 from efficientdet.config.project import write_project
 from efficientdet.config.settings import as_paths, serialize_settings
@@ -30,7 +31,6 @@ from efficientdet.training.run.run_folder import (
     new_run_folder,
 )
 from efficientdet.weights.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
-from efficientdet.weights.paths import BEST, LAST, METRICS
 from efficientdet.weights.provenance import Provenance
 
 

@@ -8,12 +8,12 @@ from pathlib import Path
 
 from efficientdet.common.console import log
 from efficientdet.common.files import advice_for_write_error, atomic_write, replace_file
+from efficientdet.config.model_paths import BEST, LAST, METRICS, open_weights
 from efficientdet.config.moved_sources import APPLIED_FIXES
 from efficientdet.data.index.run_splits import SPLITS
 from efficientdet.errors import InputError
 from efficientdet.training.run.run_folder import CONFIG, EVENTS, LOCK, PENDING, PREVIOUS
 from efficientdet.weights.checkpoint import Checkpoint, load_checkpoint
-from efficientdet.weights.paths import BEST, LAST, METRICS, open_weights
 from efficientdet.weights.safe_load import safe_load
 
 DAMAGED = "last.damaged.pth"

@@ -13,6 +13,7 @@ import torch
 from efficientdet.autoconfig.fingerprint import Fingerprint
 from efficientdet.autoconfig.planner import follow_plan, with_planned_flip
 from efficientdet.common.console import log
+from efficientdet.config.model_paths import BEST, LAST
 from efficientdet.config.moved_sources import find_fixes, sources_in, sources_in_stored_order
 from efficientdet.config.parsers import AUTO, format_duration
 from efficientdet.config.project import TrainRequest
@@ -42,7 +43,6 @@ from efficientdet.training.run.run_folder import check_no_run_in, find_checkpoin
 from efficientdet.training.run.train_state import BudgetState, TrainState
 from efficientdet.weights.checkpoint import Checkpoint, load_checkpoint
 from efficientdet.weights.convert.yaed import newest_yaed_checkpoint, parse_epoch_and_step
-from efficientdet.weights.paths import BEST, LAST
 from efficientdet.weights.pretrained import build_network
 
 PER_COMMAND_SETTINGS = ("output", "resume", "max_time")  # A run does not remember these.

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from efficientdet.common.console import log
+from efficientdet.config.model_paths import LAST
 from efficientdet.config.settings import DEFAULTS, Settings
 from efficientdet.data.index.build import load_dataset
 from efficientdet.data.index.dataset_index import DatasetIndex
@@ -12,7 +13,6 @@ from efficientdet.data.index.history import NO_HISTORY, SplitHistory
 from efficientdet.data.index.run_splits import complete_history
 from efficientdet.errors import InputError
 from efficientdet.weights.checkpoint import Checkpoint, load_checkpoint, read_weights
-from efficientdet.weights.paths import LAST
 
 
 def find_history(settings: Settings, resumed: Checkpoint | None = None) -> SplitHistory:

@@ -15,9 +15,9 @@ from filelock import FileLock, Timeout
 
 from efficientdet.common.files import advice_for_write_error, make_folder, remove_partial_files
 from efficientdet.config.command_line import format_command
+from efficientdet.config.model_paths import BEST, LAST
 from efficientdet.config.settings import Settings
 from efficientdet.errors import InputError, TrainingError
-from efficientdet.weights.paths import BEST, LAST
 
 CONFIG = "config.yaml"
 EVENTS = "tensorboard"
