@@ -143,9 +143,10 @@ class _Looks:
         return _Looks(self.vectors[rows], self.labels[rows], self.strengths[rows])
 
     def cover(self, others: "_Looks") -> np.ndarray:
-        """The (K,) similarity of each to the nearest of `others`."""
+        """The (K,) similarity of each to the nearest of `others`. A weak box fully covers only boxes as weak."""
         cover = np.zeros(len(self.labels), np.float32)
         for rows, similarities in self._compare(others):
+            similarities /= np.maximum(others.strengths[:, None], self.strengths[rows].clip(min=1e-6))
             cover[rows] = similarities.max(0, initial=0)
         return cover.clip(max=1)
 

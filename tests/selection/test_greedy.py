@@ -93,6 +93,12 @@ def test_similar_images_are_chosen_once():
     assert sum(image < 8 for image in chosen(pool, 10)) == 1
 
 
+def test_a_weak_guess_that_many_images_repeat_is_chosen_once():
+    repeats = [(texture(0, noise), (0.17, 0)) for noise in range(8)]
+    pool = candidates(*repeats, *((texture(seed), (0.96, 0)) for seed in (1, 2, 3)), *[(texture(999),)] * 30)
+    assert sum(image < len(repeats) for image in chosen(pool, 4)) == 1
+
+
 def test_an_image_like_a_training_image_is_passed_over():
     pool = candidates((texture(0), (0.5, 0)), (texture(1), (0.5, 0)), *fillers())
     assert chosen(pool, 1, labeled([texture(0, noise=1)])) == [1]

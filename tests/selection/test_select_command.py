@@ -128,20 +128,22 @@ def test_frames_keep_their_numbers_and_still_frames_count_once(trained_run, pool
 
 
 def test_the_winners_of_each_chunk_compete_with_the_next(trained_run, pool, monkeypatch):
-    """The blank images have no object, so the others must all survive, whichever chunk they are in."""
-    new_files = sorted(map(str, pool.iterdir()))[:4]
-    for level in range(12):
+    for level in range(4):
         Image.new("RGB", (96, 80), (100 + level,) * 3).save(f"blank{level}.png")
-    sizes = []
+    offered, winners = [], []
 
     def choose(candidates, *arguments, choose=scan.choose):
-        sizes.append(len(candidates))
-        return choose(candidates, *arguments)
+        choices = choose(candidates, *arguments)
+        offered.append({each.image for each in candidates})
+        winners.append([each.candidate.image for each in choices])
+        return choices
 
     monkeypatch.setattr(scan, "CHUNK_SIZE", 5)
     monkeypatch.setattr(scan, "choose", choose)
-    document, _ = select(trained_run.best, *new_files, "blank*.png", "--count", 5)
-    assert set(new_files) <= set(files_of(document)) and sizes == [6, 10, 10]
+    document, _ = select(trained_run.best, pool, "blank*.png", "--count", 5)
+    assert list(map(len, offered)) == [6, 10, 10] and set.union(*offered) == set(range(16))
+    assert offered[0] & offered[1] == set(winners[0]) and offered[1] & offered[2] == set(winners[1])
+    assert len(files_of(document)) == len(winners[2]) == 5
 
 
 def test_the_contact_sheet_shows_names_as_text(trained_run, pool, monkeypatch):
