@@ -3,11 +3,9 @@
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
 from efficientdet.common.console import format_list, log
 from efficientdet.config.resolved_settings import ResolvedSettings
-from efficientdet.data.index.array_store import digest
+from efficientdet.data.index.similarity import hash_file
 from efficientdet.errors import InputError
 from efficientdet.model.efficientdet import EfficientDet
 from efficientdet.training.parallel.distributed import World
@@ -46,9 +44,9 @@ def load_teacher(file: Path, student: EfficientDet, settings: ResolvedSettings, 
     return teacher
 
 
-def hash_teacher(file: Path, world: World) -> str | None:
+def hash_teacher(file: Path, world: World) -> int | None:
     """Return a hash of `file` on all ranks of `world`, or None if it is gone. An overtaken teacher is not needed."""
-    return world.broadcast_from_main(lambda: digest(np.fromfile(file, np.uint8)) if file.is_file() else None)
+    return world.broadcast_from_main(lambda: hash_file(file) if file.is_file() else None)
 
 
 def _num_parameters(network: EfficientDet) -> int:

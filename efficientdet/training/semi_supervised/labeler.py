@@ -55,7 +55,7 @@ class RoundState:
     number: int = -1  # of the current round, from 0
     step: int = 0  # at which it began
     fixed_score: dict[str, Any] | None = None  # the fields of the fixed teacher's `TeacherScore`
-    fixed_hash: str | None = None  # of its file
+    fixed_hash: int | None = None  # of its file
     has_fixed_teacher: bool = False  # The student has not overtaken it yet.
     known_classes: list[bool] = field(default_factory=list)  # those of the teacher of the current pseudo-labels
     # A factor on how often unlabeled images are drawn. It never rises, because a model repeats what it was taught.
