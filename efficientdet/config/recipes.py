@@ -35,7 +35,7 @@ CLOSE_MOSAIC_AT = 0.85  # The rest of a stage trains on whole images, like the o
 PSEUDO_LABELED_PER_LABELED = 1.25  # the images that `unlabeled` or `teacher` adds to an epoch, for each labeled one
 MAX_VALIDATION_SHARE = 0.1  # of the training time, unless the user sets val_interval
 VALIDATION_COST = 0.5  # the time for an image, relative to training on it
-ANCHORS_PER_BOX = 24  # With 12, each box taught fewer cells, and runs on 100 images lost 0.01 mAP.
+ANCHORS_PER_BOX = 24  # Fewer positives learn less from a small dataset.
 _MIN_VALIDATIONS = 6
 # The settings whose values a recipe may choose from the length of the stage.
 _SCHEDULE_KEYS = ("val_interval", "lr", "warmup_epochs", "ema_decay")
